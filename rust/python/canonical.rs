@@ -1,0 +1,87 @@
+//! Walks Python objects into canonical JSON.
+
+use crate::{MAX_DEPTH, json};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+
+pub fn encode(value: &Bound<PyAny>) -> PyResult<Vec<u8>> {
+    let mut out = Vec::with_capacity(512);
+    write(&mut out, value, 0)?;
+    Ok(out)
+}
+
+fn write(out: &mut Vec<u8>, value: &Bound<PyAny>, depth: usize) -> PyResult<()> {
+    if let Ok(text) = value.cast_exact::<PyString>() {
+        json::write_string(out, text.to_str()?);
+    } else if let Ok(integer) = value.cast_exact::<PyInt>() {
+        match integer.extract() {
+            Ok(small) => json::write_integer(out, small),
+            Err(_) => out.extend_from_slice(integer.str()?.to_str()?.as_bytes()),
+        }
+    } else if let Ok(float) = value.cast_exact::<PyFloat>() {
+        json::write_float(out, float.value())
+            .map_err(|_| PyValueError::new_err(format!("JSON has no number {float}")))?;
+    } else if let Ok(dict) = value.cast_exact::<PyDict>() {
+        write_object(out, dict, deeper(depth)?)?;
+    } else if let Ok(list) = value.cast_exact::<PyList>() {
+        write_array(out, list.iter(), deeper(depth)?)?;
+    } else if value.is_none() {
+        out.extend_from_slice(b"null");
+    } else if let Ok(flag) = value.cast_exact::<PyBool>() {
+        out.extend_from_slice(if flag.is_true() { b"true" } else { b"false" });
+    } else if let Ok(tuple) = value.cast_exact::<PyTuple>() {
+        write_array(out, tuple.iter(), deeper(depth)?)?;
+    } else {
+        let name = value.get_type().name()?;
+        return Err(PyTypeError::new_err(format!("{name} is not a JSON type")));
+    }
+    Ok(())
+}
+
+pub fn deeper(depth: usize) -> PyResult<usize> {
+    if depth < MAX_DEPTH {
+        return Ok(depth + 1);
+    }
+    let message = format!("the value nests deeper than {MAX_DEPTH} levels");
+    Err(PyValueError::new_err(message))
+}
+
+fn write_array<'py>(
+    out: &mut Vec<u8>,
+    items: impl Iterator<Item = Bound<'py, PyAny>>,
+    depth: usize,
+) -> PyResult<()> {
+    out.push(b'[');
+    for (index, item) in items.enumerate() {
+        if index > 0 {
+            out.push(b',');
+        }
+        write(out, &item, depth)?;
+    }
+    out.push(b']');
+    Ok(())
+}
+
+fn write_object(out: &mut Vec<u8>, dict: &Bound<PyDict>, depth: usize) -> PyResult<()> {
+    let owned: Vec<_> = dict.iter().collect();
+    let mut entries = Vec::with_capacity(owned.len());
+    for (key, value) in &owned {
+        let key = key
+            .cast_exact::<PyString>()
+            .map_err(|_| PyTypeError::new_err(format!("the key {key:?} is not a str")))?;
+        entries.push((key.to_str()?, value));
+    }
+    entries.sort_unstable_by(|a, b| json::key_order(a.0, b.0));
+    out.push(b'{');
+    for (index, (key, value)) in entries.into_iter().enumerate() {
+        if index > 0 {
+            out.push(b',');
+        }
+        json::write_string(out, key);
+        out.push(b':');
+        write(out, value, depth)?;
+    }
+    out.push(b'}');
+    Ok(())
+}

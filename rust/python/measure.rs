@@ -1,0 +1,57 @@
+//! What a value will take in a commit, found without encoding it.
+
+use super::canonical::deeper;
+use crate::cbor::head_size;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+
+/// An event, or one of its parts, is stored as an array of its name and its fields. This bounds
+/// the array's head and the name.
+const NAME: u64 = 12;
+
+/// Exact for JSON values, and an upper bound for events.
+pub fn size(value: &Bound<PyAny>, depth: usize) -> PyResult<u64> {
+    Ok(if let Ok(integer) = value.cast_exact::<PyInt>() {
+        integer_size(integer)?
+    } else if let Ok(text) = value.cast_exact::<PyString>() {
+        let length = text.to_str()?.len() as u64;
+        head_size(length) + length
+    } else if value.is_none() || value.is_exact_instance_of::<PyBool>() {
+        1
+    } else if value.is_exact_instance_of::<PyFloat>() {
+        9
+    } else if let Ok(dict) = value.cast_exact::<PyDict>() {
+        let parts = dict.iter().flat_map(|(key, item)| [key, item]);
+        head_size(dict.len() as u64) + total(parts, depth)?
+    } else if let Ok(list) = value.cast_exact::<PyList>() {
+        head_size(list.len() as u64) + total(list.iter(), depth)?
+    } else if let Ok(tuple) = value.cast::<PyTuple>() {
+        head_size(tuple.len() as u64) + total(tuple.iter(), depth)?
+    } else {
+        let fields = value.getattr(intern!(value.py(), "__dict__"))?;
+        let fields = fields.cast::<PyDict>()?.iter().map(|(_, field)| field);
+        NAME + total(fields, depth)?
+    })
+}
+
+fn total<'py>(items: impl Iterator<Item = Bound<'py, PyAny>>, depth: usize) -> PyResult<u64> {
+    let depth = deeper(depth)?;
+    items.map(|item| size(&item, depth)).sum()
+}
+
+/// CBOR stores a negative integer as its complement, and one past 64 bits as tagged bytes.
+fn integer_size(integer: &Bound<PyInt>) -> PyResult<u64> {
+    if let Ok(small) = integer.extract::<i64>() {
+        return Ok(head_size(small.max(!small) as u64));
+    }
+    let magnitude = match integer.lt(0)? {
+        true => integer.bitnot()?,
+        false => integer.clone().into_any(),
+    };
+    let bits: u64 = magnitude.call_method0("bit_length")?.extract()?;
+    Ok(match bits.div_ceil(8) {
+        ..=8 => 9,
+        bytes => 1 + head_size(bytes) + bytes,
+    })
+}
