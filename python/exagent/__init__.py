@@ -1,0 +1,126 @@
+"""Durable, bounded LLM agents whose tools touch the real world."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from exagent.values.budget import Budget, Usage
+from exagent.values.errors import (
+    AlreadyDecided,
+    CorruptJournal,
+    DefinitionChanged,
+    DefinitionError,
+    ExAgentError,
+    ForeignDatabase,
+    InvalidInput,
+    LeaseLost,
+    MayStillLand,
+    NewerFormat,
+    NotAuthorized,
+    NotFound,
+    Pruned,
+    RunBusy,
+    RunConflict,
+    RunError,
+    StoreBusy,
+    StoreError,
+    StoreUnavailable,
+    UnknownPrice,
+)
+from exagent.values.messages import ModelRequest, ModelResponse, ToolCall, ToolResult, UserMessage
+from exagent.values.runs import Request, Run
+from exagent.values.signals import (
+    NOT_DONE,
+    Done,
+    Impossible,
+    ModelError,
+    ModelRetry,
+    ModelUnavailable,
+    NeedsHuman,
+    SafetyViolation,
+    ToolFailed,
+)
+
+if TYPE_CHECKING:
+    from exagent.definitions.agent import Agent
+    from exagent.definitions.context import Context
+    from exagent.definitions.tools import Tool, tool
+    from exagent.journal import Store
+    from exagent.models import Model, Price
+    from exagent.runtime import AsyncRuntime, Runtime, run
+else:
+    # Loaded on first use, so that `exagent.core` brings in neither asyncio nor a database.
+    _HOMES = {
+        "Agent": "definitions.agent",
+        "Context": "definitions.context",
+        "Tool": "definitions.tools",
+        "tool": "definitions.tools",
+        "Store": "journal",
+        "Model": "models",
+        "Price": "models",
+        "AsyncRuntime": "runtime",
+        "Runtime": "runtime",
+        "run": "runtime",
+    }
+
+    def __getattr__(name):
+        if name in _HOMES:
+            globals()[name] = getattr(import_module(f"exagent.{_HOMES[name]}"), name)
+            return globals()[name]
+        if name in ("core", "models", "testing"):
+            return import_module(f"exagent.{name}")
+        raise AttributeError(f"module 'exagent' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__
+
+
+__all__ = [
+    "NOT_DONE",
+    "Agent",
+    "AlreadyDecided",
+    "AsyncRuntime",
+    "Budget",
+    "Context",
+    "CorruptJournal",
+    "DefinitionChanged",
+    "DefinitionError",
+    "Done",
+    "ExAgentError",
+    "ForeignDatabase",
+    "Impossible",
+    "InvalidInput",
+    "LeaseLost",
+    "MayStillLand",
+    "Model",
+    "ModelError",
+    "ModelRequest",
+    "ModelResponse",
+    "ModelRetry",
+    "ModelUnavailable",
+    "NeedsHuman",
+    "NewerFormat",
+    "NotAuthorized",
+    "NotFound",
+    "Price",
+    "Pruned",
+    "Request",
+    "Run",
+    "RunBusy",
+    "RunConflict",
+    "RunError",
+    "Runtime",
+    "SafetyViolation",
+    "Store",
+    "StoreBusy",
+    "StoreError",
+    "StoreUnavailable",
+    "Tool",
+    "ToolCall",
+    "ToolFailed",
+    "ToolResult",
+    "UnknownPrice",
+    "Usage",
+    "UserMessage",
+    "run",
+    "tool",
+]

@@ -1,0 +1,54 @@
+"""exagent with its default settings, but for `max_steps`."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bench.workload import Batch, Workload, on_loop, on_threads
+from exagent import Agent, AsyncRuntime, ModelRequest, Runtime, ToolCall
+from exagent.testing import FunctionModel
+
+
+def agent(work: Workload, fetch) -> Agent:
+    async def model(request: ModelRequest) -> str | ToolCall:
+        history, turn = request.messages, request.step
+        answer = work.model(turn, history[-1].content)
+        return answer or ToolCall("fetch", {"run": history[0].content, "turn": turn}, f"c{turn}")
+
+    return Agent("peers", FunctionModel(model), tools=[fetch], max_steps=10**6)
+
+
+@contextmanager
+def _on_async_runtime(work: Workload, database: Path | None) -> Iterator[Batch]:
+    async def fetch(run: str, turn: int) -> str:
+        return work.tool(run, turn)
+
+    async def one(run: str) -> str:
+        return (await runtime.run(looping, run, id=run)).output
+
+    looping, runtime = agent(work, fetch), AsyncRuntime(database)
+    with asyncio.Runner() as runner:
+        yield on_loop(runner, one)
+        runner.run(runtime.close())
+
+
+def asynchronous(work: Workload):
+    return _on_async_runtime(work, work.database)
+
+
+def in_memory(work: Workload):
+    return _on_async_runtime(work, None)
+
+
+@contextmanager
+def blocking(work: Workload) -> Iterator[Batch]:
+    def fetch(run: str, turn: int) -> str:
+        return work.tool(run, turn)
+
+    looping = agent(work, fetch)
+    with (
+        Runtime(work.database) as runtime,
+        on_threads(work, lambda run: runtime.run(looping, run, id=run).output) as batch,
+    ):
+        yield batch

@@ -1,0 +1,3 @@
+from exagent.cli import main
+
+main(prog_name="exagent")

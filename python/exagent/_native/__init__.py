@@ -1,0 +1,3 @@
+"""The Rust extension. The stub beside this file documents it."""
+
+from exagent._native._native import *  # noqa: F403

@@ -1,0 +1,116 @@
+"""The options, parameter types and error handling that all commands share."""
+
+import getpass
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any, TypeVar, Unpack
+
+import click
+
+from exagent.cli.render import safe
+from exagent.journal import Store
+from exagent.runtime import Runtime
+from exagent.runtime.async_runtime import RuntimeOptions
+from exagent.runtime.stores import open_store
+from exagent.values.errors import ExAgentError
+from exagent.values.normalise import Json
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _remember(ctx: click.Context, option: click.Parameter, value: object) -> None:
+    if value not in (None, False):
+        ctx.meta[f"exagent.{option.name}"] = value
+
+
+def remember_shared_options(command: F) -> F:
+    """These are accepted both before and after the command's name."""
+    shared: dict[str, Any] = {"expose_value": False, "callback": _remember}
+    for option in (
+        click.option("--json", is_flag=True, help="Print JSON.", **shared),
+        click.option("--namespace", help="Default: EXAGENT_NAMESPACE, or 'default'.", **shared),
+        click.option("--db", metavar="PATH", help="The database. Default: EXAGENT_DB.", **shared),
+    ):
+        command = option(command)
+    return command
+
+
+def command(function: Callable[..., Any]) -> click.Command:
+    return click.command()(remember_shared_options(function))
+
+
+def setting(name: str) -> Any:
+    return click.get_current_context().meta.get(f"exagent.{name}")
+
+
+@contextmanager
+def store(*, create: bool = False) -> Iterator[Store]:
+    """The database. Within this context, an exagent error ends the command with its message."""
+    location = setting("db") or os.environ.get("EXAGENT_DB")
+    if not location:
+        raise click.UsageError("Name the database with --db or EXAGENT_DB.")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_SafeFormatter())
+    logging.getLogger("exagent").addHandler(handler)
+    try:
+        with closing(open_store(location, create=create)) as opened:
+            yield opened
+    except ExAgentError as error:
+        raise click.ClickException(safe(f"{type(error).__name__}: {error}")) from None
+    finally:
+        logging.getLogger("exagent").removeHandler(handler)
+
+
+@contextmanager
+def runtime(*, create: bool = False, **options: Unpack[RuntimeOptions]) -> Iterator[Runtime]:
+    options["namespace"] = setting("namespace") or os.environ.get("EXAGENT_NAMESPACE") or "default"
+    with store(create=create) as opened, Runtime(opened, **options) as rt:
+        yield rt
+
+
+def json_or_text(text: str) -> Json:
+    """JSON if it is that, and otherwise the text itself."""
+    text = text.removeprefix("\ufeff").strip()
+    try:
+        value = json.loads(text)
+    except (RecursionError, ValueError) as error:
+        if text.startswith(("{", "[")):
+            raise ValueError(f"this looks like JSON, but is not valid: {error}") from None
+        return text
+    # A receipt such as 12e34, or an amount such as 1.50, would not survive being a float.
+    return text if isinstance(value, float) and repr(value) != text else value
+
+
+def json_object(text: str) -> Json:
+    if not isinstance(value := json_or_text(text), dict):
+        raise ValueError('give a JSON object, such as {"cents": 100}')
+    return value
+
+
+def count(text: str) -> int:
+    grouped = re.fullmatch(r"\s*[1-9]\d{0,2}(,\d{3})+\s*", text)
+    try:
+        return int(text.replace(",", "") if grouped else text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a whole number") from None
+
+
+def budget_options(function: F) -> F:
+    for name in ("bytes", "concurrency", "tool-calls", "effects", "tokens", "steps"):
+        function = click.option(f"--{name}", type=count, metavar="N")(function)
+    function = click.option("--seconds", type=float, metavar="N")(function)
+    return click.option("--usd", metavar="DOLLARS")(function)
+
+
+by_option = click.option(
+    "--by", metavar="NAME", default=getpass.getuser, help="Who decides. Default: your login name."
+)
+
+
+class _SafeFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return safe(super().format(record), keep="\n")

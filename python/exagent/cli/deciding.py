@@ -1,0 +1,106 @@
+"""An operator's decisions. None of them needs the agent's code."""
+
+from typing import Any
+
+import click
+
+from exagent.cli import render
+from exagent.cli.common import (
+    budget_options,
+    by_option,
+    command,
+    json_object,
+    json_or_text,
+    runtime,
+    setting,
+)
+from exagent.values.budget import Budget
+from exagent.values.normalise import Json
+from exagent.values.runs import Run
+from exagent.values.signals import NOT_DONE, Done
+
+request_argument = click.argument("request_id")
+
+
+@command
+@request_argument
+@click.option("--args", type=json_object, metavar="JSON", help="Arguments to change first.")
+@by_option
+def approve(request_id: str, args: Json, by: str) -> None:
+    """Let a call run."""
+    with runtime() as rt:
+        _report("Approved.", rt.approve(request_id, by=by, args=args))
+
+
+@command
+@request_argument
+@click.option("--reason", default="", help="What the model is told.")
+@click.option("--stop", is_flag=True, help="Also cancel the run.")
+@by_option
+def deny(request_id: str, reason: str, stop: bool, by: str) -> None:
+    """Refuse a call."""
+    with runtime() as rt:
+        _report("Denied.", rt.deny(request_id, by=by, reason=reason, stop=stop))
+
+
+@command
+@request_argument
+@click.argument("value", type=lambda text: Done(json_or_text(text)))
+@by_option
+def answer(request_id: str, value: Done, by: str) -> None:
+    """Answer a question with VALUE, which is JSON or plain text."""
+    with runtime() as rt:
+        _report("Answered.", rt.answer(request_id, value.value, by=by))
+
+
+@command
+@request_argument
+@click.option(
+    "--done",
+    type=lambda text: Done(json_or_text(text)),
+    metavar="VALUE",
+    help="It landed, and this JSON or text is its result.",
+)
+@click.option("--not-done", is_flag=True, help="It did not land, so it will run again.")
+@click.option("--force", is_flag=True, help="Accept --not-done though it might still land.")
+@by_option
+def resolve(request_id: str, done: Done | None, not_done: bool, force: bool, by: str) -> None:
+    """Say what an uncertain write did."""
+    if (done is not None) == not_done:
+        raise click.UsageError("Give either --done VALUE or --not-done.")
+    with runtime() as rt:
+        _report("Resolved.", rt.resolve(request_id, done or NOT_DONE, by=by, force=force))
+
+
+@command
+@click.argument("run_id")
+@click.option("--reason", default="")
+@by_option
+def cancel(run_id: str, reason: str, by: str) -> None:
+    """Stop a run for good. What is in flight is still recorded."""
+    with runtime() as rt:
+        run = rt.cancel(run_id, by=by, reason=reason)
+    done = {"cancelled": "Cancelled.", "running": "It will stop when what is in flight has ended."}
+    _report(done.get(run.status, "It had already ended."), run)
+
+
+@command
+@click.argument("run_id")
+@budget_options
+@by_option
+def extend(run_id: str, by: str, **totals: Any) -> None:
+    """Raise a run's budget to new totals."""
+    with runtime() as rt:
+        _report("Extended.", rt.extend(run_id, Budget(**totals), by=by))
+
+
+def _report(done: str, run: Run[Any]) -> None:
+    if setting("json"):
+        render.print_json(run)
+        return
+    waiting = f", with {len(run.pending)} pending" if run.pending else ""
+    resume = ": resume it to go on" if run.status == "ready" else ""
+    click.echo(render.safe(f"{done} Run {run.id} is {run.status}{waiting}{resume}."))
+
+
+COMMANDS = [approve, deny, answer, resolve, cancel, extend]

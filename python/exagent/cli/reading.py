@@ -1,0 +1,71 @@
+"""Commands that change nothing."""
+
+from typing import Any, get_args
+
+import click
+
+from exagent.cli import render
+from exagent.cli.common import command, runtime, setting
+from exagent.values.runs import RequestKind, Status
+
+limit_option = click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
+after_option = click.option("--after", metavar="ID", help="The last id of the previous page.")
+
+
+@command
+@click.option("--status", type=click.Choice(get_args(Status), case_sensitive=False), multiple=True)
+@click.option("--agent", metavar="NAME")
+@limit_option
+@after_option
+def runs(limit: int, **filters: Any) -> None:
+    """List runs, newest first."""
+    with runtime() as rt:
+        found = rt.runs(limit=limit + 1, **filters)
+    if setting("json"):
+        render.print_json(found[:limit])
+    elif found:
+        render.print_runs(found[:limit])
+    else:
+        click.echo("No runs.")
+    _offer_more([run.id for run in found], limit)
+
+
+@command
+@click.argument("run_id")
+@click.option("--events", is_flag=True, help="Show the journal instead.")
+def show(run_id: str, events: bool) -> None:
+    """Show a run: its status, usage, messages and requests."""
+    with runtime() as rt:
+        if setting("json"):
+            render.print_json(rt.events(run_id) if events else rt.get(run_id))
+        elif events:
+            render.print_events(rt.events(run_id))
+        else:
+            render.print_run(rt.get(run_id), messages=True)
+
+
+@command
+@click.argument("run_id", required=False)
+@click.option("--kind", type=click.Choice(get_args(RequestKind), case_sensitive=False))
+@click.option("--tool", metavar="NAME")
+@limit_option
+@after_option
+def pending(limit: int, **filters: Any) -> None:
+    """List what waits for a decision."""
+    with runtime() as rt:
+        found = rt.pending(limit=limit + 1, **filters)
+    if setting("json"):
+        render.print_json(found[:limit])
+    elif found:
+        render.print_requests(found[:limit])
+    else:
+        click.echo("Nothing is pending.")
+    _offer_more([request.id for request in found], limit)
+
+
+def _offer_more(ids: list[str], limit: int) -> None:
+    if len(ids) > limit:
+        click.echo(f"There are more: add --after {render.safe(ids[limit - 1])}", err=True)
+
+
+COMMANDS = [runs, show, pending]

@@ -1,0 +1,157 @@
+"""Prints runs and requests. Stored text is only ever shown as text."""
+
+import json
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+import attrs
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from exagent.values.budget import Usage
+from exagent.values.messages import Message, ModelResponse, ToolResult
+from exagent.values.normalise import Json, as_text, clip, normalise
+from exagent.values.runs import Entry, Request, Run, RunInfo
+
+COLOURS = {"succeeded": "green", "failed": "red", "cancelled": "red", "running": "cyan"}
+NEXT = {
+    "approval": "exagent approve {0}   or   exagent deny {0}",
+    "question": "exagent answer {0} VALUE",
+    "uncertain": "exagent resolve {0} --done VALUE   or   --not-done",
+}
+PREVIEW_BYTES = 400
+
+
+def safe(text: str, keep: str = "") -> str:
+    """Spell out every character that could move the cursor, reorder text or hide it."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else json.dumps(c)[1:-1] for c in text)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(_plain(value), indent=2))
+
+
+def print_runs(runs: Sequence[RunInfo]) -> None:
+    rows: list[list[str | Text]] = [
+        [r.id, r.name, _status(r.status), r.reason or "", str(r.pending or ""), _when(r.updated_at)]
+        for r in runs
+    ]
+    _table(["run", "agent", "status", "reason", "pending", "updated"], rows)
+
+
+def print_requests(requests: Iterable[Request]) -> None:
+    """Nothing is shortened here: an approver must see the whole call."""
+    for request in requests:
+        question = attrs.asdict(request.question) if request.question else {}
+        fields = {
+            "run": f"{request.run_id}  ({request.path}, since {_when(request.created_at)})",
+            "tool": request.tool,
+            "args": None if request.args is None else _json(request.args),
+            "context": request.context and _json(request.context),
+            "question" if question else "note": question.pop("text", request.detail),
+            **{name: _json(value) for name, value in question.items() if value not in (None, [])},
+            "key": request.idempotency_key if request.kind == "uncertain" else None,
+            "next": NEXT[request.kind].format(request.id),
+        }
+        rows = [[name, value] for name, value in fields.items() if value]
+        _table([], [[Text(request.kind, "bold yellow"), Text(request.id, "bold")], *rows])
+        click.echo()
+
+
+def print_run(run: Run[Any], *, messages: bool = False) -> None:
+    status = _status(run.status) + (f" ({safe(run.reason)})" if run.reason else "")
+    rows: list[list[str | Text]] = [["run", run.id], ["agent", run.name], ["status", status]]
+    rows += [["detail", run.nodes[0].error or run.detail]] if run.detail else []
+    rows.append(["usage", _usage(run.usage)])
+    if run.status == "succeeded":
+        rows.append(["output", Text(safe(as_text(run.output), keep="\n"))])
+    _table([], rows)
+    if messages and run.messages:
+        click.echo()
+        _table([], [row for message in run.messages for row in _message(message)])
+    if run.pending:
+        click.echo()
+        print_requests(run.pending)
+
+
+def print_events(entries: Sequence[Entry]) -> None:
+    rows = [
+        [str(e.number), str(e.revision), e.type, clip(_fields(e.data), PREVIEW_BYTES)]
+        for e in entries
+    ]
+    _table(["#", "commit", "event", ""], rows)
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> None:
+    console = Console(emoji=False, highlight=False, markup=False)
+    cells = [[c if isinstance(c, Text) else Text(safe(c)) for c in row] for row in rows]
+    if not console.is_terminal:  # One line a row, however long, for grep and for logs.
+        lines = [list(headers)] * bool(headers) + [[c.plain for c in row] for row in cells]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)][:-1]
+        for *first, last in lines:
+            lead = "".join(f"{cell:{width}}  " for cell, width in zip(first, widths, strict=True))
+            click.echo((lead + last.replace("\n", "\n" + " " * len(lead))).rstrip())
+        return
+    # A long value folds inside its own column, so that it cannot pass for another row.
+    table = Table(box=None, show_header=bool(headers), pad_edge=False)
+    for header in headers or [""] * len(cells[0]):
+        table.add_column(header, overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    console.print(table)
+
+
+def _message(message: Message) -> list[list[str | Text]]:
+    if isinstance(message, ToolResult):
+        text = f"{message.name} {message.status}: {as_text(message.content)}"
+        return [["result", clip(text, PREVIEW_BYTES)]]
+    rows: list[list[str | Text]] = []
+    if message.content:
+        rows.append([message.role, clip(message.content, PREVIEW_BYTES)])
+    for call in message.calls if isinstance(message, ModelResponse) else ():
+        rows.append(["call", clip(f"{call.name} {_json(call.args)}", PREVIEW_BYTES)])
+    return rows
+
+
+def _usage(usage: Usage) -> str:
+    accuracy = "" if usage.accuracy == "reported" else f" ({usage.accuracy})"
+    cost = "cost unknown" if usage.usd is None else f"${usage.usd}"
+    return (
+        f"{usage.steps} steps, {usage.tool_calls} tool calls, {usage.tokens} tokens{accuracy}, "
+        f"{cost}, {usage.seconds:.1f} s"
+    )
+
+
+def _status(status: str) -> Text:
+    return Text(safe(status), COLOURS.get(status, "yellow"))
+
+
+def _when(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S}Z"
+
+
+def _json(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _fields(data: dict[str, Json]) -> str:
+    shown = {name: value for name, value in data.items() if value not in ("", {}, [])}
+    return " ".join(f"{name}={as_text(value)}" for name, value in shown.items())
+
+
+def _plain(value: Any) -> Json:
+    """With the properties that a reader of the JSON would look for."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if not attrs.has(type(value)):
+        return normalise(value)
+    names = [field.name for field in attrs.fields(type(value))]
+    names += [name for name in ("role", "tokens", "created_at") if hasattr(value, name)]
+    return {name.lstrip("_"): _plain(getattr(value, name)) for name in names}

@@ -1,0 +1,100 @@
+"""Nothing starts that the budget cannot cover.
+
+Work that does not fit leaves a stall in the draft. A stall stops the run only when nothing is in
+flight, so until then the work simply waits for open reservations to settle.
+"""
+
+from exagent.core import room
+from exagent.core.draft import Draft
+from exagent.core.ledger import DIMENSIONS, Amount
+from exagent.core.policy import ModelPolicy
+from exagent.core.state import Job, Node, State
+from exagent.core.work import Computation
+from exagent.values.messages import Effect
+from exagent.values.money import from_pico
+
+MAX_CRASHES = 5
+DEFAULT_CAP = 8192
+"""The output that is reserved for when the agent's settings give no `max_tokens`."""
+USEFUL_CAP = 64
+
+
+def admit(draft: Draft, node: Node, hold: Amount, effect: Effect) -> bool:
+    state = draft.state
+    for each in state.lineage(state.nodes[node.id]):
+        for field, limit in each.limits.items():
+            taken, wanted = taken_of(state, each, field), DIMENSIONS[field].read(hold)
+            # No effect takes no time, so one needs at least a millisecond.
+            if taken + wanted + (field == "seconds") > limit:
+                exhaust(draft, field, _shortage(state, each, field, taken, wanted))
+                return False
+    return admit_bytes(draft, room.attempt(state, effect) + 2 * room.CLOSE)
+
+
+def admit_bytes(draft: Draft, wanted: int) -> bool:
+    state = draft.state
+    if state.crashes >= MAX_CRASHES:
+        draft.stall("needs_human", "crash_loop", f"Its last {state.crashes} owners died in a row.")
+        return False
+    if room.has(state, wanted):
+        return True
+    needed = state.bytes + state.room + room.FLOOR + room.DECISION + wanted
+    detail = f"The next step needs a budget of {needed} bytes, and the limit is {state.byte_limit}."
+    draft.stall("exhausted", "byte_budget", detail)
+    return False
+
+
+def compute(draft: Draft, computation: Computation) -> None:
+    """A computation reserves nothing: if its result no longer fits, it is dropped and waits."""
+    if admit_bytes(draft, draft.state.slot + 512):
+        draft.work.append(computation)
+        draft.busy = True
+
+
+def exhaust(draft: Draft, field: str, detail: str) -> None:
+    draft.stall("exhausted", DIMENSIONS[field].reason, detail)
+
+
+def taken_of(state: State, node: Node, field: str) -> int:
+    if field == "seconds":
+        return state.active - node.opened_at
+    read = DIMENSIONS[field].read
+    return read(node.spent) + read(node.held)
+
+
+def output_cap(
+    state: State, node: Node, job: Job, model: ModelPolicy, input_tokens: int
+) -> tuple[int | None, str | None]:
+    """The cap to send, and the dimension that lowered it. `admit` may still refuse that cap."""
+    cap, lowered_for = model.max_tokens, None
+    wanted = model.max_tokens or DEFAULT_CAP
+    least = min(wanted, max(USEFUL_CAP, job.cut[1] + 1 if job.cut else 0))
+    for each in state.lineage(node):
+        for field in ("tokens", "usd"):
+            if field not in each.limits:
+                continue
+            cap = cap or wanted
+            left = each.limits[field] - taken_of(state, each, field)
+            if field == "tokens":
+                left -= input_tokens
+            elif model.rates and model.rates.output:
+                left = (left - input_tokens * model.rates.input) // model.rates.output
+            else:
+                continue
+            if left < cap:
+                if DIMENSIONS[field].read(each.held):
+                    return wanted, None
+                cap, lowered_for = max(left, least), field
+    return cap, lowered_for
+
+
+def in_units(field: str, amount: int) -> str:
+    if field == "usd":
+        return f"${from_pico(amount)}"
+    return f"{amount / 1000} s" if field == "seconds" else str(amount)
+
+
+def _shortage(state: State, node: Node, field: str, taken: int, wanted: int) -> str:
+    limit = in_units(field, node.limits[field])
+    more = f", and the next step needs {in_units(field, wanted)}" if wanted else ""
+    return f"{state.path(node)} has {field}={limit} and has used {in_units(field, taken)}{more}."

@@ -1,0 +1,106 @@
+"""What every job shares in `transition`: where it stands, when to retry, and how to end it."""
+
+from typing import Literal, TypeAlias
+
+from exagent.core import life_cycle, room
+from exagent.core.admission import admit
+from exagent.core.draft import Draft
+from exagent.core.events import Closed, Failed
+from exagent.core.ledger import Amount
+from exagent.core.outcomes import raise_doubt
+from exagent.core.results import Asked, Crashed, Lost, Refused, Unavailable
+from exagent.core.state import Job, Node
+from exagent.values.messages import Effect
+from exagent.values.normalise import clip
+
+Standing: TypeAlias = Literal[
+    "flying", "due", "unknown", "asking", "invalid", "unavailable", "failed", "fatal"
+]
+
+MAX_CLEARED = 3
+"""A write that fails this often, each time without landing, is not attempted again."""
+LONGEST_WAIT_MS = 60_000
+"""A run stops, where a provider wants it to wait longer than this."""
+
+
+def standing(job: Job, effect: Effect, retries: int) -> Standing:
+    last = job.last
+    if job.intent:
+        return "flying"
+    if isinstance(last, Refused) and last.why in ("impossible", "unsafe"):
+        return "fatal"
+    again = last is None or isinstance(last, Lost) or _worth_retrying(job, retries)
+    if job.doubts and job.unknown:
+        return "due" if again and life_cycle.may_repeat(job, effect) else "unknown"
+    if again:
+        return "due" if job.cleared < MAX_CLEARED else "failed"
+    if isinstance(last, Asked):
+        return "asking"
+    if isinstance(last, Unavailable):
+        return "unavailable"
+    return "invalid" if isinstance(last, Refused) and last.why == "retry" else "failed"
+
+
+def may_start(draft: Draft, node: Node, job: Job, hold: Amount, effect: Effect) -> bool:
+    """Whether a due job fits the budget and has waited out its backoff."""
+    if not admit(draft, node, hold, effect):
+        return False
+    if job.failures and not isinstance(job.last, Lost):
+        wait = (500 if job.kind == "model" else 100) << min(job.failures - 1, 6)
+        if isinstance(job.last, Unavailable):
+            wait = max(wait, job.last.retry_after_ms)
+        # A clock that was set back must not make the wait longer.
+        if job.last_at <= draft.state.now < job.last_at + wait:
+            draft.wake_at(job.last_at + wait)
+            draft.busy = True
+            return False
+    return True
+
+
+def ask(draft: Draft, job: Job) -> None:
+    text = job.last.question.text if isinstance(job.last, Asked) else ""
+    if job.request is None:
+        draft.emit(draft.request(job, "question", text))
+    draft.stall("needs_human", "question", text)
+
+
+def stay_uncertain(draft: Draft, job: Job, finding: str = "") -> None:
+    raise_doubt(draft, job, finding)
+    what = job.call.name if job.call else "the model request"
+    detail = f"It is not known whether {what} took effect. {finding}"
+    draft.stall("uncertain", "unknown_outcome", detail.strip())
+
+
+def abandon(draft: Draft, jobs: list[Job], why: str) -> None:
+    """Give each unfinished job the result that is true of it. None may be in flight."""
+    for job in jobs:
+        if job.done or not (job.call or job.request or job.doubts):
+            continue
+        if job.unknown:
+            raise_doubt(draft, job)
+            draft.emit(Closed(job.id, "unknown", "It is not known whether this took effect."))
+        elif isinstance(job.last, Refused) and job.last.why == "retry":
+            draft.emit(Closed(job.id, "validation_error"))
+        elif life_cycle.error_of(job.last) or job.cleared >= MAX_CLEARED:
+            draft.emit(Closed(job.id, "failed"))
+        else:
+            draft.emit(Closed(job.id, "not_executed", why))
+
+
+def fail(draft: Draft, node: Node, reason: str, detail: str) -> None:
+    abandon(draft, draft.state.batch(node), "Not run, because another call failed.")
+    draft.emit(Failed(node.id, reason, clip(detail, room.ERROR_TEXT)))
+
+
+def fail_for(draft: Draft, node: Node, cause: Job, reason: str) -> None:
+    error = life_cycle.error_of(cause.last) or f"It failed {cause.cleared} times without landing."
+    if isinstance(cause.last, Refused) and cause.last.why == "impossible":
+        reason = "impossible"
+    fail(draft, node, reason, f"{cause.call.name}: {error}" if cause.call else error)
+
+
+def _worth_retrying(job: Job, retries: int) -> bool:
+    last = job.last
+    if isinstance(last, Unavailable):
+        return last.transient and last.retry_after_ms <= LONGEST_WAIT_MS and job.failures <= retries
+    return isinstance(last, Crashed) and job.failures <= retries

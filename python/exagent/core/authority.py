@@ -1,0 +1,61 @@
+"""Permissions, and what an approval is bound to."""
+
+from decimal import Decimal, InvalidOperation
+from fnmatch import fnmatchcase
+
+from exagent._native import digest
+from exagent.core.events import Rules
+from exagent.core.policy import Policy
+from exagent.core.state import Job, Node, State
+from exagent.values.normalise import Json
+
+STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
+
+
+def ruling(rules: Rules, tool: str) -> str:
+    """The last match wins, and no match allows."""
+    for glob, action in reversed(rules):
+        if fnmatchcase(tool.lower(), glob):
+            return action
+    return "allow"
+
+
+def permission(state: State, node: Node, policy: Policy, tool: str) -> str:
+    """The strictest ruling of the node and its ancestors, as they began and as they are today."""
+    strictest = "allow"
+    for each in state.lineage(node):
+        for rules in (each.rules, policy[each.kind, each.name].rules):
+            if rules:
+                strictest = max(strictest, ruling(rules, tool), key=STRICTNESS.__getitem__)
+    return strictest
+
+
+def call_digest(state: State, job: Job) -> str:
+    """Names this call, with these arguments, to this version of its tool."""
+    return digest([state.key(job), job.checked and job.checked.contract, job.args])
+
+
+def is_approved(state: State, job: Job) -> bool:
+    approval, checked = job.approval, job.checked
+    if approval is None or checked is None or job.call is None:
+        return False
+    if approval.edited and approval.contract == checked.contract:
+        # An approver has only the schema, so the edit is validated after it was approved.
+        return _same_but_for_defaults(job.call.args, job.args)
+    return approval.digest == call_digest(state, job)
+
+
+def _same_but_for_defaults(edit: Json, validated: Json) -> bool:
+    if isinstance(edit, dict) and isinstance(validated, dict):
+        return all(
+            key in validated and _same_but_for_defaults(item, validated[key])
+            for key, item in edit.items()
+        )
+    if isinstance(edit, list) and isinstance(validated, list):
+        return len(edit) == len(validated) and all(map(_same_but_for_defaults, edit, validated))
+    if type(edit) in (int, float) and isinstance(validated, str):
+        try:  # A Decimal is stored as text.
+            return Decimal(str(edit)) == Decimal(validated)
+        except InvalidOperation:
+            return False
+    return bool(edit == validated)

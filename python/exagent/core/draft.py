@@ -1,0 +1,57 @@
+"""A decision under construction. It never leaves `transition`."""
+
+from exagent._native import digest
+from exagent.core.events import Event, Raised, Stopped, Tick
+from exagent.core.policy import Policy
+from exagent.core.reduce import reduce
+from exagent.core.room import DETAIL_TEXT
+from exagent.core.state import Job, State
+from exagent.core.work import Decision, Work
+from exagent.values.normalise import Json, clip
+from exagent.values.runs import RequestKind, Status
+
+
+class Draft:
+    __slots__ = ("alarm", "before", "busy", "events", "policy", "stalls", "state", "work")
+
+    def __init__(self, state: State, tick: Tick, policy: Policy) -> None:
+        self.before = state
+        self.state = reduce(state, tick)
+        self.policy = policy
+        self.events: list[Event] = [tick]
+        self.work: list[Work] = []
+        self.alarm = state.deadline
+        self.busy = False
+        """A computation or a short wait is under way, so the run must not stop."""
+        self.stalls: list[Stopped] = []
+        """Why each branch that cannot move cannot."""
+
+    def emit(self, event: Event) -> None:
+        self.state = reduce(self.state, event)
+        self.events.append(event)
+
+    def wake_at(self, time: int) -> None:
+        self.alarm = time if self.alarm is None else min(self.alarm, time)
+
+    def stall(self, status: Status, reason: str, detail: str) -> None:
+        self.stalls.append(Stopped(status, reason, clip(detail, DETAIL_TEXT)))
+
+    def request(
+        self,
+        job: Job,
+        kind: RequestKind,
+        detail: str,
+        approves: str | None = None,
+        schema: Json = None,
+        disputed: int | None = None,
+    ) -> Raised:
+        """A request with a new id. Its last part keeps a typing slip from naming another one."""
+        state = self.state
+        prefix = f"{state.lifetime}-{len(state.pending) + len(state.decided) + 1:06}"
+        id = f"{prefix}-{digest([prefix, job.id, job.attempts, approves])[:6]}"
+        return Raised(job.id, id, kind, clip(detail, DETAIL_TEXT), approves, schema, disputed)
+
+    def decision(self) -> Decision:
+        if len(self.events) == 1:
+            return Decision([], self.work, self.alarm, self.before)
+        return Decision(self.events, self.work, self.alarm, self.state)

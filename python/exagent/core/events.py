@@ -1,0 +1,225 @@
+"""Everything that can happen to a run. The journal is a sequence of these."""
+
+from typing import Literal, TypeAlias
+
+from attrs import frozen
+
+from exagent.core.ledger import Amount, Limits
+from exagent.core.results import Refused, Result, Verdict
+from exagent.values.messages import CallStatus, Effect
+from exagent.values.normalise import Json
+from exagent.values.runs import RequestKind, Status
+
+NodeKind: TypeAlias = Literal["agent", "tool"]
+Rules: TypeAlias = list[list[str]]
+"""Permissions, in order: pairs of a lower-case glob and allow, ask or deny."""
+
+
+# The run
+
+
+@frozen(slots=False)
+class Tick:
+    """Begins every decision, and dates the events after it. Times are in milliseconds."""
+
+    wall: int
+    steady: int | None
+    """The owner's monotonic clock. Others leave it out."""
+
+
+@frozen(slots=False)
+class Created:
+    id: str
+    lifetime: str
+    context: Json
+    deadline: int | None
+    byte_limit: int
+    slot: int
+
+
+@frozen(slots=False)
+class Claimed:
+    """An owner takes a run that had none, and raises the fence."""
+
+    owner: str
+    steady: int
+    retry: bool
+    """Asked for by a person, so what had stopped the run is tried again."""
+
+
+@frozen(slots=False)
+class Recovered:
+    """An owner takes a run from one that is dead or past its lease, and raises the fence."""
+
+    owner: str
+    steady: int
+    lost_ms: int
+    """The time charged for the previous owner's last stretch."""
+
+
+@frozen(slots=False)
+class Halted:
+    """Nothing more is admitted, and the run ends as `status` once it has drained."""
+
+    status: Literal["cancelled", "failed"]
+    reason: str
+    detail: str
+    by: str | None = None
+
+
+@frozen(slots=False)
+class Extended:
+    limits: Limits
+    by: str
+
+
+@frozen(slots=False)
+class Stopped:
+    """The run has no owner from here on."""
+
+    status: Status
+    reason: str | None = None
+    detail: str = ""
+    alarm: int | None = None
+    """When resuming would help even if nobody acts."""
+
+
+# Nodes
+
+
+@frozen(slots=False)
+class Opened:
+    node: int
+    parent: int | None
+    kind: NodeKind
+    name: str
+    input: Json
+    limits: Limits
+    max_steps: int | None
+    rules: Rules
+
+
+@frozen(slots=False)
+class Briefed:
+    """The instructions for the next request, or None if they are as before."""
+
+    node: int
+    instructions: str | None
+
+
+@frozen(slots=False)
+class Objected:
+    """The agent's answer was not accepted, and the model is told why."""
+
+    node: int
+    objection: str
+
+
+@frozen(slots=False)
+class Succeeded:
+    node: int
+
+
+@frozen(slots=False)
+class Failed:
+    node: int
+    reason: str
+    detail: str
+
+
+# Jobs
+
+
+@frozen(slots=False)
+class Checked:
+    """A call's arguments were validated against one version of its tool."""
+
+    job: int
+    contract: str
+    args: Json
+    """The validated arguments with their defaults, or None if those are the ones given."""
+    gated: bool
+    shared: bool
+    """It may run beside its neighbours."""
+    problem: Refused | None = None
+
+
+@frozen(slots=False)
+class Intent:
+    """An effect may be invoked once this is committed. Its identity is the job and the attempt."""
+
+    job: int
+    attempt: int
+    effect: Effect
+    hold: Amount
+
+
+@frozen(slots=False)
+class ModelIntent(Intent):
+    model: str
+    price: str | None
+    cap: int | None
+    lowered_for: str | None
+    """The dimension that lowered the cap, if any did."""
+
+
+@frozen(slots=False)
+class ReconcileIntent(Intent):
+    trusted: bool
+    """Every unknown attempt had ended and settled, so `NOT_DONE` will count."""
+
+
+@frozen(slots=False)
+class Outcome:
+    job: int
+    attempt: int
+    result: Result
+    cost: Amount
+
+
+@frozen(slots=False)
+class Late:
+    """News of an attempt whose outcome was recorded as unknown while it could still act."""
+
+    job: int
+    attempt: int
+    result: Result
+    cost: Amount
+    """Whatever it cost beyond what was already charged."""
+
+
+@frozen(slots=False)
+class Closed:
+    """A job ends without success. The model reads `why`, and then the job's last error."""
+
+    job: int
+    status: CallStatus
+    why: str = ""
+
+
+@frozen(slots=False)
+class Raised:
+    """A person is asked. This replaces the job's open request, if it has one."""
+
+    job: int
+    request: str
+    kind: RequestKind
+    detail: str
+    digest: str | None = None
+    schema: Json = None
+    disputed: int | None = None
+    """The attempt whose late outcome contradicts a resolution. Such a request blocks nothing."""
+
+
+@frozen(slots=False)
+class Decided:
+    job: int
+    request: str
+    verdict: Verdict
+    by: str
+
+
+RunEvent: TypeAlias = Tick | Created | Claimed | Recovered | Halted | Extended | Stopped
+NodeEvent: TypeAlias = Opened | Briefed | Objected | Succeeded | Failed
+JobEvent: TypeAlias = Checked | Intent | Outcome | Late | Closed | Raised | Decided
+Event: TypeAlias = RunEvent | NodeEvent | JobEvent

@@ -1,0 +1,161 @@
+"""The invariants that can be read off a journal, checked apart from the code that upholds them.
+
+An `Auditor` folds the events and compares each state with the one before it. The others
+(sequence, one-owner, intent-first, at-most-once, no-invention, replay) are about the store or the
+outside world: `docs/verification.md` says where they are checked.
+"""
+
+from collections.abc import Iterable
+
+from exagent.core import room
+from exagent.core.authority import STRICTNESS, is_approved, ruling
+from exagent.core.events import (
+    Decided,
+    Event,
+    Extended,
+    Intent,
+    Late,
+    ModelIntent,
+    Outcome,
+    ReconcileIntent,
+)
+from exagent.core.ledger import DIMENSIONS, ZERO, Amount
+from exagent.core.reduce import reduce
+from exagent.core.results import Approve
+from exagent.core.state import EMPTY, Job, Node, State
+from exagent.core.work import Decision
+from exagent.values.errors import InvariantViolated
+from exagent.values.messages import Message, ModelResponse, ToolResult
+from exagent.values.runs import FINAL
+
+
+def require(holds: object, name: str, state: State, statement: str) -> None:
+    if not holds:
+        raise InvariantViolated(f"{name}: in run {state.id!r}, {statement}")
+
+
+def check_event(before: State, event: Event, after: State) -> None:
+    """final, narrowing, ceiling, approved, paired and counted-once, over one event."""
+    if before.status in FINAL:
+        unchanged = after.status == before.status and not isinstance(event, Intent)
+        require(unchanged, "final", after, f"{event} came after the end")
+    for id, node in before.nodes.items() if after.nodes is not before.nodes else ():
+        if (later := after.nodes[id]) is not node:
+            _check_node(before, node, event, later)
+    if before.lifetime and not isinstance(event, Extended):
+        kept = (after.byte_limit, after.step_floor) == (before.byte_limit, before.step_floor)
+        require(kept, "narrowing", after, "a limit changed without an extend")
+    if isinstance(event, Intent | Outcome | Late):
+        _check_books(before, event, after)
+    if isinstance(event, Intent):
+        job = before.jobs[event.job]
+        require(before.halt is None, "final", after, "an effect was admitted after a halt")
+        _check_ceiling(before, before.nodes[job.node], event.hold)
+        if job.call and not isinstance(event, ReconcileIntent):
+            _check_authority(before, job, job.call.name)
+
+
+def check_state(state: State) -> None:
+    """closable, and that the reservations add up, between two commits."""
+    jobs = list(state.jobs.values())
+    open_nodes = sum(node.status == "open" for node in state.nodes.values())
+    reserved = sum(job.room for job in jobs) + open_nodes * room.NODE
+    require(reserved == state.room, "closable", state, "the reserved bytes do not add up")
+    needed = state.bytes + state.room + (0 if state.status in FINAL else 2048)
+    require(needed <= state.byte_limit, "closable", state, f"closing needs {needed} bytes")
+    held = ZERO
+    for job in jobs:
+        if job.intent:
+            held = held.plus(job.intent.hold)
+            require(job.room > state.slot, "closable", state, f"job {job.id} has no slot")
+        if job.unknown and state.status in FINAL:
+            require(job.request, "final", state, f"the unknown job {job.id} is not shown")
+    require(held == state.root.held, "counted-once", state, "the reservations do not add up")
+
+
+def check_decision(decision: Decision) -> None:
+    """live: a running run has an effect in flight, a next action or an alarm."""
+    state = decision.state
+    if state.status == "running":
+        moving = state.root.held.slots or decision.work or decision.alarm != state.deadline
+        require(moving, "live", state, "nothing is in flight, due or awaited")
+
+
+def check_pairs(state: State, messages: Iterable[Message]) -> None:
+    """paired: every call has exactly one result, right after it and in order."""
+    awaited: list[str] = []
+    for message in messages:
+        if isinstance(message, ToolResult):
+            expected = awaited[:1] == [message.call_id]
+            require(expected, "paired", state, f"the result {message.call_id} has no call")
+            del awaited[0]
+        else:
+            require(not awaited, "paired", state, f"the calls {awaited} have no result")
+            if isinstance(message, ModelResponse):
+                awaited = [call.id for call in message.calls]
+                distinct = all(awaited) and len(set(awaited)) == len(awaited)
+                require(distinct, "paired", state, f"the ids {awaited} are not distinct")
+    require(not awaited, "paired", state, f"the calls {awaited} have no result")
+
+
+class Auditor:
+    """Folds a journal, a commit at a time, and checks every step."""
+
+    def __init__(self) -> None:
+        self.state = EMPTY
+        self._paired: dict[int, int] = {}
+
+    def commit(self, events: Iterable[Event]) -> None:
+        for event in events:
+            before, self.state = self.state, reduce(self.state, event)
+            check_event(before, event, self.state)
+            if isinstance(event, ModelIntent):
+                node = before.nodes[before.jobs[event.job].node]
+                check_pairs(before, node.history[self._paired.get(node.id, 0) :])
+                self._paired[node.id] = len(node.history)
+        check_state(self.state)
+
+
+def _check_node(state: State, node: Node, event: Event, later: Node) -> None:
+    same_limits = later.limits == node.limits or isinstance(event, Extended)
+    same = same_limits and (later.rules, later.max_steps) == (node.rules, node.max_steps)
+    require(same, "narrowing", state, f"the authority of node {node.id} changed")
+    if not isinstance(event, Intent | Outcome | Late):
+        kept = (later.spent, later.held) == (node.spent, node.held)
+        require(kept, "counted-once", state, f"{event} changed the totals of node {node.id}")
+    if node.status != "open":
+        require(later.status == node.status, "final", state, f"node {node.id} was reopened")
+
+
+def _check_books(before: State, event: Intent | Outcome | Late, after: State) -> None:
+    cost = ZERO if isinstance(event, Intent) else event.cost
+    require(min(cost) >= 0, "no-invention", after, f"{event} is a refund")
+    lineage = {node.id for node in before.lineage(before.nodes[before.jobs[event.job].node])}
+    for id, node in before.nodes.items():
+        expected = node.spent.plus(cost) if id in lineage else node.spent
+        counted = after.nodes[id].spent == expected
+        require(counted, "counted-once", after, f"node {id} did not count {cost} once")
+
+
+def _check_ceiling(state: State, node: Node, hold: Amount) -> None:
+    if hold.steps and node.max_steps is not None:
+        allowed = node.steps < max(node.max_steps, state.step_floor)
+        require(allowed, "ceiling", state, f"node {node.id} went past max_steps")
+    for each in state.lineage(node):
+        total = each.spent.plus(each.held).plus(hold)
+        for field, limit in each.limits.items():
+            elapsed = state.active - each.opened_at
+            taken = elapsed if field == "seconds" else DIMENSIONS[field].read(total)
+            require(taken <= limit, "ceiling", state, f"{field} came to {taken} of {limit}")
+
+
+def _check_authority(state: State, job: Job, tool: str) -> None:
+    nodes = state.lineage(state.nodes[job.node])
+    strictest = max((ruling(node.rules, tool) for node in nodes), key=STRICTNESS.__getitem__)
+    require(strictest != "deny", "narrowing", state, f"{tool} ran though it is denied")
+    if strictest == "ask" or job.gated:
+        decided = any(
+            isinstance(each, Decided) and each.job == job.id and isinstance(each.verdict, Approve)
+            for each in state.decided.values()
+        )
+        require(decided and is_approved(state, job), "approved", state, f"{tool} ran unapproved")

@@ -1,0 +1,147 @@
+"""What `transition` is told. Time and ids come in here, as data."""
+
+from typing import NamedTuple, TypeAlias
+
+from attrs import Factory, frozen
+
+from exagent.core.events import NodeKind, Rules
+from exagent.core.ledger import Amount, Limits
+from exagent.core.results import Refused, Result, Verdict
+from exagent.values.normalise import Json
+
+
+class Time(NamedTuple):
+    """Two clocks, in milliseconds."""
+
+    wall: int
+    steady: int
+
+
+# From the owner
+
+
+@frozen(slots=False)
+class Start:
+    """Create a run and own it. `lifetime` is 24 random hex digits; `owner` is never reused."""
+
+    at: Time
+    owner: str
+    id: str
+    lifetime: str
+    kind: NodeKind
+    name: str
+    input: Json
+    context: Json = None
+    limits: Limits = Factory(dict)
+    max_steps: int | None = None
+    rules: Rules = Factory(list)
+    deadline: int | None = None
+
+
+@frozen(slots=False)
+class Claim:
+    """Own a run. If it is running, the caller has found its owner dead or past its lease."""
+
+    at: Time
+    owner: str
+    retry: bool = True
+    lease_end: int = 0
+    dead: frozenset[str] = frozenset()
+    """Earlier owners whose processes are proven dead."""
+
+
+@frozen(slots=False)
+class Wake:
+    """An alarm rang, or somebody else has committed."""
+
+    at: Time
+
+
+@frozen(slots=False)
+class Finished:
+    """An attempt came to a result. `used` is its tokens and cost, if it told."""
+
+    at: Time
+    job: int
+    attempt: int
+    result: Result
+    used: Amount | None = None
+
+
+@frozen(slots=False)
+class Validation:
+    job: int
+    given: Json
+    contract: str
+    args: Json = None
+    gated: bool = False
+    problem: Refused | None = None
+
+
+@frozen(slots=False)
+class Validated:
+    at: Time
+    node: int
+    calls: tuple[Validation, ...]
+
+
+@frozen(slots=False)
+class Instructed:
+    at: Time
+    node: int
+    instructions: str | Refused
+
+
+# From anybody
+
+
+@frozen(slots=False)
+class Decide:
+    at: Time
+    request: str
+    verdict: Verdict
+    by: str
+
+
+@frozen(slots=False)
+class Cancel:
+    at: Time
+    by: str
+    reason: str = ""
+
+
+@frozen(slots=False)
+class Extend:
+    at: Time
+    limits: Limits
+    by: str
+
+
+@frozen(slots=False)
+class Report:
+    """An attempt that `owner` started has finished, and it owns the run no longer."""
+
+    at: Time
+    owner: str
+    finished: Finished
+
+
+@frozen(slots=False)
+class Release:
+    """`owner` has left. What it had in flight may go on, and may be reported later."""
+
+    at: Time
+    owner: str
+
+
+@frozen(slots=False)
+class Bury:
+    """These earlier owners are proven dead, so their attempts have ended."""
+
+    at: Time
+    dead: frozenset[str]
+
+
+OwnerObservation: TypeAlias = Start | Claim | Wake | Finished | Validated | Instructed
+GuestObservation: TypeAlias = Decide | Cancel | Extend | Report | Release | Bury
+Observation: TypeAlias = OwnerObservation | GuestObservation

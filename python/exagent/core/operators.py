@@ -1,0 +1,122 @@
+"""What an operator may decide, and when. A refusal raises, and then nothing is committed."""
+
+from exagent._native import canonical, measure
+from exagent.core import room
+from exagent.core.admission import in_units, taken_of
+from exagent.core.draft import Draft
+from exagent.core.events import Decided, Extended, Halted
+from exagent.core.observations import Cancel, Decide, Extend
+from exagent.core.results import Answer, Approve, Deny, Landed, NotLanded, Verdict
+from exagent.core.state import Pending, State
+from exagent.values.errors import (
+    AlreadyDecided,
+    InvalidInput,
+    MayStillLand,
+    NotFound,
+    UnknownPrice,
+)
+from exagent.values.normalise import clip
+from exagent.values.runs import FINAL
+
+VERDICTS = {
+    "approval": ((Approve, Deny), "approve or deny"),
+    "question": ((Answer,), "answer"),
+    "uncertain": ((Landed, NotLanded), "resolve"),
+}
+PAST = {
+    Approve: "approved",
+    Deny: "denied",
+    Answer: "answered",
+    Landed: "resolved as done",
+    NotLanded: "resolved as NOT_DONE",
+}
+
+
+def decide(draft: Draft, decision: Decide) -> None:
+    state, id, verdict = draft.state, decision.request, decision.verdict
+    pending = state.pending.get(id)
+    if pending is None:
+        _check_repeat(state, id, verdict)
+        return
+    allowed, verb = VERDICTS[pending.raised.kind]
+    if not isinstance(verdict, allowed):
+        raise InvalidInput(f"Request {id} is of kind {pending.raised.kind}: {verb} it.")
+    if isinstance(verdict, NotLanded) and not (pending.after_end or verdict.force):
+        _refuse_not_done(pending)
+    size = measure(verdict)
+    if size > state.slot or (size > room.answer(state) and not room.has(state, size + 1024)):
+        raise InvalidInput(
+            f"The decision takes {size} bytes, more than run {state.id!r} can store."
+        )
+    draft.emit(Decided(pending.raised.job, id, verdict, decision.by))
+    if isinstance(verdict, Deny) and verdict.stop:
+        halt(draft, "denied", f"{decision.by} denied a call. {verdict.reason}", decision.by)
+
+
+def cancel(draft: Draft, request: Cancel) -> None:
+    halt(draft, "cancelled", f"Cancelled by {request.by}. {request.reason}", request.by)
+
+
+def halt(draft: Draft, reason: str, detail: str, by: str | None = None) -> None:
+    state = draft.state
+    if state.status not in FINAL and not (state.halt and state.halt.status == "cancelled"):
+        draft.emit(Halted("cancelled", reason, clip(detail.strip(), room.DETAIL_TEXT), by))
+
+
+def extend(draft: Draft, request: Extend) -> None:
+    state, limits = draft.state, dict(request.limits)
+    if not limits or limits.pop("slot", state.slot) != state.slot:
+        raise InvalidInput("Give at least one new total. The slot is fixed when a run starts.")
+    current = state.root.limits | {"bytes": state.byte_limit}
+    lifts_max_steps = limits.get("steps", 0) > state.step_floor
+    if limits.items() <= current.items() and not lifts_max_steps:
+        return
+    if state.status in FINAL:
+        raise InvalidInput(f"Run {state.id!r} is {state.status}, so it cannot be extended.")
+    if "usd" in limits and state.root.spent.unpriced + state.root.held.unpriced:
+        raise UnknownPrice(f"Run {state.id!r} has used a model with no known price.")
+    for field, total in limits.items():
+        least = current[field] if field in current else taken_of(state, state.root, field)
+        if total < least:
+            raise InvalidInput(
+                f"{field}={in_units(field, total)} is below the {in_units(field, least)} that run "
+                f"{state.id!r} already has. Give the new total, not an increment."
+            )
+    draft.emit(Extended(limits, request.by))
+    if not room.has(draft.state, 0):
+        least = draft.state.bytes + state.room + room.FLOOR + 2 * room.DECISION
+        raise InvalidInput(f"Run {state.id!r} is out of bytes: extend them to {least} or more.")
+
+
+def _check_repeat(state: State, id: str, verdict: Verdict) -> None:
+    """Sending a decision again is harmless. Contradicting one is an error."""
+    if id not in state.decided:
+        raise NotFound(f"There is no request {id}.")
+    earlier = state.decided[id]
+    if earlier is None:
+        raise AlreadyDecided(
+            f"Request {id} no longer applies: run {state.id!r} has moved on. "
+            "List the pending requests to see whether another has replaced it."
+        )
+    if type(earlier.verdict) is not type(verdict) or _gist(earlier.verdict) != _gist(verdict):
+        differently = ", differently" if type(earlier.verdict) is type(verdict) else ""
+        past = PAST[type(earlier.verdict)]
+        raise AlreadyDecided(f"Request {id} was already {past} by {earlier.by}{differently}.")
+
+
+def _gist(verdict: Verdict) -> bytes:
+    match verdict:
+        case Approve(value) | Answer(value) | Landed(value) | Deny(stop=value):
+            return canonical(value)
+        case NotLanded():
+            return b""
+
+
+def _refuse_not_done(pending: Pending) -> None:
+    if pending.raised.disputed is None:
+        request = pending.request
+        raise MayStillLand(
+            f"The attempt behind request {request.id} of run {request.run_id!r} may still be "
+            "running, so finding nothing proves nothing. When it has ended, a new request replaces "
+            "this one: look again then. If you know that it cannot land, resolve with force."
+        )

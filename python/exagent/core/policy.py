@@ -1,0 +1,58 @@
+"""What the core needs to know about today's code, as plain data. It is never stored."""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from attrs import Factory, frozen
+
+from exagent.core.events import NodeKind, Rules
+from exagent.values.messages import Effect
+from exagent.values.normalise import Json
+
+
+@frozen(kw_only=True)
+class ToolPolicy:
+    contract: str
+    """A digest of the tool's schema, version and effect class, and of when it asks."""
+    schema: Json = None
+    effect: Effect = "write"
+    retries: int = 2
+    concurrent: bool = False
+    max_picodollars: int = 0
+    settle_ms: int | None = None
+    """None if the tool has no reconciler."""
+
+
+@frozen(kw_only=True)
+class Rates:
+    """The most that one token can cost, in picodollars."""
+
+    input: int
+    output: int
+    version: str
+
+
+@frozen(kw_only=True)
+class ModelPolicy:
+    name: str
+    effect: Effect = "read"
+    retries: int = 2
+    rates: Rates | None = None
+    max_tokens: int | None = None
+    preamble_tokens: int = 0
+    """An upper bound for what is sent beside the history and any computed instructions."""
+
+
+@frozen(kw_only=True)
+class NodePolicy:
+    tools: Mapping[str, ToolPolicy] = Factory(dict)
+    model: ModelPolicy | None = None
+    rules: Rules = Factory(list)
+    computes_instructions: bool = False
+    verifies: bool = False
+    reports_errors: bool = False
+    output_retries: int = 2
+    no_progress: int | None = 5
+
+
+Policy: TypeAlias = Mapping[tuple[NodeKind, str], NodePolicy]

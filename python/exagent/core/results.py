@@ -1,0 +1,124 @@
+"""What an effect can come to, and what a person can decide."""
+
+from typing import Literal, TypeAlias
+
+from attrs import frozen
+
+from exagent.values.messages import ModelResponse
+from exagent.values.normalise import Json
+from exagent.values.runs import Question
+
+
+@frozen(slots=False)
+class Returned:
+    """A tool or verifier returned, or a reconciler found the write done."""
+
+    value: Json
+
+
+@frozen(slots=False)
+class Omitted:
+    """As `Returned`, but the value could not be stored, so a marker describes it."""
+
+    marker: Json
+
+
+@frozen(slots=False)
+class Responded:
+    response: ModelResponse
+
+
+@frozen(slots=False)
+class Refused:
+    """It asserted that nothing happened."""
+
+    why: Literal["retry", "failed", "impossible", "unsafe"]
+    error: str
+    evidence: Json = None
+
+
+@frozen(slots=False)
+class Asked:
+    """It asserted that nothing happened, and asked a person."""
+
+    question: Question
+
+
+@frozen(slots=False)
+class Unavailable:
+    """A provider could not serve the request. The fields are those of `ModelUnavailable`."""
+
+    error: str
+    transient: bool
+    retry_after_ms: int
+    sent: bool
+
+
+@frozen(slots=False)
+class Crashed:
+    """It raised or timed out, so anything may have happened. A thread may not have `ended`."""
+
+    error: str
+    ended: bool
+
+
+@frozen(slots=False)
+class Lost:
+    """Its owner died or left. It has `ended` only if that is proven."""
+
+    ended: bool
+
+
+@frozen(slots=False)
+class NotStarted:
+    """The intent was committed, but the owner did not invoke it."""
+
+
+@frozen(slots=False)
+class NotFoundDone:
+    """A reconciler answered `NOT_DONE`."""
+
+
+Success: TypeAlias = Returned | Omitted | Responded
+Result: TypeAlias = (
+    Success | Refused | Asked | Unavailable | Crashed | Lost | NotStarted | NotFoundDone
+)
+
+
+def inconclusive(result: Result) -> bool:
+    """Whether the attempt may or may not have changed the outside world."""
+    return isinstance(result, Crashed | Lost) or (isinstance(result, Unavailable) and result.sent)
+
+
+def has_ended(result: Result) -> bool:
+    return result.ended if isinstance(result, Crashed | Lost) else True
+
+
+@frozen(slots=False)
+class Approve:
+    args: Json = None
+    """All the arguments, if the approver changed any."""
+
+
+@frozen(slots=False)
+class Deny:
+    reason: str = ""
+    stop: bool = False
+
+
+@frozen(slots=False)
+class Answer:
+    value: Json
+
+
+@frozen(slots=False)
+class Landed:
+    value: Json
+
+
+@frozen(slots=False)
+class NotLanded:
+    force: bool = False
+
+
+Verdict: TypeAlias = Approve | Deny | Answer | Landed | NotLanded

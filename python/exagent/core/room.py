@@ -1,0 +1,54 @@
+"""Byte reservation: there is always room to record what is open, and to close.
+
+The run keeps `FLOOR` free, each open node keeps `NODE`, and each job has room of its own that
+its events draw on. An event that nobody is obliged to store (an intent, the result of a
+computation, a request for approval) is admitted only if it fits with the room that it adds.
+"""
+
+from exagent._native import fits
+from exagent.core.state import Job, State
+from exagent.values.messages import Effect
+
+DEFAULT_BYTES = 256 << 20
+DEFAULT_SLOT = 1 << 20
+
+ERROR_TEXT = 2000
+"""The longest stored error message. `DETAIL_TEXT` is the longest summary of one."""
+DETAIL_TEXT = 400
+
+FRAME = 80
+"""A commit's header and hash. Every decision is charged for one, though some share a commit."""
+DECISION = FRAME + 32
+CLOSE = 256
+NODE = ERROR_TEXT + 256
+FLOOR = 8 << 10
+"""One recover-and-stop, a safety halt, a cancel that closes the run, and an extend."""
+
+
+def answer(state: State) -> int:
+    """How large a decision is sure to fit. A larger one needs free bytes."""
+    return min(state.slot, 16 << 10)
+
+
+def request(state: State) -> int:
+    """Raising a request, deciding it, and then claiming the run only to stop it."""
+    return answer(state) + 3072
+
+
+def attempt(state: State, effect: Effect) -> int:
+    """An outcome and a question; for a write, also being unknown, resolved and contradicted."""
+    room = state.slot + 512 + request(state)
+    return room if effect == "read" else room + ERROR_TEXT + 2 * request(state)
+
+
+def still_needed(state: State, job: Job) -> int:
+    """The most that a job with nothing in flight can yet be obliged to store."""
+    if not job.doubts:
+        return 0 if job.done else CLOSE + request(state)
+    if all(doubt.ended_at is not None for doubt in job.doubts):
+        return CLOSE + 2 * request(state)
+    return job.room
+
+
+def has(state: State, wanted: int) -> bool:
+    return fits(state.byte_limit, state.bytes, state.room + FLOOR, wanted + DECISION)

@@ -1,0 +1,204 @@
+"""The state of a run: the fold of its journal.
+
+A run is a tree of nodes. An open node has a batch of jobs: one model request, the tool calls of
+one response, or one verification. A job is carried out by attempts, and each attempt is an effect
+with an intent and an outcome.
+"""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from attrs import Factory, frozen
+from rpds import HashTrieMap, HashTrieSet
+
+from exagent.core.events import Checked, Decided, Halted, Intent, NodeKind, Raised, Rules
+from exagent.core.ledger import ZERO, Amount, Limits
+from exagent.core.results import Result
+from exagent.values.messages import Effect, History, ToolCall, ToolResult
+from exagent.values.normalise import Json
+from exagent.values.runs import Request, Status
+
+ROOT = 0
+
+
+@frozen(slots=False)
+class Doubt:
+    """An attempt that is not a read, and whose outcome is unknown."""
+
+    attempt: int
+    effect: Effect
+    owner: str
+    charged: int
+    ended_at: int | None
+    ruling: Literal["open", "landed", "not_landed", "disputed"] = "open"
+    """A resolved attempt is remembered for as long as it could still prove the ruling wrong."""
+
+
+@frozen(slots=False)
+class Approval:
+    digest: str
+    contract: str
+    edited: bool
+
+
+@frozen(slots=False)
+class Job:
+    id: int
+    node: int
+    kind: Literal["model", "tool", "verify"]
+    call: ToolCall | None = None
+    room: int = 0
+    """Bytes reserved for what this job may still have to store."""
+    checked: Checked | None = None
+    gated: bool = False
+    """Once a call has had to ask, no change of code lets it run unasked."""
+    approval: Approval | None = None
+    note: str = ""
+    """What the model must be told beside the result."""
+    attempts: int = 0
+    intent: Intent | None = None
+    """The attempt in flight."""
+    started_by: str = ""
+    last: Result | None = None
+    """What the latest attempt came to, until it has been dealt with."""
+    last_at: int = 0
+    failures: int = 0
+    cut: tuple[str, int] | None = None
+    """The dimension that lowered the cap of a reply that was then cut off, and that cap."""
+    doubts: tuple[Doubt, ...] = ()
+    consulted: tuple[int, bool] | None = None
+    """The fence under which the reconciler was last asked, and whether it was trusted."""
+    finding: Result | None = None
+    """The reconciler's last answer, if that settled nothing."""
+    cleared: int = 0
+    """How often it has failed and the reconciler found that nothing landed."""
+    request: str | None = None
+    answers: tuple[Json, ...] = ()
+    done: bool = False
+    result: ToolResult | None = None
+
+    @property
+    def unknown(self) -> list[Doubt]:
+        return [doubt for doubt in self.doubts if doubt.ruling == "open"]
+
+    @property
+    def args(self) -> Json:
+        """The arguments that the tool would be given."""
+        if self.checked and self.checked.args is not None:
+            return self.checked.args
+        return self.call.args if self.call else None
+
+
+@frozen(slots=False)
+class Node:
+    id: int
+    parent: int | None
+    kind: NodeKind
+    name: str
+    input: Json
+    limits: Limits
+    max_steps: int | None
+    rules: Rules
+    opened_at: int
+    """The run's active time when the node opened. `closed_at` is on the same clock."""
+    closed_at: int | None = None
+    status: Literal["open", "succeeded", "failed"] = "open"
+    output: Json = None
+    evidence: Json = None
+    reason: str | None = None
+    detail: str = ""
+    jobs: tuple[int, ...] = ()
+    spent: Amount = ZERO
+    """With `held`: the totals of this node and all below it."""
+    held: Amount = ZERO
+    steps: int = 0
+    """This agent's own model requests."""
+    responses: int = 0
+    history: History = Factory(History)
+    history_tokens: int = 0
+    """An upper bound."""
+    call_ids: "HashTrieSet[str]" = Factory(HashTrieSet)
+    instructions: str = ""
+    briefed: bool = False
+    objections: int = 0
+    strikes: dict[str, int] = Factory(dict)
+    """For each tool, how many turns running it was called wrongly."""
+    last_turn: Json = None
+    repeats: int = 0
+
+
+@frozen(slots=False)
+class Pending:
+    raised: Raised
+    request: Request
+    after_end: bool
+    """Every unknown attempt of the job had ended when this was raised."""
+
+
+@frozen(slots=False)
+class State:
+    id: str = ""
+    lifetime: str = ""
+    context: Json = None
+    deadline: int | None = None
+    status: Status = "ready"
+    reason: str | None = None
+    detail: str = ""
+    alarm: int | None = None
+    halt: Halted | None = None
+
+    owner: str = ""
+    fence: int = 0
+    crashes: int = 0
+    """Takeovers since a job last finished."""
+
+    now: int = 0
+    seen: int = 0
+    """With `steady`: the owner's clocks at its last decision."""
+    steady: int = 0
+    active: int = 0
+
+    byte_limit: int = 0
+    slot: int = 0
+    bytes: int = 0
+    """An upper bound of what the journal holds."""
+    room: int = 0
+    """The bytes reserved by open nodes and jobs."""
+    step_floor: int = 0
+    """No agent's `max_steps` counts as lower than the steps that `extend` granted."""
+
+    nodes: "HashTrieMap[int, Node]" = Factory(HashTrieMap)
+    jobs: "HashTrieMap[int, Job]" = Factory(HashTrieMap)
+    """Those in a batch, and finished ones that still have an attempt in flight or in doubt."""
+    job_count: int = 0
+    pending: "HashTrieMap[str, Pending]" = Factory(HashTrieMap)
+    decided: "HashTrieMap[str, Decided | None]" = Factory(HashTrieMap)
+    """Requests that are over. One that was withdrawn has None."""
+
+    @property
+    def root(self) -> Node:
+        return self.nodes[ROOT]
+
+    def lineage(self, node: Node) -> Iterator[Node]:
+        """The node, then each of its ancestors."""
+        yield node
+        while node.parent is not None:
+            node = self.nodes[node.parent]
+            yield node
+
+    def path(self, node: Node) -> str:
+        return "/".join(reversed([each.name for each in self.lineage(node)]))
+
+    def batch(self, node: Node) -> list[Job]:
+        jobs = self.jobs
+        return [jobs[job] for job in node.jobs]
+
+    def all_jobs(self) -> list[Job]:
+        return sorted(self.jobs.values(), key=lambda job: job.id)
+
+    def key(self, job: Job) -> str:
+        """The idempotency key."""
+        return f"{self.lifetime}-{job.id}"
+
+
+EMPTY = State()

@@ -1,0 +1,27 @@
+"""The terminal order: whether a run stops now, and as what."""
+
+from exagent.core.events import Stopped
+from exagent.core.room import DETAIL_TEXT
+from exagent.core.state import State
+from exagent.values.errors import InvariantViolated
+from exagent.values.normalise import clip
+
+
+def verdict(state: State, stalls: list[Stopped], *, busy: bool) -> Stopped | None:
+    """None is the last rule: go on to the next transition."""
+    root = state.root
+    if root.held.slots:  # What is in flight drains first, so that its outcome is recorded.
+        return None
+    if halt := state.halt:  # A cancel or the deadline; failing those, a safety violation.
+        return Stopped(halt.status, halt.reason, halt.detail)
+    if root.status == "succeeded" and not any(job.unknown for job in state.jobs.values()):
+        return Stopped("succeeded")
+    if root.status == "failed":
+        return Stopped("failed", root.reason, clip(root.detail, DETAIL_TEXT))
+    if busy:
+        return None
+    for status in ("uncertain", "needs_human", "exhausted"):
+        for stall in stalls:
+            if stall.status == status:
+                return stall
+    raise InvariantViolated(f"live: run {state.id!r} can neither move nor stop")

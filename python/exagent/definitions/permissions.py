@@ -1,0 +1,34 @@
+"""Reads `permissions=` into ordered rules."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+from exagent.core.authority import STRICTNESS
+from exagent.core.events import Rules
+from exagent.values.errors import DefinitionError
+
+
+def read_rules(permissions: Mapping[str, str]) -> Rules:
+    rules: Rules = []
+    for glob, action in permissions.items():
+        rule = [str(glob).strip().lower(), str(action).strip().lower()]
+        if not isinstance(glob, str) or not re.fullmatch(r"[a-z0-9_*?!\[\]-]+", rule[0]):
+            raise DefinitionError(f"The permission {glob!r} is not a glob on tool names.")
+        if rule[1] not in STRICTNESS:
+            raise DefinitionError(f"The permission {glob!r} is allow, ask or deny, not {action!r}.")
+        for earlier, _ in rules:
+            if _covers(rule[0], earlier):
+                raise DefinitionError(
+                    f"The permission {earlier!r} can never apply, because {glob!r} comes later "
+                    "and the last match wins. Put the general rule first."
+                )
+        rules.append(rule)
+    return rules
+
+
+def _covers(later: str, earlier: str) -> bool:
+    """Whether `later` matches what `earlier` stands for, with its stars both empty and long."""
+    sample = re.sub(r"\[[^]]*\]|\?", "\0", earlier)
+    fillings = (sample.replace("*", filler) for filler in ("", "\0" * 65))
+    return later == earlier or all(fnmatchcase(name or "\0", later) for name in fillings)

@@ -1,0 +1,108 @@
+"""Reads users' functions: their parameters, their arguments' schema and their version."""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable, Collection
+from functools import partial
+from types import CodeType
+from typing import Any, TypeAlias, get_origin
+
+from exagent._native import digest
+from exagent.definitions.context import Context
+from exagent.values.errors import DefinitionError
+from exagent.values.normalise import Json
+
+Binder: TypeAlias = Callable[[Context, dict[str, Any]], Callable[[], Any]]
+
+
+def label(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise DefinitionError(f"{label(function)} is a generator, so calling it would do nothing.")
+    try:
+        return list(inspect.signature(function, eval_str=True).parameters.values())
+    except (AttributeError, NameError, TypeError, ValueError) as error:
+        raise DefinitionError(f"Cannot read the signature of {label(function)}: {error}") from error
+
+
+def is_context(parameter: inspect.Parameter) -> bool:
+    annotation = parameter.annotation
+    if Context in (annotation, get_origin(annotation)):
+        return True
+    return parameter.name in ("ctx", "_ctx", "_") and annotation in (parameter.empty, Any)
+
+
+def binder(function: Callable[..., Any], names: Collection[str]) -> Binder:
+    """A callback takes what it asks for by name: `ctx`, any of `names`, or all as `args`."""
+    contexts, wholes, wanted = [], [], set[str]()
+    for parameter in parameters(function):
+        if parameter.kind is parameter.VAR_KEYWORD:
+            wanted.update(names)
+        elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
+            raise DefinitionError(f"{label(function)} must take {parameter.name!r} by name.")
+        elif parameter.name in names:
+            wanted.add(parameter.name)
+        elif is_context(parameter):
+            contexts.append(parameter.name)
+        elif parameter.name == "args":
+            wholes.append(parameter.name)
+        elif parameter.default is parameter.empty:
+            raise DefinitionError(
+                f"{label(function)} takes {parameter.name!r}, which is none of: "
+                + ", ".join(["ctx", *names, "args"])
+            )
+
+    def bind(ctx: Context, values: dict[str, Any]) -> Callable[[], Any]:
+        given = {name: value for name, value in values.items() if name in wanted}
+        for name in contexts:
+            given[name] = ctx
+        for name in wholes:
+            given[name] = values
+        return partial(function, **given)
+
+    return bind
+
+
+def version_of(function: Callable[..., Any]) -> str:
+    """A digest of the function's own code, blind to comments, layout and its docstring."""
+    target = inspect.unwrap(function)
+    if isinstance(target, partial):
+        bound = [*enumerate(target.args), *target.keywords.items()]
+        plain = [[k, repr(v)] for k, v in bound if isinstance(v, str | int | float)]
+        return digest([version_of(target.func), plain])
+    if not inspect.isroutine(target):
+        target = type(target).__call__
+    code = getattr(target, "__code__", None)
+    return digest(_source(target) or (_bytecode(code) if code else label(target)))
+
+
+def _source(function: Callable[..., Any]) -> str | None:
+    if function.__name__ == "<lambda>":  # Its source is the whole of the lines that it is on.
+        return None
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, SyntaxError, TypeError):
+        return None
+    if not isinstance(tree, ast.FunctionDef | ast.AsyncFunctionDef):
+        return None
+    if ast.get_docstring(tree) is not None:
+        del tree.body[0]
+    # What @tool's own options change about a call is in its contract already.
+    tree.decorator_list = [
+        each
+        for each in tree.decorator_list
+        if ast.unparse(each).partition("(")[0].rpartition(".")[2] != "tool"
+    ]
+    return ast.unparse(tree)
+
+
+def _bytecode(value: object) -> Json:
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, value.co_varnames, _bytecode(value.co_consts)]
+    if isinstance(value, tuple):
+        return [_bytecode(item) for item in value]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)

@@ -1,0 +1,210 @@
+"""Tools, and the `@tool` decorator that makes one of a function."""
+
+import math
+import re
+from collections.abc import Awaitable, Callable
+from functools import update_wrapper
+from typing import (
+    Any,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    get_args,
+    overload,
+    runtime_checkable,
+)
+
+from attrs import evolve
+
+from exagent._native import digest
+from exagent.core.policy import ToolPolicy
+from exagent.definitions.context import Context
+from exagent.definitions.signatures import Binder, binder, label, version_of
+from exagent.values.errors import DefinitionError
+from exagent.values.messages import Effect, ToolSpec
+from exagent.values.money import Dollars, dollars, to_pico
+from exagent.values.normalise import Json, normalise
+from exagent.values.signals import ModelRetry, ToolFailed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@runtime_checkable
+class Tool(Protocol):
+    """What the runtime needs of a tool. `given` is the model's arguments, `args` the validated."""
+
+    spec: ToolSpec
+    policy: ToolPolicy
+    timeout: float | None
+    checks_quickly: bool
+    """Whether `check` runs none of the user's code, so that a commit may wait for it."""
+
+    def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
+        """The validated arguments, and whether the call needs approval. Raises `ModelRetry`."""
+
+    def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
+        """The call, sync or async, ready to be made."""
+
+    def bind_reconciler(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
+        """Only used if the policy has `settle_ms`."""
+
+
+class Options(TypedDict, total=False):
+    name: str
+    description: str
+    effect: Effect
+    approval: bool | Callable[..., bool | Awaitable[bool]]
+    timeout: float | None
+    retries: int
+    concurrent: bool
+    max_usd: Dollars
+    version: str | int
+
+
+class FunctionTool(Generic[P, R]):
+    """A function as a tool. Calling it calls the function, with none of exagent's guarantees."""
+
+    def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
+        from exagent.definitions.arguments import Arguments  # pydantic is slow to import.
+
+        name = check_name("tool", options.get("name", label(function)))
+        _check_options(name, options)
+        update_wrapper(self, function, updated=())
+        self._function, self._arguments = function, Arguments(function)
+        self._call = binder(function, self._arguments.names)
+        self._reconciler: Binder | None = None
+        approval = options.get("approval", False)
+        self._predicate = binder(approval, self._arguments.names) if callable(approval) else None
+        self._always_asks = approval is True
+
+        schema = normalise(self._arguments.schema)
+        description = options.get("description", self._arguments.description)
+        self.spec = ToolSpec(name, normalise(description), schema)
+        self.timeout = options.get("timeout", 300)
+        self.checks_quickly = self._arguments.is_plain and self._predicate is None
+        effect = options.get("effect", "write")
+        version = str(options["version"]) if "version" in options else version_of(function)
+        asks = version_of(approval) if callable(approval) else approval
+        self.policy = ToolPolicy(
+            contract=digest([name, schema, version, effect, asks])[:32],
+            schema=schema,
+            effect=effect,
+            retries=options.get("retries", 2),
+            concurrent=options.get("concurrent", False),
+            max_picodollars=to_pico(dollars(options.get("max_usd", 0))),
+        )
+
+    def __repr__(self) -> str:
+        return f"<tool {self.spec.name}>"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._function(*args, **kwargs)
+
+    @overload
+    def reconcile(self, function: F, /) -> F: ...
+    @overload
+    def reconcile(self, /, *, settle: float = 60) -> Callable[[F], F]: ...
+    def reconcile(self, function: Any = None, /, *, settle: float = 60) -> Any:
+        """Declare the function that finds out whether an unknown attempt landed.
+
+        It returns `Done(value)` or `NOT_DONE`. `settle` is how many seconds after the tool's
+        function has ended its write could still land.
+        """
+        if self.policy.effect == "read":
+            raise DefinitionError(f"{self.spec.name} is a read, so it has nothing to reconcile.")
+        if not _is_number(settle) or not (function is None or callable(function)):
+            raise DefinitionError(f"Give the reconciler of {self.spec.name} settle=<seconds>.")
+
+        def register(reconciler: F) -> F:
+            self._reconciler = binder(reconciler, self._arguments.names)
+            self.policy = evolve(self.policy, settle_ms=math.ceil(settle * 1000))
+            return reconciler
+
+        return register if function is None else register(function)
+
+    def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
+        values = self._arguments.parse(given)
+        args = normalise(values)
+        return args, self._predicate(ctx, values)() if self._predicate else self._always_asks
+
+    def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
+        return self._call(ctx, self._rebuild(given, args))
+
+    def bind_reconciler(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
+        if self._reconciler is None:
+            raise DefinitionError(f"{self.spec.name} has no reconciler.")
+        return self._reconciler(ctx, self._rebuild(given, args))
+
+    def _rebuild(self, given: Json, args: Json) -> dict[str, Any]:
+        """Python values whose JSON form is exactly what was stored, and shown to any approver.
+
+        A validator that converts must start from what was given. A default that differs each time
+        must start from what was stored.
+        """
+        problem = "they now validate to other values"
+        for source in (given, args):
+            try:
+                values = self._arguments.parse(source)
+            except ModelRetry as error:
+                problem = str(error)
+            else:
+                if normalise(values) == args:
+                    return values
+        raise ToolFailed(f"Not called, because its stored arguments cannot be rebuilt: {problem}")
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[Options]) -> FunctionTool[P, R]: ...
+@overload
+def tool(**options: Unpack[Options]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
+    """Make a tool of a sync or async function. Its type hints and docstring give the schema.
+
+    effect: "read", "idempotent", or "write" (the default), which is never repeated unasked.
+    approval: True, or a predicate that takes `ctx` and any of the tool's arguments by name.
+    timeout: seconds for one attempt; 300.
+    retries: further attempts of a read or an idempotent call after an exception; 2.
+    concurrent: lets a call that is no read run beside its neighbours.
+    max_usd: what one attempt may cost; see `Context.charge`.
+    version: what approvals are bound to, in place of a digest of the function's source.
+    """
+    if function is None:
+        return lambda function: FunctionTool(function, **options)
+    if not callable(function):
+        raise DefinitionError(f"A tool is made from a function, not from {function!r}.")
+    return FunctionTool(function, **options)
+
+
+def as_tool(item: Tool | Callable[..., Any]) -> Tool:
+    return item if isinstance(item, FunctionTool | Tool) else tool(item)
+
+
+def check_name(kind: str, name: object) -> str:
+    if isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        return name
+    raise DefinitionError(f"A {kind}'s name is 1 to 64 letters, digits, _ and -, not {name!r}.")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf
+
+
+def _check_options(name: str, options: Options) -> None:
+    if unknown := sorted(options.keys() - Options.__optional_keys__):
+        raise DefinitionError(f"The tool {name} has no option {unknown[0]!r}.")
+    checks: dict[str, tuple[Callable[[Any], object], str]] = {
+        "effect": (lambda v: v in get_args(Effect), "'read', 'idempotent' or 'write'"),
+        "approval": (lambda v: type(v) is bool or callable(v), "True, False or a function"),
+        "timeout": (lambda v: v is None or (_is_number(v) and v), "seconds above 0, or None"),
+        "retries": (lambda v: type(v) is int and v >= 0, "a whole number of at least 0"),
+        "concurrent": (lambda v: type(v) is bool, "True or False"),
+    }
+    for option, value in options.items():
+        if option in checks and not checks[option][0](value):
+            wanted = checks[option][1]
+            raise DefinitionError(f"{option} of the tool {name} must be {wanted}, not {value!r}.")

@@ -1,0 +1,53 @@
+"""The rules of a head row, written once for every store. Call them with the row locked."""
+
+from typing import cast
+
+from exagent._native import Refused, admit
+from exagent.journal.store import PRUNED, Append, Head, Lease, Reply
+
+
+def append(
+    head: Head | None, entry: Append, stored: bytes | None, now: int
+) -> tuple[Reply, Head | None]:
+    """The reply, and the head to write if it has changed.
+
+    `stored` is the commit that already has the entry's revision. Only when the reply is
+    "committed" does the store add the commit and update its requests.
+    """
+    if head and head.listing.status == PRUNED:
+        return "lifetime", None
+    try:
+        admitted = admit(head.tip if head else None, entry.commit, stored)
+    except Refused as refusal:
+        if head and entry.turn_ms and refusal.args[0] == "revision":
+            return "revision", head._replace(guest_until=now + entry.turn_ms)
+        return cast(Reply, refusal.args[0]), None
+    if admitted is None:
+        return "replayed", None
+    tip, revision, fence = admitted
+    listing = entry.listing or (head.listing if head else None)
+    if revision != entry.revision or listing is None:
+        return "corrupt", None
+    lease_until = now + entry.lease_ms
+    if head:
+        if entry.expired_lease not in (None, head.lease_until):
+            return "owned", None
+        if not entry.lease_ms:
+            lease_until = head.lease_until
+        elif now < head.guest_until and fence == head.fence:
+            return "yield", None
+    created_at = head.created_at if head else now
+    return "committed", Head(
+        entry.key, listing, created_at, tip, revision, fence, lease_until, 0, now
+    )
+
+
+def renew(head: Head | None, lease: Lease, now: int) -> Head | None:
+    """The head with a fresh lease, or None if the run is no longer this owner's."""
+    if head is None or (head.listing.lifetime, head.listing.owner) != (lease.lifetime, lease.owner):
+        return None
+    return head._replace(lease_until=now + lease.lease_ms)
+
+
+def tombstone(head: Head) -> Head:
+    return head._replace(listing=head.listing._replace(status=PRUNED, reason=None))

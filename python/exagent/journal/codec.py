@@ -1,0 +1,144 @@
+"""Events as CBOR. Each is an array of a name from a closed table, and then its fields in order."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import attrs
+import cbor2
+
+from exagent._native import digest
+from exagent.core import events, results
+from exagent.core.events import Event
+from exagent.core.ledger import Amount
+from exagent.values.messages import ModelResponse, ToolCall
+from exagent.values.normalise import Json
+from exagent.values.runs import Question, Request
+
+# The names are part of the stored format. None is longer than the ten bytes that `measure` allows.
+EVENTS: dict[str, type[Event]] = {
+    "tick": events.Tick,
+    "create": events.Created,
+    "claim": events.Claimed,
+    "recover": events.Recovered,
+    "halt": events.Halted,
+    "extend": events.Extended,
+    "stop": events.Stopped,
+    "open": events.Opened,
+    "brief": events.Briefed,
+    "object": events.Objected,
+    "succeed": events.Succeeded,
+    "fail": events.Failed,
+    "check": events.Checked,
+    "intent": events.Intent,
+    "prompt": events.ModelIntent,
+    "reconcile": events.ReconcileIntent,
+    "outcome": events.Outcome,
+    "late": events.Late,
+    "close": events.Closed,
+    "raise": events.Raised,
+    "decide": events.Decided,
+}
+PARTS: dict[str, type] = {
+    "returned": results.Returned,
+    "omitted": results.Omitted,
+    "responded": results.Responded,
+    "refused": results.Refused,
+    "asked": results.Asked,
+    "outage": results.Unavailable,
+    "crashed": results.Crashed,
+    "lost": results.Lost,
+    "unstarted": results.NotStarted,
+    "not_done": results.NotFoundDone,
+    "approve": results.Approve,
+    "deny": results.Deny,
+    "answer": results.Answer,
+    "landed": results.Landed,
+    "not_landed": results.NotLanded,
+    "response": ModelResponse,
+    "call": ToolCall,
+    "question": Question,
+    "request": Request,
+}
+NAMES = {cls: name for name, cls in (EVENTS | PARTS).items()}
+
+
+def pack(item: Any) -> Json:
+    if item is None:
+        return None
+    name, nested = _SHAPES[type(item)]
+    packed = [name, *item.__dict__.values()]
+    for index, field in nested:
+        packed[index] = field.pack(packed[index])
+    return packed
+
+
+def unpack(packed: Json, table: dict[str, Any] = PARTS) -> Any:
+    if packed is None:
+        return None
+    cls, values = table[packed[0]], list(packed)
+    for index, field in _SHAPES[cls][1]:
+        values[index] = field.unpack(values[index])
+    return cls(*values[1:])
+
+
+def encode(batch: Iterable[Event]) -> bytes:
+    return cbor2.dumps([pack(event) for event in batch])
+
+
+def decode(body: bytes) -> list[Event]:
+    """Only for a body that Rust has validated."""
+    return [unpack(packed, EVENTS) for packed in cbor2.loads(body)]
+
+
+def encode_request(request: Request) -> bytes:
+    """An index row lies outside the chain, so it has a digest of its own."""
+    packed = pack(request)
+    return json.dumps([digest(packed), packed], ensure_ascii=False).encode()
+
+
+def decode_request(body: bytes) -> Request:
+    expected, packed = json.loads(body)
+    if digest(packed) != expected:
+        raise ValueError("its digest does not match")
+    request: Request = unpack(packed, {"request": Request})
+    return request
+
+
+def describe(item: Any) -> Json:
+    """An event or one of its parts as a JSON object, for people to read."""
+    if isinstance(item, Amount):
+        return {name: count for name, count in item._asdict().items() if count}
+    if isinstance(item, tuple):
+        return [describe(each) for each in item]
+    if type(item) not in NAMES:
+        return item
+    fields = {name: describe(value) for name, value in vars(item).items() if value is not None}
+    return {"type": NAMES[type(item)], **fields}
+
+
+class _Field(NamedTuple):
+    pack: Callable[[Any], Json]
+    unpack: Callable[[Json], Any]
+
+
+_AMOUNT = _Field(list, Amount._make)
+_PART = _Field(pack, unpack)
+# The fields that are not plain JSON, by name.
+_NESTED = {
+    "hold": _AMOUNT,
+    "cost": _AMOUNT,
+    "calls": _Field(lambda calls: [*map(pack, calls)], lambda calls: tuple(map(unpack, calls))),
+    **dict.fromkeys(["result", "response", "question", "problem", "verdict"], _PART),
+}
+_SHAPES = {
+    cls: (
+        name,
+        [
+            (index, _NESTED[field.name])
+            for index, field in enumerate(attrs.fields(cls), 1)
+            if field.name in _NESTED and field.type is not Json
+        ],
+    )
+    for cls, name in NAMES.items()
+}

@@ -1,0 +1,137 @@
+"""A store in this process's memory. Several runtimes may share one."""
+
+import threading
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from exagent.journal import cas
+from exagent.journal.store import (
+    PRUNED,
+    Append,
+    Head,
+    Key,
+    Lease,
+    Reply,
+    RequestQuery,
+    RequestRow,
+    RunQuery,
+    wall_clock,
+)
+from exagent.values.errors import NotFound
+
+
+class MemoryStore:
+    blocking = False
+
+    def __init__(self, *, clock: Callable[[], int] = wall_clock) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._heads: dict[Key, Head] = {}
+        self._commits: dict[Key, list[bytes]] = {}
+        self._lifetimes: dict[tuple[str, str], Key] = {}
+        self._requests: dict[str, tuple[Key, RequestRow]] = {}
+        self._alive: dict[str, bool] = {}
+
+    def append(self, appends: Sequence[Append]) -> list[Reply]:
+        with self._lock:
+            now = self._clock()
+            return [self._append(entry, now) for entry in appends]
+
+    def _append(self, entry: Append, now: int) -> Reply:
+        key, commits = entry.key, self._commits.get(entry.key, [])
+        stored = commits[entry.revision - 1] if 0 < entry.revision <= len(commits) else None
+        reply, head = cas.append(self._heads.get(key), entry, stored, now)
+        if head:
+            self._heads[key] = head
+        if head and reply == "committed":
+            if not commits:
+                self._commits[key] = commits
+                self._lifetimes[key.namespace, head.listing.lifetime] = key
+            commits.append(entry.commit)
+            for id in entry.ended:
+                del self._requests[id]
+            for row in entry.raised:
+                self._requests[row.id] = (key, row)
+        return reply
+
+    def renew(self, leases: Sequence[Lease]) -> list[int | None]:
+        with self._lock:
+            now = self._clock()
+            heads = [cas.renew(self._heads.get(lease.key), lease, now) for lease in leases]
+            self._heads.update((head.key, head) for head in heads if head)
+            return [head.revision if head else None for head in heads]
+
+    def read(self, key: Key, after: int = 0) -> tuple[Head, list[bytes]] | None:
+        with self._lock:
+            head = self._heads.get(key)
+            return (head, self._commits.get(key, [])[after:]) if head else None
+
+    def find(self, namespace: str, lifetime: str) -> Key | None:
+        return self._lifetimes.get((namespace, lifetime))
+
+    def runs(self, query: RunQuery) -> list[Head]:
+        with self._lock:
+            heads = reversed(self._heads.values())
+            last = Key(query.namespace, query.after or "")
+            if query.after and not any(head.key == last for head in heads):
+                raise NotFound(f"There is no run {query.after!r} to list after.")
+            return list(islice((head for head in heads if _matches(head, query)), query.limit))
+
+    def requests(self, query: RequestQuery) -> list[RequestRow]:
+        with self._lock:
+            rows = [
+                row
+                for key, row in self._requests.values()
+                if key.namespace == query.namespace
+                and query.run in (None, key.id)
+                and query.kind in (None, row.kind)
+                and query.tool in (None, row.tool)
+                and row.id > query.after
+            ]
+        return sorted(rows)[: query.limit]
+
+    def namespaces(self) -> list[str]:
+        with self._lock:
+            return sorted({key.namespace for key in self._heads})
+
+    def remove(self, heads: Sequence[Head], *, forget: bool) -> list[bool]:
+        with self._lock:
+            return [self._remove(head, forget) for head in heads]
+
+    def _remove(self, seen: Head, forget: bool) -> bool:
+        head = self._heads.get(seen.key)
+        if head is None or head.tip != seen.tip:
+            return False
+        self._commits.pop(head.key, None)
+        if forget:
+            del self._heads[head.key], self._lifetimes[head.key.namespace, head.listing.lifetime]
+        else:
+            self._heads[head.key] = cas.tombstone(head)
+        return True
+
+    def now(self) -> int:
+        return self._clock()
+
+    def enter(self) -> str:
+        with self._lock:
+            name = f"{len(self._alive):x}"
+            self._alive[name] = True
+            return name
+
+    def leave(self, process: str, *, cleanly: bool = False) -> None:
+        self._alive[process] = False
+
+    def is_dead(self, process: str) -> bool:
+        return not self._alive.get(process, True)
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+
+def _matches(head: Head, query: RunQuery) -> bool:
+    status = head.listing.status
+    return (
+        head.key.namespace == query.namespace
+        and query.name in (None, head.listing.name)
+        and (status in query.statuses if query.statuses else status != PRUNED)
+    )

@@ -1,0 +1,153 @@
+"""What a store does. It sees bytes and a head row, and takes its rules from `cas`."""
+
+import time
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+PRUNED = "pruned"
+"""The status of a tombstone."""
+
+Reply: TypeAlias = Literal[
+    "committed",
+    "replayed",  # These very bytes are already stored.
+    "revision",  # Somebody else has committed: fold that, and decide again.
+    "fence",  # The run has another owner now.
+    "owned",  # A takeover lost to a renewal of the lease.
+    "yield",  # A guest has the next turn: send the same bytes again shortly.
+    "lifetime",  # The run was pruned, or the id is another run's.
+    "receipt",  # The operation was already committed with other bytes.
+    "corrupt",
+    "newer",
+]
+
+
+def wall_clock() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class Key(NamedTuple):
+    namespace: str
+    id: str
+
+
+class Listing(NamedTuple):
+    """What a run's state says about it, for finding it without folding it."""
+
+    lifetime: str
+    name: str
+    status: str
+    reason: str | None
+    pending: int
+    alarm: int | None
+    owner: str | None
+
+
+class Head(NamedTuple):
+    """Changes in the same transaction as each commit. Times are on the store's clock, in ms."""
+
+    key: Key
+    listing: Listing
+    created_at: int
+    tip: bytes
+    revision: int
+    fence: int
+    lease_until: int
+    guest_until: int
+    updated_at: int
+
+
+class RequestRow(NamedTuple):
+    id: str
+    kind: str
+    tool: str | None
+    body: bytes
+
+
+class Append(NamedTuple):
+    key: Key
+    revision: int
+    commit: bytes
+    listing: Listing | None = None
+    """None if it is as before."""
+    lease_ms: int = 0
+    """How long the writer asks to own the run for. Guests give 0."""
+    expired_lease: int | None = None
+    """For a takeover: the `lease_until` that the claimant saw."""
+    turn_ms: int = 0
+    """For a guest that keeps losing the race: how long the owner must then wait for it."""
+    raised: tuple[RequestRow, ...] = ()
+    ended: tuple[str, ...] = ()
+
+
+class Lease(NamedTuple):
+    key: Key
+    lifetime: str
+    owner: str
+    lease_ms: int
+
+
+class RunQuery(NamedTuple):
+    """Newest first. With no `statuses`, everything but tombstones."""
+
+    namespace: str
+    statuses: tuple[str, ...] = ()
+    name: str | None = None
+    after: str | None = None
+    """The id of the last run of the previous page."""
+    limit: int | None = None
+
+
+class RequestQuery(NamedTuple):
+    """In order of id, which is oldest run first."""
+
+    namespace: str
+    run: str | None = None
+    kind: str | None = None
+    tool: str | None = None
+    after: str = ""
+    limit: int | None = None
+
+
+class Store(Protocol):
+    """Every method may be called from any thread.
+
+    A method that cannot tell whether it took effect raises `StoreUnavailable`.
+    """
+
+    blocking: bool
+    """Whether calls may wait, and so must be kept off the event loop."""
+
+    def append(self, appends: Sequence[Append]) -> list[Reply]:
+        """Apply `cas.append` to each in order, in one transaction, and sync it before returning."""
+
+    def renew(self, leases: Sequence[Lease]) -> list[int | None]:
+        """Apply `cas.renew` to each. Gives the run's revision, or None if it is not so owned."""
+
+    def read(self, key: Key, after: int = 0) -> tuple[Head, list[bytes]] | None:
+        """The head and the commits past revision `after`, from one snapshot."""
+
+    def find(self, namespace: str, lifetime: str) -> Key | None:
+        """The run, or the tombstone, with this lifetime."""
+
+    def runs(self, query: RunQuery) -> list[Head]: ...
+
+    def requests(self, query: RequestQuery) -> list[RequestRow]: ...
+
+    def namespaces(self) -> list[str]: ...
+
+    def remove(self, heads: Sequence[Head], *, forget: bool) -> list[bool]:
+        """Delete each run that is still at this tip, leaving its tombstone unless `forget`."""
+
+    def now(self) -> int:
+        """The clock that leases run on."""
+
+    def enter(self) -> str:
+        """Show that this process is alive until it calls `leave` or dies. Gives a new name."""
+
+    def leave(self, process: str, *, cleanly: bool = False) -> None:
+        """Nothing that it started can act any more. `cleanly`: no run needs proof of that."""
+
+    def is_dead(self, process: str) -> bool:
+        """True only with proof. A store that has none always says False."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,239 @@
+"""What the runtimes of all namespaces share: who may own a run, and how owners come and go."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from exagent._native import canonical
+from exagent.core import State
+from exagent.core.observations import (
+    Bury,
+    Claim,
+    Finished,
+    GuestObservation,
+    Release,
+    Report,
+    Start,
+)
+from exagent.definitions.catalog import Catalog
+from exagent.journal.record import Record
+from exagent.journal.store import Head, Key, Lease, Store
+from exagent.runtime.execute import Ports
+from exagent.runtime.guests import Courier, visit
+from exagent.runtime.host import Host, invoke
+from exagent.runtime.journal import Journal
+from exagent.runtime.leases import Leases
+from exagent.runtime.owner import Contended, Owner
+from exagent.values.errors import ExAgentError, RunBusy, RunConflict
+from exagent.values.frozen import evolve
+from exagent.values.normalise import Json, normalise
+from exagent.values.runs import FINAL
+
+POLL_SECONDS = 0.05
+
+
+class Engine:
+    def __init__(self, store: Store, host: Host, lease_ms: int, deps: object) -> None:
+        self.store, self.host, self._lease_ms, self._deps = store, host, lease_ms, deps
+        self.journal = Journal(store, host)
+        self._leases = Leases(store, host, lease_ms)
+        self._courier = Courier(self.journal, host)
+        self._process: str | None = None
+        self._drivers: set[asyncio.Task[Any]] = set()
+        self._stragglers: set[asyncio.Task[Any]] = set()
+        self._closed = False
+        self.lingering: asyncio.Task[None] | None = None
+        """After `close`: waits for writes that still run, records them, and only then lets go."""
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise ExAgentError("This runtime is closed.")
+
+    async def load(self, key: Key) -> tuple[Head, Record]:
+        self.check_open()
+        return await self.journal.read(Record(key))
+
+    async def start(self, key: Key, start: Start, catalog: Catalog, *, wait: bool) -> State:
+        """Create the run and drive it, or continue the one that has its id."""
+        self.check_open()
+        if await self.journal.ask(partial(self.store.read, key, 2**32)) is None:
+            try:
+                return await self._own(Record(key), start, catalog, None)
+            except Contended:
+                pass
+
+        def same_run(state: State) -> Catalog:
+            _check_same(state, start)
+            return catalog
+
+        return await self.resume(key, same_run, wait=wait)
+
+    async def resume(
+        self, key: Key, catalog_for: Callable[[State], Catalog], *, wait: bool
+    ) -> State:
+        record, retry = Record(key), True
+        while True:
+            self.check_open()
+            await self._courier.deliver(key)
+            head, record = await self.journal.read(record)
+            catalog = catalog_for(record.state)
+            if record.state.status in FINAL:
+                return record.state
+            try:
+                return await self._claim(head, record, catalog, retry=retry)
+            except Contended:
+                pass
+            except RunBusy:
+                if not wait:
+                    raise
+                retry = False  # What stops the present owner was not known to the caller.
+                await asyncio.sleep(POLL_SECONDS)
+
+    async def visit(self, record: Record, observations: Sequence[GuestObservation]) -> State:
+        record = await visit(self.journal, self.host, record, observations)
+        if record.state.status != "running":
+            return record.state
+        if tenure := self._leases.tenures.get(record.state.owner):
+            tenure.notify()
+        while record.state.halt and record.state.status == "running":
+            head, record = await self.journal.read(record)
+            try:  # If the owner is gone, nobody else would close it.
+                return await self._claim(head, record, Catalog(None), retry=False)
+            except Contended:
+                pass
+            except RunBusy:
+                break
+        return record.state
+
+    async def bury(self, record: Record) -> Record:
+        """Record which of the attempts in doubt have ended with their processes."""
+        dead = await self._dead_owners(record.state)
+        return await visit(self.journal, self.host, record, [Bury(self.host.time(), dead)])
+
+    async def close(self, release: Callable[[], None]) -> None:
+        """Leave every run resumable. `release` is called once the store is no longer needed."""
+        if self._closed:
+            return
+        self._closed, self._courier.persistent = True, False
+        if drivers := self._drivers - {asyncio.current_task()}:
+            for driver in drivers:
+                driver.cancel()
+            await asyncio.wait(drivers)
+        if any(not task.done() for task in self._stragglers):
+            await self._finish_deliveries()
+            self.lingering = asyncio.create_task(self._let_go(release))
+        else:
+            await self._let_go(release)
+
+    async def _let_go(self, release: Callable[[], None]) -> None:
+        if self._stragglers:
+            await asyncio.wait(self._stragglers)
+        await self._finish_deliveries()
+        try:
+            # A straggler that was cancelled may have left its thread at work.
+            if self._process and not any(task.cancelled() for task in self._stragglers):
+                self.store.leave(self._process, cleanly=self._courier.is_idle)
+        finally:
+            release()
+
+    async def _finish_deliveries(self) -> None:
+        while self._courier.tasks:
+            await asyncio.wait(list(self._courier.tasks.values()))
+
+    async def _claim(self, head: Head, record: Record, catalog: Catalog, *, retry: bool) -> State:
+        state, expired_lease = record.state, None
+        dead = await self._dead_owners(state)
+        if state.status == "running" and state.owner not in dead:
+            left = head.lease_until - await self.journal.ask(self.store.now)
+            if left > 0 or state.owner in self._leases.tenures:
+                raise RunBusy(
+                    f"Run {state.id!r} has a live owner. Pass wait=True to wait until it stops."
+                )
+            expired_lease = head.lease_until
+        # The time is read after the proofs, since it will stand for when those owners had ended.
+        claim = Claim(self.host.time(), "", retry, head.lease_until, dead)
+        return await self._own(record, claim, catalog, expired_lease)
+
+    async def _dead_owners(self, state: State) -> frozenset[str]:
+        doubts = (doubt for job in state.jobs.values() for doubt in job.doubts)
+        owners = {doubt.owner for doubt in doubts if doubt.ended_at is None}
+        if state.status == "running":
+            owners.add(state.owner)
+        if not owners:
+            return frozenset()
+        return await self.journal.ask(
+            lambda: frozenset(each for each in owners if self.store.is_dead(each.partition("/")[0]))
+        )
+
+    async def _own(
+        self, record: Record, opening: Start | Claim, catalog: Catalog, expired_lease: int | None
+    ) -> State:
+        known = opening if isinstance(opening, Start) else record.state
+        deps = await self._deps_for(known.context) if catalog.policy else None
+        self.check_open()
+        self._process = self._process or self.store.enter()
+        name, key = f"{self._process}/{self.host.random(6).hex()}", record.key
+        ports = Ports(self.host, catalog, key.id, known.context, deps)
+        lease = Lease(key, known.lifetime, name, self._lease_ms)
+        owner = Owner(self.journal, ports, record, lease, partial(self._report, key, name))
+        opening = evolve(opening, at=self.host.time(), owner=name)
+        # A task of its own, so that closing the runtime cancels no task of the user's.
+        driver = asyncio.create_task(self._drive(owner, opening, expired_lease))
+        self._drivers.add(driver)
+        driver.add_done_callback(self._drivers.discard)
+        try:
+            await driver
+        except asyncio.CancelledError:
+            if delivery := self._courier.tasks.get(key):
+                await asyncio.wait([delivery], timeout=5)
+            caller = asyncio.current_task()
+            if caller and not caller.cancelling():
+                raise ExAgentError(
+                    f"The runtime was closed. Resume run {key.id!r} later."
+                ) from None
+            raise
+        return owner.record.state
+
+    async def _drive(self, owner: Owner, opening: Start | Claim, expired_lease: int | None) -> None:
+        self._leases.add(owner.tenure)
+        may_own = True  # Even a claim that was never acknowledged may have landed.
+        try:
+            await owner.drive(opening, expired_lease)
+            may_own = False
+        except Contended:
+            may_own = False
+            raise
+        finally:
+            self._leases.remove(opening.owner)
+            for task in owner.leave():
+                self._stragglers.add(task)
+                task.add_done_callback(self._forget_straggler)
+            if may_own:
+                self._courier.send(owner.record.key, Release(self.host.time(), opening.owner))
+
+    def _forget_straggler(self, task: asyncio.Task[Any]) -> None:
+        if not task.cancelled():
+            self._stragglers.discard(task)
+
+    def _report(self, key: Key, owner: str, finished: Finished) -> None:
+        self._courier.send(key, Report(self.host.time(), owner, finished))
+
+    async def _deps_for(self, context: Json) -> object:
+        deps: Any = self._deps
+        is_factory = inspect.isroutine(deps) or isinstance(deps, type | partial)
+        return await invoke(partial(deps, normalise(context))) if is_factory else deps
+
+
+def _check_same(state: State, start: Start) -> None:
+    root = state.root
+    for what, stored, given in (
+        (start.kind, [root.kind, root.name], [start.kind, start.name]),
+        ("input", root.input, start.input),
+        ("context", state.context, start.context),
+    ):
+        if canonical(stored) != canonical(given):
+            raise RunConflict(
+                f"Run {state.id!r} already exists with another {what}. Use a new id, or resume it."
+            )

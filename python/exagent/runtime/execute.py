@@ -1,0 +1,216 @@
+"""`execute`: the only place that calls a model, a tool or any other function of the user's."""
+
+import asyncio
+import inspect
+import logging
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+from attrs import Factory, frozen
+
+from exagent._native import canonical
+from exagent.core.ledger import Amount
+from exagent.core.observations import (
+    Finished,
+    Instructed,
+    Validated,
+    Validation,
+)
+from exagent.core.results import Crashed, NotFoundDone, Refused, Responded, Result
+from exagent.core.work import (
+    CallModel,
+    CallReconciler,
+    CallTool,
+    CallVerifier,
+    EffectWork,
+    Instruct,
+    Validate,
+    Work,
+)
+from exagent.definitions.catalog import Catalog
+from exagent.definitions.context import Context
+from exagent.definitions.tools import Tool
+from exagent.runtime import intake
+from exagent.runtime.host import Host, invoke
+from exagent.values.errors import DefinitionError, InvalidInput
+from exagent.values.messages import ModelRequest, ToolCall
+from exagent.values.money import to_pico
+from exagent.values.normalise import Json, clip, normalise
+from exagent.values.signals import NOT_DONE, Done, ModelRetry
+
+logger = logging.getLogger("exagent")
+
+
+@frozen
+class Ports:
+    """What the work of one run may use."""
+
+    host: Host
+    catalog: Catalog
+    run_id: str
+    context: Json
+    deps: object
+    interrupted: dict[asyncio.Task[Any] | None, Result] = Factory(dict)
+    """Tasks that their owner has cancelled, with the result that each must then give."""
+
+    def ctx(self, key: str = "", answers: tuple[Json, ...] = ()) -> Context:
+        context = deepcopy(self.context) if self.context else {}
+        return Context(self.run_id, context, self.deps, key, answers)
+
+
+async def execute(work: Work, ports: Ports) -> Finished | Validated | Instructed:
+    """Whatever the user's code does, this gives an observation."""
+    match work:
+        case CallModel() | CallTool() | CallReconciler() | CallVerifier():
+            return await _attempt(work, ports)
+        case Validate():
+            tools = ports.catalog.tools[work.definition]
+            calls = [await _check(job, call, tools, ports) for job, call in work.calls]
+            return Validated(ports.host.time(), work.node, tuple(calls))
+        case Instruct():
+            text = await _instruct(work, ports)
+            return Instructed(ports.host.time(), work.node, text)
+
+
+def validate_at_once(work: Validate, ports: Ports) -> Validated | None:
+    """The same answer as `execute` gives, if no code of the user's is needed for it."""
+    tools = ports.catalog.tools[work.definition]
+    if any(call.name in tools and not tools[call.name].checks_quickly for _, call in work.calls):
+        return None
+    ctx = Context(ports.run_id, ports.context, ports.deps)
+    calls = [_validate(job, call, tools, ctx)[0] for job, call in work.calls]
+    return Validated(ports.host.time(), work.node, tuple(calls))
+
+
+def timeout_of(work: EffectWork, catalog: Catalog) -> float | None:
+    match work:
+        case CallModel():
+            return catalog.agents[work.definition[1]].model.timeout
+        case CallTool() | CallReconciler():
+            return catalog.tools[work.definition][work.call.name].timeout
+        case CallVerifier():
+            return 300
+
+
+async def _attempt(work: EffectWork, ports: Ports) -> Finished:
+    ctx, used = None, None
+    try:
+        if isinstance(work, CallModel):
+            result, used = await _call_model(work, ports)
+        else:
+            ctx = ports.ctx(work.key, work.answers if isinstance(work, CallVerifier) else ())
+            result = await _call(work, ctx, ports)
+    except BaseException as error:
+        result = _failure(error, work, ports)
+    if ctx and ctx.charged is not None:
+        used = Amount(picodollars=to_pico(ctx.charged))
+    return Finished(ports.host.time(), work.job, work.attempt, result, used)
+
+
+async def _call_model(work: CallModel, ports: Ports) -> tuple[Result, Amount | None]:
+    agent = ports.catalog.agents[work.definition[1]]
+    request = ModelRequest(
+        work.messages,
+        work.step,
+        agent.fixed_instructions if work.instructions is None else work.instructions,
+        agent.specs,
+        work.cap,
+        agent.settings,
+        work.input_bound,
+    )
+    response = await invoke(partial(agent.model.respond, request))
+    return Responded(intake.response(response)), intake.usage(response.usage, agent.model.price)
+
+
+async def _call(
+    work: CallTool | CallReconciler | CallVerifier, ctx: Context, ports: Ports
+) -> Result:
+    if isinstance(work, CallVerifier):
+        verifier = ports.catalog.agents[work.definition[1]].verifier
+        if verifier is None:
+            raise DefinitionError(f"{work.definition[1]} has no verifier.")
+        evidence = await invoke(verifier(ctx, {"output": work.output}))
+        if evidence is False:
+            raise ModelRetry("The answer did not pass verification.")
+        return intake.value(evidence)
+    tool = ports.catalog.tools[work.definition][work.call.name]
+    if isinstance(work, CallTool):
+        return intake.value(await invoke(tool.bind(ctx, work.call.args, work.args)))
+    finding = await invoke(tool.bind_reconciler(ctx, work.call.args, work.args))
+    if isinstance(finding, Done):
+        return intake.value(finding.value)
+    if finding is NOT_DONE:
+        return NotFoundDone()
+    raise TypeError(f"a reconciler returns Done(value) or NOT_DONE, not {clip(repr(finding), 100)}")
+
+
+def _failure(error: BaseException, work: Work, ports: Ports) -> Result:
+    if not isinstance(error, GeneratorExit) and asyncio.current_task() in ports.interrupted:
+        return ports.interrupted[asyncio.current_task()]
+    _pass_on_shutdown(error)
+    result = intake.failure(error, from_model=isinstance(work, CallModel))
+    if isinstance(result, Crashed):
+        name = work.call.name if isinstance(work, CallTool | CallReconciler) else work.definition[1]
+        logger.error("In run %r, %s raised an exception", ports.run_id, name, exc_info=error)
+    return result
+
+
+def _validate(
+    job: int, call: ToolCall, tools: dict[str, Tool], ctx: Context
+) -> tuple[Validation, object]:
+    """Also gives the predicate's answer, which is still to be awaited if it is async."""
+    tool = tools.get(call.name)
+    if tool is None:
+        text = f"There is no tool named {call.name!r}. The tools are: {', '.join(tools) or 'none'}."
+        return Validation(job, call.args, "", problem=intake.refusal(ModelRetry(text))), False
+    try:
+        args, gated = tool.check(ctx, call.args)
+    except InvalidInput as error:
+        problem = intake.refusal(ModelRetry(f"Invalid arguments: {error}"))
+    except Exception as error:
+        problem = intake.refusal(error)
+    else:
+        changed = None if canonical(args) == canonical(call.args) else args
+        return Validation(job, call.args, tool.policy.contract, changed, bool(gated)), gated
+    return Validation(job, call.args, tool.policy.contract, problem=problem), False
+
+
+async def _check(job: int, call: ToolCall, tools: dict[str, Tool], ports: Ports) -> Validation:
+    try:
+        checked, gated = await invoke(partial(_validate, job, call, tools, ports.ctx()))
+        gated = await gated if inspect.isawaitable(gated) else gated
+        return Validation(
+            job, call.args, checked.contract, checked.args, bool(gated), checked.problem
+        )
+    except BaseException as error:
+        contract = tools[call.name].policy.contract if call.name in tools else ""
+        return Validation(job, call.args, contract, problem=_refusal(error))
+
+
+async def _instruct(work: Instruct, ports: Ports) -> str | Refused:
+    instructions = ports.catalog.agents[work.definition[1]].instructions
+    try:
+        if callable(instructions):
+            instructions = await invoke(partial(instructions, ports.ctx()))
+        if not isinstance(instructions, str):
+            raise TypeError(f"instructions must be text, not {type(instructions).__name__}")
+    except BaseException as error:
+        return _refusal(error)
+    text: str = normalise(instructions)
+    return text
+
+
+def _refusal(error: BaseException) -> Refused:
+    _pass_on_shutdown(error)
+    return intake.refusal(error)
+
+
+def _pass_on_shutdown(error: BaseException) -> None:
+    """The user's code may raise anything, even `CancelledError`. Our own end is not its failure."""
+    if isinstance(error, GeneratorExit | KeyboardInterrupt):
+        raise error
+    if isinstance(error, asyncio.CancelledError):
+        task = asyncio.current_task()
+        if task and task.cancelling():
+            raise error

@@ -1,0 +1,84 @@
+"""Commits by anybody but the owner: operators' decisions, and what a former owner leaves behind."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+from exagent.core import transition
+from exagent.core.events import Event
+from exagent.core.observations import GuestObservation
+from exagent.journal.record import Record, seal
+from exagent.journal.store import Key
+from exagent.runtime.host import Host
+from exagent.runtime.journal import Journal
+from exagent.values.errors import ExAgentError, NotFound, StoreUnavailable
+
+MAX_TURN_MS = 2000
+
+logger = logging.getLogger("exagent")
+
+
+async def visit(
+    journal: Journal, host: Host, record: Record, observations: Sequence[GuestObservation]
+) -> Record:
+    """Commit what the observations come to, deciding again after each lost race."""
+    nonce, turn_ms = int.from_bytes(host.random(8)), 0
+    while True:
+        state = record.state
+        events: list[Event] = []
+        for observation in observations:
+            decision = transition(state, observation, {})
+            events += decision.events
+            state = decision.state
+        if not events:
+            return record
+        append, after = seal(record, events, state, nonce)
+        if await journal.commit(append._replace(turn_ms=turn_ms)) in ("committed", "replayed"):
+            return after
+        # A busy owner would win every race, so from now on it is asked to wait.
+        turn_ms = min(2 * turn_ms or 50, MAX_TURN_MS)
+        _, record = await journal.read(record)
+
+
+class Courier:
+    """Delivers former owners' outcomes in the background, for as long as it takes."""
+
+    def __init__(self, journal: Journal, host: Host) -> None:
+        self._journal, self._host = journal, host
+        self._post: dict[Key, list[GuestObservation]] = {}
+        self.tasks: dict[Key, asyncio.Task[None]] = {}
+        self.persistent = True
+
+    def send(self, key: Key, observation: GuestObservation) -> None:
+        self._post.setdefault(key, []).append(observation)
+        if key not in self.tasks:
+            self.tasks[key] = asyncio.create_task(self._keep_trying(key))
+
+    async def deliver(self, key: Key) -> None:
+        """Delivering twice is harmless, so callers need not take turns."""
+        while post := list(self._post.get(key, ())):
+            await self._journal.settle()
+            with suppress(NotFound):  # It was never created, or has been pruned.
+                _, record = await self._journal.read(Record(key))
+                await visit(self._journal, self._host, record, post)
+            left = [each for each in self._post.pop(key, ()) if each not in post]
+            if left:
+                self._post[key] = left
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._post
+
+    async def _keep_trying(self, key: Key) -> None:
+        try:
+            while key in self._post:
+                try:
+                    await self.deliver(key)
+                except ExAgentError as error:
+                    if not (self.persistent and isinstance(error, StoreUnavailable)):
+                        logger.error("Could not record the last of run %r: %s", key.id, error)
+                        return
+                    await asyncio.sleep(1)
+        finally:
+            del self.tasks[key]

@@ -1,0 +1,75 @@
+"""The machine that a runtime runs on: its clocks, its randomness and its threads.
+
+Everything else in the runtime is deterministic, so a simulation replaces only this.
+"""
+
+import asyncio
+import inspect
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from exagent.core.observations import Time
+from exagent.runtime.threads import Ending, Threads
+
+# Two pools, so that stuck tools cannot keep their own outcomes from being stored.
+_USER_THREADS = Threads("exagent-tool", limit=1024)
+_STORE_THREADS = Threads("exagent-store", limit=32)
+
+
+class Host:
+    def time(self) -> Time:
+        return Time(time.time_ns() // 1_000_000, time.monotonic_ns() // 1_000_000)
+
+    def random(self, size: int) -> bytes:
+        return os.urandom(size)
+
+    def user_thread(self, function: Callable[[], Any]) -> asyncio.Future[Ending]:
+        return _USER_THREADS.submit(function)
+
+    def store_thread(self, function: Callable[[], Any]) -> asyncio.Future[Ending]:
+        return _STORE_THREADS.submit(function)
+
+    def repeat(self, seconds: float, function: Callable[[], bool]) -> None:
+        """Call `function` at intervals until it returns False, even while the loop is blocked."""
+
+        def keep_calling() -> None:
+            time.sleep(seconds)
+            while function():
+                time.sleep(seconds)
+
+        threading.Thread(target=keep_calling, name="exagent-leases", daemon=True).start()
+
+
+def unwrap(ending: Ending) -> Any:
+    value, error = ending
+    if error is not None:
+        raise error
+    return value
+
+
+CURRENT_HOST = ContextVar("CURRENT_HOST", default=Host())  # noqa: B039
+"""A runtime keeps the host that was current when it was made."""
+
+
+async def invoke(function: Callable[[], Any]) -> Any:
+    """Await an async function here, and run any other on a thread."""
+    value = function() if inspect.iscoroutinefunction(function) else await _on_thread(function)
+    return await value if inspect.isawaitable(value) else value
+
+
+def waits_for_thread(task: asyncio.Task[Any]) -> bool:
+    """Cancelling such a task would only hide from us that its thread is still working."""
+    awaiting: object = task.get_coro()
+    while inspect.iscoroutine(awaiting):
+        if awaiting.cr_code in (_on_thread.__code__, asyncio.to_thread.__code__):
+            return True
+        awaiting = awaiting.cr_await
+    return False
+
+
+async def _on_thread(function: Callable[[], Any]) -> Any:
+    return unwrap(await CURRENT_HOST.get().user_thread(function))

@@ -1,0 +1,128 @@
+"""Turns what users' code and models return or raise into results that can be stored."""
+
+import json
+import logging
+import math
+from typing import get_args
+
+from exagent.core.ledger import Amount
+from exagent.core.results import Asked, Crashed, Omitted, Refused, Result, Returned, Unavailable
+from exagent.core.room import ERROR_TEXT
+from exagent.models.prices import Pricing
+from exagent.values.budget import Usage
+from exagent.values.messages import Finish, ModelResponse, ToolCall
+from exagent.values.money import to_pico
+from exagent.values.normalise import Json, as_text, clip, normalise
+from exagent.values.runs import Question
+from exagent.values.signals import (
+    Impossible,
+    ModelError,
+    ModelRetry,
+    ModelUnavailable,
+    NeedsHuman,
+    SafetyViolation,
+    ToolFailed,
+)
+
+YEAR = 365 * 24 * 3600
+FINISHES = get_args(Finish)
+
+logger = logging.getLogger("exagent")
+
+
+def value(returned: object) -> Returned | Omitted:
+    """What happened stays a success, even if its value cannot be stored."""
+    try:
+        return Returned(normalise(returned))
+    except Exception as error:
+        return Omitted({"omitted": clip(f"The value cannot be stored: {error}", 500)})
+
+
+def failure(error: BaseException, *, from_model: bool) -> Result:
+    if isinstance(error, ModelUnavailable) and from_model:
+        wait = 0 if math.isnan(error.retry_after) else min(max(error.retry_after, 0), YEAR)
+        return Unavailable(
+            _text(error), bool(error.transient), round(wait * 1000), bool(error.sent)
+        )
+    if isinstance(error, ModelError) and from_model:
+        return Refused("failed", _text(error))
+    if isinstance(error, NeedsHuman) and not from_model:
+        parts = map(_stored, (error.options, error.risk, error.cost, error.action))
+        return Asked(Question(normalise(str(error)), *parts))
+    if isinstance(error, ModelRetry | ToolFailed | Impossible | SafetyViolation):
+        return refusal(error)
+    return Crashed(_typed_text(error), ended=True)
+
+
+def refusal(error: BaseException) -> Refused:
+    """For code that changes nothing, or that says it has not."""
+    match error:
+        case ModelRetry():
+            return Refused("retry", _text(error))
+        case ToolFailed():
+            return Refused("failed", _text(error))
+        case Impossible():
+            return Refused("impossible", _text(error), _stored(error.evidence))
+        case SafetyViolation():
+            return Refused("unsafe", _text(error))
+        case _:
+            logger.error("A predicate, validator or instructions function raised", exc_info=error)
+            return Refused("failed", _typed_text(error))
+
+
+def response(reply: ModelResponse) -> ModelResponse:
+    if not isinstance(reply, ModelResponse) or reply.finish not in FINISHES:
+        raise TypeError(f"a model returns a ModelResponse, not {clip(repr(reply), 100)}")
+    calls = tuple([_call(call) for call in reply.calls])
+    return ModelResponse(as_text(normalise(reply.content or "")), calls, reply.finish)
+
+
+def usage(reported: Usage | None, price: Pricing | None) -> Amount | None:
+    """None if it is unknown, and then the request is charged at its reservation."""
+    if reported is None or reported.accuracy == "unknown":
+        return None
+    tokens = (
+        reported.input_tokens,
+        reported.output_tokens,
+        reported.cached_tokens,
+        reported.cache_write_tokens,
+    )
+    if not all(type(count) is int and 0 <= count < 2**40 for count in tokens):
+        return None
+    try:
+        cost = to_pico(price.cost(reported)) if price else 0
+    except ValueError:  # The counts contradict each other.
+        return None
+    return Amount(
+        0, 1, 0, 0, *tokens, cost, int(reported.accuracy == "estimated"), 0, int(not price)
+    )
+
+
+def _call(call: ToolCall) -> ToolCall:
+    return ToolCall(clip(str(call.name), 128), _arguments(call.args), clip(str(call.id or ""), 512))
+
+
+def _arguments(args: object) -> Json:
+    """Arguments that cannot be read are kept as text, and the model is then told so."""
+    try:
+        parsed = json.loads(args.strip() or "null") if isinstance(args, str) else args
+        return {} if parsed is None else normalise(parsed)
+    except (RecursionError, ValueError) as error:
+        return normalise(args if isinstance(args, str) else f"(unreadable: {error})")
+
+
+def _stored(item: object) -> Json:
+    result = value(item)
+    return result.value if isinstance(result, Returned) else result.marker
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return clip(str(error), ERROR_TEXT) or type(error).__name__
+    except Exception:
+        return type(error).__name__
+
+
+def _typed_text(error: BaseException) -> str:
+    name, text = type(error).__name__, _text(error)
+    return clip(text if text == name else f"{name}: {text}", ERROR_TEXT)

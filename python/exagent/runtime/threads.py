@@ -1,0 +1,73 @@
+"""Threads for blocking calls.
+
+Not a `ThreadPoolExecutor`: the interpreter joins those at exit, so one hung tool would keep its
+process from ever ending, and with it the proof that the tool has ended.
+"""
+
+import asyncio
+import contextvars
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeAlias
+
+IDLE_SECONDS = 30
+
+Ending: TypeAlias = tuple[Any, BaseException | None]
+_Task: TypeAlias = tuple[asyncio.Future[Ending], contextvars.Context, Callable[[], Any]]
+
+
+class Threads:
+    """Starts a thread whenever none is idle. Past `limit`, calls wait their turn."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        self._name, self._limit = name, limit
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._queue: SimpleQueue[_Task] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads = self._calls = 0
+
+    def submit(self, function: Callable[[], Any]) -> asyncio.Future[Ending]:
+        future: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        with self._lock:
+            if self._calls >= self._threads and self._threads < self._limit:
+                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+                self._threads += 1
+            self._calls += 1
+        self._queue.put((future, contextvars.copy_context(), function))
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._call(*self._queue.get(timeout=IDLE_SECONDS))
+            except Empty:
+                with self._lock:
+                    if self._calls < self._threads:
+                        self._threads -= 1
+                        return
+
+    def _call(
+        self,
+        future: asyncio.Future[Ending],
+        context: contextvars.Context,
+        function: Callable[[], Any],
+    ) -> None:
+        try:
+            ending: Ending = context.run(function), None
+        except BaseException as error:
+            ending = None, error
+        with self._lock:
+            self._calls -= 1
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            future.get_loop().call_soon_threadsafe(_finish, future, ending)
+
+
+def _finish(future: asyncio.Future[Ending], ending: Ending) -> None:
+    if not future.cancelled():
+        future.set_result(ending)

@@ -1,0 +1,75 @@
+"""Models that answer from a function or a script."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from exagent.models import Model
+from exagent.models.prices import Pricing
+from exagent.runtime.host import invoke
+from exagent.values.budget import Usage
+from exagent.values.messages import Effect, ModelRequest, ModelResponse, ToolCall
+from exagent.values.signals import ModelError
+
+Reply: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | ModelResponse
+
+BYTES_PER_TOKEN = 4
+CALL_TOKENS = 16
+
+
+class FunctionModel(Model):
+    """Answers with what `function(request)` returns: text, calls, or a whole `ModelResponse`.
+
+    Usage is estimated, except that a `ModelResponse` brings its own, or is unknown.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[ModelRequest], Reply | Awaitable[Reply]],
+        *,
+        name: str = "function",
+        price: Pricing | None = None,
+        effect: Effect = "read",
+    ) -> None:
+        self.name, self.effect, self._price, self._function = name, effect, price, function
+
+    @property
+    def price(self) -> Pricing | None:
+        return self._price
+
+    async def respond(self, request: ModelRequest) -> ModelResponse:
+        reply = await invoke(partial(self._function, request))
+        if isinstance(reply, ModelResponse):
+            return reply
+        parts = reply if isinstance(reply, list | tuple) else [reply]
+        text, calls = "", []
+        for part in parts:
+            if isinstance(part, ToolCall):
+                calls.append(part)
+            elif isinstance(part, str):
+                text += part
+            else:
+                raise ModelError(f"A reply is text, a ToolCall or a list of them, not {reply!r}.")
+        output = len(text) // BYTES_PER_TOKEN + CALL_TOKENS * len(calls) + 1
+        usage = Usage(
+            input_tokens=request.input_bound // BYTES_PER_TOKEN,
+            output_tokens=min(output, request.max_tokens or output),
+            accuracy="estimated",
+        )
+        return ModelResponse(text, tuple(calls), usage=usage)
+
+
+class ScriptedModel(FunctionModel):
+    """Gives the reply at the index of the step, so it carries on after a restart."""
+
+    def __init__(
+        self, script: Iterable[Reply], *, name: str = "scripted", price: Pricing | None = None
+    ) -> None:
+        replies = list(script)
+
+        async def next_reply(request: ModelRequest) -> Reply:
+            if request.step >= len(replies):
+                raise ModelError(f"The script ran out after {len(replies)} replies.")
+            return replies[request.step]
+
+        super().__init__(next_reply, name=name, price=price)

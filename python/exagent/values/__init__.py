@@ -1,0 +1,1 @@
+"""Plain data that every layer shares: messages, usage, budgets, errors and normalisation."""

@@ -1,0 +1,106 @@
+"""Turns users' values into JSON once, on entry, so that a live run and a reloaded one agree."""
+
+import base64
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
+from enum import Enum
+from typing import Any, TypeAlias
+
+import attrs
+
+from exagent._native import canonical
+from exagent.values.errors import InvalidInput
+
+# Loose on purpose: a recursive union would make users narrow every value that they read.
+Json: TypeAlias = Any
+
+MAX_DEPTH = 100
+MAX_INTEGER_BITS = 8000
+MAX_NAME = 256
+
+
+def normalise(value: object, depth: int = 0) -> Json:
+    """A fresh JSON copy of `value`, by the table in `docs/tools.md`."""
+    if type(value) is str:
+        return value if value.isascii() else _mend(value)
+    if value is None or type(value) is bool:
+        return value
+    if type(value) is int:
+        if value.bit_length() > MAX_INTEGER_BITS:
+            raise InvalidInput(f"an integer has more than {MAX_INTEGER_BITS} bits")
+        return value
+    if type(value) is float:
+        return value if math.isfinite(value) else json.dumps(value)
+    if depth >= MAX_DEPTH:
+        raise InvalidInput(f"a value nests deeper than {MAX_DEPTH} levels, or contains itself")
+    if isinstance(value, dict | Mapping):
+        result = {_key(key): normalise(item, depth + 1) for key, item in value.items()}
+        if len(result) != len(value):
+            raise InvalidInput("two keys of a mapping are the same once they are text")
+        return result
+    if isinstance(value, list | tuple):
+        return [normalise(item, depth + 1) for item in value]
+    if isinstance(value, Set):
+        return sorted((normalise(item, depth + 1) for item in value), key=canonical)
+    return normalise(_simplify(value), depth + 1)
+
+
+def as_text(value: Json) -> str:
+    """A value as a model or a person reads it."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def clip(text: str, size: int) -> str:
+    """`text`, cut to at most `size` bytes of UTF-8."""
+    data = _mend(text[: size + 1]).encode()
+    return data.decode() if len(data) <= size else data[: size - 3].decode(errors="ignore") + "…"
+
+
+def name(what: str, text: object) -> str:
+    """Check an id or an actor's name, and drop the spaces around it."""
+    cleaned = text.strip() if isinstance(text, str) else ""
+    if not cleaned or not cleaned.isprintable() or len(cleaned.encode()) > MAX_NAME:
+        raise InvalidInput(
+            f"{what} must be printable text of 1 to {MAX_NAME} bytes, not {clip(repr(text), 80)}"
+        )
+    return cleaned
+
+
+def _mend(text: str) -> str:
+    """Replace lone surrogates, which UTF-8 cannot hold."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def _key(key: object) -> str:
+    return key if type(key) is str and key.isascii() else as_text(normalise(key))
+
+
+def _simplify(value: Any) -> object:
+    """One step from a richer type towards JSON."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return base64.b64encode(value).decode()
+    if isinstance(value, Iterator):
+        raise InvalidInput(f"a {type(value).__name__} may never end: give a list")
+    if isinstance(value, Sequence | ValuesView):
+        return list(value)
+    if serializer := getattr(type(value), "__pydantic_serializer__", None):
+        return serializer.to_python(value, by_alias=True)
+    if attrs.has(type(value)):
+        return attrs.asdict(value, recurse=False)
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+    from pydantic_core import to_jsonable_python
+
+    try:
+        return to_jsonable_python(value, inf_nan_mode="strings")
+    except ValueError as error:
+        raise InvalidInput(f"a {type(value).__name__} has no JSON form: {error}") from error

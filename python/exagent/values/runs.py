@@ -1,0 +1,137 @@
+"""Runs and their requests, as users read them."""
+
+from datetime import UTC, datetime
+from typing import Generic, Literal, TypeAlias, TypeVar
+
+from attrs import field, frozen
+
+from exagent.values.budget import Usage
+from exagent.values.errors import RunError
+from exagent.values.messages import Message
+from exagent.values.normalise import Json
+
+Status: TypeAlias = Literal[
+    "ready", "running", "needs_human", "uncertain", "exhausted", "succeeded", "failed", "cancelled"
+]
+RequestKind: TypeAlias = Literal["approval", "question", "uncertain"]
+
+FINAL: frozenset[Status] = frozenset({"succeeded", "failed", "cancelled"})
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+def moment(milliseconds: int) -> datetime:
+    return datetime.fromtimestamp(milliseconds / 1000, UTC)
+
+
+@frozen(slots=False)
+class Question:
+    """What a `NeedsHuman` carried."""
+
+    text: str
+    options: Json = None
+    risk: Json = None
+    cost: Json = None
+    action: Json = None
+
+
+@frozen(slots=False)
+class Request:
+    """Something that waits for a person's decision."""
+
+    id: str
+    kind: RequestKind
+    run_id: str
+    path: str
+    """The names of the nodes from the root down, joined by slashes."""
+    tool: str | None
+    args: Json
+    context: Json
+    created_ms: int
+    detail: str
+    question: Question | None
+    idempotency_key: str
+    """What the tool saw as `ctx.idempotency_key`: look for it in the outside world."""
+
+    @property
+    def created_at(self) -> datetime:
+        return moment(self.created_ms)
+
+
+@frozen
+class NodeInfo:
+    path: str
+    kind: str
+    status: Status
+    usage: Usage
+    output: Json = None
+    evidence: Json = None
+    """What the verifier returned, or what `Impossible` carried."""
+    error: str | None = None
+
+
+@frozen
+class Entry:
+    """One event of a journal. `docs/journal.md` lists the types."""
+
+    number: int
+    revision: int
+    at: datetime
+    type: str
+    data: dict[str, Json]
+
+
+@frozen
+class RunInfo:
+    """A line of `Runtime.runs`, read from the index alone."""
+
+    id: str
+    name: str
+    status: Status
+    reason: str | None
+    pending: int
+    created_at: datetime
+    updated_at: datetime
+
+
+@frozen(kw_only=True)
+class Run(Generic[T_co]):
+    """A snapshot of one run."""
+
+    id: str
+    name: str
+    status: Status
+    reason: str | None
+    detail: str
+    usage: Usage
+    pending: tuple[Request, ...]
+    context: Json = field(repr=False)
+    messages: tuple[Message, ...] = field(repr=False)
+    nodes: tuple[NodeInfo, ...] = field(repr=False)
+    _output: T_co = field(repr=False)
+
+    @property
+    def output(self) -> T_co:
+        """The result. Raises `RunError` unless the run succeeded."""
+        if self.status == "succeeded":
+            return self._output
+        cause = "".join([f" ({self.reason})" if self.reason else "", self.detail and ": "])
+        raise RunError(
+            f"Run {self.id!r} has no output: its status is {self.status}{cause}{self.detail}\n"
+            f"So far it made {self.usage.steps} model requests and {self.usage.tool_calls} tool "
+            f"calls. {self._advice()}"
+        )
+
+    def _advice(self) -> str:
+        if self.pending:
+            request = self.pending[0]
+            verb = {"approval": "Approve or deny", "question": "Answer", "uncertain": "Resolve"}
+            then = "." if self.status in FINAL else ", then resume the run."
+            return f"{verb[request.kind]} request {request.id}{then}"
+        if self.status in FINAL:
+            return "It is final: fix the cause and start a run with a new id."
+        if self.status == "running":
+            return "Wait for its owner with resume(wait=True)."
+        if self.status == "exhausted":
+            return "Extend its budget, then resume it."
+        return "Resume it." if self.status == "ready" else "Fix the cause, then resume it."

@@ -1,0 +1,85 @@
+"""What tools, verifiers, reconcilers and models raise or return to steer a run.
+
+Raised in a tool, each of the first five asserts that the tool changed nothing.
+"""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import Final
+
+from attrs import frozen
+
+from exagent.values.errors import ExAgentError
+
+
+class ModelRetry(ExAgentError):
+    """Tell the model what was wrong, so that it can correct itself."""
+
+
+class ToolFailed(ExAgentError):
+    """The call failed, and trying again would not help."""
+
+
+class Impossible(ExAgentError):
+    """The task cannot be done. The node fails, and `evidence` is stored."""
+
+    def __init__(self, message: str = "", evidence: object = None) -> None:
+        super().__init__(message)
+        self.evidence = evidence
+
+
+class SafetyViolation(ExAgentError):
+    """Stop the whole run as failed."""
+
+
+class NeedsHuman(ExAgentError):
+    """Ask a person. In a tool, the answer becomes the tool's result; it authorises nothing."""
+
+    def __init__(
+        self,
+        question: str,
+        *,
+        options: Sequence[object] = (),
+        risk: object = None,
+        cost: object = None,
+        action: object = None,
+    ) -> None:
+        super().__init__(question)
+        self.options, self.risk, self.cost, self.action = options, risk, cost, action
+
+
+class ModelError(ExAgentError):
+    """The provider refused this request and would refuse it again. The node fails."""
+
+
+class ModelUnavailable(ExAgentError):
+    """The provider cannot serve requests now.
+
+    `transient` says that trying again soon may help, `retry_after` says in how many seconds, and
+    `sent` says that the provider may have done the work, so the attempt is charged.
+    """
+
+    def __init__(
+        self, message: str, *, transient: bool = True, retry_after: float = 0, sent: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.transient, self.retry_after, self.sent = transient, retry_after, sent
+
+
+@frozen
+class Done:
+    """An uncertain write did land, and this is its result."""
+
+    value: object = None
+
+
+class NotDone(Enum):
+    """An uncertain write did not land."""
+
+    NOT_DONE = "NOT_DONE"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+NOT_DONE: Final = NotDone.NOT_DONE
