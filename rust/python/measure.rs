@@ -29,9 +29,12 @@ pub fn size(value: &Bound<PyAny>, depth: usize) -> PyResult<u64> {
     } else if let Ok(tuple) = value.cast::<PyTuple>() {
         head_size(tuple.len() as u64) + total(tuple.iter(), depth)?
     } else {
-        let fields = value.getattr(intern!(value.py(), "__dict__"))?;
-        let fields = fields.cast::<PyDict>()?.iter().map(|(_, field)| field);
-        NAME + total(fields, depth)?
+        let names = value.getattr(intern!(value.py(), "__match_args__"))?;
+        let (mut sum, depth) = (NAME, deeper(depth)?);
+        for name in names.cast::<PyTuple>()?.iter_borrowed() {
+            sum += size(&value.getattr(name.cast::<PyString>()?)?, depth)?;
+        }
+        sum
     })
 }
 

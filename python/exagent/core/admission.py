@@ -68,7 +68,6 @@ def output_cap(
     """The cap to send, and the dimension that lowered it. `admit` may still refuse that cap."""
     cap, lowered_for = model.max_tokens, None
     wanted = model.max_tokens or DEFAULT_CAP
-    least = min(wanted, max(USEFUL_CAP, job.cut[1] + 1 if job.cut else 0))
     for each in state.lineage(node):
         for field in ("tokens", "usd"):
             if field not in each.limits:
@@ -84,6 +83,7 @@ def output_cap(
             if left < cap:
                 if DIMENSIONS[field].read(each.held):
                     return wanted, None
+                least = min(wanted, max(USEFUL_CAP, job.cut + 1))
                 cap, lowered_for = max(left, least), field
     return cap, lowered_for
 

@@ -27,6 +27,8 @@ def standing(job: Job, effect: Effect, retries: int) -> Standing:
     last = job.last
     if job.intent:
         return "flying"
+    if last is None and not (job.doubts or job.cleared):
+        return "due"
     if isinstance(last, Refused) and last.why in ("impossible", "unsafe"):
         return "fatal"
     again = last is None or isinstance(last, Lost) or _worth_retrying(job, retries)

@@ -1,9 +1,10 @@
 """A decision under construction. It never leaves `transition`."""
 
 from exagent._native import digest
+from exagent.core.edit import Edit
 from exagent.core.events import Event, Raised, Stopped, Tick
 from exagent.core.policy import Policy
-from exagent.core.reduce import reduce
+from exagent.core.reduce import apply
 from exagent.core.room import DETAIL_TEXT
 from exagent.core.state import Job, State
 from exagent.core.work import Decision, Work
@@ -11,12 +12,15 @@ from exagent.values.normalise import Json, clip
 from exagent.values.runs import RequestKind, Status
 
 
-class Draft:
-    __slots__ = ("alarm", "before", "busy", "events", "policy", "stalls", "state", "work")
+class Draft(Edit):
+    """A node or job that was read before an event may be out of date after it: read it again."""
+
+    __slots__ = ("alarm", "before", "busy", "events", "policy", "stalls", "work")
 
     def __init__(self, state: State, tick: Tick, policy: Policy) -> None:
+        Edit.__init__(self, state)
+        apply(self, tick)
         self.before = state
-        self.state = reduce(state, tick)
         self.policy = policy
         self.events: list[Event] = [tick]
         self.work: list[Work] = []
@@ -27,7 +31,7 @@ class Draft:
         """Why each branch that cannot move cannot."""
 
     def emit(self, event: Event) -> None:
-        self.state = reduce(self.state, event)
+        apply(self, event)
         self.events.append(event)
 
     def wake_at(self, time: int) -> None:
@@ -54,4 +58,4 @@ class Draft:
     def decision(self) -> Decision:
         if len(self.events) == 1:
             return Decision([], self.work, self.alarm, self.before)
-        return Decision(self.events, self.work, self.alarm, self.state)
+        return Decision(self.events, self.work, self.alarm, self.finish())

@@ -18,7 +18,7 @@ Rules: TypeAlias = list[list[str]]
 # The run
 
 
-@frozen(slots=False)
+@frozen
 class Tick:
     """Begins every decision, and dates the events after it. Times are in milliseconds."""
 
@@ -27,7 +27,7 @@ class Tick:
     """The owner's monotonic clock. Others leave it out."""
 
 
-@frozen(slots=False)
+@frozen
 class Created:
     id: str
     lifetime: str
@@ -37,7 +37,7 @@ class Created:
     slot: int
 
 
-@frozen(slots=False)
+@frozen
 class Claimed:
     """An owner takes a run that had none, and raises the fence."""
 
@@ -47,7 +47,7 @@ class Claimed:
     """Asked for by a person, so what had stopped the run is tried again."""
 
 
-@frozen(slots=False)
+@frozen
 class Recovered:
     """An owner takes a run from one that is dead or past its lease, and raises the fence."""
 
@@ -57,7 +57,7 @@ class Recovered:
     """The time charged for the previous owner's last stretch."""
 
 
-@frozen(slots=False)
+@frozen
 class Halted:
     """Nothing more is admitted, and the run ends as `status` once it has drained."""
 
@@ -67,13 +67,13 @@ class Halted:
     by: str | None = None
 
 
-@frozen(slots=False)
+@frozen
 class Extended:
     limits: Limits
     by: str
 
 
-@frozen(slots=False)
+@frozen
 class Stopped:
     """The run has no owner from here on."""
 
@@ -87,7 +87,7 @@ class Stopped:
 # Nodes
 
 
-@frozen(slots=False)
+@frozen
 class Opened:
     node: int
     parent: int | None
@@ -99,7 +99,7 @@ class Opened:
     rules: Rules
 
 
-@frozen(slots=False)
+@frozen
 class Briefed:
     """The instructions for the next request, or None if they are as before."""
 
@@ -107,7 +107,7 @@ class Briefed:
     instructions: str | None
 
 
-@frozen(slots=False)
+@frozen
 class Objected:
     """The agent's answer was not accepted, and the model is told why."""
 
@@ -115,12 +115,12 @@ class Objected:
     objection: str
 
 
-@frozen(slots=False)
+@frozen
 class Succeeded:
     node: int
 
 
-@frozen(slots=False)
+@frozen
 class Failed:
     node: int
     reason: str
@@ -130,7 +130,7 @@ class Failed:
 # Jobs
 
 
-@frozen(slots=False)
+@frozen
 class Checked:
     """A call's arguments were validated against one version of its tool."""
 
@@ -144,7 +144,7 @@ class Checked:
     problem: Refused | None = None
 
 
-@frozen(slots=False)
+@frozen
 class Intent:
     """An effect may be invoked once this is committed. Its identity is the job and the attempt."""
 
@@ -154,7 +154,7 @@ class Intent:
     hold: Amount
 
 
-@frozen(slots=False)
+@frozen
 class ModelIntent(Intent):
     model: str
     price: str | None
@@ -163,13 +163,13 @@ class ModelIntent(Intent):
     """The dimension that lowered the cap, if any did."""
 
 
-@frozen(slots=False)
+@frozen
 class ReconcileIntent(Intent):
     trusted: bool
     """Every unknown attempt had ended and settled, so `NOT_DONE` will count."""
 
 
-@frozen(slots=False)
+@frozen
 class Outcome:
     job: int
     attempt: int
@@ -177,7 +177,7 @@ class Outcome:
     cost: Amount
 
 
-@frozen(slots=False)
+@frozen
 class Late:
     """News of an attempt whose outcome was recorded as unknown while it could still act."""
 
@@ -188,7 +188,7 @@ class Late:
     """Whatever it cost beyond what was already charged."""
 
 
-@frozen(slots=False)
+@frozen
 class Closed:
     """A job ends without success. The model reads `why`, and then the job's last error."""
 
@@ -197,7 +197,7 @@ class Closed:
     why: str = ""
 
 
-@frozen(slots=False)
+@frozen
 class Raised:
     """A person is asked. This replaces the job's open request, if it has one."""
 
@@ -211,7 +211,7 @@ class Raised:
     """The attempt whose late outcome contradicts a resolution. Such a request blocks nothing."""
 
 
-@frozen(slots=False)
+@frozen
 class Decided:
     job: int
     request: str

@@ -34,13 +34,14 @@ class Amount(NamedTuple):
     unpriced: int = 0
 
     def plus(self, other: "Amount") -> "Amount":
-        return _tuple(Amount, map(add, self, other))
+        return other if self is ZERO else _tuple(Amount, map(add, self, other))
 
     def minus(self, other: "Amount") -> "Amount":
-        return _tuple(Amount, map(sub, self, other))
+        return ZERO if self is other else _tuple(Amount, map(sub, self, other))
 
 
 ZERO = Amount()
+ONE_SLOT = Amount(slots=1)
 
 
 @frozen

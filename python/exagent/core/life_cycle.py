@@ -8,7 +8,7 @@ A doubt ends with a late outcome, a later success, a reconciler's finding or a p
 Until then only an idempotent call is attempted again.
 """
 
-from collections.abc import Iterable
+from attrs import evolve
 
 from exagent._native import canonical
 from exagent.core.events import (
@@ -16,13 +16,13 @@ from exagent.core.events import (
     Closed,
     Decided,
     Intent,
-    Late,
     ModelIntent,
     Outcome,
     Raised,
     ReconcileIntent,
 )
 from exagent.core.results import (
+    SUCCESSES,
     Answer,
     Approve,
     Crashed,
@@ -43,7 +43,6 @@ from exagent.core.results import (
     inconclusive,
 )
 from exagent.core.state import Approval, Doubt, Job, State
-from exagent.values.frozen import evolve
 from exagent.values.messages import CallStatus, Effect, ModelResponse, ToolResult
 from exagent.values.normalise import Json, as_text
 
@@ -65,164 +64,161 @@ def error_of(result: Result | None) -> str:
     return "It was interrupted before it returned." if isinstance(result, Lost) else ""
 
 
-def after_check(job: Job, event: Checked) -> Job:
-    outdated = job.checked and job.last is job.checked.problem
-    last = event.problem or (None if outdated else job.last)
-    return evolve(job, checked=event, gated=job.gated or event.gated, last=last)
+def after_check(job: Job, event: Checked) -> None:
+    if event.problem or (job.checked and job.last is job.checked.problem):
+        job.last = event.problem
+    job.checked, job.gated = event, job.gated or event.gated
 
 
-def after_intent(state: State, job: Job, intent: Intent) -> Job:
+def after_intent(state: State, job: Job, intent: Intent) -> None:
+    job.intent, job.attempts, job.started_by = intent, intent.attempt, state.owner
     if type(intent) is ReconcileIntent:
-        job = evolve(job, consulted=(state.fence, intent.trusted))
-    return evolve(job, intent=intent, attempts=intent.attempt, started_by=state.owner)
+        job.consulted = (state.fence, intent.trusted)
 
 
-def after_outcome(state: State, job: Job, outcome: Outcome) -> Job:
-    intent, result = job.intent, outcome.result
-    assert intent is not None  # For the type checker: `reduce_job` has refused the opposite.
-    job = evolve(job, intent=None)
-    if type(intent) is ReconcileIntent:
-        return _reconciled(job, intent, result)
+def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
+    job.intent, result = None, outcome.result
     if job.done or type(result) is NotStarted:
-        return job
-    if isinstance(result, Responded | Returned | Omitted):
-        if isinstance(result, Responded) and result.response.finish != "stop":
-            return _cut_off(job, intent, result)
-        return _succeed(job, result)
-    if intent.effect != "read" and inconclusive(result):
-        ended = state.now if has_ended(result) else None
-        charged = outcome.cost.picodollars
-        doubt = Doubt(intent.attempt, intent.effect, job.started_by, charged, ended)
-        job = evolve(job, doubts=(*job.doubts, doubt), consulted=None, finding=None)
-    failed = isinstance(result, Crashed | Unavailable)
-    return evolve(job, last=result, last_at=state.now, failures=job.failures + failed)
+        return
+    if type(intent) is ReconcileIntent:
+        _reconciled(job, intent, result)
+    elif type(result) is Responded and result.response.finish != "stop":
+        _cut_off(job, intent, result)
+    elif isinstance(result, SUCCESSES):
+        _succeed(job, result)
+    else:
+        job.last, job.last_at = result, state.now
+        job.failures += isinstance(result, Crashed | Unavailable)
+        if intent.effect != "read" and inconclusive(result):
+            ended = state.now if has_ended(result) else None
+            charged = outcome.cost.picodollars
+            job.doubts += (Doubt(intent.attempt, intent.effect, job.started_by, charged, ended),)
+            job.consulted = job.finding = None
 
 
-def after_late(state: State, job: Job, late: Late) -> Job:
-    doubt = next(doubt for doubt in job.doubts if doubt.attempt == late.attempt)
-    landed = late.result if isinstance(late.result, Responded | Returned | Omitted) else None
-    if inconclusive(late.result):
-        return _replace(job, doubt, evolve(doubt, ended_at=state.now))
-    if doubt.ruling == ("not_landed" if landed else "landed"):
-        job = _replace(job, doubt, evolve(doubt, ended_at=state.now, ruling="disputed"))
+def after_late(state: State, job: Job, doubt: Doubt, result: Result) -> None:
+    landed = result if isinstance(result, SUCCESSES) else None
+    if inconclusive(result):
+        _replace(job, doubt, evolve(doubt, ended_at=state.now))
+    elif doubt.ruling == ("not_landed" if landed else "landed"):
+        _replace(job, doubt, evolve(doubt, ended_at=state.now, ruling="disputed"))
         # Where the call has not been attempted again, there is still time not to.
-        untouched = not (job.done or job.intent or job.unknown)
-        return _succeed(job, landed) if landed and untouched else job
-    job = _replace(job, doubt, None)
-    if doubt.ruling != "open":
-        return job
-    if landed:
-        return _succeed(job, landed)
-    if job.done or job.unknown:
-        return job if job.unknown else evolve(job, request=None)
-    if doubt.effect == "idempotent" and late.attempt != job.attempts:
-        return evolve(job, request=None)
-    return evolve(job, request=None, last=None if type(late.result) is NotStarted else late.result)
+        if landed and not (job.done or job.intent or job.unknown):
+            _succeed(job, landed)
+    else:
+        _replace(job, doubt, None)
+        if doubt.ruling == "open" and landed:
+            _succeed(job, landed)
+        elif doubt.ruling == "open" and not job.unknown:
+            job.request = None
+            if not job.done and (doubt.effect == "write" or doubt.attempt == job.attempts):
+                job.last = None if isinstance(result, NotStarted) else result
 
 
-def after_close(job: Job, event: Closed) -> Job:
-    return _finish(job, event.status, " ".join(filter(None, [event.why, error_of(job.last)])))
+def after_close(job: Job, event: Closed) -> None:
+    _finish(job, event.status, " ".join(filter(None, [event.why, error_of(job.last)])))
 
 
-def after_raise(job: Job, event: Raised) -> Job:
+def after_raise(job: Job, event: Raised) -> None:
+    if not event.disputed:
+        job.request = event.request
     if event.kind == "approval":
-        return evolve(job, request=event.request, gated=True, approval=None)
-    return job if event.disputed else evolve(job, request=event.request)
+        job.gated, job.approval = True, None
 
 
-def after_decision(job: Job, raised: Raised, event: Decided) -> Job:
+def after_decision(job: Job, raised: Raised, event: Decided) -> None:
     if raised.disputed:
-        return evolve(job, doubts=tuple(d for d in job.doubts if d.attempt != raised.disputed))
-    job = evolve(job, request=None)
+        job.doubts = tuple(doubt for doubt in job.doubts if doubt.attempt != raised.disputed)
+        return
+    job.request = None
     match event.verdict:
         case Approve(args):
-            return _approve(job, raised.digest or "", args, event.by)
+            _approve(job, raised.digest or "", args, event.by)
         case Deny(reason):
             why = f"{event.by} denied this call" + (f": {reason}" if reason else ".")
             if job.unknown:
-                return evolve(job, last=Refused("failed", why))
-            return _finish(job, "denied", why)
+                job.last = Refused("failed", why)
+            else:
+                _finish(job, "denied", why)
         case Answer(value) if job.kind == "verify":
-            return evolve(job, last=None, answers=(*job.answers, value))
+            job.last, job.answers = None, (*job.answers, value)
         case Answer(value):
-            return _succeed(job, Returned(value))
+            _succeed(job, Returned(value))
         case Landed(value):
-            return _succeed(_rule(job, landed=True), Returned(value))
+            _rule(job, landed=True)
+            _succeed(job, Returned(value))
         case NotLanded():
-            return _rule(job, landed=False)
+            _rule(job, landed=False)
 
 
-def _approve(job: Job, digest: str, edit: Json, by: str) -> Job:
-    contract = job.checked.contract if job.checked else ""
+def _approve(job: Job, digest: str, edit: Json, by: str) -> None:
     edited = edit is not None and canonical(edit) != canonical(job.args)
-    job = evolve(job, approval=Approval(digest, contract, edited))
-    if not edited or job.call is None:
-        return job
-    note = f"{by} changed the arguments of this call to {as_text(edit)}."
-    return evolve(job, call=evolve(job.call, args=edit), checked=None, last=None, note=note)
+    job.approval = Approval(digest, job.checked.contract if job.checked else "", edited)
+    if edited and job.call:
+        job.call, job.checked, job.last = evolve(job.call, args=edit), None, None
+        job.note = f"{by} changed the arguments of this call to {as_text(edit)}."
 
 
-def _reconciled(job: Job, intent: ReconcileIntent, result: Result) -> Job:
-    if job.done:
-        return job
+def _reconciled(job: Job, intent: ReconcileIntent, result: Result) -> None:
     if isinstance(result, Returned | Omitted):
-        return _succeed(_rule(job, landed=True), result)
-    if isinstance(result, NotFoundDone) and intent.trusted and job.unknown:
-        return _rule(evolve(job, cleared=job.cleared + (job.failures > 0)), landed=False)
-    return evolve(job, finding=result)
+        _rule(job, landed=True)
+        _succeed(job, result)
+    elif isinstance(result, NotFoundDone) and intent.trusted and job.unknown:
+        job.cleared += job.failures > 0
+        _rule(job, landed=False)
+    else:
+        job.finding = result
 
 
-def _rule(job: Job, *, landed: bool) -> Job:
+def _rule(job: Job, *, landed: bool) -> None:
     """Settle every unknown attempt."""
-    doubts = (
-        evolve(doubt, ruling="landed" if landed else "not_landed")
-        if doubt.ruling == "open"
-        else doubt
-        for doubt in job.doubts
-        # One idempotent attempt that landed says nothing about the others.
-        if not (landed and doubt.effect == "idempotent" and doubt.ruling == "open")
-    )
-    last = job.last if job.done else None
-    return evolve(job, doubts=_remembered(doubts), request=None, last=last, failures=0)
+    for doubt in job.unknown:
+        # That an idempotent call landed says nothing about any one of its attempts.
+        vague = landed and doubt.effect == "idempotent"
+        ruled = evolve(doubt, ruling="landed" if landed else "not_landed")
+        _replace(job, doubt, None if vague else ruled)
+    job.request, job.failures = None, 0
+    if not job.done:
+        job.last = None
 
 
-def _replace(job: Job, old: Doubt, new: Doubt | None) -> Job:
-    doubts = (new if doubt is old else doubt for doubt in job.doubts)
-    return evolve(job, doubts=_remembered(filter(None, doubts)))
+def _replace(job: Job, old: Doubt, new: Doubt | None) -> None:
+    if new and new.ended_at is not None and new.ruling in ("landed", "not_landed"):
+        new = None
+    job.doubts = tuple(filter(None, (new if doubt is old else doubt for doubt in job.doubts)))
 
 
-def _remembered(doubts: Iterable[Doubt]) -> tuple[Doubt, ...]:
-    return tuple(d for d in doubts if d.ended_at is None or d.ruling in ("open", "disputed"))
+def _cut_off(job: Job, intent: Intent, result: Responded) -> None:
+    too_long = result.response.finish == "length"
+    if too_long and isinstance(intent, ModelIntent) and intent.lowered_for:
+        job.last, job.cut = None, intent.cap or 0
+    else:
+        job.last = result
 
 
-def _cut_off(job: Job, intent: Intent, result: Responded) -> Job:
-    if (
-        isinstance(intent, ModelIntent)
-        and intent.lowered_for
-        and result.response.finish == "length"
-    ):
-        return evolve(job, last=None, cut=(intent.lowered_for, intent.cap or 0))
-    return evolve(job, last=result)
-
-
-def _succeed(job: Job, result: Success) -> Job:
+def _succeed(job: Job, result: Success) -> None:
+    job.request = None
     if job.doubts:
-        job = evolve(job, doubts=tuple(d for d in job.doubts if d.ruling != "open"))
+        job.doubts = tuple(doubt for doubt in job.doubts if doubt.ruling != "open")
     if job.done:
-        return evolve(job, request=None)
+        return
+    job.last = result
     if isinstance(result, Responded):
-        return evolve(job, last=result, request=None, done=result.response.finish == "stop")
+        job.done = result.response.finish == "stop"
+        return
     value = result.value if isinstance(result, Returned) else result.marker
     if job.kind == "model":
-        return _succeed(job, Responded(ModelResponse(as_text(value))))
-    return _finish(evolve(job, last=result), "succeeded", value)
+        _succeed(job, Responded(ModelResponse(as_text(value))))
+    else:
+        _finish(job, "succeeded", value)
 
 
-def _finish(job: Job, status: CallStatus, content: Json) -> Job:
+def _finish(job: Job, status: CallStatus, content: Json) -> None:
     if job.note:
         text = isinstance(content, str)
         content = f"{job.note}\n{content}" if text else {"note": job.note, "result": content}
-    result = ToolResult(job.call.id, job.call.name, status, content) if job.call else None
-    return evolve(
-        job, done=True, result=result, request=job.request if status == "unknown" else None
-    )
+    if job.call:
+        job.result = ToolResult(job.call.id, job.call.name, status, content)
+    job.done = True
+    if status != "unknown":
+        job.request = None

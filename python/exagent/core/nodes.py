@@ -3,10 +3,10 @@
 from exagent._native import measure
 from exagent.core import attempts, room
 from exagent.core.admission import DEFAULT_CAP, admit_bytes, compute, exhaust, output_cap
-from exagent.core.calls import ONE_SLOT, advance_calls
+from exagent.core.calls import advance_calls
 from exagent.core.draft import Draft
 from exagent.core.events import Briefed, Intent, ModelIntent, Objected, Succeeded
-from exagent.core.ledger import Amount
+from exagent.core.ledger import ONE_SLOT, Amount
 from exagent.core.life_cycle import error_of
 from exagent.core.observations import Instructed
 from exagent.core.outcomes import halt_if_unsafe
@@ -27,9 +27,10 @@ CUT_OFF = {
 
 
 def advance(draft: Draft, node: Node) -> None:
-    policy = draft.policy[node.kind, node.name]
+    policy, state = draft.policy[node.kind, node.name], draft.state
     while node.status == "open":
-        first = draft.state.jobs[node.jobs[0]]
+        batch = node.jobs
+        first = state.jobs[batch[0]]
         if node.kind == "tool":
             _advance_tool_node(draft, node, policy)
         elif first.kind == "tool":
@@ -38,8 +39,8 @@ def advance(draft: Draft, node: Node) -> None:
             _advance_request(draft, node, first, policy)
         else:
             _advance_answer(draft, node, first, policy)
-        batch, node = node.jobs, draft.state.nodes[node.id]
-        if node.jobs == batch:
+        node = state.nodes[node.id]
+        if node.jobs is batch:
             return
 
 
@@ -117,7 +118,7 @@ def _gone_astray(draft: Draft, node: Node, policy: NodePolicy) -> bool:
 
 
 def _request(draft: Draft, node: Node, job: Job, policy: NodePolicy, model: ModelPolicy) -> None:
-    state, definition, rates = draft.state, (node.kind, node.name), model.rates
+    state, definition, rates = draft.state, node.definition, model.rates
     bound, instructions = model.preamble_tokens + node.history_tokens, None
     if policy.computes_instructions:
         if not node.briefed:
@@ -128,7 +129,7 @@ def _request(draft: Draft, node: Node, job: Job, policy: NodePolicy, model: Mode
     cap, lowered_for = output_cap(state, node, job, model, bound)
     output = cap or DEFAULT_CAP
     price = bound * rates.input + output * rates.output if rates else 0
-    hold = Amount(1, 1, 0, 0, bound, output, picodollars=price, unpriced=int(rates is None))
+    hold = Amount(1, 1, 0, 0, bound, output, 0, 0, price, 0, 0, 0 if rates else 1)
     if attempts.may_start(draft, node, job, hold, model.effect):
         attempt, effect, version = job.attempts + 1, model.effect, rates.version if rates else None
         draft.emit(
@@ -152,9 +153,8 @@ def _advance_answer(draft: Draft, node: Node, job: Job, policy: NodePolicy) -> N
             if attempts.may_start(draft, node, job, ONE_SLOT, "read"):
                 attempt, key = job.attempts + 1, draft.state.key(job)
                 draft.emit(Intent(job.id, attempt, "read", ONE_SLOT))
-                definition = (node.kind, node.name)
                 draft.work.append(
-                    CallVerifier(definition, job.id, attempt, "read", key, output, job.answers)
+                    CallVerifier(node.definition, job.id, attempt, "read", key, output, job.answers)
                 )
         case "flying":
             pass

@@ -20,7 +20,7 @@ class Time(NamedTuple):
 # From the owner
 
 
-@frozen(slots=False)
+@frozen
 class Start:
     """Create a run and own it. `lifetime` is 24 random hex digits; `owner` is never reused."""
 
@@ -38,7 +38,7 @@ class Start:
     deadline: int | None = None
 
 
-@frozen(slots=False)
+@frozen
 class Claim:
     """Own a run. If it is running, the caller has found its owner dead or past its lease."""
 
@@ -50,14 +50,14 @@ class Claim:
     """Earlier owners whose processes are proven dead."""
 
 
-@frozen(slots=False)
+@frozen
 class Wake:
     """An alarm rang, or somebody else has committed."""
 
     at: Time
 
 
-@frozen(slots=False)
+@frozen
 class Finished:
     """An attempt came to a result. `used` is its tokens and cost, if it told."""
 
@@ -68,24 +68,23 @@ class Finished:
     used: Amount | None = None
 
 
-@frozen(slots=False)
+@frozen
 class Validation:
     job: int
     given: Json
-    contract: str
     args: Json = None
     gated: bool = False
     problem: Refused | None = None
 
 
-@frozen(slots=False)
+@frozen
 class Validated:
     at: Time
     node: int
     calls: tuple[Validation, ...]
 
 
-@frozen(slots=False)
+@frozen
 class Instructed:
     at: Time
     node: int
@@ -95,7 +94,7 @@ class Instructed:
 # From anybody
 
 
-@frozen(slots=False)
+@frozen
 class Decide:
     at: Time
     request: str
@@ -103,21 +102,21 @@ class Decide:
     by: str
 
 
-@frozen(slots=False)
+@frozen
 class Cancel:
     at: Time
     by: str
     reason: str = ""
 
 
-@frozen(slots=False)
+@frozen
 class Extend:
     at: Time
     limits: Limits
     by: str
 
 
-@frozen(slots=False)
+@frozen
 class Report:
     """An attempt that `owner` started has finished, and it owns the run no longer."""
 
@@ -126,7 +125,7 @@ class Report:
     finished: Finished
 
 
-@frozen(slots=False)
+@frozen
 class Release:
     """`owner` has left. What it had in flight may go on, and may be reported later."""
 
@@ -134,7 +133,7 @@ class Release:
     owner: str
 
 
-@frozen(slots=False)
+@frozen
 class Bury:
     """These earlier owners are proven dead, so their attempts have ended."""
 

@@ -83,8 +83,8 @@ def extend(draft: Draft, request: Extend) -> None:
                 f"{state.id!r} already has. Give the new total, not an increment."
             )
     draft.emit(Extended(limits, request.by))
-    if not room.has(draft.state, 0):
-        least = draft.state.bytes + state.room + room.FLOOR + 2 * room.DECISION
+    if not room.has(state, 0):
+        least = state.bytes + state.room + room.FLOOR + 2 * room.DECISION
         raise InvalidInput(f"Run {state.id!r} is out of bytes: extend them to {least} or more.")
 
 

@@ -1,5 +1,7 @@
 """Records what attempts came to: at their cost, within their slot, on time or late."""
 
+from attrs import evolve
+
 from exagent._native import digest, measure
 from exagent.core import life_cycle, room
 from exagent.core.draft import Draft
@@ -20,7 +22,6 @@ from exagent.core.results import (
     inconclusive,
 )
 from exagent.core.state import Doubt, Job
-from exagent.values.frozen import evolve
 from exagent.values.normalise import Json, as_text, clip
 from exagent.values.runs import FINAL
 
@@ -38,7 +39,7 @@ def record(draft: Draft, finished: Finished, owner: str) -> None:
         cost = _cost(job, job.intent.hold, result, finished.used)
         draft.emit(Outcome(job.id, finished.attempt, result, cost))
     else:
-        doubt = next((d for d in job.doubts if d.attempt == finished.attempt), None)
+        doubt = job.doubt(finished.attempt)
         if doubt is None or doubt.owner != owner or doubt.ended_at is not None:
             return
         if not has_ended(result):
@@ -89,7 +90,7 @@ def _record_late(draft: Draft, job: Job, doubt: Doubt, result: Result, cost: Amo
     after = draft.state.jobs.get(job.id)
     if after is None:
         return
-    if any(d.attempt == doubt.attempt and d.ruling == "disputed" for d in after.doubts):
+    if (same := after.doubt(doubt.attempt)) and same.ruling == "disputed":
         truth = "NOT_DONE, but it landed" if doubt.ruling == "not_landed" else "done, but it failed"
         detail = f"Attempt {doubt.attempt} was resolved as {truth}. Check the outside world."
         draft.emit(draft.request(after, "uncertain", detail, disputed=doubt.attempt))
@@ -100,7 +101,7 @@ def _record_late(draft: Draft, job: Job, doubt: Doubt, result: Result, cost: Amo
 def _cost(job: Job, hold: Amount, result: Result, used: Amount | None) -> Amount:
     if job.kind == "model" and used:
         return used
-    if isinstance(result, NotStarted | Unavailable) and not inconclusive(result):
+    if isinstance(result, (NotStarted, Unavailable)) and not inconclusive(result):
         return ZERO
     if job.kind == "model":
         return ZERO if type(result) is Refused else hold._replace(slots=0, unknown=1)
@@ -109,7 +110,7 @@ def _cost(job: Job, hold: Amount, result: Result, used: Amount | None) -> Amount
         price = max(used.picodollars, price if inconclusive(result) else 0)
     elif price and isinstance(result, Refused | Asked):
         price = 0
-    return Amount(0, 0, hold.tool_calls, hold.effects, picodollars=price)
+    return Amount(0, 0, hold.tool_calls, hold.effects, 0, 0, 0, 0, price)
 
 
 def _within(slot: int, result: Result) -> Result:

@@ -1,11 +1,12 @@
-"""What the core needs to know about today's code, as plain data. It is never stored."""
+"""What the core needs to know about today's code. It is never stored."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from attrs import Factory, frozen
+from attrs import Factory, field, frozen
 
 from exagent.core.events import NodeKind, Rules
+from exagent.core.ledger import Amount
 from exagent.values.messages import Effect
 from exagent.values.normalise import Json
 
@@ -21,6 +22,18 @@ class ToolPolicy:
     max_picodollars: int = 0
     settle_ms: int | None = None
     """None if the tool has no reconciler."""
+    validate: Callable[[Json], Json] | None = lambda args: args
+    """Gives the arguments with their defaults, or raises `ModelRetry`. It must be pure and quick.
+    With None, the driver is asked to `Validate` instead, and says whether each call is gated."""
+    gated: bool = False
+    hold: Amount = field(init=False)
+
+    @hold.default
+    def _hold(self) -> Amount:
+        return Amount(1, 0, 1, int(self.effect != "read"), picodollars=self.max_picodollars)
+
+
+NO_TOOL = ToolPolicy(contract="", validate=None)
 
 
 @frozen(kw_only=True)

@@ -3,8 +3,12 @@
 Events about one job are folded in `reduce_job`, and the batches of a node in `turns`.
 """
 
+from collections.abc import Iterable
+
 from exagent._native import measure
 from exagent.core import room, turns
+from exagent.core.edit import Edit
+from exagent.core.editable import thawed
 from exagent.core.events import (
     Briefed,
     Checked,
@@ -32,119 +36,134 @@ from exagent.core.reduce_job import reduce_job
 from exagent.core.results import Unavailable
 from exagent.core.state import ROOT, Node, State
 from exagent.values.errors import IllegalEvent
-from exagent.values.frozen import evolve
 from exagent.values.runs import FINAL
+
+_JOB_EVENTS = (Outcome, Intent, Checked, Late, Closed, Raised, Decided)
 
 
 def reduce(state: State, event: Event) -> State:
     """Raises `IllegalEvent` if this state cannot accept the event."""
+    return fold(state, [event])
+
+
+def fold(state: State, events: Iterable[Event]) -> State:
+    """The same as reducing one event after another, and faster."""
+    edit = Edit(state)
+    for event in events:
+        apply(edit, event)
+    return edit.finish()
+
+
+def apply(edit: Edit, event: Event) -> None:
+    state = edit.state
     if isinstance(event, Tick):
-        return _tick(state, event)
+        _tick(state, event)
+        return
     if state.status in FINAL and not isinstance(event, Late | Raised | Decided):
         raise IllegalEvent(f"run {state.id!r} is {state.status}, so it cannot accept {event}")
+    size = measure(event)
+    state.bytes += size
+    if isinstance(event, _JOB_EVENTS):
+        reduce_job(edit, event, size)
+        return
     if isinstance(event, Created) == bool(state.lifetime):
         raise IllegalEvent(f"a run is created first and only once, so it cannot accept {event}")
-    size = measure(event)
     match event:
-        case Outcome() | Intent() | Checked() | Late() | Closed() | Raised() | Decided():
-            return reduce_job(state, event, size)
         case Opened() | Briefed() | Objected() | Succeeded() | Failed():
-            state = _node(state, event)
-        case Created(id, lifetime, context, deadline, byte_limit, slot):
-            state = evolve(state, id=id, lifetime=lifetime, context=context, deadline=deadline)
-            state = evolve(state, byte_limit=byte_limit, slot=slot)
+            _node(edit, event)
+        case Created():
+            state.id, state.lifetime, state.context = event.id, event.lifetime, event.context
+            state.deadline, state.byte_limit = event.deadline, event.byte_limit
+            state.slot = event.slot
         case Claimed() | Recovered():
-            state = _claim(state, event)
+            _claim(edit, event)
         case Halted():
             if state.halt and (state.halt.status, event.status) != ("failed", "cancelled"):
                 raise IllegalEvent(f"run {state.id!r} is already halted")
-            state = evolve(state, halt=event)
+            state.halt = event
         case Extended():
-            state = _extend(state, event)
+            limits, root = dict(event.limits), edit.node(ROOT)
+            state.byte_limit = limits.pop("bytes", state.byte_limit)
+            state.step_floor = limits.get("steps", state.step_floor)
+            root.limits = root.limits | limits
         case Stopped():
-            state = _stop(state, event)
-    return evolve(state, bytes=state.bytes + size)
+            _stop(state, event)
 
 
-def _tick(state: State, tick: Tick) -> State:
-    size = state.bytes + room.DECISION
+def _tick(state: State, tick: Tick) -> None:
+    state.bytes += room.DECISION
+    state.now = tick.wall
     if tick.steady is None:
-        return evolve(state, bytes=size, now=tick.wall)
+        return
     if state.status != "running":
         raise IllegalEvent(f"run {state.id!r} is {state.status}, so it has no owner")
-    steady = max(tick.steady, state.steady)
-    active = state.active + steady - state.steady
-    return evolve(state, bytes=size, now=tick.wall, seen=tick.wall, steady=steady, active=active)
+    state.seen = tick.wall
+    if tick.steady > state.steady:
+        state.active += tick.steady - state.steady
+        state.steady = tick.steady
 
 
-def _claim(state: State, event: Claimed | Recovered) -> State:
+def _claim(edit: Edit, event: Claimed | Recovered) -> None:
+    state = edit.state
     if isinstance(event, Recovered) != (state.status == "running"):
         raise IllegalEvent(f"run {state.id!r} is {state.status}, so it cannot accept {event}")
     if isinstance(event, Recovered):
-        state = evolve(state, crashes=state.crashes + 1, active=state.active + event.lost_ms)
+        state.crashes += 1
+        state.active += event.lost_ms
     elif event.retry:
-        state = _give_another_chance(state)
-    state = evolve(state, status="running", reason=None, detail="", alarm=None, seen=state.now)
-    return evolve(state, owner=event.owner, fence=state.fence + 1, steady=event.steady)
+        _give_another_chance(edit)
+    state.status, state.reason, state.detail, state.alarm = "running", None, "", None
+    state.owner, state.steady, state.seen = event.owner, event.steady, state.now
+    state.fence += 1
 
 
-def _give_another_chance(state: State) -> State:
+def _give_another_chance(edit: Edit) -> None:
     """Forget a crash loop, a provider's outage and a lack of progress."""
-    jobs, nodes = state.jobs, state.nodes
-    for job in state.all_jobs():
+    edit.state.crashes = 0
+    for job in edit.state.all_jobs():
         if isinstance(job.last, Unavailable):
-            jobs = jobs.insert(job.id, evolve(job, last=None, failures=0))
-        if job.kind == "model" and state.status == "needs_human":
-            nodes = nodes.insert(job.node, evolve(nodes[job.node], repeats=0))
-    return evolve(state, jobs=jobs, nodes=nodes, crashes=0)
+            job = edit.job(job.id)
+            job.last, job.failures = None, 0
+        if job.kind == "model" and edit.state.status == "needs_human":
+            edit.node(job.node).repeats = 0
 
 
-def _extend(state: State, event: Extended) -> State:
-    limits = dict(event.limits)
-    byte_limit = limits.pop("bytes", state.byte_limit)
-    root = evolve(state.root, limits=state.root.limits | limits)
-    return evolve(
-        state,
-        nodes=state.nodes.insert(ROOT, root),
-        byte_limit=byte_limit,
-        step_floor=limits.get("steps", state.step_floor),
-    )
-
-
-def _stop(state: State, event: Stopped) -> State:
+def _stop(state: State, event: Stopped) -> None:
     if event.status == "running" or state.root.held.slots:
         raise IllegalEvent(f"run {state.id!r} cannot stop as {event.status} now")
     if event.status == "succeeded" and (state.halt or state.root.status != "succeeded"):
         raise IllegalEvent(f"run {state.id!r} has not succeeded")
-    return evolve(
-        state, status=event.status, reason=event.reason, detail=event.detail, alarm=event.alarm
-    )
+    state.status, state.reason = event.status, event.reason
+    state.detail, state.alarm = event.detail, event.alarm
 
 
-def _node(state: State, event: NodeEvent) -> State:
+def _node(edit: Edit, event: NodeEvent) -> None:
+    state = edit.state
     if isinstance(event, Opened):
-        return _open(state, event)
-    node = state.nodes.get(event.node)
-    if node is None or node.status != "open":
+        _open(edit, event)
+        return
+    if event.node not in state.nodes or state.nodes[event.node].status != "open":
         raise IllegalEvent(f"node {event.node} of run {state.id!r} is not open")
+    node = edit.node(event.node)
     match event:
         case Briefed(instructions=text):
-            text = node.instructions if text is None else text
-            node = evolve(node, instructions=text, briefed=True)
-            return evolve(state, nodes=state.nodes.insert(node.id, node))
+            node.instructions, node.briefed = node.instructions if text is None else text, True
         case Objected():
-            return turns.object_to_answer(state, node, event.objection)
+            node.objections += 1
+            turns.tell(edit, node, event.objection)
         case Succeeded():
-            return turns.succeed(state, node)
+            turns.succeed(edit, node)
         case Failed():
-            return turns.fail(state, node, event.reason, event.detail)
+            node.status, node.reason, node.detail = "failed", event.reason, event.detail
+            turns.close(edit, node)
 
 
-def _open(state: State, event: Opened) -> State:
+def _open(edit: Edit, event: Opened) -> None:
+    state = edit.state
     is_root = event.node == ROOT and event.parent is None
     if event.node != len(state.nodes) or not (is_root or event.parent in state.nodes):
         raise IllegalEvent(f"node {event.node} of run {state.id!r} is out of place")
-    node = Node(
+    node = thawed(Node)(
         id=event.node,
         parent=event.parent,
         kind=event.kind,
@@ -155,4 +174,4 @@ def _open(state: State, event: Opened) -> State:
         rules=event.rules,
         opened_at=state.active,
     )
-    return turns.begin(evolve(state, room=state.room + room.NODE), node)
+    turns.begin(edit, edit.add_node(node))

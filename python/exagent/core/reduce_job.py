@@ -5,6 +5,7 @@ What the event does to the job itself is in `life_cycle`.
 
 from exagent.core import life_cycle, room, turns
 from exagent.core.authority import is_approved
+from exagent.core.edit import Edit
 from exagent.core.events import (
     Checked,
     Closed,
@@ -20,60 +21,75 @@ from exagent.core.ledger import ZERO, Amount
 from exagent.core.results import Asked, Refused
 from exagent.core.state import Job, Pending, State
 from exagent.values.errors import IllegalEvent
-from exagent.values.frozen import evolve
 from exagent.values.runs import Request
 
 
-def reduce_job(state: State, event: JobEvent, size: int) -> State:
-    before = state.jobs.get(event.job)
-    if before is None or not _accepts(state, before, event):
-        raise IllegalEvent(f"job {event.job} of run {state.id!r} cannot accept {event}")
-    left = max(0, before.room - size - room.DECISION)
+def reduce_job(edit: Edit, event: JobEvent, size: int) -> None:
+    state = edit.state
+    try:
+        job = edit.job(event.job)
+    except KeyError:
+        raise _illegal(state, event) from None
+    was_done, request = job.done, job.request
+    left = job.room - size - room.DECISION
     match event:
         case Outcome():
-            job = life_cycle.after_outcome(state, before, event)
-            state = _charge(state, job, before.intent.hold if before.intent else ZERO, event.cost)
+            intent = job.intent
+            if intent is None or intent.attempt != event.attempt:
+                raise _illegal(state, event)
+            _charge(edit, job, intent.hold, event.cost)
+            life_cycle.after_outcome(state, job, intent, event)
         case Intent():
-            job = life_cycle.after_intent(state, before, event)
-            state = _reserve(state, job, event.hold)
-            left = (before.room if job.doubts else room.CLOSE) + room.attempt(state, event.effect)
+            if not _admits(state, job, event):
+                raise _illegal(state, event)
+            _reserve(edit, job, event.hold)
+            life_cycle.after_intent(state, job, event)
+            left = (job.room if job.doubts else room.CLOSE) + room.attempt(state, event.effect)
         case Checked():
-            job, left = life_cycle.after_check(before, event), before.room
-        case Late():
-            job = life_cycle.after_late(state, before, event)
-            state = _charge(state, job, ZERO, event.cost)
+            if job.done or job.intent:
+                raise _illegal(state, event)
+            life_cycle.after_check(job, event)
+            left = job.room
         case Closed():
-            job = life_cycle.after_close(before, event)
-        case Raised():
-            job = life_cycle.after_raise(before, event)
-            state = _raise(state, job, event)
-            if event.kind == "approval":
-                left = (before.room if job.doubts else room.CLOSE) + room.request(state)
-        case Decided():
-            job = life_cycle.after_decision(before, state.pending[event.request].raised, event)
-            state = _end_request(state, event.request, event)
-    if before.request and before.request != job.request and before.request in state.pending:
-        state = _end_request(state, before.request, None)
-    if type(job.last) is Refused and job.last.why == "impossible":
-        state = turns.with_evidence(state, job)
-    return _store(state, before, job, left, size)
-
-
-def _accepts(state: State, job: Job, event: JobEvent) -> bool:
-    match event:
-        case Outcome():
-            return job.intent is not None and job.intent.attempt == event.attempt
-        case Intent():
-            return _admits(state, job, event)
-        case Checked() | Closed():
-            return not job.done and job.intent is None
+            if job.done or job.intent:
+                raise _illegal(state, event)
+            life_cycle.after_close(job, event)
         case Late():
-            return any(d.attempt == event.attempt and d.ended_at is None for d in job.doubts)
+            doubt = job.doubt(event.attempt)
+            if doubt is None or doubt.ended_at is not None:
+                raise _illegal(state, event)
+            _charge(edit, job, ZERO, event.cost)
+            life_cycle.after_late(state, job, doubt, event.result)
         case Raised():
-            return event.request not in state.pending and event.request not in state.decided
+            if event.request in state.pending or event.request in state.decided:
+                raise _illegal(state, event)
+            life_cycle.after_raise(job, event)
+            _raise(state, job, event)
+            if event.kind == "approval":
+                left = (job.room if job.doubts else room.CLOSE) + room.request(state)
         case Decided():
             pending = state.pending.get(event.request)
-            return pending is not None and pending.raised.job == job.id
+            if pending is None or pending.raised.job != job.id:
+                raise _illegal(state, event)
+            life_cycle.after_decision(job, pending.raised, event)
+            _end_request(state, event.request, event)
+
+    if request and request != job.request and request in state.pending:
+        _end_request(state, request, None)
+    if type(job.last) is Refused and job.last.evidence is not None:
+        edit.node(job.node).evidence = job.last.evidence
+    left = room.still_needed(state, job, left)
+    state.room += left - job.room
+    job.room = left
+    if job.done and not was_done:
+        state.crashes = 0
+        turns.after_job(edit, job)
+    elif job.done and not (job.intent or job.doubts or job.id in state.nodes[job.node].jobs):
+        edit.remove_job(job)
+
+
+def _illegal(state: State, event: JobEvent) -> IllegalEvent:
+    return IllegalEvent(f"job {event.job} of run {state.id!r} cannot accept {event}")
 
 
 def _admits(state: State, job: Job, intent: Intent) -> bool:
@@ -92,49 +108,29 @@ def _admits(state: State, job: Job, intent: Intent) -> bool:
     return not job.gated or is_approved(state, job)
 
 
-def _store(state: State, before: Job, job: Job, left: int, size: int) -> State:
-    if job.intent is None and left:
-        left = min(left, room.still_needed(state, job))
-    if left != job.room:
-        job = evolve(job, room=left)
-    finished = job.done and not before.done
-    retired = before.done and not (job.intent or job.doubts)
-    if retired and job.id not in state.nodes[job.node].jobs:
-        jobs = state.jobs.remove(job.id)
-    else:
-        jobs = state.jobs.insert(job.id, job)
-    state = evolve(
-        state,
-        jobs=jobs,
-        bytes=state.bytes + size,
-        room=state.room + left - before.room,
-        crashes=0 if finished else state.crashes,
-    )
-    return turns.after_job(state, job) if finished else state
+def _reserve(edit: Edit, job: Job, hold: Amount) -> None:
+    id: int | None = job.node
+    while id is not None:
+        node = edit.node(id)
+        node.held, id = node.held.plus(hold), node.parent
 
 
-def _reserve(state: State, job: Job, hold: Amount) -> State:
-    nodes = state.nodes
-    for node in state.lineage(nodes[job.node]):
-        nodes = nodes.insert(node.id, evolve(node, held=node.held.plus(hold)))
-    return evolve(state, nodes=nodes)
-
-
-def _charge(state: State, job: Job, hold: Amount, cost: Amount) -> State:
+def _charge(edit: Edit, job: Job, hold: Amount, cost: Amount) -> None:
     """Release a reservation and record the cost, in the job's node and in every ancestor."""
-    nodes = state.nodes
-    for node in state.lineage(nodes[job.node]):
-        node = evolve(node, held=node.held.minus(hold), spent=node.spent.plus(cost))
-        if cost.steps and node.id == job.node:
-            # A reported count is a far tighter bound for the next request than counting bytes.
-            reported = 0 if cost.estimated or cost.unknown else cost.input_tokens
-            tokens = reported or node.history_tokens
-            node = evolve(node, steps=node.steps + cost.steps, history_tokens=tokens)
-        nodes = nodes.insert(node.id, node)
-    return evolve(state, nodes=nodes)
+    node = edit.node(job.node)
+    if cost.steps:
+        node.steps += cost.steps
+        # A reported count is a far tighter bound for the next request than counting bytes.
+        if cost.input_tokens and not (cost.estimated or cost.unknown):
+            node.history_tokens = cost.input_tokens
+    while True:
+        node.held, node.spent = node.held.minus(hold), node.spent.plus(cost)
+        if node.parent is None:
+            return
+        node = edit.node(node.parent)
 
 
-def _raise(state: State, job: Job, event: Raised) -> State:
+def _raise(state: State, job: Job, event: Raised) -> None:
     asked = job.last if event.kind == "question" and isinstance(job.last, Asked) else None
     request = Request(
         id=event.request,
@@ -150,9 +146,9 @@ def _raise(state: State, job: Job, event: Raised) -> State:
         idempotency_key=state.key(job),
     )
     pending = Pending(event, request, after_end=life_cycle.ended_at(job) is not None)
-    return evolve(state, pending=state.pending.insert(event.request, pending))
+    state.pending = state.pending.insert(event.request, pending)
 
 
-def _end_request(state: State, request: str, decision: Decided | None) -> State:
-    decided = state.decided.insert(request, decision)
-    return evolve(state, pending=state.pending.remove(request), decided=decided)
+def _end_request(state: State, request: str, decision: Decided | None) -> None:
+    state.pending = state.pending.remove(request)
+    state.decided = state.decided.insert(request, decision)

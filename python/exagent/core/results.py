@@ -9,26 +9,26 @@ from exagent.values.normalise import Json
 from exagent.values.runs import Question
 
 
-@frozen(slots=False)
+@frozen
 class Returned:
     """A tool or verifier returned, or a reconciler found the write done."""
 
     value: Json
 
 
-@frozen(slots=False)
+@frozen
 class Omitted:
     """As `Returned`, but the value could not be stored, so a marker describes it."""
 
     marker: Json
 
 
-@frozen(slots=False)
+@frozen
 class Responded:
     response: ModelResponse
 
 
-@frozen(slots=False)
+@frozen
 class Refused:
     """It asserted that nothing happened."""
 
@@ -37,14 +37,14 @@ class Refused:
     evidence: Json = None
 
 
-@frozen(slots=False)
+@frozen
 class Asked:
     """It asserted that nothing happened, and asked a person."""
 
     question: Question
 
 
-@frozen(slots=False)
+@frozen
 class Unavailable:
     """A provider could not serve the request. The fields are those of `ModelUnavailable`."""
 
@@ -54,7 +54,7 @@ class Unavailable:
     sent: bool
 
 
-@frozen(slots=False)
+@frozen
 class Crashed:
     """It raised or timed out, so anything may have happened. A thread may not have `ended`."""
 
@@ -62,24 +62,25 @@ class Crashed:
     ended: bool
 
 
-@frozen(slots=False)
+@frozen
 class Lost:
     """Its owner died or left. It has `ended` only if that is proven."""
 
     ended: bool
 
 
-@frozen(slots=False)
+@frozen
 class NotStarted:
     """The intent was committed, but the owner did not invoke it."""
 
 
-@frozen(slots=False)
+@frozen
 class NotFoundDone:
     """A reconciler answered `NOT_DONE`."""
 
 
 Success: TypeAlias = Returned | Omitted | Responded
+SUCCESSES = (Responded, Returned, Omitted)
 Result: TypeAlias = (
     Success | Refused | Asked | Unavailable | Crashed | Lost | NotStarted | NotFoundDone
 )
@@ -94,29 +95,29 @@ def has_ended(result: Result) -> bool:
     return result.ended if isinstance(result, Crashed | Lost) else True
 
 
-@frozen(slots=False)
+@frozen
 class Approve:
     args: Json = None
     """All the arguments, if the approver changed any."""
 
 
-@frozen(slots=False)
+@frozen
 class Deny:
     reason: str = ""
     stop: bool = False
 
 
-@frozen(slots=False)
+@frozen
 class Answer:
     value: Json
 
 
-@frozen(slots=False)
+@frozen
 class Landed:
     value: Json
 
 
-@frozen(slots=False)
+@frozen
 class NotLanded:
     force: bool = False
 

@@ -20,6 +20,7 @@ FRAME = 80
 """A commit's header and hash. Every decision is charged for one, though some share a commit."""
 DECISION = FRAME + 32
 CLOSE = 256
+ANSWER = 16 << 10
 NODE = ERROR_TEXT + 256
 FLOOR = 8 << 10
 """One recover-and-stop, a safety halt, a cancel that closes the run, and an extend."""
@@ -27,7 +28,7 @@ FLOOR = 8 << 10
 
 def answer(state: State) -> int:
     """How large a decision is sure to fit. A larger one needs free bytes."""
-    return min(state.slot, 16 << 10)
+    return state.slot if state.slot < ANSWER else ANSWER
 
 
 def request(state: State) -> int:
@@ -37,17 +38,17 @@ def request(state: State) -> int:
 
 def attempt(state: State, effect: Effect) -> int:
     """An outcome and a question; for a write, also being unknown, resolved and contradicted."""
-    room = state.slot + 512 + request(state)
-    return room if effect == "read" else room + ERROR_TEXT + 2 * request(state)
+    room = state.slot + 512
+    return room + request(state) if effect == "read" else room + ERROR_TEXT + 3 * request(state)
 
 
-def still_needed(state: State, job: Job) -> int:
-    """The most that a job with nothing in flight can yet be obliged to store."""
-    if not job.doubts:
-        return 0 if job.done else CLOSE + request(state)
-    if all(doubt.ended_at is not None for doubt in job.doubts):
-        return CLOSE + 2 * request(state)
-    return job.room
+def still_needed(state: State, job: Job, left: int) -> int:
+    """How much of the room that it has `left` a job can yet be obliged to use."""
+    if job.intent or (job.doubts and any(doubt.ended_at is None for doubt in job.doubts)):
+        return left
+    if job.done and not job.doubts:
+        return 0
+    return max(0, min(left, CLOSE + request(state) * (2 if job.doubts else 1)))
 
 
 def has(state: State, wanted: int) -> bool:

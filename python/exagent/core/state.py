@@ -5,12 +5,12 @@ one response, or one verification. A job is carried out by attempts, and each at
 with an intent and an outcome.
 """
 
-from collections.abc import Iterator
 from typing import Literal
 
 from attrs import Factory, frozen
 from rpds import HashTrieMap, HashTrieSet
 
+from exagent.core.editable import editable
 from exagent.core.events import Checked, Decided, Halted, Intent, NodeKind, Raised, Rules
 from exagent.core.ledger import ZERO, Amount, Limits
 from exagent.core.results import Result
@@ -21,7 +21,7 @@ from exagent.values.runs import Request, Status
 ROOT = 0
 
 
-@frozen(slots=False)
+@frozen
 class Doubt:
     """An attempt that is not a read, and whose outcome is unknown."""
 
@@ -34,14 +34,14 @@ class Doubt:
     """A resolved attempt is remembered for as long as it could still prove the ruling wrong."""
 
 
-@frozen(slots=False)
+@frozen
 class Approval:
     digest: str
     contract: str
     edited: bool
 
 
-@frozen(slots=False)
+@editable
 class Job:
     id: int
     node: int
@@ -63,8 +63,8 @@ class Job:
     """What the latest attempt came to, until it has been dealt with."""
     last_at: int = 0
     failures: int = 0
-    cut: tuple[str, int] | None = None
-    """The dimension that lowered the cap of a reply that was then cut off, and that cap."""
+    cut: int = 0
+    """The cap that the budget had lowered, if a reply was cut off by one."""
     doubts: tuple[Doubt, ...] = ()
     consulted: tuple[int, bool] | None = None
     """The fence under which the reconciler was last asked, and whether it was trusted."""
@@ -81,6 +81,9 @@ class Job:
     def unknown(self) -> list[Doubt]:
         return [doubt for doubt in self.doubts if doubt.ruling == "open"]
 
+    def doubt(self, attempt: int) -> Doubt | None:
+        return next((doubt for doubt in self.doubts if doubt.attempt == attempt), None)
+
     @property
     def args(self) -> Json:
         """The arguments that the tool would be given."""
@@ -89,7 +92,7 @@ class Job:
         return self.call.args if self.call else None
 
 
-@frozen(slots=False)
+@editable
 class Node:
     id: int
     parent: int | None
@@ -107,7 +110,8 @@ class Node:
     evidence: Json = None
     reason: str | None = None
     detail: str = ""
-    jobs: tuple[int, ...] = ()
+    jobs: range = range(0)
+    unfinished: int = 0
     spent: Amount = ZERO
     """With `held`: the totals of this node and all below it."""
     held: Amount = ZERO
@@ -126,8 +130,12 @@ class Node:
     last_turn: Json = None
     repeats: int = 0
 
+    @property
+    def definition(self) -> tuple[NodeKind, str]:
+        return self.kind, self.name
 
-@frozen(slots=False)
+
+@frozen
 class Pending:
     raised: Raised
     request: Request
@@ -135,7 +143,7 @@ class Pending:
     """Every unknown attempt of the job had ended when this was raised."""
 
 
-@frozen(slots=False)
+@editable
 class State:
     id: str = ""
     lifetime: str = ""
@@ -179,19 +187,18 @@ class State:
     def root(self) -> Node:
         return self.nodes[ROOT]
 
-    def lineage(self, node: Node) -> Iterator[Node]:
+    def lineage(self, node: Node) -> list[Node]:
         """The node, then each of its ancestors."""
-        yield node
+        nodes = [node]
         while node.parent is not None:
-            node = self.nodes[node.parent]
-            yield node
+            nodes.append(node := self.nodes[node.parent])
+        return nodes
 
     def path(self, node: Node) -> str:
         return "/".join(reversed([each.name for each in self.lineage(node)]))
 
     def batch(self, node: Node) -> list[Job]:
-        jobs = self.jobs
-        return [jobs[job] for job in node.jobs]
+        return [*map(self.jobs.__getitem__, node.jobs)]
 
     def all_jobs(self) -> list[Job]:
         return sorted(self.jobs.values(), key=lambda job: job.id)

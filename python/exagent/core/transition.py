@@ -5,9 +5,12 @@ from the state alone, so a run carries on the same way after a crash or an opera
 Last, the terminal order says whether the run stops.
 """
 
+from attrs import evolve
+
 from exagent._native import measure
 from exagent.core import attempts, nodes, operators, outcomes, room
-from exagent.core.calls import call_of, in_turn, record_validation
+from exagent.core.calls import in_turn
+from exagent.core.checks import record_validation
 from exagent.core.draft import Draft
 from exagent.core.events import Claimed, Created, Opened, Recovered, Stopped, Tick
 from exagent.core.observations import (
@@ -31,7 +34,6 @@ from exagent.core.terminal import verdict
 from exagent.core.work import Decision
 from exagent.values.budget import MAX_SLOT
 from exagent.values.errors import DefinitionChanged, InvalidInput, UnknownPrice
-from exagent.values.frozen import evolve
 from exagent.values.runs import FINAL
 
 
@@ -131,8 +133,8 @@ def _check_definitions(state: State, policy: Policy) -> None:
         known = policy.get((node.kind, node.name))
         if known is None:
             lack = f"the {node.kind} {node.name!r}, which this runtime was not given"
-        elif job.checked and job.checked.contract and call_of(job).name not in known.tools:
-            lack = f"the tool {call_of(job).name!r} for a pending call, and {node.name!r} has none"
+        elif job.call and job.checked and job.checked.contract and job.call.name not in known.tools:
+            lack = f"the tool {job.call.name!r} for a pending call, and {node.name!r} has none"
         elif job.kind == "verify" and job.attempts and not known.verifies:
             lack = f"the verifier of {node.name!r}, which has not yet accepted the answer"
         else:

@@ -12,7 +12,7 @@ from exagent.values.normalise import Json
 Definition: TypeAlias = tuple[NodeKind, str]
 
 
-@frozen(slots=False)
+@frozen
 class Attempt:
     """An effect. Invoke it once, only after its intent is acknowledged, and answer `Finished`."""
 
@@ -23,7 +23,7 @@ class Attempt:
     key: str
 
 
-@frozen(slots=False)
+@frozen
 class CallModel(Attempt):
     messages: History
     step: int
@@ -33,25 +33,25 @@ class CallModel(Attempt):
     input_bound: int
 
 
-@frozen(slots=False)
+@frozen
 class CallTool(Attempt):
     call: ToolCall
     args: Json
 
 
-@frozen(slots=False)
+@frozen
 class CallReconciler(Attempt):
     call: ToolCall
     args: Json
 
 
-@frozen(slots=False)
+@frozen
 class CallVerifier(Attempt):
     output: Json
     answers: tuple[Json, ...]
 
 
-@frozen(slots=False)
+@frozen
 class Validate:
     """Check these jobs' calls, and answer `Validated`."""
 
@@ -60,7 +60,7 @@ class Validate:
     calls: tuple[tuple[int, ToolCall], ...]
 
 
-@frozen(slots=False)
+@frozen
 class Instruct:
     """Compute an agent's instructions, and answer `Instructed`."""
 

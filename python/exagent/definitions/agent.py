@@ -45,7 +45,7 @@ def _copy(mapping: Mapping[str, Any] | None) -> Mapping[str, Any]:
     return dict(mapping or {})
 
 
-@frozen(slots=False, eq=False)
+@frozen(eq=False)
 class Agent:
     """An inert definition. Any number of runs and runtimes may share one."""
 

@@ -41,11 +41,12 @@ class Tool(Protocol):
     spec: ToolSpec
     policy: ToolPolicy
     timeout: float | None
-    checks_quickly: bool
-    """Whether `check` runs none of the user's code, so that a commit may wait for it."""
 
     def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
-        """The validated arguments, and whether the call needs approval. Raises `ModelRetry`."""
+        """The validated arguments, and whether the call needs approval. Raises `ModelRetry`.
+
+        Only used if the policy has no `validate`.
+        """
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         """The call, sync or async, ready to be made."""
@@ -80,13 +81,12 @@ class FunctionTool(Generic[P, R]):
         self._reconciler: Binder | None = None
         approval = options.get("approval", False)
         self._predicate = binder(approval, self._arguments.names) if callable(approval) else None
-        self._always_asks = approval is True
 
         schema = normalise(self._arguments.schema)
         description = options.get("description", self._arguments.description)
         self.spec = ToolSpec(name, normalise(description), schema)
         self.timeout = options.get("timeout", 300)
-        self.checks_quickly = self._arguments.is_plain and self._predicate is None
+        is_quick = self._arguments.is_plain and self._predicate is None
         effect = options.get("effect", "write")
         version = str(options["version"]) if "version" in options else version_of(function)
         asks = version_of(approval) if callable(approval) else approval
@@ -97,6 +97,8 @@ class FunctionTool(Generic[P, R]):
             retries=options.get("retries", 2),
             concurrent=options.get("concurrent", False),
             max_picodollars=to_pico(dollars(options.get("max_usd", 0))),
+            validate=self._validate if is_quick else None,
+            gated=approval is True,
         )
 
     def __repr__(self) -> str:
@@ -130,7 +132,7 @@ class FunctionTool(Generic[P, R]):
     def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
         values = self._arguments.parse(given)
         args = normalise(values)
-        return args, self._predicate(ctx, values)() if self._predicate else self._always_asks
+        return args, self._predicate(ctx, values)() if self._predicate else self.policy.gated
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         return self._call(ctx, self._rebuild(given, args))
@@ -139,6 +141,9 @@ class FunctionTool(Generic[P, R]):
         if self._reconciler is None:
             raise DefinitionError(f"{self.spec.name} has no reconciler.")
         return self._reconciler(ctx, self._rebuild(given, args))
+
+    def _validate(self, given: Json) -> Json:
+        return normalise(self._arguments.parse(given))
 
     def _rebuild(self, given: Json, args: Json) -> dict[str, Any]:
         """Python values whose JSON form is exactly what was stored, and shown to any approver.
@@ -153,7 +158,7 @@ class FunctionTool(Generic[P, R]):
             except ModelRetry as error:
                 problem = str(error)
             else:
-                if normalise(values) == args:
+                if self._arguments.is_plain or normalise(values) == args:
                     return values
         raise ToolFailed(f"Not called, because its stored arguments cannot be rebuilt: {problem}")
 

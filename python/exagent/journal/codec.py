@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import attrs
@@ -64,26 +65,24 @@ NAMES = {cls: name for name, cls in (EVENTS | PARTS).items()}
 
 
 def pack(item: Any) -> Json:
-    if item is None:
-        return None
-    name, nested = _SHAPES[type(item)]
-    packed = [name, *item.__dict__.values()]
+    name, values, nested = _SHAPES[type(item)]
+    packed = [name, *values(item)]
     for index, field in nested:
-        packed[index] = field.pack(packed[index])
+        if packed[index] is not None:
+            packed[index] = field.pack(packed[index])
     return packed
 
 
 def unpack(packed: Json, table: dict[str, Any] = PARTS) -> Any:
-    if packed is None:
-        return None
-    cls, values = table[packed[0]], list(packed)
-    for index, field in _SHAPES[cls][1]:
-        values[index] = field.unpack(values[index])
-    return cls(*values[1:])
+    cls = table[packed[0]]
+    for index, field in _SHAPES[cls][2]:
+        if packed[index] is not None:
+            packed[index] = field.unpack(packed[index])
+    return cls(*packed[1:])
 
 
 def encode(batch: Iterable[Event]) -> bytes:
-    return cbor2.dumps([pack(event) for event in batch])
+    return cbor2.dumps([*map(pack, batch)])
 
 
 def decode(body: bytes) -> list[Event]:
@@ -113,7 +112,11 @@ def describe(item: Any) -> Json:
         return [describe(each) for each in item]
     if type(item) not in NAMES:
         return item
-    fields = {name: describe(value) for name, value in vars(item).items() if value is not None}
+    fields = {
+        name: describe(value)
+        for name, value in attrs.asdict(item, recurse=False).items()
+        if value is not None
+    }
     return {"type": NAMES[type(item)], **fields}
 
 
@@ -131,14 +134,19 @@ _NESTED = {
     "calls": _Field(lambda calls: [*map(pack, calls)], lambda calls: tuple(map(unpack, calls))),
     **dict.fromkeys(["result", "response", "question", "problem", "verdict"], _PART),
 }
-_SHAPES = {
-    cls: (
-        name,
-        [
-            (index, _NESTED[field.name])
-            for index, field in enumerate(attrs.fields(cls), 1)
-            if field.name in _NESTED and field.type is not Json
-        ],
-    )
-    for cls, name in NAMES.items()
-}
+
+
+def _shape(cls: type) -> tuple[str, Callable[[Any], Iterable[Any]], list[tuple[int, _Field]]]:
+    fields = attrs.fields(cls)
+    names = [field.name for field in fields]
+    nested = [
+        (index, _NESTED[field.name])
+        for index, field in enumerate(fields, 1)
+        if field.name in _NESTED and field.type is not Json
+    ]
+    if len(names) > 1:
+        return NAMES[cls], attrgetter(*names), nested
+    return NAMES[cls], lambda item: map(item.__getattribute__, names), nested
+
+
+_SHAPES = {cls: _shape(cls) for cls in NAMES}

@@ -61,6 +61,9 @@ class MemoryStore:
             self._heads.update((head.key, head) for head in heads if head)
             return [head.revision if head else None for head in heads]
 
+    def heads(self, keys: Sequence[Key]) -> list[Head | None]:
+        return [self._heads.get(key) for key in keys]
+
     def read(self, key: Key, after: int = 0) -> tuple[Head, list[bytes]] | None:
         with self._lock:
             head = self._heads.get(key)

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from exagent import _native
-from exagent.core import EMPTY, State, reduce
+from exagent.core import EMPTY, State, fold
 from exagent.core.events import Event
 from exagent.journal import codec
 from exagent.journal.store import PRUNED, Append, Head, Key, Listing, RequestRow
 from exagent.values.errors import (
     CorruptJournal,
+    IllegalEvent,
     InvariantViolated,
     NewerFormat,
     Pruned,
@@ -56,13 +57,11 @@ def seal(
 
 def catch_up(record: Record, head: Head, commits: Sequence[bytes]) -> Record:
     """Verify and fold the commits that follow the record's."""
-    state = record.state
-    for revision, events in read(record, head, commits):
-        try:
-            for event in events:
-                state = reduce(state, event)
-        except Exception as error:
-            raise damaged(record.key, f"commit {revision}: {error}") from error
+    batches = read(record, head, commits)
+    try:
+        state = fold(record.state, (event for _, events in batches for event in events))
+    except (IllegalEvent, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise damaged(record.key, str(error)) from error
     if not state.lifetime or (state.id, listing(state)) != (head.key.id, head.listing):
         raise damaged(record.key, "its head does not agree with its commits")
     return Record(record.key, state, head.tip, head.revision)
@@ -85,12 +84,14 @@ def read(record: Record, head: Head, commits: Sequence[bytes]) -> Iterator[tuple
     if tip != head.tip or record.revision + len(bodies) != head.revision:
         found = record.revision + len(bodies)
         raise damaged(key, f"its {found} commits do not end at its head, revision {head.revision}")
-    for revision, body in enumerate(bodies, record.revision + 1):
-        try:
-            events = codec.decode(body)
-        except Exception as error:
-            raise damaged(key, f"commit {revision} has an unknown event ({error!r})") from error
-        yield revision, events
+    return ((n, _decode(key, n, body)) for n, body in enumerate(bodies, record.revision + 1))
+
+
+def _decode(key: Key, revision: int, body: bytes) -> list[Event]:
+    try:
+        return codec.decode(body)
+    except Exception as error:
+        raise damaged(key, f"commit {revision} has an unknown event ({error!r})") from error
 
 
 def listing(state: State) -> Listing:

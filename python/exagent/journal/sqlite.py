@@ -112,6 +112,10 @@ class SQLiteStore:
                 revisions.append(head.revision if head else None)
         return revisions
 
+    def heads(self, keys: Sequence[Key]) -> list[Head | None]:
+        with self._transaction(self._reader) as db:
+            return [_fetch(db, key)[1] for key in keys]
+
     def read(self, key: Key, after: int = 0) -> tuple[Head, list[bytes]] | None:
         with self._transaction(self._reader) as db:
             number, head = _fetch(db, key)

@@ -123,6 +123,8 @@ class Store(Protocol):
     def renew(self, leases: Sequence[Lease]) -> list[int | None]:
         """Apply `cas.renew` to each. Gives the run's revision, or None if it is not so owned."""
 
+    def heads(self, keys: Sequence[Key]) -> list[Head | None]: ...
+
     def read(self, key: Key, after: int = 0) -> tuple[Head, list[bytes]] | None:
         """The head and the commits past revision `after`, from one snapshot."""
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from attrs import evolve
+
 from exagent._native import canonical
 from exagent.core import State
 from exagent.core.observations import (
@@ -27,7 +29,6 @@ from exagent.runtime.journal import Journal
 from exagent.runtime.leases import Leases
 from exagent.runtime.owner import Contended, Owner
 from exagent.values.errors import ExAgentError, RunBusy, RunConflict
-from exagent.values.frozen import evolve
 from exagent.values.normalise import Json, normalise
 from exagent.values.runs import FINAL
 
@@ -58,7 +59,7 @@ class Engine:
     async def start(self, key: Key, start: Start, catalog: Catalog, *, wait: bool) -> State:
         """Create the run and drive it, or continue the one that has its id."""
         self.check_open()
-        if await self.journal.ask(partial(self.store.read, key, 2**32)) is None:
+        if await self.journal.head(key) is None:
             try:
                 return await self._own(Record(key), start, catalog, None)
             except Contended:
@@ -223,7 +224,7 @@ class Engine:
     async def _deps_for(self, context: Json) -> object:
         deps: Any = self._deps
         is_factory = inspect.isroutine(deps) or isinstance(deps, type | partial)
-        return await invoke(partial(deps, normalise(context))) if is_factory else deps
+        return await invoke(deps, normalise(context)) if is_factory else deps
 
 
 def _check_same(state: State, start: Start) -> None:

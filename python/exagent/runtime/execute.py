@@ -1,15 +1,12 @@
 """`execute`: the only place that calls a model, a tool or any other function of the user's."""
 
 import asyncio
-import inspect
 import logging
-from copy import deepcopy
-from functools import partial
+from inspect import isawaitable
 from typing import Any
 
 from attrs import Factory, frozen
 
-from exagent._native import canonical
 from exagent.core.ledger import Amount
 from exagent.core.observations import (
     Finished,
@@ -55,7 +52,7 @@ class Ports:
     """Tasks that their owner has cancelled, with the result that each must then give."""
 
     def ctx(self, key: str = "", answers: tuple[Json, ...] = ()) -> Context:
-        context = deepcopy(self.context) if self.context else {}
+        context = normalise(self.context) if self.context else {}
         return Context(self.run_id, context, self.deps, key, answers)
 
 
@@ -66,24 +63,14 @@ async def execute(work: Work, ports: Ports) -> Finished | Validated | Instructed
             return await _attempt(work, ports)
         case Validate():
             tools = ports.catalog.tools[work.definition]
-            calls = [await _check(job, call, tools, ports) for job, call in work.calls]
+            calls = [await _check(job, call, tools[call.name], ports) for job, call in work.calls]
             return Validated(ports.host.time(), work.node, tuple(calls))
         case Instruct():
             text = await _instruct(work, ports)
             return Instructed(ports.host.time(), work.node, text)
 
 
-def validate_at_once(work: Validate, ports: Ports) -> Validated | None:
-    """The same answer as `execute` gives, if no code of the user's is needed for it."""
-    tools = ports.catalog.tools[work.definition]
-    if any(call.name in tools and not tools[call.name].checks_quickly for _, call in work.calls):
-        return None
-    ctx = Context(ports.run_id, ports.context, ports.deps)
-    calls = [_validate(job, call, tools, ctx)[0] for job, call in work.calls]
-    return Validated(ports.host.time(), work.node, tuple(calls))
-
-
-def timeout_of(work: EffectWork, catalog: Catalog) -> float | None:
+def timeout_of(work: Work, catalog: Catalog) -> float | None:
     match work:
         case CallModel():
             return catalog.agents[work.definition[1]].model.timeout
@@ -91,6 +78,8 @@ def timeout_of(work: EffectWork, catalog: Catalog) -> float | None:
             return catalog.tools[work.definition][work.call.name].timeout
         case CallVerifier():
             return 300
+        case Validate() | Instruct():
+            return None
 
 
 async def _attempt(work: EffectWork, ports: Ports) -> Finished:
@@ -119,7 +108,7 @@ async def _call_model(work: CallModel, ports: Ports) -> tuple[Result, Amount | N
         agent.settings,
         work.input_bound,
     )
-    response = await invoke(partial(agent.model.respond, request))
+    response = await invoke(agent.model.respond, request)
     return Responded(intake.response(response)), intake.usage(response.usage, agent.model.price)
 
 
@@ -156,43 +145,21 @@ def _failure(error: BaseException, work: Work, ports: Ports) -> Result:
     return result
 
 
-def _validate(
-    job: int, call: ToolCall, tools: dict[str, Tool], ctx: Context
-) -> tuple[Validation, object]:
-    """Also gives the predicate's answer, which is still to be awaited if it is async."""
-    tool = tools.get(call.name)
-    if tool is None:
-        text = f"There is no tool named {call.name!r}. The tools are: {', '.join(tools) or 'none'}."
-        return Validation(job, call.args, "", problem=intake.refusal(ModelRetry(text))), False
+async def _check(job: int, call: ToolCall, tool: Tool, ports: Ports) -> Validation:
     try:
-        args, gated = tool.check(ctx, call.args)
+        args, gated = await invoke(tool.check, ports.ctx(), call.args)
+        return Validation(job, call.args, args, bool(await gated if isawaitable(gated) else gated))
     except InvalidInput as error:
-        problem = intake.refusal(ModelRetry(f"Invalid arguments: {error}"))
-    except Exception as error:
-        problem = intake.refusal(error)
-    else:
-        changed = None if canonical(args) == canonical(call.args) else args
-        return Validation(job, call.args, tool.policy.contract, changed, bool(gated)), gated
-    return Validation(job, call.args, tool.policy.contract, problem=problem), False
-
-
-async def _check(job: int, call: ToolCall, tools: dict[str, Tool], ports: Ports) -> Validation:
-    try:
-        checked, gated = await invoke(partial(_validate, job, call, tools, ports.ctx()))
-        gated = await gated if inspect.isawaitable(gated) else gated
-        return Validation(
-            job, call.args, checked.contract, checked.args, bool(gated), checked.problem
-        )
+        return Validation(job, call.args, problem=_refusal(ModelRetry(str(error))))
     except BaseException as error:
-        contract = tools[call.name].policy.contract if call.name in tools else ""
-        return Validation(job, call.args, contract, problem=_refusal(error))
+        return Validation(job, call.args, problem=_refusal(error))
 
 
 async def _instruct(work: Instruct, ports: Ports) -> str | Refused:
     instructions = ports.catalog.agents[work.definition[1]].instructions
     try:
         if callable(instructions):
-            instructions = await invoke(partial(instructions, ports.ctx()))
+            instructions = await invoke(instructions, ports.ctx())
         if not isinstance(instructions, str):
             raise TypeError(f"instructions must be text, not {type(instructions).__name__}")
     except BaseException as error:

@@ -1,12 +1,15 @@
 """The work that one owner has started: its tasks, and their timeouts."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from attrs import define
+
 from exagent.core.observations import Finished, Instructed, Validated
 from exagent.core.results import Crashed
-from exagent.core.work import Attempt, Computation, EffectWork, Work
+from exagent.core.work import Attempt, Work
 from exagent.runtime.execute import Ports, execute, timeout_of
 from exagent.runtime.host import waits_for_thread
 
@@ -16,59 +19,68 @@ GRACE_SECONDS = 1
 Answer: TypeAlias = Finished | Validated | Instructed
 
 
+@define(eq=False)
+class Flight:
+    work: Work
+    seconds: float
+    deadline: float
+
+
 class Flights:
     def __init__(self, ports: Ports, deliver: Callable[[Answer], None]) -> None:
         self._ports, self._deliver = ports, deliver
-        self._tasks: dict[asyncio.Task[Any] | None, Work] = {}
-        self._timers: dict[asyncio.Task[Any] | None, asyncio.TimerHandle] = {}
+        self._loop = asyncio.get_running_loop()
+        self._tasks: dict[Flight, asyncio.Task[Any]] = {}
+        # One timer for all, set for the earliest deadline: hardly any flight reaches its own.
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = math.inf
+        self._abandoned = False
 
-    def compute(self, work: Computation) -> None:
-        self._tasks[asyncio.create_task(self._fly(work))] = work
-
-    def attempt(self, work: EffectWork) -> None:
-        loop = asyncio.get_running_loop()
-        task = loop.create_task(self._fly(work))
-        self._tasks[task] = work
-        if (seconds := timeout_of(work, self._ports.catalog)) is not None:
-            self._timers[task] = loop.call_later(seconds, self._time_out, task, work, seconds)
+    def start(self, work: Work) -> None:
+        seconds = timeout_of(work, self._ports.catalog) or math.inf
+        flight = Flight(work, seconds, self._loop.time() + seconds)
+        self._tasks[flight] = self._loop.create_task(self._fly(flight))
+        if flight.deadline < self._due:
+            self._set_timer(flight.deadline)
 
     def abandon(self) -> list[asyncio.Task[Any]]:
         """Stop what changes nothing. Gives the rest, which goes on until it ends or times out."""
-        going_on = []
-        for task, work in self._tasks.items():
-            if task and isinstance(work, Attempt) and work.effect != "read":
-                going_on.append(task)
-            elif task:
+        for flight, task in list(self._tasks.items()):
+            if not isinstance(flight.work, Attempt) or flight.work.effect == "read":
                 self._ports.interrupted.pop(task, None)
-                self._disarm(task)
-                task.cancel()
-        return going_on
+                self._tasks.pop(flight).cancel()
+        self._abandoned = True
+        self._check_deadlines()
+        return list(self._tasks.values())
 
-    async def _fly(self, work: Work) -> None:
-        task = asyncio.current_task()
-        try:
-            answer = await execute(work, self._ports)
-        finally:
-            self._disarm(task)
-        del self._tasks[task]
-        self._ports.interrupted.pop(task, None)
+    async def _fly(self, flight: Flight) -> None:
+        answer = await execute(flight.work, self._ports)
+        if task := self._tasks.pop(flight, None):
+            self._ports.interrupted.pop(task, None)
         self._deliver(answer)
+        if self._abandoned:
+            self._check_deadlines()
 
-    def _disarm(self, task: asyncio.Task[Any] | None) -> None:
-        if timer := self._timers.pop(task, None):
-            timer.cancel()
+    def _set_timer(self, due: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_at(due, self._check_deadlines) if due < math.inf else None
+        self._due = due
 
-    def _time_out(self, task: asyncio.Task[Any], work: Attempt, seconds: float) -> None:
-        error = f"TimeoutError: no result after {seconds:g} s"
-        if waits_for_thread(task):
-            self._give_up(work, error)
+    def _check_deadlines(self) -> None:
+        now = self._loop.time() + 0.001  # A timer may fire one tick of the clock early.
+        for flight, task in list(self._tasks.items()):
+            if flight.deadline <= now and isinstance(flight.work, Attempt):
+                self._time_out(flight, flight.work, task)
+        self._set_timer(min((flight.deadline for flight in self._tasks), default=math.inf))
+
+    def _time_out(self, flight: Flight, work: Attempt, task: asyncio.Task[Any]) -> None:
+        error = f"TimeoutError: no result after {flight.seconds:g} s"
+        if task in self._ports.interrupted or waits_for_thread(task):
+            # The attempt goes on, and what it comes to is delivered later, as a second answer.
+            flight.deadline, now = math.inf, self._ports.host.time()
+            self._deliver(Finished(now, work.job, work.attempt, Crashed(error, ended=False)))
         else:
+            flight.deadline = self._loop.time() + GRACE_SECONDS
             self._ports.interrupted[task] = Crashed(error, ended=True)
             task.cancel()
-            loop = task.get_loop()
-            self._timers[task] = loop.call_later(GRACE_SECONDS, self._give_up, work, error)
-
-    def _give_up(self, work: Attempt, error: str) -> None:
-        """The attempt goes on, and what it comes to is delivered later, as a second answer."""
-        now = self._ports.host.time()
-        self._deliver(Finished(now, work.job, work.attempt, Crashed(error, ended=False)))

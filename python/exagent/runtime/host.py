@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from exagent.core.observations import Time
@@ -55,9 +56,12 @@ CURRENT_HOST = ContextVar("CURRENT_HOST", default=Host())  # noqa: B039
 """A runtime keeps the host that was current when it was made."""
 
 
-async def invoke(function: Callable[[], Any]) -> Any:
+async def invoke(function: Callable[..., Any], *args: object) -> Any:
     """Await an async function here, and run any other on a thread."""
-    value = function() if inspect.iscoroutinefunction(function) else await _on_thread(function)
+    code = getattr(function.func if type(function) is partial else function, "__code__", None)
+    if code and code.co_flags & inspect.CO_COROUTINE:
+        return await function(*args)
+    value = await _on_thread(partial(function, *args))
     return await value if inspect.isawaitable(value) else value
 
 

@@ -73,7 +73,7 @@ def refusal(error: BaseException) -> Refused:
 def response(reply: ModelResponse) -> ModelResponse:
     if not isinstance(reply, ModelResponse) or reply.finish not in FINISHES:
         raise TypeError(f"a model returns a ModelResponse, not {clip(repr(reply), 100)}")
-    calls = tuple([_call(call) for call in reply.calls])
+    calls = tuple(map(_call, reply.calls))
     return ModelResponse(as_text(normalise(reply.content or "")), calls, reply.finish)
 
 
@@ -87,7 +87,7 @@ def usage(reported: Usage | None, price: Pricing | None) -> Amount | None:
         reported.cached_tokens,
         reported.cache_write_tokens,
     )
-    if not all(type(count) is int and 0 <= count < 2**40 for count in tokens):
+    if set(map(type, tokens)) != {int} or min(tokens) < 0 or max(tokens) > 2**40:
         return None
     try:
         cost = to_pico(price.cost(reported)) if price else 0

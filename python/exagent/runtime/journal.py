@@ -7,7 +7,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from exagent.journal.record import Record, catch_up, damaged
-from exagent.journal.store import Append, Head, Lease, Reply, Store
+from exagent.journal.store import Append, Head, Key, Lease, Reply, Store
 from exagent.runtime.host import Host, unwrap
 from exagent.runtime.threads import Ending
 from exagent.values.errors import NewerFormat, NotFound, Pruned, StoreUnavailable
@@ -26,7 +26,7 @@ class Group(Generic[A, T]):
     """Items that arrive in one pass of the loop, or while the store is busy, share a call."""
 
     def __init__(self, call: Callable[[Sequence[A]], list[T]], host: Host) -> None:
-        self._call, self._host = call, host
+        self.call, self._host = call, host
         self._waiting: list[tuple[A, asyncio.Future[T]]] = []
         self._loop: asyncio.AbstractEventLoop | None = None
         self._last: asyncio.Future[Ending] | None = None
@@ -48,7 +48,7 @@ class Group(Generic[A, T]):
     def _send(self) -> None:
         group = [each for each in self._waiting[:MAX_GROUP] if not each[1].cancelled()]
         del self._waiting[:MAX_GROUP]
-        self._last = self._host.store_thread(partial(self._call, [item for item, _ in group]))
+        self._last = self._host.store_thread(partial(self.call, [item for item, _ in group]))
         self._last.add_done_callback(partial(self._answer, [future for _, future in group]))
 
     def _answer(self, futures: list[asyncio.Future[T]], call: asyncio.Future[Ending]) -> None:
@@ -71,6 +71,7 @@ class Journal:
         self.store, self._host = store, host
         self._appends = Group(store.append, host)
         self._renewals = Group(store.renew, host)
+        self._lookups = Group(store.heads, host)
 
     async def ask(self, question: Callable[[], T]) -> T:
         """Make a call that uses the store."""
@@ -81,10 +82,10 @@ class Journal:
 
     async def commit(self, append: Append) -> Reply:
         """Send the same bytes until the store has said what became of them."""
-        reply = await self._insist(self._appends, self.store.append, append)
+        reply = await self._insist(self._appends, append)
         while reply == "yield":
             await asyncio.sleep(0.005)
-            reply = await self._insist(self._appends, self.store.append, append)
+            reply = await self._insist(self._appends, append)
         if reply in ("corrupt", "receipt"):
             raise damaged(append.key, f"the store refused commit {append.revision} ({reply})")
         if reply == "newer":
@@ -92,7 +93,10 @@ class Journal:
         return reply
 
     async def renew(self, lease: Lease) -> int | None:
-        return await self._insist(self._renewals, self.store.renew, lease)
+        return await self._insist(self._renewals, lease)
+
+    async def head(self, key: Key) -> Head | None:
+        return await self._insist(self._lookups, key)
 
     async def settle(self) -> None:
         await self._appends.settle()
@@ -109,13 +113,11 @@ class Journal:
 
         return await self.ask(read)
 
-    async def _insist(
-        self, group: Group[A, T], call: Callable[[Sequence[A]], list[T]], item: A
-    ) -> T:
+    async def _insist(self, group: Group[A, T], item: A) -> T:
         give_up, pause = None, 0.005
         while True:
             try:
-                return await group.submit(item) if self.store.blocking else call([item])[0]
+                return await group.submit(item) if self.store.blocking else group.call([item])[0]
             except StoreUnavailable as error:
                 now = self._host.time().steady
                 if give_up is None:

@@ -77,12 +77,15 @@ class Operator:
         )
         rows = await self._ask(self._engine.store.requests, query)
         if run_id is not None and not rows:
-            await self._read(run_id, 2**32)  # A mistyped id is not a run with nothing pending.
+            await self._head(run_id)  # A mistyped id is not a run with nothing pending.
         return [request_from(row) for row in rows]
 
     async def events(self, run_id: str, *, after: int = 0) -> list[Entry]:
         """The journal's events, numbered from 1 without gaps."""
-        head, commits = await self._read(run_id, 0)
+        found = await self._ask(self._engine.store.read, self._key(run_id))
+        if found is None:
+            raise NotFound(f"There is no run {run_id!r}.")
+        head, commits = found
         entries, number, at = [], 0, 0
         for revision, events in read(Record(head.key), head, commits):
             for event in events:
@@ -163,7 +166,7 @@ class Operator:
         if run_id is None:
             heads = await self._ask(store.runs, RunQuery(self.namespace, statuses))
         else:
-            heads = [(await self._read(run_id, 2**32))[0]]
+            heads = [await self._head(run_id)]
         newest = await self._ask(store.now) - math.ceil(older_than.total_seconds() * 1000)
         heads = [
             head
@@ -189,18 +192,17 @@ class Operator:
         self._engine.check_open()
         return await self._engine.journal.ask(partial(method, *args))
 
-    async def _read(self, run_id: str, after: int) -> tuple[Head, list[bytes]]:
-        if found := await self._ask(self._engine.store.read, self._key(run_id), after):
-            return found
-        raise NotFound(f"There is no run {run_id!r}.")
+    async def _head(self, run_id: str) -> Head:
+        (head,) = await self._ask(self._engine.store.heads, [self._key(run_id)])
+        if head is None:
+            raise NotFound(f"There is no run {run_id!r}.")
+        return head
 
     async def _open_run(self, key: Key, by: str, action: str) -> Record:
         actor = name("by", by)
         _, record = await self._engine.load(key)
-        if self._authorize:
-            ask = partial(self._authorize, actor, action, view(record.state))
-            if not await invoke(ask):
-                raise NotAuthorized(f"{actor} may not {action} in run {key.id!r}.")
+        if self._authorize and not await invoke(self._authorize, actor, action, view(record.state)):
+            raise NotAuthorized(f"{actor} may not {action} in run {key.id!r}.")
         return record
 
     async def _open_request(self, request_id: str, by: str, action: str) -> tuple[str, Record]:

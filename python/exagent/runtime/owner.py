@@ -24,10 +24,10 @@ from exagent.core.observations import (
     Wake,
 )
 from exagent.core.results import NotStarted
-from exagent.core.work import Attempt, Computation, EffectWork, Instruct, Validate
+from exagent.core.work import Attempt, Computation, EffectWork
 from exagent.journal.record import Record, seal
 from exagent.journal.store import Lease
-from exagent.runtime.execute import Ports, validate_at_once
+from exagent.runtime.execute import Ports
 from exagent.runtime.flights import Answer, Flights
 from exagent.runtime.journal import Journal
 from exagent.runtime.leases import Tenure
@@ -99,7 +99,7 @@ class Owner:
         for computation in computations:
             if computation.node not in self._computing:
                 self._computing.add(computation.node)
-                self._flights.compute(computation)
+                self._flights.start(computation)
         if self._unstarted:
             self._dispatch()
 
@@ -111,19 +111,16 @@ class Owner:
         while inbox and state.bytes < full and (state.status == "running" or not events):
             observation = inbox.popleft()
             self._uncommitted.append(observation)
-            if isinstance(observation, Validated | Instructed):
+            if isinstance(observation, (Validated, Instructed)):
                 self._computing.discard(observation.node)
             decision = transition(state, observation, self._policy)
             events += decision.events
             state, self._alarm, computations = decision.state, decision.alarm, []
             for work in decision.work:
-                if not isinstance(work, Validate | Instruct):
+                if isinstance(work, Attempt):
                     self._unstarted.append(work)
-                elif work.node not in self._computing:
-                    if isinstance(work, Validate) and (done := validate_at_once(work, self._ports)):
-                        inbox.appendleft(done)
-                    else:
-                        computations.append(work)
+                else:
+                    computations.append(work)
         return events, state, computations
 
     async def _commit(self, events: list[Event], state: State, expired_lease: int | None) -> bool:
@@ -163,7 +160,7 @@ class Owner:
             self._inbox.extend(self._not_started(effects))
         else:
             for work in effects:
-                self._flights.attempt(work)
+                self._flights.start(work)
 
     async def _catch_up(self) -> None:
         self._has_news = False

@@ -1,7 +1,6 @@
 """Models that answer from a function or a script."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from functools import partial
 from typing import TypeAlias
 
 from exagent.models import Model
@@ -38,10 +37,10 @@ class FunctionModel(Model):
         return self._price
 
     async def respond(self, request: ModelRequest) -> ModelResponse:
-        reply = await invoke(partial(self._function, request))
+        reply = await invoke(self._function, request)
         if isinstance(reply, ModelResponse):
             return reply
-        parts = reply if isinstance(reply, list | tuple) else [reply]
+        parts = reply if isinstance(reply, (list, tuple)) else [reply]
         text, calls = "", []
         for part in parts:
             if isinstance(part, ToolCall):

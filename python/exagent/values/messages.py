@@ -16,13 +16,13 @@ CallStatus: TypeAlias = Literal[
 ]
 
 
-@frozen(slots=False)
+@frozen
 class UserMessage:
     role: ClassVar[str] = "user"
     content: str
 
 
-@frozen(slots=False)
+@frozen
 class ToolCall:
     name: str
     args: Json = Factory(dict)
@@ -30,7 +30,7 @@ class ToolCall:
     id: str = ""
 
 
-@frozen(slots=False)
+@frozen
 class ModelResponse:
     role: ClassVar[str] = "assistant"
     content: str = ""
@@ -40,7 +40,7 @@ class ModelResponse:
     """What the provider reported. It goes to the ledger, so it is None in a history."""
 
 
-@frozen(slots=False)
+@frozen
 class ToolResult:
     role: ClassVar[str] = "tool"
     call_id: str
@@ -105,7 +105,7 @@ class ToolSpec:
     schema: Json
 
 
-@frozen(slots=False)
+@frozen
 class ModelRequest:
     messages: Sequence[Message]
     step: int = 0

@@ -35,12 +35,15 @@ def normalise(value: object, depth: int = 0) -> Json:
         return value if math.isfinite(value) else json.dumps(value)
     if depth >= MAX_DEPTH:
         raise InvalidInput(f"a value nests deeper than {MAX_DEPTH} levels, or contains itself")
-    if isinstance(value, dict | Mapping):
-        result = {_key(key): normalise(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, (dict, Mapping)):
+        result = {}
+        for key, item in value.items():
+            text = key if type(key) is str and key.isascii() else as_text(normalise(key))
+            result[text] = normalise(item, depth + 1)
         if len(result) != len(value):
             raise InvalidInput("two keys of a mapping are the same once they are text")
         return result
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [normalise(item, depth + 1) for item in value]
     if isinstance(value, Set):
         return sorted((normalise(item, depth + 1) for item in value), key=canonical)
@@ -56,6 +59,8 @@ def as_text(value: Json) -> str:
 
 def clip(text: str, size: int) -> str:
     """`text`, cut to at most `size` bytes of UTF-8."""
+    if len(text) <= size and text.isascii():
+        return text
     data = _mend(text[: size + 1]).encode()
     return data.decode() if len(data) <= size else data[: size - 3].decode(errors="ignore") + "…"
 
@@ -72,11 +77,7 @@ def name(what: str, text: object) -> str:
 
 def _mend(text: str) -> str:
     """Replace lone surrogates, which UTF-8 cannot hold."""
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-
-
-def _key(key: object) -> str:
-    return key if type(key) is str and key.isascii() else as_text(normalise(key))
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _simplify(value: Any) -> object:

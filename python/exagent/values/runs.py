@@ -24,7 +24,7 @@ def moment(milliseconds: int) -> datetime:
     return datetime.fromtimestamp(milliseconds / 1000, UTC)
 
 
-@frozen(slots=False)
+@frozen
 class Question:
     """What a `NeedsHuman` carried."""
 
@@ -35,7 +35,7 @@ class Question:
     action: Json = None
 
 
-@frozen(slots=False)
+@frozen
 class Request:
     """Something that waits for a person's decision."""
 

@@ -1,0 +1,99 @@
+"""Arguments are validated before any effect, and again whenever their tool has changed."""
+
+from exagent._native import canonical, measure
+from exagent.core import attempts, room
+from exagent.core.admission import admit_bytes, compute
+from exagent.core.authority import permission
+from exagent.core.draft import Draft
+from exagent.core.events import Checked
+from exagent.core.observations import Validation
+from exagent.core.outcomes import halt_if_unsafe
+from exagent.core.policy import NO_TOOL, NodePolicy, ToolPolicy
+from exagent.core.results import Refused
+from exagent.core.state import Job, Node
+from exagent.core.work import Validate
+from exagent.values.errors import InvalidInput
+from exagent.values.messages import ToolCall
+from exagent.values.normalise import Json, clip
+from exagent.values.signals import ModelRetry
+
+
+def check_batch(draft: Draft, node: Node, policy: NodePolicy) -> bool:
+    """Check the calls that need none of the user's code, and ask for the rest. True if all are."""
+    asked = []
+    for job in draft.state.batch(node):
+        if (call := job.call) is None or job.done or job.intent:
+            continue
+        tool = policy.tools.get(call.name, NO_TOOL)
+        if (
+            not _needs_check(job, tool)
+            or permission(draft.state, node, draft.policy, call.name) == "deny"
+        ):
+            continue
+        if tool.validate is None and tool is not NO_TOOL:
+            asked.append((job.id, call))
+        elif not _record(draft, job, call, tool, *_validate(call, tool, policy)):
+            return False
+    if asked:
+        compute(draft, Validate(node.definition, node.id, tuple(asked)))
+    return not asked
+
+
+def record_validation(draft: Draft, validation: Validation) -> None:
+    state = draft.state
+    job = state.jobs.get(validation.job)
+    if job is None or job.call is None or job.done or state.halt:
+        return
+    tool = draft.policy[state.nodes[job.node].definition].tools.get(job.call.name, NO_TOOL)
+    edited_since = canonical(validation.given) != canonical(job.call.args)
+    if _needs_check(job, tool) and not edited_since:
+        _record(draft, job, job.call, tool, validation.args, validation.gated, validation.problem)
+
+
+def _needs_check(job: Job, tool: ToolPolicy) -> bool:
+    if job.checked and job.checked.contract == tool.contract:
+        return False
+    standing = attempts.standing(job, tool.effect, tool.retries)
+    if job.checked and standing == "invalid":
+        return job.last is job.checked.problem
+    return standing == "due"
+
+
+def _validate(
+    call: ToolCall, tool: ToolPolicy, policy: NodePolicy
+) -> tuple[Json, bool, Refused | None]:
+    if tool.validate is None:
+        known = ", ".join(policy.tools) or "none"
+        problem = f"There is no tool named {call.name!r}. The tools are: {known}."
+    else:
+        try:
+            return tool.validate(call.args), tool.gated, None
+        except (InvalidInput, ModelRetry) as error:
+            problem = str(error)
+    return None, False, Refused("retry", clip(problem, room.ERROR_TEXT))
+
+
+def _record(
+    draft: Draft,
+    job: Job,
+    call: ToolCall,
+    tool: ToolPolicy,
+    args: Json,
+    gated: bool,
+    problem: Refused | None,
+) -> bool:
+    """False if it does not fit the byte budget, for now."""
+    shared, slot = tool.concurrent or tool.effect == "read", draft.state.slot
+    if args is not None and canonical(args) == canonical(call.args):
+        args = None
+    event = Checked(job.id, tool.contract, args, gated, shared, problem)
+    size = room.CLOSE if args is None and problem is None else measure(event)
+    if size > slot:
+        problem = Refused("retry", f"The arguments take {size} bytes, and the limit is {slot}.")
+        event, size = Checked(job.id, tool.contract, None, False, shared, problem), room.CLOSE
+    if not admit_bytes(draft, size):
+        return False
+    draft.emit(event)
+    if problem:
+        halt_if_unsafe(draft, problem)
+    return True

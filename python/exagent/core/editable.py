@@ -1,0 +1,52 @@
+"""Frozen attrs classes whose private copies can be changed in place, and then frozen again.
+
+One decision changes the same few objects many times over. Copying each once, rather than once for
+every change, halves the cost of a turn and of folding a journal. No copy leaves `reduce` or
+`transition` unfrozen.
+"""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import attrs
+
+__all__ = ["editable", "freeze", "thaw", "thawed"]
+
+T = TypeVar("T")
+
+_TWINS: dict[type, tuple[Any, Callable[[Any], tuple[Any, ...]]]] = {}
+_ORIGINALS: dict[type, type] = {}
+
+if TYPE_CHECKING:
+    from attrs import define as editable  # So that assigning to a thawed copy type-checks.
+else:
+
+    def editable(cls):
+        original = attrs.frozen(cls)
+        plain = {
+            "__slots__": (),
+            "__setattr__": object.__setattr__,
+            "__delattr__": object.__delattr__,
+        }
+        twin = attrs.define(type(cls.__name__, (original,), plain), on_setattr=attrs.setters.NO_OP)
+        _TWINS[original] = twin, attrgetter(*(field.name for field in attrs.fields(original)))
+        _ORIGINALS[twin] = original
+        return original
+
+
+def thaw(original: T) -> T:
+    """A shallow copy that can be changed."""
+    twin, values = _TWINS[type(original)]
+    copy: T = twin(*values(original))
+    return copy
+
+
+def thawed(cls: type[T]) -> type[T]:
+    """The class for making a new object that can be changed."""
+    twin: type[T] = _TWINS[cls][0]
+    return twin
+
+
+def freeze(copy: object) -> None:
+    copy.__class__ = _ORIGINALS[type(copy)]
