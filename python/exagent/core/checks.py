@@ -84,7 +84,7 @@ def _record(
 ) -> bool:
     """False if it does not fit the byte budget, for now."""
     shared, slot = tool.concurrent or tool.effect == "read", draft.state.slot
-    if args is not None and canonical(args) == canonical(call.args):
+    if args == call.args and canonical(args) == canonical(call.args):  # 1 == True
         args = None
     event = Checked(job.id, tool.contract, args, gated, shared, problem)
     size = room.CLOSE if args is None and problem is None else measure(event)

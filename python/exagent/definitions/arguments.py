@@ -38,6 +38,10 @@ class Arguments:
         self._validate = adapter.validator.validate_json
         core = adapter.core_schema
         self.is_plain = core["type"] == "call" and not _runs_user_code(core["arguments_schema"])
+        self.are_scalars = (
+            all(each.annotation in (str, int, bool) for each in own) and self.is_plain
+        )
+        """Then the validated JSON is what the function takes."""
         self.description = _document(function, self.schema)
 
     def parse(self, args: Json) -> dict[str, Any]:

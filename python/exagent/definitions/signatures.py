@@ -56,8 +56,10 @@ def binder(function: Callable[..., Any], names: Collection[str]) -> Binder:
                 + ", ".join(["ctx", *names, "args"])
             )
 
+    wants_all = len(wanted) == len(names)
+
     def bind(ctx: Context, values: dict[str, Any]) -> Callable[[], Any]:
-        given = {name: value for name, value in values.items() if name in wanted}
+        given = {**values} if wants_all else {k: v for k, v in values.items() if k in wanted}
         for name in contexts:
             given[name] = ctx
         for name in wholes:

@@ -135,7 +135,7 @@ class FunctionTool(Generic[P, R]):
         return args, self._predicate(ctx, values)() if self._predicate else self.policy.gated
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
-        return self._call(ctx, self._rebuild(given, args))
+        return self._call(ctx, args if self._arguments.are_scalars else self._rebuild(given, args))
 
     def bind_reconciler(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         if self._reconciler is None:

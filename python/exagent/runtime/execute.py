@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable
 from inspect import isawaitable
 from typing import Any
 
@@ -56,18 +57,15 @@ class Ports:
         return Context(self.run_id, context, self.deps, key, answers)
 
 
-async def execute(work: Work, ports: Ports) -> Finished | Validated | Instructed:
+def execute(work: Work, ports: Ports) -> Awaitable[Finished | Validated | Instructed]:
     """Whatever the user's code does, this gives an observation."""
     match work:
         case CallModel() | CallTool() | CallReconciler() | CallVerifier():
-            return await _attempt(work, ports)
+            return _attempt(work, ports)
         case Validate():
-            tools = ports.catalog.tools[work.definition]
-            calls = [await _check(job, call, tools[call.name], ports) for job, call in work.calls]
-            return Validated(ports.host.time(), work.node, tuple(calls))
+            return _validate(work, ports)
         case Instruct():
-            text = await _instruct(work, ports)
-            return Instructed(ports.host.time(), work.node, text)
+            return _instruct(work, ports)
 
 
 def timeout_of(work: Work, catalog: Catalog) -> float | None:
@@ -145,6 +143,12 @@ def _failure(error: BaseException, work: Work, ports: Ports) -> Result:
     return result
 
 
+async def _validate(work: Validate, ports: Ports) -> Validated:
+    tools = ports.catalog.tools[work.definition]
+    calls = [await _check(job, call, tools[call.name], ports) for job, call in work.calls]
+    return Validated(ports.host.time(), work.node, tuple(calls))
+
+
 async def _check(job: int, call: ToolCall, tool: Tool, ports: Ports) -> Validation:
     try:
         args, gated = await invoke(tool.check, ports.ctx(), call.args)
@@ -155,7 +159,7 @@ async def _check(job: int, call: ToolCall, tool: Tool, ports: Ports) -> Validati
         return Validation(job, call.args, problem=_refusal(error))
 
 
-async def _instruct(work: Instruct, ports: Ports) -> str | Refused:
+async def _instruct(work: Instruct, ports: Ports) -> Instructed:
     instructions = ports.catalog.agents[work.definition[1]].instructions
     try:
         if callable(instructions):
@@ -163,9 +167,8 @@ async def _instruct(work: Instruct, ports: Ports) -> str | Refused:
         if not isinstance(instructions, str):
             raise TypeError(f"instructions must be text, not {type(instructions).__name__}")
     except BaseException as error:
-        return _refusal(error)
-    text: str = normalise(instructions)
-    return text
+        return Instructed(ports.host.time(), work.node, _refusal(error))
+    return Instructed(ports.host.time(), work.node, normalise(instructions))
 
 
 def _refusal(error: BaseException) -> Refused:

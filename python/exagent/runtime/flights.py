@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable
+from contextvars import copy_context
 from typing import Any, TypeAlias
 
 from attrs import define
@@ -30,6 +31,7 @@ class Flights:
     def __init__(self, ports: Ports, deliver: Callable[[Answer], None]) -> None:
         self._ports, self._deliver = ports, deliver
         self._loop = asyncio.get_running_loop()
+        self._context = copy_context()  # The caller's, whichever callback starts a flight.
         self._tasks: dict[Flight, asyncio.Task[Any]] = {}
         # One timer for all, set for the earliest deadline: hardly any flight reaches its own.
         self._timer: asyncio.TimerHandle | None = None
@@ -39,7 +41,9 @@ class Flights:
     def start(self, work: Work) -> None:
         seconds = timeout_of(work, self._ports.catalog) or math.inf
         flight = Flight(work, seconds, self._loop.time() + seconds)
-        self._tasks[flight] = self._loop.create_task(self._fly(flight))
+        self._tasks[flight] = self._loop.create_task(
+            self._fly(flight), context=self._context.copy()
+        )
         if flight.deadline < self._due:
             self._set_timer(flight.deadline)
 

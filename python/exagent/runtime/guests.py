@@ -58,7 +58,7 @@ class Courier:
     async def deliver(self, key: Key) -> None:
         """Delivering twice is harmless, so callers need not take turns."""
         while post := list(self._post.get(key, ())):
-            await self._journal.settle()
+            await self._journal.appends.settle()  # The owner's last commit may be on its way.
             with suppress(NotFound):  # It was never created, or has been pruned.
                 _, record = await self._journal.read(Record(key))
                 await visit(self._journal, self._host, record, post)

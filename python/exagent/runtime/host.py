@@ -9,12 +9,14 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from exagent.core.observations import Time
-from exagent.runtime.threads import Ending, Threads
+from exagent.runtime.threads import Ending, Then, Threads
+
+T = TypeVar("T")
 
 # Two pools, so that stuck tools cannot keep their own outcomes from being stored.
 _USER_THREADS = Threads("exagent-tool", limit=1024)
@@ -28,11 +30,11 @@ class Host:
     def random(self, size: int) -> bytes:
         return os.urandom(size)
 
-    def user_thread(self, function: Callable[[], Any]) -> asyncio.Future[Ending]:
-        return _USER_THREADS.submit(function)
+    def user_thread(self, function: Callable[[], Any], then: Then) -> None:
+        _USER_THREADS.submit(function, then)
 
-    def store_thread(self, function: Callable[[], Any]) -> asyncio.Future[Ending]:
-        return _STORE_THREADS.submit(function)
+    def store_thread(self, function: Callable[[], Any], then: Then) -> None:
+        _STORE_THREADS.submit(function, then)
 
     def repeat(self, seconds: float, function: Callable[[], bool]) -> None:
         """Call `function` at intervals until it returns False, even while the loop is blocked."""
@@ -45,13 +47,6 @@ class Host:
         threading.Thread(target=keep_calling, name="exagent-leases", daemon=True).start()
 
 
-def unwrap(ending: Ending) -> Any:
-    value, error = ending
-    if error is not None:
-        raise error
-    return value
-
-
 CURRENT_HOST = ContextVar("CURRENT_HOST", default=Host())  # noqa: B039
 """A runtime keeps the host that was current when it was made."""
 
@@ -61,7 +56,9 @@ async def invoke(function: Callable[..., Any], *args: object) -> Any:
     code = getattr(function.func if type(function) is partial else function, "__code__", None)
     if code and code.co_flags & inspect.CO_COROUTINE:
         return await function(*args)
-    value = await _on_thread(partial(function, *args))
+    value = await on_thread(
+        CURRENT_HOST.get().user_thread, partial(copy_context().run, function, *args)
+    )
     return await value if inspect.isawaitable(value) else value
 
 
@@ -69,11 +66,17 @@ def waits_for_thread(task: asyncio.Task[Any]) -> bool:
     """Cancelling such a task would only hide from us that its thread is still working."""
     awaiting: object = task.get_coro()
     while inspect.iscoroutine(awaiting):
-        if awaiting.cr_code in (_on_thread.__code__, asyncio.to_thread.__code__):
+        if awaiting.cr_code in (on_thread.__code__, asyncio.to_thread.__code__):
             return True
         awaiting = awaiting.cr_await
     return False
 
 
-async def _on_thread(function: Callable[[], Any]) -> Any:
-    return unwrap(await CURRENT_HOST.get().user_thread(function))
+async def on_thread(start: Callable[[Callable[[], T], Then], None], function: Callable[[], T]) -> T:
+    """`start` is a host's `user_thread` or `store_thread`."""
+    future: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+    start(function, lambda ending: None if future.cancelled() else future.set_result(ending))
+    value, error = await future
+    if error is not None:
+        raise error
+    return cast(T, value)

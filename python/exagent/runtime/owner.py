@@ -1,15 +1,17 @@
-"""The owner: the one task that drives a run, from its claim until it stops.
+"""The owner, which drives one run from its claim until it stops.
 
-    observations -> transition -> commit -> acknowledgement -> invoke the effects -> observations
+    observations -> transition -> commit -> acknowledgement -> start the work -> observations
 
-Observations that are waiting together share a commit. Until that is acknowledged they are kept,
-so that after losing a race the owner can fold the winner's commits and decide again.
+That cycle runs on callbacks, which cost a fraction of waking a task. Whatever needs waiting (a
+repair, a lost race, other people's commits) is a *chore*, which `drive` awaits. One commit or
+chore is under way at a time, and the observations that arrive meanwhile share the next commit.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any, TypeAlias
 
 from exagent.core import State, transition
 from exagent.core.events import Event
@@ -26,7 +28,7 @@ from exagent.core.observations import (
 from exagent.core.results import NotStarted
 from exagent.core.work import Attempt, Computation, EffectWork
 from exagent.journal.record import Record, seal
-from exagent.journal.store import Lease
+from exagent.journal.store import Append, Lease, Reply
 from exagent.runtime.execute import Ports
 from exagent.runtime.flights import Answer, Flights
 from exagent.runtime.journal import Journal
@@ -37,6 +39,8 @@ PROMPT_MS = 100
 """An acknowledgement that takes longer is too old to act on without reading the head again."""
 COMMIT_BYTES = 8 << 20
 """Past this, further observations wait for the next commit."""
+
+Chore: TypeAlias = Callable[[], Awaitable[None]]
 
 
 class Contended(Exception):
@@ -53,96 +57,147 @@ class Owner:
         report: Callable[[Finished], None],
     ) -> None:
         """`report` takes the outcomes that this owner can no longer commit."""
-        self._journal, self._ports, self._report = journal, ports, report
+        self._journal, self._report = journal, report
         self._host, self._policy = ports.host, ports.catalog.policy
-        self._nonce = int.from_bytes(self._host.random(8))
-        self._flights = Flights(ports, self._deliver)
+        self._loop, self._nonce = asyncio.get_running_loop(), int.from_bytes(ports.host.random(8))
         self.record = record
-        self.tenure = Tenure(lease, asyncio.get_running_loop(), self.notify)
+        self.tenure = Tenure(lease, self._loop, self.notify)
+        self._flights = Flights(ports, self._deliver)
 
         self._inbox: deque[OwnerObservation] = deque()
+        # Kept until they are committed, so that after a lost race they can be decided on again.
         self._uncommitted: list[OwnerObservation] = []
-        self._unstarted: list[EffectWork] = []
+        self._effects: list[EffectWork] = []
+        self._computations: list[Computation] = []
         self._computing: set[int] = set()
         self._alarm: int | None = None
-        self._waiter: asyncio.Future[None] | None = None
-        self._has_news = self._has_left = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._chore: asyncio.Future[Chore | None] = self._loop.create_future()
+        self._expired_lease: int | None = None
+        self._busy = self._has_news = self._has_left = False
 
     async def drive(self, opening: Start | Claim, expired_lease: int | None) -> None:
-        self._inbox.append(opening)
-        await self._step(expired_lease)
-        while self.tenure.revision and self.record.state.status == "running":
-            if not (self._inbox or self._has_news):
-                await self._wait()
-            if self._has_news:
-                await self._catch_up()
-            await self._step(None)
+        self._expired_lease = expired_lease
+        self._deliver(opening)
+        while chore := await self._chore:
+            self._chore = self._loop.create_future()
+            await chore()
+            self._carry_on()
 
     def notify(self) -> None:
         """Somebody else may have committed."""
         self._has_news = True
-        self._wake()
+        if not self._busy:
+            self._carry_on()
 
     def leave(self) -> list[asyncio.Task[Any]]:
         """Hand over what was not committed or not started. Gives the writes that still run."""
         self._has_left = True
-        for observation in (*self._uncommitted, *self._inbox, *self._not_started(self._unstarted)):
+        if self._timer:
+            self._timer.cancel()
+        for observation in (*self._uncommitted, *self._inbox, *self._not_started(self._effects)):
             if isinstance(observation, Finished):
                 self._report(observation)
         return self._flights.abandon()
 
-    async def _step(self, expired_lease: int | None) -> None:
-        events, state, computations = self._decide()
-        if events and not await self._commit(events, state, expired_lease):
-            return
-        self._uncommitted.clear()
-        for computation in computations:
-            if computation.node not in self._computing:
-                self._computing.add(computation.node)
-                self._flights.start(computation)
-        if self._unstarted:
-            self._dispatch()
+    def _deliver(self, observation: Answer | Start | Claim | Wake) -> None:
+        if not self._has_left:
+            self._inbox.append(observation)
+            if not self._busy:
+                self._carry_on()
+        elif isinstance(observation, Finished):
+            self._report(observation)
 
-    def _decide(self) -> tuple[list[Event], State, list[Computation]]:
+    def _carry_on(self) -> None:
+        """Start the work that is committed, and then commit whatever is next."""
+        self._busy = True
+        if self._chore.done():  # The caller was cancelled.
+            return
+        try:
+            while self._advance():
+                pass
+        except Exception as error:
+            self._chore.set_exception(error)
+
+    def _advance(self) -> bool:
+        """False once there is something to wait for."""
+        self._uncommitted.clear()
+        self._start_work()
+        if self.tenure.revision and self.record.state.status != "running":
+            self._chore.set_result(None)
+        elif self._has_news:
+            self._chore.set_result(self._catch_up)
+        elif self._inbox:
+            events, state = self._decide()
+            if not events and self.tenure.revision:
+                return True
+            if events:
+                self._send(events, state)
+            else:  # The claim found nothing to do.
+                self._chore.set_result(None)
+        else:
+            self._busy = False
+            if self._alarm or self._timer:
+                self._set_timer()
+        return False
+
+    def _decide(self) -> tuple[list[Event], State]:
         state, inbox = self.record.state, self._inbox
         events: list[Event] = []
-        computations: list[Computation] = []
         full = state.bytes + COMMIT_BYTES
         while inbox and state.bytes < full and (state.status == "running" or not events):
             observation = inbox.popleft()
             self._uncommitted.append(observation)
-            if isinstance(observation, (Validated, Instructed)):
+            if self._computing and isinstance(observation, Validated | Instructed):
                 self._computing.discard(observation.node)
-            decision = transition(state, observation, self._policy)
-            events += decision.events
-            state, self._alarm, computations = decision.state, decision.alarm, []
-            for work in decision.work:
-                if isinstance(work, Attempt):
-                    self._unstarted.append(work)
+            decided, work, self._alarm, state = transition(state, observation, self._policy)
+            events += decided
+            for each in work:
+                if isinstance(each, Attempt):
+                    self._effects.append(each)
                 else:
-                    computations.append(work)
-        return events, state, computations
+                    self._computations.append(each)
+        return events, state
 
-    async def _commit(self, events: list[Event], state: State, expired_lease: int | None) -> bool:
-        """False if the owner lost the race, and must decide again."""
-        tenure = self.tenure
-        append, after = seal(self.record, events, state, self._nonce, tenure.lease.lease_ms)
-        if expired_lease is not None:
-            append = append._replace(expired_lease=expired_lease)
-        sent = self._host.time()
-        reply = await self._journal.commit(append)
-        if reply not in ("committed", "replayed"):
-            self._unstarted.clear()
-            if not tenure.revision:
-                raise Contended
-            await self._catch_up()
-            self._inbox.extendleft(reversed(self._uncommitted))
-            self._uncommitted.clear()
-            return False
-        self.record, tenure.revision, tenure.renewed = after, after.revision, sent.steady
-        if self._unstarted and (reply == "replayed" or self._since(sent) > PROMPT_MS):
-            await self._confirm()
-        return True
+    def _send(self, events: list[Event], state: State) -> None:
+        append, after = seal(self.record, events, state, self._nonce, self.tenure.lease.lease_ms)
+        if not self.tenure.revision:
+            append = append._replace(expired_lease=self._expired_lease)
+        self._journal.appends.send(
+            append, partial(self._answered, append, after, self._host.time())
+        )
+
+    def _answered(
+        self, append: Append, after: Record, sent: Time, reply: Reply | BaseException
+    ) -> None:
+        if self._chore.done():
+            return
+        if reply != "committed":
+            self._chore.set_result(partial(self._repair, append, after, sent))
+        elif self._effects and self._since(sent) > PROMPT_MS:
+            self._committed(after, sent)
+            self._chore.set_result(self._confirm)
+        else:
+            self._committed(after, sent)
+            self._carry_on()
+
+    def _committed(self, after: Record, sent: Time) -> None:
+        self.record, self.tenure.revision, self.tenure.renewed = after, after.revision, sent.steady
+        self._uncommitted.clear()
+
+    async def _repair(self, append: Append, after: Record, sent: Time) -> None:
+        """Send the same bytes until their fate is known. Nothing starts in the meantime."""
+        if await self._journal.commit(append) in ("committed", "replayed"):
+            self._committed(after, sent)
+            if self._effects:
+                await self._confirm()
+            return
+        self._effects.clear()
+        self._computations.clear()
+        if not self.tenure.revision:
+            raise Contended
+        await self._catch_up()
+        self._inbox.extendleft(reversed(self._uncommitted))
 
     async def _confirm(self) -> None:
         """Make sure that the run is still ours, with lease to spare, and see any cancel."""
@@ -152,15 +207,6 @@ class Owner:
                 await self._catch_up()
             if self._since(sent) <= self.tenure.lease.lease_ms // 2:
                 return
-
-    def _dispatch(self) -> None:
-        state, effects, self._unstarted = self.record.state, self._unstarted, []
-        late = state.deadline is not None and self._host.time().wall >= state.deadline
-        if state.halt or late:
-            self._inbox.extend(self._not_started(effects))
-        else:
-            for work in effects:
-                self._flights.start(work)
 
     async def _catch_up(self) -> None:
         self._has_news = False
@@ -173,35 +219,32 @@ class Owner:
         self.record, self.tenure.revision = record, record.revision
         self._inbox.append(Wake(self._host.time()))
 
-    async def _wait(self) -> None:
-        loop = self.tenure.loop
-        self._waiter, timer = loop.create_future(), None
-        if self._alarm is not None:
+    def _start_work(self) -> None:
+        state = self.record.state
+        if effects := self._effects:
+            self._effects = []
+            late = state.deadline is not None and self._host.time().wall >= state.deadline
+            if state.halt or late:
+                self._inbox.extend(self._not_started(effects))
+            else:
+                for effect in effects:
+                    self._flights.start(effect)
+        while self._computations:
+            computation = self._computations.pop()  # The latest for a node is the one that counts.
+            if computation.node not in self._computing and state.status == "running":
+                self._computing.add(computation.node)
+                self._flights.start(computation)
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._alarm:
             # The wall clock may jump, so a distant alarm is approached in steps.
-            timer = loop.call_later(
-                min(60, (self._alarm - self._host.time().wall) / 1000), self._ring
+            delay = min(60, (self._alarm - self._host.time().wall) / 1000)
+            self._timer = self._loop.call_later(
+                delay, lambda: self._deliver(Wake(self._host.time()))
             )
-        try:
-            await self._waiter
-        finally:
-            self._waiter = None
-            if timer:
-                timer.cancel()
-
-    def _ring(self) -> None:
-        self._inbox.append(Wake(self._host.time()))
-        self._wake()
-
-    def _deliver(self, answer: Answer) -> None:
-        if not self._has_left:
-            self._inbox.append(answer)
-            self._wake()
-        elif isinstance(answer, Finished):
-            self._report(answer)
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
 
     def _not_started(self, effects: Iterable[Attempt]) -> list[Finished]:
         now = self._host.time()

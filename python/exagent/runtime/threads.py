@@ -5,7 +5,6 @@ process from ever ending, and with it the proof that the tool has ended.
 """
 
 import asyncio
-import contextvars
 import os
 import threading
 from collections.abc import Callable
@@ -16,7 +15,8 @@ from typing import Any, TypeAlias
 IDLE_SECONDS = 30
 
 Ending: TypeAlias = tuple[Any, BaseException | None]
-_Task: TypeAlias = tuple[asyncio.Future[Ending], contextvars.Context, Callable[[], Any]]
+Then: TypeAlias = Callable[[Ending], None]
+_Task: TypeAlias = tuple[asyncio.AbstractEventLoop, Callable[[], Any], Then]
 
 
 class Threads:
@@ -32,15 +32,14 @@ class Threads:
         self._lock = threading.Lock()
         self._threads = self._calls = 0
 
-    def submit(self, function: Callable[[], Any]) -> asyncio.Future[Ending]:
-        future: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+    def submit(self, function: Callable[[], Any], then: Then) -> None:
+        """`then` is called on this loop, with what `function` returned or raised."""
         with self._lock:
             if self._calls >= self._threads and self._threads < self._limit:
                 threading.Thread(target=self._serve, name=self._name, daemon=True).start()
                 self._threads += 1
             self._calls += 1
-        self._queue.put((future, contextvars.copy_context(), function))
-        return future
+        self._queue.put((asyncio.get_running_loop(), function, then))
 
     def _serve(self) -> None:
         while True:
@@ -53,21 +52,13 @@ class Threads:
                         return
 
     def _call(
-        self,
-        future: asyncio.Future[Ending],
-        context: contextvars.Context,
-        function: Callable[[], Any],
+        self, loop: asyncio.AbstractEventLoop, function: Callable[[], Any], then: Then
     ) -> None:
         try:
-            ending: Ending = context.run(function), None
+            ending: Ending = function(), None
         except BaseException as error:
             ending = None, error
         with self._lock:
             self._calls -= 1
         with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-            future.get_loop().call_soon_threadsafe(_finish, future, ending)
-
-
-def _finish(future: asyncio.Future[Ending], ending: Ending) -> None:
-    if not future.cancelled():
-        future.set_result(ending)
+            loop.call_soon_threadsafe(then, ending)
