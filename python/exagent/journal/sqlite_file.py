@@ -1,8 +1,10 @@
 """Opens a SQLite file as an exagent database, and names what can go wrong with one."""
 
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import TracebackType
 
 import apsw
 
@@ -70,38 +72,70 @@ PRAGMA user_version = {FORMAT};
 """
 
 
-class NamedErrors:
-    """A context that turns SQLite's errors into exagent's."""
+class Transactions:
+    """One connection. Each `with` is a transaction on it, and threads take turns."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(
+        self, path: Path, create: bool, begin: str, on_failure: Callable[[], None]
+    ) -> None:
+        self._path, self._begin, self._on_failure = path, begin, on_failure
+        self._db, self._lock = _connect(path, create), threading.Lock()
+        self._cursor = self._db.cursor()
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> apsw.Cursor:
+        self._lock.acquire()
+        try:
+            return self._cursor.execute(self._begin)
+        except BaseException as error:
+            self._lock.release()
+            raise _named(error, self._path) from error.__cause__
 
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        if error is None:
-            return
-        path = self._path
-        match error:
-            case apsw.BusyError() | apsw.LockedError():
-                raise StoreBusy(f"Another process keeps {path} locked.") from error
-            case apsw.NotADBError():
-                raise ForeignDatabase(f"{path} is not an exagent database.") from error
-            case apsw.CorruptError() | apsw.ConstraintError() | apsw.SQLError() | UnicodeError():
-                raise CorruptJournal(f"{path} is damaged ({error}). Restore a backup.") from error
-            case apsw.Error() | OSError():
-                raise StoreUnavailable(f"{path} cannot be used: {error}") from error
-            case _:
-                pass
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            if error is not None:
+                raise error
+            self._cursor.execute("COMMIT")
+        except BaseException as failure:
+            self._on_failure()
+            with suppress(apsw.Error):  # SQLite may have rolled back by itself.
+                self._cursor.execute("ROLLBACK")
+            raise _named(failure, self._path) from failure.__cause__
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        with self._lock, named_errors(self._path):
+            self._db.close()
 
 
-def connect(path: Path, *, create: bool) -> apsw.Connection:
+@contextmanager
+def named_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _named(error, path) from error.__cause__
+
+
+def _named(error: BaseException, path: Path) -> BaseException:
+    match error:
+        case apsw.BusyError() | apsw.LockedError():
+            return StoreBusy(f"Another process keeps {path} locked.")
+        case apsw.NotADBError():
+            return ForeignDatabase(f"{path} is not an exagent database.")
+        case apsw.CorruptError() | apsw.ConstraintError() | apsw.SQLError() | UnicodeError():
+            return CorruptJournal(f"{path} is damaged ({error}). Restore a backup.")
+        case apsw.Error() | OSError():
+            return StoreUnavailable(f"{path} cannot be used: {error}")
+        case _:
+            return error
+
+
+def _connect(path: Path, create: bool) -> apsw.Connection:
     """Nothing is written to a file that is not ours."""
     if not (path.is_file() or (create and path.parent.is_dir() and not path.exists())):
         hint = "" if path.parent.is_dir() else f" The folder {path.parent} does not exist."
         raise NotFound(f"There is no database at {path}.{hint}")
-    with NamedErrors(path):
+    with named_errors(path):
         db = apsw.Connection(str(path))
         try:
             db.set_busy_timeout(BUSY_SECONDS * 1000)

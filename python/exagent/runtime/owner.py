@@ -104,7 +104,8 @@ class Owner:
         if not self._has_left:
             self._inbox.append(observation)
             if not self._busy:
-                self._carry_on()
+                self._busy = True
+                self._loop.call_soon(self._carry_on)  # Others may finish in this pass of the loop.
         elif isinstance(observation, Finished):
             self._report(observation)
 

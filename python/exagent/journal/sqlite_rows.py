@@ -1,0 +1,95 @@
+"""Reads and writes the rows of heads and commits, inside a transaction that the caller holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import apsw
+
+from exagent.journal import cas
+from exagent.journal.store import Append, Head, Key, Listing, Reply
+
+INSERT_HEAD = f"INSERT INTO heads VALUES (NULL{', ?' * 16})"
+# Two statements, because SQLite rewrites the index entries of every column that is named.
+MOVE_HEAD = f"UPDATE heads SET {' = ?, '.join(Head._fields[3:])} = ? WHERE number = ?"
+LIST_HEAD = f"UPDATE heads SET {' = ?, '.join(Listing._fields[2:])} = ? WHERE number = ?"
+MAX_REMEMBERED = 12_000
+
+
+def head_of(row: Any) -> Head:
+    return Head(Key(*row[1:3]), Listing(*row[3:10]), *row[10:])
+
+
+def fetch(db: apsw.Cursor, key: Key) -> tuple[int, Head | None]:
+    row = db.execute("SELECT * FROM heads WHERE namespace = ? AND id = ?", key).get
+    return (row[0], head_of(row)) if row else (0, None)
+
+
+def update(db: apsw.Cursor, number: int, before: Head, head: Head) -> None:
+    db.execute(MOVE_HEAD, (*head[3:], number))
+    if head.listing is not before.listing:
+        db.execute(LIST_HEAD, (*head.listing[2:], number))
+
+
+def is_orphaned(db: apsw.Cursor, key: Key) -> bool:
+    return bool(db.execute("SELECT count(*) FROM commits WHERE origin = ?", ["\n".join(key)]).get)
+
+
+class Appender:
+    """Appends for one connection. It remembers heads from one transaction to the next.
+
+    SQLite tells it when another connection has written. After any other write on its own, and
+    after a transaction that may have failed, it must be told to `forget`.
+    """
+
+    def __init__(self) -> None:
+        self._heads: dict[Key, tuple[int, Head | None]] = {}
+        self._data_version = 0
+        self._moves: list[tuple[Any, ...]] = []
+        self._commits: list[tuple[Any, ...]] = []
+
+    def forget(self) -> None:
+        self._heads, self._moves, self._commits = {}, [], []
+
+    def append(self, db: apsw.Cursor, appends: Sequence[Append], now: int) -> list[Reply]:
+        version = db.execute("PRAGMA data_version").get
+        if version != self._data_version or len(self._heads) > MAX_REMEMBERED:
+            self._data_version, self._heads = version, {}
+        replies = [self._append(db, entry, now) for entry in appends]
+        self._flush(db)
+        return replies
+
+    def _append(self, db: apsw.Cursor, entry: Append, now: int) -> Reply:
+        key, revision, stored = entry.key, entry.revision, None
+        number, before = self._heads.get(key) or fetch(db, key)
+        if before is None:
+            if is_orphaned(db, key):
+                return "corrupt"
+        elif revision <= before.revision:
+            self._flush(db)
+            query = "SELECT bytes FROM commits WHERE head = ? AND revision = ?"
+            stored = db.execute(query, (number, revision)).get
+        reply, head = cas.append(before, entry, stored, now)
+        if head is None:
+            return reply
+        if before is None:
+            db.execute(INSERT_HEAD, (*key, *head.listing, *head[2:]))
+            number = db.connection.last_insert_rowid()
+        else:
+            self._moves.append((*head[3:], number))
+            if head.listing is not before.listing:
+                db.execute(LIST_HEAD, (*head.listing[2:], number))
+        self._heads[key] = number, head
+        if reply == "committed":
+            self._commits.append(
+                (number, revision, None if before else "\n".join(key), entry.commit)
+            )
+            for id in entry.ended:
+                db.execute("DELETE FROM requests WHERE namespace = ? AND id = ?", (key[0], id))
+            for request in entry.raised:
+                db.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?)", (*key, *request))
+        return reply
+
+    def _flush(self, db: apsw.Cursor) -> None:
+        db.executemany(MOVE_HEAD, self._moves)
+        db.executemany("INSERT INTO commits VALUES (?, ?, ?, ?)", self._commits)
+        self._moves, self._commits = [], []
