@@ -61,7 +61,7 @@ mod _native {
     #[pyfunction]
     fn origin(lifetime: &str) -> PyResult<Vec<u8>> {
         let lifetime = hex::FromHex::from_hex(lifetime)
-            .map_err(|_| Refusal::Corrupt("its lifetime id is malformed"))?;
+            .map_err(|_| Refusal::Corrupt("its head is missing or malformed"))?;
         Ok(Tip::origin(lifetime).to_bytes())
     }
 

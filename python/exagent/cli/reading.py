@@ -1,11 +1,13 @@
 """Commands that change nothing."""
 
+import sys
 from typing import Any, get_args
 
 import click
 
 from exagent.cli import render
-from exagent.cli.common import command, runtime, setting
+from exagent.cli.common import command, runtime, setting, store
+from exagent.journal.audit import audit_store
 from exagent.values.runs import RequestKind, Status
 
 limit_option = click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
@@ -63,9 +65,27 @@ def pending(limit: int, **filters: Any) -> None:
     _offer_more([request.id for request in found], limit)
 
 
+@command
+def verify() -> None:
+    """Check every run's chain, invariants and index rows. Exits with 1 if one is damaged."""
+    checked, problems = 0, []
+    with store() as opened:
+        for key, problem in audit_store(opened, setting("namespace")):
+            checked += 1
+            if problem:
+                problems.append({"namespace": key.namespace, "run": key.id, "problem": problem})
+    if setting("json"):
+        render.print_json({"checked": checked, "problems": problems})
+    else:
+        for each in problems:
+            click.echo(render.safe("{namespace}/{run}: {problem}".format(**each)))
+        click.echo(f"Checked {checked} runs: {len(problems) or 'none'} damaged.")
+    sys.exit(1 if problems else 0)
+
+
 def _offer_more(ids: list[str], limit: int) -> None:
     if len(ids) > limit:
         click.echo(f"There are more: add --after {render.safe(ids[limit - 1])}", err=True)
 
 
-COMMANDS = [runs, show, pending]
+COMMANDS = [runs, show, pending, verify]

@@ -28,16 +28,28 @@ class Record(NamedTuple):
     revision: int = 0
 
 
+class Writer(NamedTuple):
+    """A guest has neither a lease nor a fence, and an owner has no fence before its claim."""
+
+    nonce: int
+    lease_ms: int = 0
+    fence: int = 0
+
+
 def seal(
-    record: Record, events: Sequence[Event], after: State, nonce: int, lease_ms: int = 0
+    record: Record, events: Sequence[Event], after: State, writer: Writer
 ) -> tuple[Append, Record]:
-    """The append that commits `events`, and the record once it has. A guest has no lease."""
-    before, revision = record.state, record.revision + 1
-    role = CLAIM if after.fence > before.fence else OWNER if lease_ms else GUEST
+    """The append that commits `events`, and the record once it has."""
+    before, revision, (nonce, lease_ms, fence) = record.state, record.revision + 1, writer
+    role = OWNER if fence else CLAIM if after.fence > before.fence else GUEST
     tip = record.tip or _native.origin(after.lifetime)
     try:
         commit, tip = _native.seal(
-            tip, (role, after.fence, nonce), codec.encode(events), after.byte_limit, after.room
+            tip,
+            (role, fence or after.fence, nonce),
+            codec.encode(events),
+            after.byte_limit,
+            after.room,
         )
     except _native.Refused as refusal:
         raise InvariantViolated(f"closable: a commit of run {after.id!r} is too large") from refusal

@@ -8,7 +8,7 @@ from typing import Any
 from exagent.journal import cas
 from exagent.journal.presence import Presence
 from exagent.journal.sqlite_file import Transactions, named_errors
-from exagent.journal.sqlite_rows import Appender, fetch, head_of, is_orphaned, update
+from exagent.journal.sqlite_rows import Appender, fetch, head_of, update
 from exagent.journal.store import (
     PRUNED,
     Append,
@@ -21,7 +21,7 @@ from exagent.journal.store import (
     RunQuery,
     wall_clock,
 )
-from exagent.values.errors import CorruptJournal, NotFound
+from exagent.values.errors import NotFound
 
 
 class SQLiteStore:
@@ -68,8 +68,6 @@ class SQLiteStore:
         with self._reading as db:
             number, head = fetch(db, key)
             if head is None:
-                if is_orphaned(db, key):
-                    raise CorruptJournal(f"Run {key.id!r} has commits but no head in {self.path}.")
                 return None
             query = "SELECT bytes FROM commits WHERE head = ? AND revision > ? ORDER BY revision"
             rows: list[Any] = db.execute(query, (number, after)).fetchall()

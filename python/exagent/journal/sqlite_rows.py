@@ -21,7 +21,12 @@ def head_of(row: Any) -> Head:
 
 def fetch(db: apsw.Cursor, key: Key) -> tuple[int, Head | None]:
     row = db.execute("SELECT * FROM heads WHERE namespace = ? AND id = ?", key).get
-    return (row[0], head_of(row)) if row else (0, None)
+    if row:
+        return row[0], head_of(row)
+    if db.execute("SELECT count(*) FROM commits WHERE origin = ?", [_origin(key)]).get:
+        # Commits without a head. This one passes no check, so the run is damaged and not new.
+        return 0, Head(key, Listing("", "", "", None, 0, None, None), 0, b"", 0, 0, 0, 0, 0)
+    return 0, None
 
 
 def update(db: apsw.Cursor, number: int, before: Head, head: Head) -> None:
@@ -30,8 +35,8 @@ def update(db: apsw.Cursor, number: int, before: Head, head: Head) -> None:
         db.execute(LIST_HEAD, (*head.listing[2:], number))
 
 
-def is_orphaned(db: apsw.Cursor, key: Key) -> bool:
-    return bool(db.execute("SELECT count(*) FROM commits WHERE origin = ?", ["\n".join(key)]).get)
+def _origin(key: Key) -> str:
+    return "\n".join(key)
 
 
 class Appender:
@@ -61,10 +66,7 @@ class Appender:
     def _append(self, db: apsw.Cursor, entry: Append, now: int) -> Reply:
         key, revision, stored = entry.key, entry.revision, None
         number, before = self._heads.get(key) or fetch(db, key)
-        if before is None:
-            if is_orphaned(db, key):
-                return "corrupt"
-        elif revision <= before.revision:
+        if before and revision <= before.revision:
             self._flush(db)
             query = "SELECT bytes FROM commits WHERE head = ? AND revision = ?"
             stored = db.execute(query, (number, revision)).get
@@ -80,9 +82,7 @@ class Appender:
                 db.execute(LIST_HEAD, (*head.listing[2:], number))
         self._heads[key] = number, head
         if reply == "committed":
-            self._commits.append(
-                (number, revision, None if before else "\n".join(key), entry.commit)
-            )
+            self._commits.append((number, revision, None if before else _origin(key), entry.commit))
             for id in entry.ended:
                 db.execute("DELETE FROM requests WHERE namespace = ? AND id = ?", (key[0], id))
             for request in entry.raised:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from exagent.core import transition
 from exagent.core.events import Event
 from exagent.core.observations import GuestObservation
-from exagent.journal.record import Record, seal
+from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import Key
 from exagent.runtime.host import Host
 from exagent.runtime.journal import Journal
@@ -23,7 +23,7 @@ async def visit(
     journal: Journal, host: Host, record: Record, observations: Sequence[GuestObservation]
 ) -> Record:
     """Commit what the observations come to, deciding again after each lost race."""
-    nonce, turn_ms = int.from_bytes(host.random(8)), 0
+    writer, turn_ms = Writer(int.from_bytes(host.random(8))), 0
     while True:
         state = record.state
         events: list[Event] = []
@@ -33,7 +33,7 @@ async def visit(
             state = decision.state
         if not events:
             return record
-        append, after = seal(record, events, state, nonce)
+        append, after = seal(record, events, state, writer)
         if await journal.commit(append._replace(turn_ms=turn_ms)) in ("committed", "replayed"):
             return after
         # A busy owner would win every race, so from now on it is asked to wait.

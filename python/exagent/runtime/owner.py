@@ -27,7 +27,7 @@ from exagent.core.observations import (
 )
 from exagent.core.results import NotStarted
 from exagent.core.work import Attempt, Computation, EffectWork
-from exagent.journal.record import Record, seal
+from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import Append, Lease, Reply
 from exagent.runtime.execute import Ports
 from exagent.runtime.flights import Answer, Flights
@@ -59,7 +59,8 @@ class Owner:
         """`report` takes the outcomes that this owner can no longer commit."""
         self._journal, self._report = journal, report
         self._host, self._policy = ports.host, ports.catalog.policy
-        self._loop, self._nonce = asyncio.get_running_loop(), int.from_bytes(ports.host.random(8))
+        self._loop = asyncio.get_running_loop()
+        self._writer = Writer(int.from_bytes(ports.host.random(8)), lease.lease_ms)
         self.record = record
         self.tenure = Tenure(lease, self._loop, self.notify)
         self._flights = Flights(ports, self._deliver)
@@ -161,7 +162,7 @@ class Owner:
         return events, state
 
     def _send(self, events: list[Event], state: State) -> None:
-        append, after = seal(self.record, events, state, self._nonce, self.tenure.lease.lease_ms)
+        append, after = seal(self.record, events, state, self._writer)
         if not self.tenure.revision:
             append = append._replace(expired_lease=self._expired_lease)
         self._journal.appends.send(
@@ -183,6 +184,8 @@ class Owner:
             self._carry_on()
 
     def _committed(self, after: Record, sent: Time) -> None:
+        if not self.tenure.revision:
+            self._writer = self._writer._replace(fence=after.state.fence)
         self.record, self.tenure.revision, self.tenure.renewed = after, after.revision, sent.steady
         self._uncommitted.clear()
 

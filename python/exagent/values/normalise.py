@@ -92,8 +92,8 @@ def _simplify(value: Any) -> object:
         raise InvalidInput(f"a {type(value).__name__} may never end: give a list")
     if isinstance(value, Sequence | ValuesView):
         return list(value)
-    if serializer := getattr(type(value), "__pydantic_serializer__", None):
-        return serializer.to_python(value, by_alias=True)
+    if hasattr(type(value), "__pydantic_fields__"):  # Not yet as JSON, so that its sets get sorted.
+        return value.__pydantic_serializer__.to_python(value, by_alias=True)
     if attrs.has(type(value)):
         return attrs.asdict(value, recurse=False)
     if dataclasses.is_dataclass(type(value)):

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export VIRTUAL_ENV := $(CURDIR)/.venv
+
+SETUP := .venv/installed
+RUST := Cargo.toml $(wildcard rust/*.rs rust/*/*.rs)
+
+.PHONY: demo test test-live lint format bench
+
+demo: $(SETUP)
+	$(BIN)/python examples/refund_demo.py
+
+test: $(SETUP)
+	$(BIN)/pytest -q -n auto
+
+test-live: $(SETUP)
+	$(BIN)/pytest -m live tests/live
+
+lint: $(SETUP)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	cargo fmt --check
+	PYO3_PYTHON=$(VIRTUAL_ENV)/bin/python cargo clippy --all-targets --all-features -- -D warnings
+
+format: $(SETUP)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	cargo fmt
+
+bench: $(SETUP)
+	$(BIN)/pip install -q --group bench
+	$(BIN)/pytest -q bench/micro.py --benchmark-columns=median,iqr,ops --benchmark-time-unit=us
+	$(BIN)/python -m bench
+
+$(SETUP): pyproject.toml $(RUST)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q 'pip>=25.1'
+	$(BIN)/pip install -q --group dev
+	$(BIN)/maturin develop -q --release --extras openai,testing
+	touch $@

@@ -1,0 +1,43 @@
+import pytest
+from hypothesis import settings
+
+from exagent import Runtime
+from exagent.journal import MemoryStore, SQLiteStore
+from exagent.journal.audit import audit_store
+from tests.support.app import App
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_provider(monkeypatch):
+    """No test may find a real key, or a provider's address, in the environment."""
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "EXAGENT_DB", "EXAGENT_NAMESPACE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def assert_sound(store):
+    assert [(key, problem) for key, problem in audit_store(store) if problem] == []
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def store(request, tmp_path):
+    """Whatever a test leaves in it must pass every invariant."""
+    store = MemoryStore() if request.param == "memory" else SQLiteStore(tmp_path / "runs.db")
+    yield store
+    assert_sound(store)
+    store.close()
+
+
+@pytest.fixture
+def rt(store):
+    with Runtime(store) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def app(tmp_path):
+    with App(tmp_path) as app:
+        yield app
+        assert_sound(app.store)

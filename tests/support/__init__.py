@@ -1,0 +1,38 @@
+import time
+from pathlib import Path
+
+import pytest
+
+from exagent import Agent, ToolResult
+from exagent.testing import ScriptedModel
+
+ROOT = Path(__file__).parents[2]
+
+
+def scripted(script, *tools, **options):
+    return Agent("agent", ScriptedModel(script), tools=tools, **options)
+
+
+def results(run):
+    return [(m.status, m.content) for m in run.messages if isinstance(m, ToolResult)]
+
+
+def statuses(run):
+    return [status for status, _ in results(run)]
+
+
+def until(condition, seconds=60):
+    """Wait for something that another thread or process does."""
+    give_up = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < give_up, "it never happened"
+        time.sleep(0.005)
+    return value
+
+
+def shared(folder):
+    """Other people's data, which may lie beside the checkout and is never copied into it."""
+    path = ROOT.parent / "shared" / folder
+    if not path.is_dir():
+        pytest.skip(f"the third-party data in ../shared/{folder} is absent")
+    return path
