@@ -11,6 +11,8 @@ use sha2::{Digest, Sha256};
 
 pyo3::create_exception!(exagent._native, Refused, PyException);
 
+type ByteStrings<'py> = Vec<Bound<'py, PyBytes>>;
+
 fn explain(refusal: &Refusal) -> (&'static str, String) {
     match refusal {
         Refusal::Corrupt(why) => ("corrupt", (*why).into()),
@@ -96,8 +98,8 @@ mod _native {
     fn verify<'py>(
         py: Python<'py>,
         tip: &[u8],
-        commits: Vec<Bound<'py, PyBytes>>,
-    ) -> PyResult<(Vec<u8>, Vec<Bound<'py, PyBytes>>)> {
+        commits: ByteStrings<'py>,
+    ) -> PyResult<(Vec<u8>, ByteStrings<'py>)> {
         let start = Tip::from_bytes(tip)?;
         let commits: Vec<_> = commits.iter().map(|commit| commit.as_bytes()).collect();
         let (tip, bodies) = record::verify(start, &commits).map_err(|(index, refusal)| {

@@ -107,13 +107,16 @@ class Auditor:
 
     def commit(self, events: Iterable[Event]) -> None:
         for event in events:
-            before, self.state = self.state, reduce(self.state, event)
-            check_event(before, event, self.state)
-            if isinstance(event, ModelIntent):
-                node = before.nodes[before.jobs[event.job].node]
-                check_pairs(before, node.history[self._paired.get(node.id, 0) :])
-                self._paired[node.id] = len(node.history)
+            self.event(event)
         check_state(self.state)
+
+    def event(self, event: Event) -> None:
+        before, self.state = self.state, reduce(self.state, event)
+        check_event(before, event, self.state)
+        if isinstance(event, ModelIntent):
+            node = before.nodes[before.jobs[event.job].node]
+            check_pairs(before, node.history[self._paired.get(node.id, 0) :])
+            self._paired[node.id] = len(node.history)
 
 
 def _check_node(state: State, node: Node, event: Event, later: Node) -> None:

@@ -1,0 +1,36 @@
+"""A clock that a test can move forward."""
+
+from typing import Self
+
+from exagent.core.observations import Time
+from exagent.runtime.host import CURRENT_HOST, Host
+
+
+class TestClock(Host):
+    """Runtimes that are made inside `with TestClock() as clock` use it.
+
+    Give it to their store too, as `clock=clock`. It runs like any clock, so that backoffs end,
+    and `advance` skips past deadlines, leases and `settle`. Timeouts stay on the event loop's time.
+    """
+
+    __test__ = False  # Despite its name, pytest is not to collect it.
+
+    def __init__(self) -> None:
+        self._skipped = 0
+
+    def advance(self, seconds: float) -> None:
+        self._skipped += round(seconds * 1000)
+
+    def time(self) -> Time:
+        wall, steady = super().time()
+        return Time(wall + self._skipped, steady + self._skipped)
+
+    def __call__(self) -> int:
+        return self.time().wall
+
+    def __enter__(self) -> Self:
+        self._token = CURRENT_HOST.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        CURRENT_HOST.reset(self._token)

@@ -1,0 +1,225 @@
+"""The tests that every `Store` must pass. Subclass `StoreConformance` in a pytest module:
+
+class TestMyStore(StoreConformance):
+    def make_store(self, clock, folder):
+        return MyStore(folder / "db", clock=clock)
+"""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from exagent import _native
+from exagent.definitions.tools import tool
+from exagent.journal.audit import audit_store
+from exagent.journal.record import CLAIM, GUEST, OWNER
+from exagent.journal.store import (
+    PRUNED,
+    Append,
+    Head,
+    Key,
+    Lease,
+    Listing,
+    RequestQuery,
+    RequestRow,
+    RunQuery,
+    Store,
+)
+from exagent.runtime import Runtime
+from exagent.testing.faults import FaultyStore
+
+LEASE_MS = 1000
+
+
+class Chain:
+    """Makes the commits of one run."""
+
+    def __init__(self, number: int = 1, id: str = "run", namespace: str = "default") -> None:
+        self.key, self.lifetime = Key(namespace, id), f"{number:024x}"
+        self.listing = Listing(self.lifetime, "agent", "running", None, 0, None, "owner")
+        self.tip, self.revision, self.fence = _native.origin(self.lifetime), 0, 0
+
+    def draft(
+        self, role: int, *, nonce: int = 1, fence: int | None = None, event: int = 0
+    ) -> Append:
+        """A commit that could come next. The chain does not move."""
+        return self._seal(role, nonce, fence, event)[0]
+
+    def add(self, role: int = OWNER, *, nonce: int = 1, **changes: Any) -> Append:
+        """The next commit."""
+        role = role if self.revision else CLAIM
+        append, self.tip = self._seal(role, nonce, None, 0)
+        self.revision, self.fence = self.revision + 1, self.fence + (role == CLAIM)
+        return append._replace(**changes)
+
+    def _seal(self, role: int, nonce: int, fence: int | None, event: int) -> tuple[Append, bytes]:
+        writer = (role, self.fence + (role == CLAIM) if fence is None else fence, nonce)
+        commit, tip = _native.seal(self.tip, writer, bytes([0x81, event]), 2**40, 0)
+        listing = self.listing if role == CLAIM else None
+        lease_ms = 0 if role == GUEST else LEASE_MS
+        return Append(self.key, self.revision + 1, commit, listing, lease_ms), tip
+
+
+class StoreConformance:
+    now = 1_000_000
+
+    def make_store(self, clock: Callable[[], int], folder: Path) -> Store:
+        """An empty store whose clock is `clock`. `folder` is new, for any files."""
+        raise NotImplementedError("A subclass of StoreConformance supplies make_store.")
+
+    @pytest.fixture
+    def store(self, tmp_path: Path) -> Iterator[Store]:
+        store = self.make_store(lambda: self.now, tmp_path)
+        yield store
+        store.close()
+
+    def test_commits_are_read_back_whole_and_in_order(self, store: Store) -> None:
+        chain = Chain()
+        assert (store.read(chain.key), store.heads([chain.key])) == (None, [None])
+        appends = [chain.add() for _ in range(300)]
+        assert store.append(appends) == ["committed"] * 300
+        head = _head(store, chain)
+        assert (head.tip, head.revision, head.fence) == (chain.tip, 300, 1)
+        assert (head.listing, head.created_at, store.now()) == (chain.listing, self.now, self.now)
+        assert store.read(chain.key) == (head, [append.commit for append in appends])
+        assert store.read(chain.key, 299) == (head, [appends[-1].commit])
+
+    def test_a_replay_changes_nothing_even_after_a_takeover(self, store: Store) -> None:
+        chain = Chain()
+        first, second = chain.add(), chain.add(raised=(RequestRow("a", "approval", None, b"1"),))
+        assert store.append([first, second, second]) == ["committed", "committed", "replayed"]
+        store.append([chain.add(CLAIM, nonce=2, ended=("a",))])
+        before = store.read(chain.key)
+        self.now += 5
+        assert store.append([first, second]) == ["replayed"] * 2
+        assert (store.read(chain.key), store.requests(RequestQuery("default"))) == (before, [])
+
+    def test_an_operation_id_cannot_be_used_for_other_bytes(self, store: Store) -> None:
+        chain = Chain()
+        store.append([chain.add()])
+        appends = [chain.draft(OWNER), chain.draft(OWNER, event=1)]
+        assert store.append(appends) == ["committed", "receipt"]
+
+    def test_a_deposed_owner_is_refused_even_at_the_right_revision(self, store: Store) -> None:
+        chain = Chain()
+        store.append([chain.add(), chain.add(CLAIM, nonce=2)])
+        assert store.append([chain.draft(OWNER, fence=1)]) == ["fence"]
+
+    def test_one_refusal_does_not_fail_its_group(self, store: Store) -> None:
+        chain, rival, other = Chain(), Chain(2), Chain(3, "other")
+        first = chain.add()
+        loser = chain.draft(OWNER)
+        broken = Chain(4, "broken").add(commit=b"exj\x01")
+        appends = [first, rival.add(), chain.add(GUEST, nonce=2), loser, broken, other.add()]
+        replies = ["committed", "lifetime", "committed", "revision", "corrupt", "committed"]
+        assert store.append(appends) == replies
+        assert (_head(store, chain).tip, store.read(broken.key)) == (chain.tip, None)
+
+    def test_of_many_racing_writers_exactly_one_wins(self, store: Store) -> None:
+        chain = Chain()
+        store.append([chain.add()])
+        racers = [[chain.draft(CLAIM, nonce=nonce)] for nonce in range(2, 34)]
+        with ThreadPoolExecutor(8) as pool:
+            replies = sorted(reply for (reply,) in pool.map(store.append, racers))
+        assert replies == ["committed"] + ["revision"] * 31
+
+    def test_only_the_owner_renews_a_lease(self, store: Store) -> None:
+        chain = Chain()
+        store.append([chain.add()])
+        lease, ends = Lease(chain.key, chain.lifetime, "owner", LEASE_MS), self.now + LEASE_MS
+        self.now += 10
+        store.append([chain.add(GUEST, nonce=2)])
+        others = [lease._replace(owner="x"), lease._replace(lifetime="x")]
+        assert store.renew([*others, lease._replace(key=Key("x", "run"))]) == [None] * 3
+        assert _head(store, chain).lease_until == ends
+        assert (store.renew([lease]), _head(store, chain).lease_until) == ([2], ends + 10)
+        store.append([chain.add(GUEST, nonce=2)])
+        assert _head(store, chain).lease_until == ends + 10
+
+    def test_a_takeover_loses_to_a_renewal(self, store: Store) -> None:
+        chain = Chain()
+        store.append([chain.add()])
+        takeover = chain.draft(CLAIM, nonce=2)._replace(expired_lease=self.now + LEASE_MS)
+        self.now += 2 * LEASE_MS
+        store.renew([Lease(chain.key, chain.lifetime, "owner", LEASE_MS)])
+        assert store.append([takeover]) == ["owned"]
+
+    def test_an_owner_yields_to_a_guest_that_lost_but_not_for_ever(self, store: Store) -> None:
+        chain = Chain()
+        store.append([chain.add()])
+        guest = chain.draft(GUEST, nonce=2)._replace(turn_ms=50)
+        appends = [chain.add(), guest, held_up := chain.add()]
+        assert store.append(appends) == ["committed", "revision", "yield"]
+        self.now += 50
+        assert store.append([held_up]) == ["committed"]
+
+    def test_runs_are_listed_newest_first_within_their_namespace(self, store: Store) -> None:
+        chains = [Chain(n, f"'; -- {n}%") for n in range(1, 5)] + [Chain(9, namespace="other")]
+        store.append([chain.add() for chain in chains])
+        failed = chains[1].listing._replace(status="failed", reason="why", owner=None)
+        store.append([chains[1].add(listing=failed)])
+
+        def numbers(**query: Any) -> list[int]:
+            return [int(h.listing.lifetime, 16) for h in store.runs(RunQuery("default", **query))]
+
+        assert numbers() == numbers(statuses=("running", "failed"), name="agent") == [4, 3, 2, 1]
+        assert numbers(after=chains[3].key.id, limit=2) == [3, 2]
+        assert (numbers(statuses=("failed",)), numbers(name="x")) == ([2], [])
+        assert (_head(store, chains[1]).listing, store.namespaces()) == (
+            failed,
+            ["default", "other"],
+        )
+        found = [store.find(namespace, chains[4].lifetime) for namespace in ("default", "other")]
+        assert found == [None, chains[4].key]
+
+    def test_requests_change_with_their_commit_and_only_then(self, store: Store) -> None:
+        chain, other = Chain(), Chain(2, "other")
+        a, b, c = (RequestRow(id, f"kind {id}", f"tool {id}", b"\0\xff") for id in "abc")
+        store.append([other.add(raised=(c,)), chain.add(raised=(b, a))])
+        store.append([chain.draft(OWNER, fence=9)._replace(ended=("a",))])
+
+        def rows(**query: Any) -> list[RequestRow]:
+            return store.requests(RequestQuery("default", **query))
+
+        assert (rows(), rows(after="a", limit=1), rows(run="other")) == ([a, b, c], [b], [c])
+        assert rows(kind="kind a") == rows(tool="tool a") == [a]
+        store.append([chain.add(ended=("a",))])
+        assert (rows(), store.requests(RequestQuery("x"))) == ([b, c], [])
+
+    def test_removal_is_conditional_and_leaves_a_tombstone(self, store: Store) -> None:
+        chain = Chain()
+        store.append([first := chain.add()])
+        outdated = _head(store, chain)
+        store.append([chain.add()])
+        assert store.remove([outdated, _head(store, chain)], forget=False) == [False, True]
+        tombstone = _head(store, chain)
+        assert (tombstone.listing.status, store.read(chain.key)) == (PRUNED, (tombstone, []))
+        assert store.append([first, chain.add(), Chain(2).add()]) == ["lifetime"] * 3
+        assert store.runs(RunQuery("default")) == []
+        assert store.remove(store.runs(RunQuery("default", (PRUNED,))), forget=True) == [True]
+        assert store.append([chain.add(), Chain(2).add()]) == ["lifetime", "committed"]
+
+    def test_nobody_is_declared_dead_without_proof(self, store: Store) -> None:
+        first, second = store.enter(), store.enter()
+        store.leave(first)
+        assert first != second
+        assert not any(map(store.is_dead, [second, "", "0" * 16, "../x"]))
+        store.leave(second, cleanly=True)
+
+    def test_a_run_on_it_writes_once_though_acknowledgements_are_lost(self, store: Store) -> None:
+        paid = []
+        pay = tool(lambda: paid.append(1), name="pay", approval=True)
+        with Runtime(FaultyStore(store, dict.fromkeys(range(1, 5), "lost_ack"))) as rt:
+            rt.call(pay, id="run")
+            rt.approve(rt.pending()[0].id, by="test")
+            assert (rt.resume("run").status, paid) == ("succeeded", [1])
+        assert list(audit_store(store)) == [(Key("default", "run"), None)]
+
+
+def _head(store: Store, chain: Chain) -> Head:
+    (head,) = store.heads([chain.key])
+    assert head is not None
+    return head

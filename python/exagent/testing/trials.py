@@ -1,0 +1,101 @@
+"""Runs the user's own agent with a fault at every commit, one after another."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, Unpack, get_args
+
+from exagent.definitions.agent import Agent
+from exagent.definitions.catalog import Catalog, Runnable
+from exagent.journal import MemoryStore
+from exagent.journal.audit import audit_run
+from exagent.journal.store import Key
+from exagent.runtime import Runtime
+from exagent.runtime.async_runtime import RunOptions
+from exagent.testing.clock import TestClock
+from exagent.testing.faults import Fault, FaultyStore, SimulatedCrash
+from exagent.values.errors import ExAgentError
+from exagent.values.runs import Request, Run
+
+Decider: TypeAlias = Callable[[Runtime, Request], object]
+
+MAX_ROUNDS = 1000
+
+
+def approve_all(rt: Runtime, request: Request) -> None:
+    if request.kind == "approval":
+        rt.approve(request.id, by="trial")
+
+
+class Trial:
+    """One fault at one commit. Reset your outside world, call `run`, and assert on that world."""
+
+    def __init__(self, fault: Fault, commit: int) -> None:
+        self.fault, self.commit = fault, commit
+        self.reached: bool | None = None
+        """Whether the run got as far as that commit."""
+
+    def __repr__(self) -> str:
+        return f"<{self.fault} at commit {self.commit}>"
+
+    def run(
+        self,
+        root: Runnable,
+        input: Any,
+        *,
+        decide: Decider = approve_all,
+        deps: object = None,
+        **options: Unpack[RunOptions],
+    ) -> Run[Any]:
+        """Drive a run in memory until it is final, or waits for what `decide` leaves undecided.
+
+        A crash is simulated in this process, and a new runtime takes over. Time is skipped until
+        reconcilers have settled, and the journal is checked against the invariants.
+        """
+        options["id"] = id = options.get("id") or "trial"
+        with TestClock() as clock:
+            store = MemoryStore(clock=clock)
+            faulty = FaultyStore(store, {self.commit: self.fault})
+            try:
+                with Runtime(faulty, deps=deps) as rt:
+                    run = _drive(rt, clock, root, input, decide, options)
+            except SimulatedCrash:
+                faulty.has_left.wait()
+                with Runtime(store, deps=deps) as rt:
+                    run = _drive(rt, clock, root, input, decide, options)
+        self.reached = bool(faulty.injected)
+        audit_run(store, Key("default", id.strip()))
+        return run
+
+
+def fault_trials() -> Iterator[Trial]:
+    """A crash before, a crash after, a lost request and a lost acknowledgement, at each commit.
+
+    It ends with a trial whose commit the run never reaches, which is a run without faults.
+    """
+    for commit in itertools.count(1):
+        for fault in get_args(Fault):
+            trial = Trial(fault, commit)
+            yield trial
+            if trial.reached is None:
+                raise ExAgentError(f"Call run() on each trial: {trial} was skipped.")
+            if not trial.reached:
+                return
+
+
+def _drive(
+    rt: Runtime, clock: TestClock, root: Runnable, input: Any, decide: Decider, options: RunOptions
+) -> Run[Any]:
+    start: Any = rt.run if isinstance(root, Agent) else rt.call
+    tools = (tool for node in Catalog(root).policy.values() for tool in node.tools.values())
+    settle_ms = max((tool.settle_ms or 0 for tool in tools), default=0)
+    for _ in range(MAX_ROUNDS):
+        run: Run[Any] = start(root, input, **options)
+        if run.status == "uncertain" and settle_ms:
+            clock.advance(settle_ms / 1000 + 0.002)
+            run = rt.resume(run.id)
+        for request in run.pending:
+            decide(rt, request)
+        after = rt.get(run.id)
+        if after.status != "ready":
+            return after
+    raise ExAgentError(f"The run still goes on after {MAX_ROUNDS} rounds of decisions.")

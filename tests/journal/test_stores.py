@@ -1,0 +1,28 @@
+from exagent.journal import MemoryStore, SQLiteStore
+from exagent.journal.record import GUEST
+from exagent.testing.conformance import Chain, StoreConformance
+
+
+class TestMemoryStore(StoreConformance):
+    def make_store(self, clock, folder):
+        return MemoryStore(clock=clock)
+
+
+class TestSQLiteStore(StoreConformance):
+    def make_store(self, clock, folder):
+        return SQLiteStore(folder / "runs.db", clock=clock)
+
+    def test_a_remembered_head_is_dropped_when_another_connection_writes(self, store):
+        chain, other = Chain(), SQLiteStore(store.path)
+        store.append([chain.add()])
+        outdated = chain.draft(GUEST, nonce=3)
+        other.append([chain.add(GUEST, nonce=2)])
+        other.close()
+        assert store.append([outdated, chain.add()]) == ["revision", "committed"]
+
+    def test_a_lock_file_that_was_deleted_proves_nothing(self, store):
+        process = store.enter()
+        store.leave(process)
+        assert store.is_dead(process)
+        (store.path.parent / "runs.db-owners" / process).unlink()
+        assert not store.is_dead(process)

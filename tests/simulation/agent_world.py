@@ -1,0 +1,140 @@
+"""A world with a random agent: every kind of tool, a model that fails, and tight budgets."""
+
+from datetime import timedelta
+from functools import cache
+
+from hypothesis import strategies as st
+
+from exagent import (
+    Agent,
+    Budget,
+    Context,
+    ModelResponse,
+    ModelUnavailable,
+    Price,
+    ToolCall,
+    Usage,
+    tool,
+)
+from exagent.runtime.host import CURRENT_HOST, invoke
+from exagent.testing import FunctionModel
+from tests.simulation.bank import SETTLE, TIMEOUT
+from tests.simulation.world import World
+
+SLOT = 4096
+TOOLS = {
+    "read": {"effect": "read"},
+    "paid": {"effect": "read", "max_usd": 2},
+    "idempotent": {"effect": "idempotent"},
+    "idempotent_gated": {"effect": "idempotent", "approval": True, "concurrent": True},
+    "write": {},
+    "write_shared": {"concurrent": True, "max_usd": 2},
+    "write_reconciled": {},
+    "write_gated": {"approval": lambda cents: cents > 0},
+    "forbidden": {},
+}
+RECONCILED = ("idempotent_gated", "write_reconciled", "write_gated")
+
+
+def bank_tool(name, version, reconciled, **options):
+    async def act(ctx: Context, cents: int = 5):
+        shown = {"contract": made.policy.contract, "args": {"cents": cents}}
+        facts = shown if options.get("approval") else {}
+        return await ctx.deps.world.bank.attempt(ctx, made.policy.effect, **facts)
+
+    async def find(ctx: Context):
+        return await ctx.deps.world.bank.reconcile(ctx)
+
+    made = tool(act, name=name, version=version, timeout=TIMEOUT, **options)
+    if reconciled:
+        made.reconcile(settle=SETTLE)(find)
+    return made
+
+
+@cache
+def tools(version):
+    return [bank_tool(name, version, name in RECONCILED, **more) for name, more in TOOLS.items()]
+
+
+names = st.sampled_from([*TOOLS, *RECONCILED, "missing"])
+calls = st.builds(ToolCall, names, st.sampled_from([{}, {}, {"cents": 7}, {"cents": 9}, "{"]))
+plans = st.fixed_dictionaries(
+    {
+        "script": st.lists(st.lists(calls, min_size=1, max_size=3), min_size=1, max_size=3),
+        "limits": st.fixed_dictionaries(
+            {},
+            optional={
+                "steps": st.integers(1, 4),
+                "effects": st.integers(0, 3),
+                "tokens": st.integers(2000, 9000),
+                "usd": st.integers(1, 8),
+                "seconds": st.sampled_from([5, 100]),
+                "concurrency": st.integers(1, 2),
+            },
+        ),
+        "bytes": st.integers(12_000, 70_000) | st.just(10**7),
+        "deadline": st.sampled_from([None, None, None, 900]),
+        "reports": st.booleans(),
+        "verifies": st.booleans(),
+        "briefs": st.booleans(),
+        "model_effect": st.sampled_from(["read", "read", "read", "write"]),
+    }
+)
+
+
+class AgentWorld(World):
+    charges = (0, 1, 2)
+
+    def __init__(self, store, seed, plan):
+        super().__init__(store, seed)
+        self.plan, self.bank.largest = plan, SLOT
+
+    def begin(self, rt, version):
+        plan = self.plan
+        agent = Agent(
+            "a",
+            FunctionModel(self._model, price=Price(1, 100), effect=plan["model_effect"]),
+            instructions=(lambda ctx: f"Version {version}.") if plan["briefs"] else "Work.",
+            tools=tools(version),
+            verify=self._verify if plan["verifies"] else None,
+            permissions={"forbidden": "deny"},
+            on_tool_error="report" if plan["reports"] else "fail",
+        )
+        budget = Budget(**plan["limits"], bytes=plan["bytes"], slot=SLOT)
+        deadline = plan["deadline"] and timedelta(seconds=plan["deadline"])
+        return rt.run(agent, "go", id="r", budget=budget, deadline=deadline)
+
+    def more_budget(self):
+        """A little more of what has run out, so that it soon runs out again."""
+        state = self.state
+        if not state.lifetime or state.reason in ("byte_budget", None) or self.dice.random() < 0.2:
+            return Budget(bytes=state.byte_limit + self.dice.choice([500, 3000, 20_000]))
+        limits = state.root.limits
+        more = {"steps": 1, "effects": 1, "tokens": 4000}
+        totals = {field: limits[field] + more[field] for field in more if field in limits}
+        if "usd" in limits:
+            totals["usd"] = limits["usd"] // 10**12 + 2
+        if "seconds" in limits:
+            totals["seconds"] = max(state.active, limits["seconds"]) // 1000 + 100
+        return Budget(**totals or {"steps": state.root.steps + 60})
+
+    async def _verify(self, ctx: Context):
+        return await self.bank.attempt(ctx, "read")
+
+    async def _model(self, request):
+        self.witness.model_invoked(CURRENT_HOST.get(), request)
+        return await invoke(self._reply, request)
+
+    def _reply(self, request):
+        roll, script = 1 if self.calm else self.dice.random(), self.plan["script"]
+        if roll < 0.03:
+            raise OSError("é" * 3000)
+        if roll < 0.1:
+            raise ModelUnavailable("down", transient=roll < 0.08, sent=roll < 0.05)
+        cut = request.max_tokens is not None and request.max_tokens < 1000
+        output = request.max_tokens if cut else 1000
+        usage = Usage(input_tokens=request.input_bound // 2, output_tokens=output)
+        calls = tuple(script[request.step]) if request.step < len(script) else ()
+        text = "" if roll < 0.15 else "t" * self.dice.choice([1, 1, 3000])
+        finish = "length" if cut else "stop"
+        return ModelResponse(text, calls, finish, None if 0.15 < roll < 0.2 else usage)

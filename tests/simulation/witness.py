@@ -1,0 +1,143 @@
+"""Checks the invariants from outside the runtime: at the store, and at the tools."""
+
+from collections import Counter
+
+from exagent import _native
+from exagent.core import events, results, view
+from exagent.core.invariants import Auditor, check_pairs
+from exagent.journal import codec
+from exagent.journal.audit import audit_run
+from exagent.journal.record import CLAIM, OWNER
+
+
+def label(event):
+    """A name for the branch that an event went down."""
+    match event:
+        case events.Outcome() | events.Late():
+            ended = getattr(event.result, "ended", None)
+            suffix = {None: "", True: " ended", False: " running"}[ended]
+            return f"{type(event).__name__} {type(event.result).__name__}{suffix}"
+        case events.Decided():
+            return f"Decided {type(event.verdict).__name__}"
+        case events.Stopped():
+            return f"Stopped {event.status} {event.reason or ''}".strip()
+        case events.Raised():
+            return "Raised disputed" if event.disputed else f"Raised {event.kind}"
+        case events.Closed():
+            return f"Closed {event.status}"
+        case events.ReconcileIntent():
+            return f"Reconcile {'trusted' if event.trusted else 'untrusted'}"
+        case _:
+            return type(event).__name__
+
+
+def role_of(append):
+    return append.commit[4]
+
+
+def events_of(append):
+    return codec.decode(append.commit[37:-32])
+
+
+class Witness:
+    def __init__(self, world, key):
+        self.world, self.key = world, key
+        self._auditor, self._commits = Auditor(), []
+        self.states = [self._auditor.state]
+        self._owner = None
+        self._intents, self._invocations = Counter(), Counter()
+        self.approved = []
+
+    @property
+    def state(self):
+        return self._auditor.state
+
+    def executed(self, call):
+        assert not (call.appends and call.ending[1]), call.ending
+        for append, reply in call.replies():
+            self.world.reached[f"reply {reply}"] += 1
+            if reply == "committed":
+                self._committed(call.process, append)
+            elif reply == "replayed":
+                assert self._commits[append.revision - 1] == append.commit, "sequence"
+            else:
+                assert append.commit not in self._commits, "sequence: a stored commit was refused"
+            self.world.note("stored", call.process, append=append, reply=reply)
+
+    def invoked(self, ctx, contract=None, args=None):
+        """A tool or a reconciler has been called. Gated tools say what with."""
+        identity = ctx.deps, ctx.idempotency_key
+        self._invocations[identity] += 1
+        assert self._invocations[identity] <= self._intents[identity], "intent-first"
+        if contract:
+            assert (ctx.idempotency_key, contract, args) in self.approved, "approved"
+
+    def model_invoked(self, process, request):
+        self._invocations[process, "model"] += 1
+        assert self._invocations[process, "model"] <= self._intents[process, "model"], (
+            "intent-first"
+        )
+        check_pairs(self.state, request.messages)
+
+    def contract_shown(self, request):
+        checked = self.state.jobs[self.state.pending[request.id].raised.job].checked
+        return checked and checked.contract
+
+    def was_returned(self, run):
+        assert any(view(state) == run for state in reversed(self.states[1:])), "replay"
+
+    def check(self):
+        (head,) = self.world.store.heads([self.key])
+        assert (head.revision if head else 0) == len(self._commits), "sequence"
+        for process in self.world.processes:
+            for tenure in process.rt._engine._leases.tenures.values():
+                record = tenure.notify.__self__.record
+                assert record.state == self.states[record.revision], "replay"
+
+    def finish(self):
+        head, commits = self.world.store.read(self.key)
+        assert commits == self._commits, "sequence"
+        assert _native.verify(_native.origin(head.listing.lifetime), commits)[0] == head.tip
+        assert audit_run(self.world.store, self.key) == self.state, "replay"
+
+    def _committed(self, process, append):
+        assert append.revision == len(self._commits) + 1, "sequence"
+        writer = process, append.commit[25:33]
+        if role_of(append) == CLAIM:
+            self._owner = writer
+        batch = events_of(append)
+        if role_of(append) == OWNER or any(isinstance(each, events.Intent) for each in batch):
+            assert writer == self._owner, "one-owner"
+        self._commits.append(append.commit)
+        for event in batch:
+            self.world.reached[label(event)] += 1
+            self._account(process, event)
+            before = self.state
+            self._auditor.event(event)
+            self.world.note("event", process, event=event, before=before)
+        self._auditor.commit([])
+        self.states.append(self.state)
+        assert sum(map(len, self._commits)) <= self.state.bytes <= self.state.byte_limit, "closable"
+
+    def _account(self, process, event):
+        state, bank = self.state, self.world.bank
+        if isinstance(event, events.Intent):
+            job = state.jobs[event.job]
+            self._intents[process, "model" if job.kind == "model" else state.key(job)] += 1
+        elif isinstance(event, events.Outcome | events.Late):
+            job, result = state.jobs[event.job], event.result
+            if isinstance(result, results.Returned):
+                assert result.value.partition(":")[0] in bank.values, "no-invention"
+            if isinstance(result, results.Lost) and result.ended:
+                owner = (
+                    job.started_by
+                    if isinstance(event, events.Outcome)
+                    else job.doubt(event.attempt).owner
+                )
+                alive = [each.name for each in self.world.processes]
+                assert owner.partition("/")[0] not in alive, (
+                    "no-invention: a living owner was buried"
+                )
+            if isinstance(event, events.Outcome) and isinstance(result, results.Lost):
+                held = job.intent.hold._replace(slots=0, unknown=event.cost.unknown)
+                assert event.cost == held, "no-invention: a lost attempt was refunded"

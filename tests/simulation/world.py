@@ -1,0 +1,276 @@
+"""One run, three processes and an outside world, with every invariant checked at every step."""
+
+import asyncio
+import random
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import ClassVar
+
+from exagent import (
+    NOT_DONE,
+    AlreadyDecided,
+    Done,
+    InvalidInput,
+    MayStillLand,
+    NotFound,
+    RunBusy,
+    StoreUnavailable,
+)
+from exagent.journal import MemoryStore, SQLiteStore
+from exagent.journal.store import Key
+from exagent.values.runs import FINAL
+from tests.simulation.bank import Bank
+from tests.simulation.machine import LEASE, Clock, Process
+from tests.simulation.witness import Witness
+
+KEY = Key("default", "r")
+OPERATOR = 2
+REFUSALS = (AlreadyDecided, InvalidInput, MayStillLand, NotFound, RunBusy, StoreUnavailable)
+PAUSES = [0.001, 0.2, 1, 6, 11, LEASE + 1, 70, 700]
+
+
+class World:
+    """Processes 0 and 1 drive the run, and process 2 operates. A subclass says what runs."""
+
+    reached: ClassVar = Counter()
+    """What has happened in all worlds so far, to show that rare branches are reached."""
+
+    daring = ("force",) * 3
+    charges = ()
+
+    def __init__(self, store, seed):
+        self.clock, self.ids, self.dice = Clock(), random.Random(0), random.Random(seed)
+        self._folder = tempfile.TemporaryDirectory() if store == "sqlite" else None
+        if self._folder:
+            self.store = SQLiteStore(Path(self._folder.name, "runs.db"), clock=self.clock)
+        else:
+            self.store = MemoryStore(clock=self.clock)
+        self.witness, self.bank = Witness(self, KEY), Bank(self)
+        self.calm = False
+        self.versions = [0, 0, 0]
+        self.processes = [Process(number, self) for number in range(3)]
+        self.tasks = [None, None, None]
+        self.seen = None
+
+    # What a subclass supplies
+
+    def begin(self, rt, version):
+        """The coroutine that starts or continues the run, with this version of the code."""
+        raise NotImplementedError
+
+    def more_budget(self):
+        raise NotImplementedError
+
+    def note(self, what, process=None, **facts):
+        """Told of everything that happens, in order."""
+
+    # Steps
+
+    @property
+    def state(self):
+        return self.witness.state
+
+    def calls(self):
+        return [call for each in self.processes if not each.frozen for call in each.calls]
+
+    def submitted(self, call):
+        for append in call.appends:
+            self.note("sent", call.process, append=append)
+
+    def step(self, choice, fault=None, *, whole=True):
+        """Take one waiting call through its next half, or through both."""
+        if not (calls := self.calls()):
+            return
+        call = calls[choice % len(calls)]
+        if call.ending is None:
+            if fault == "lost_request" and call.appends:
+                self._lose(call, fault)
+            else:
+                call.run()
+                self.witness.executed(call)
+            if not whole:
+                self.check()
+                return
+        if fault == "lost_ack" and call.appends and call.ending[1] is None:
+            self._lose(call, fault)
+        for append, reply in call.replies():
+            self.note("acknowledged", call.process, append=append, reply=reply)
+        call.answer()
+        self.check()
+
+    def drive(self, number):
+        process = self.processes[number]
+        self._call(number, lambda: self.begin(process.rt, self.versions[number]))
+
+    def interrupt(self, number):
+        if self.tasks[number] and not self.processes[number].frozen:
+            self.reached["interrupt"] += 1
+            self.note("left", self.processes[number])
+            self.tasks[number].cancel()
+            self.processes[number].work()
+            self.check()
+
+    def crash(self, number, version=None):
+        """Kill a process, and start another in its place."""
+        self.note("crashed", self.processes[number], version=version)
+        self.processes[number].kill()
+        if task := self.tasks[number]:
+            task.cancelled() or task.exception()
+        self.versions[number] = self.versions[number] if version is None else version
+        self.processes[number], self.tasks[number] = Process(number, self), None
+        self.check()
+
+    def freeze(self, number, frozen):
+        self.processes[number].frozen = frozen
+        if not frozen:
+            self.processes[number].work()
+        self.check()
+
+    def wait(self, seconds):
+        self.clock.ms += round(seconds * 1000)
+        self.bank.time_passed()
+        for process in self.processes:
+            if not process.frozen:
+                process.beat()
+        self.check()
+
+    def look(self, choice):
+        """The operator reads a request, and what the outside world says of it now."""
+        if requests := sorted(self.state.pending):
+            request = self.state.pending[requests[choice % len(requests)]].request
+            finding = self.bank.finding(request.idempotency_key)
+            if request.kind != "uncertain" or finding is not None:
+                self.seen = request, finding, self.witness.contract_shown(request)
+                self.note("looked", finding=finding, request=request)
+
+    def decide(self, how="approve"):
+        """The operator acts on what it last saw, however long ago that was."""
+        if self.seen is None:
+            return
+        (request, finding, contract), rt, by = self.seen, self.processes[OPERATOR].rt, "o" * 256
+        if request.kind == "question":
+            self._call(OPERATOR, lambda: rt.answer(request.id, self.bank.value(), by=by))
+        elif request.kind == "uncertain":
+            outcome = Done(self.bank.value()) if finding else NOT_DONE
+            if how == "force" and not finding:
+                self.bank.forced.add(request.idempotency_key)
+            self._call(
+                OPERATOR, lambda: rt.resolve(request.id, outcome, by=by, force=how == "force")
+            )
+        elif how in ("deny", "stop"):
+            reason = "no" * 2000
+            self._call(
+                OPERATOR, lambda: rt.deny(request.id, by=by, reason=reason, stop=how == "stop")
+            )
+        else:
+            edit = {"cents": 1} if how == "edit" else None
+            self.witness.approved.append(
+                (request.idempotency_key, contract, request.args | (edit or {}))
+            )
+            self._call(OPERATOR, lambda: rt.approve(request.id, by=by, args=edit))
+
+    def cancel(self):
+        rt = self.processes[OPERATOR].rt
+        self._call(OPERATOR, lambda: rt.cancel("r", by="o" * 256, reason="why" * 999))
+
+    def extend(self):
+        rt = self.processes[OPERATOR].rt
+        self._call(OPERATOR, lambda: rt.extend("r", self.more_budget(), by="ops"))
+
+    def storm(self, steps, seed):
+        """Random steps, weighted so that the run gets somewhere between its faults."""
+        dice = random.Random(seed)
+        for _ in range(steps):
+            if self.state.status in FINAL and not (self.state.pending or self.calls()):
+                return
+            moves = self.moves(dice, dice.randrange(2), dice.randrange(8))
+            (move,) = dice.choices([move for _, move in moves], [weight for weight, _ in moves])
+            move()
+
+    def moves(self, dice, number, choice):
+        busy, waiting = bool(self.calls()), bool(self.state.pending)
+        how = dice.choice(["approve"] * 6 + ["edit", "edit", "deny", "stop", *self.daring])
+        return [
+            (60 * busy, lambda: self.step(choice)),
+            (25 * busy, lambda: self.step(choice, whole=False)),
+            (5 * busy, lambda: self.step(choice, dice.choice(["lost_request", "lost_ack"]))),
+            (12, lambda: self.drive(number)),
+            (8, lambda: self.wait(dice.choice(PAUSES))),
+            (1.5, lambda: self.crash(dice.randrange(3), dice.choice([None, 0, 1]))),
+            (0.7, lambda: self.interrupt(number)),
+            (1.5, lambda: self.freeze(number, True)),
+            (2, lambda: self.freeze(number, False)),
+            (8 * waiting, lambda: self.look(choice)),
+            (1 + 7 * waiting, lambda: self.decide(how)),
+            (0.25, self.cancel),
+            (0.3 + 10 * (self.state.status == "exhausted"), self.extend),
+        ]
+
+    def settle(self):
+        """live: with the faults over, and a diligent operator, the run becomes final."""
+        self.calm = True
+        for number in range(3):
+            self.freeze(number, False)
+        for _ in range(300):
+            self._run_dry()
+            if self.state.status in FINAL and not self.state.pending:
+                return self.witness.finish()
+            self.look(0)
+            self.decide()
+            self._run_dry()
+            if self.state.status == "exhausted":
+                self.extend()
+                self._run_dry()
+            self.wait(LEASE + 1)
+            self._run_dry()
+            self.drive(0)
+        raise AssertionError(f"live: the run never settled: {self.state}")
+
+    def check(self):
+        self.reached["steps"] += 1
+        for number, task in enumerate(self.tasks):
+            if task and task.done():
+                self.tasks[number] = None
+                self.note("left", self.processes[number])
+                try:
+                    self.witness.was_returned(task.result())
+                except asyncio.CancelledError:
+                    pass
+                except REFUSALS as refusal:
+                    self.reached[type(refusal).__name__] += 1
+        self.witness.check()
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+        for task in filter(None, self.tasks):
+            task.cancelled() or task.exception()
+        self.store.close()
+        if self._folder:
+            self._folder.cleanup()
+
+    def _call(self, number, coroutine):
+        if self.tasks[number] is None and not self.processes[number].frozen:
+            self.tasks[number] = self.processes[number].start(coroutine())
+            self.check()
+
+    def _lose(self, call, fault):
+        self.reached[fault] += 1
+        for append in call.appends:
+            self.note(fault, call.process, append=append)
+        call.lose()
+
+    def _run_dry(self):
+        """Until no call waits, no task is left and no timer is near."""
+        for _ in range(5000):
+            timers = [time for each in self.processes if (time := each.loop.next_timer())]
+            if self.calls():
+                self.step(0)
+            elif timers and min(timers) < self.clock.ms + 2000:
+                self.wait(max(1, min(timers) - self.clock.ms) / 1000)
+            elif any(self.tasks):
+                self.wait(1)
+            else:
+                return
+        raise AssertionError(f"live: a call never returned: {self.state}")
