@@ -5,7 +5,7 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 SETUP := .venv/installed
 RUST := Cargo.toml $(wildcard rust/*.rs rust/*/*.rs)
 
-.PHONY: demo test test-live lint format bench
+.PHONY: demo test test-live lint format bench spec soak mutants
 
 demo: $(SETUP)
 	$(BIN)/python examples/refund_demo.py
@@ -15,6 +15,16 @@ test: $(SETUP)
 
 test-live: $(SETUP)
 	$(BIN)/pytest -m live tests/live
+
+spec: $(SETUP)
+	$(BIN)/python -m specs.check
+
+STEPS ?= 1000000
+soak: $(SETUP)
+	$(BIN)/python -m tests.simulation.soak $(STEPS)
+
+mutants: $(SETUP)
+	$(BIN)/python -m specs.mutants
 
 lint: $(SETUP)
 	$(BIN)/ruff check

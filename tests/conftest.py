@@ -41,3 +41,10 @@ def app(tmp_path):
     with App(tmp_path) as app:
         yield app
         assert_sound(app.store)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Tests that explore say how much they covered."""
+    for report in terminalreporter.stats.get("passed", ()):
+        for _, text in report.user_properties:
+            terminalreporter.write_line(text)

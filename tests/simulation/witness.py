@@ -42,7 +42,7 @@ def events_of(append):
 class Witness:
     def __init__(self, world, key):
         self.world, self.key = world, key
-        self._auditor, self._commits = Auditor(), []
+        self._auditor, self.commits = Auditor(), []
         self.states = [self._auditor.state]
         self._owner = None
         self._intents, self._invocations = Counter(), Counter()
@@ -59,9 +59,9 @@ class Witness:
             if reply == "committed":
                 self._committed(call.process, append)
             elif reply == "replayed":
-                assert self._commits[append.revision - 1] == append.commit, "sequence"
+                assert self.commits[append.revision - 1] == append.commit, "sequence"
             else:
-                assert append.commit not in self._commits, "sequence: a stored commit was refused"
+                assert append.commit not in self.commits, "sequence: a stored commit was refused"
             self.world.note("stored", call.process, append=append, reply=reply)
 
     def invoked(self, ctx, contract=None, args=None):
@@ -88,7 +88,7 @@ class Witness:
 
     def check(self):
         (head,) = self.world.store.heads([self.key])
-        assert (head.revision if head else 0) == len(self._commits), "sequence"
+        assert (head.revision if head else 0) == len(self.commits), "sequence"
         for process in self.world.processes:
             for tenure in process.rt._engine._leases.tenures.values():
                 record = tenure.notify.__self__.record
@@ -96,19 +96,19 @@ class Witness:
 
     def finish(self):
         head, commits = self.world.store.read(self.key)
-        assert commits == self._commits, "sequence"
+        assert commits == self.commits, "sequence"
         assert _native.verify(_native.origin(head.listing.lifetime), commits)[0] == head.tip
         assert audit_run(self.world.store, self.key) == self.state, "replay"
 
     def _committed(self, process, append):
-        assert append.revision == len(self._commits) + 1, "sequence"
+        assert append.revision == len(self.commits) + 1, "sequence"
         writer = process, append.commit[25:33]
         if role_of(append) == CLAIM:
             self._owner = writer
         batch = events_of(append)
         if role_of(append) == OWNER or any(isinstance(each, events.Intent) for each in batch):
             assert writer == self._owner, "one-owner"
-        self._commits.append(append.commit)
+        self.commits.append(append.commit)
         for event in batch:
             self.world.reached[label(event)] += 1
             self._account(process, event)
@@ -117,7 +117,7 @@ class Witness:
             self.world.note("event", process, event=event, before=before)
         self._auditor.commit([])
         self.states.append(self.state)
-        assert sum(map(len, self._commits)) <= self.state.bytes <= self.state.byte_limit, "closable"
+        assert sum(map(len, self.commits)) <= self.state.bytes <= self.state.byte_limit, "closable"
 
     def _account(self, process, event):
         state, bank = self.state, self.world.bank

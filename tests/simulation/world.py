@@ -99,6 +99,11 @@ class World:
         call.answer()
         self.check()
 
+    def flush(self):
+        """Finish the store's calls, and leave the tools' threads where they are."""
+        while waiting := [n for n, call in enumerate(self.calls()) if call.kind == "store"]:
+            self.step(waiting[0])
+
     def drive(self, number):
         process = self.processes[number]
         self._call(number, lambda: self.begin(process.rt, self.versions[number]))

@@ -1,3 +1,5 @@
+import os
+import shutil
 import time
 from pathlib import Path
 
@@ -28,6 +30,13 @@ def until(condition, seconds=60):
         assert time.monotonic() < give_up, "it never happened"
         time.sleep(0.005)
     return value
+
+
+def require(program):
+    """A user's machine may lack it. CI may not."""
+    if shutil.which(program) is None:
+        assert not os.environ.get("CI"), f"{program} must be installed in CI"
+        pytest.skip(f"{program} is not installed")
 
 
 def shared(folder):

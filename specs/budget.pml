@@ -1,0 +1,94 @@
+/* Three paid calls compete for one budget.
+ *
+ * Each may cost up to HOLD, which it reserves. An attempt that is lost stays charged at that,
+ * whatever it really cost, and may be tried again. A person may extend the budget or cancel.
+ *
+ * Broken variant: NO_RESERVATION.
+ */
+
+#ifndef FAULTS
+#define FAULTS 4
+#endif
+#include "steps.h"
+
+mtype:action = { Begin, Admit, Settle, Lose, Close, Exhaust, Extend, Halt };
+
+#define CALLS 3
+#define HOLD 2
+
+#define DUE 0
+#define FLYING 1
+#define OVER 2
+
+/* The journal. */
+byte call[CALLS], spent, held, limit;
+bool exhausted, halted;
+#define VIEW ((limit * 100 + spent) * 100 + held)
+
+/* What the outside world has really charged. */
+byte charged;
+hidden byte amount;
+bool ceiling = true, counted_once = true, no_invention = true;
+
+#ifdef NO_RESERVATION
+#define FITS (spent + HOLD <= limit)
+#else
+#define FITS (spent + held + HOLD <= limit)
+#endif
+
+#define COUNT(standing) ((call[0] == standing) + (call[1] == standing) + (call[2] == standing))
+
+inline choose(least, most) {
+    amount = least;
+    do
+    :: amount < most -> amount++
+    :: break
+    od
+}
+
+inline settle(c, recorded) {
+    charged = charged + amount; spent = spent + recorded; held = held - HOLD;
+    if
+    :: call[c] = OVER
+    :: MAY_FAIL -> FAIL; call[c] = DUE
+    fi;
+    HOLDS(ceiling, charged <= limit);
+    HOLDS(no_invention, charged <= spent);
+    HOLDS(counted_once, held == HOLD * COUNT(FLYING));
+    SHOWS(VIEW * 10 + call[c])
+}
+
+active [CALLS] proctype Call() {
+    byte c = _pid;
+end:
+    do
+    :: atomic { STEP(Admit, c) && call[c] == DUE && FITS && !exhausted && !halted ->
+        call[c] = FLYING; held = held + HOLD; SHOWS(VIEW) }
+    :: atomic { STEP(Settle, c) && call[c] == FLYING -> choose(0, HOLD); settle(c, amount) }
+    :: atomic { STEP(Lose, c) && call[c] == FLYING -> choose(0, HOLD); settle(c, HOLD) }
+    /* Given up, after a cancel or a failure. */
+    :: atomic { STEP(Close, c) && call[c] == DUE && limit > 0 && (halted || MAY_FAIL) ->
+        call[c] = OVER; SHOWS(VIEW) }
+    od
+}
+
+active proctype Run() {
+end:
+    do
+    :: atomic { STEP(Begin, 0) && limit == 0 -> choose(1, 7); limit = amount; SHOWS(VIEW) }
+    /* Work that does not fit first waits for the open reservations. */
+    :: atomic { STEP(Exhaust, 0) && limit > 0 && !exhausted && !halted && !FITS &&
+                COUNT(DUE) > 0 && COUNT(FLYING) == 0 ->
+        exhausted = true; SHOWS(VIEW) }
+    :: atomic { STEP(Extend, 0) && limit > 0 && (exhausted || MAY_FAIL) ->
+        if
+        :: !exhausted -> FAIL
+        :: else
+        fi;
+        limit = limit + 2; exhausted = false; SHOWS(VIEW) }
+    :: atomic { STEP(Halt, 0) && limit > 0 && (!halted || TRACING) && MAY_FAIL ->
+        FAIL; halted = true; SHOWS(VIEW) }
+    od
+}
+
+SETTLES(COUNT(OVER) == CALLS)

@@ -1,0 +1,39 @@
+"""`make spec`: each model must hold, and each of its broken variants must fail as expected."""
+
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from specs.spin import check, codes
+
+CASES = [
+    ("write", None, None),
+    ("approval", None, None),
+    ("budget", None, None),
+    ("write", "NO_FENCE", "one_owner"),
+    ("write", "NO_RECEIPT", "live"),
+    ("write", "IO_BEFORE_ACK", "intent_first"),
+    ("write", "EARLY_NOT_DONE", "at_most_once"),
+    ("approval", "NO_DIGEST", "approved"),
+    ("budget", "NO_RESERVATION", "ceiling"),
+]
+
+
+def judge(model: str, variant: str | None, expected: str | None) -> bool:
+    started = time.monotonic()
+    search = check(model, *filter(None, [variant]))
+    passed = search.violated == expected and not search.unreached
+    found = f"violates {search.violated}" if search.violated else "holds"
+    if unreached := [name for name, code in codes(model).items() if code in search.unreached]:
+        found += f", but never takes {', '.join(unreached)}"
+    print(
+        f"{'ok' if passed else 'FAILED':6} {model:8} {variant or '':14} {search.states:>11,} "
+        f"states {time.monotonic() - started:4.0f} s  {found}",
+        flush=True,
+    )
+    return passed
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor(2) as pool:
+        sys.exit(not all(list(pool.map(judge, *zip(*CASES, strict=True)))))

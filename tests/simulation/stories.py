@@ -1,0 +1,108 @@
+"""Interleavings of one write that random steps seldom find. Each names the branch it reaches."""
+
+from contextlib import closing
+
+from tests.simulation.bank import TIMEOUT
+from tests.simulation.machine import LEASE
+from tests.simulation.traced_write import WriteWorld, write
+
+STORIES = []
+
+
+def tell(story, store="memory"):
+    with closing(WriteWorld(store, 0, reconciled=False)) as world:
+        story(world)
+        world.settle()
+        return world.trace
+
+
+def start(world, behaviour="return"):
+    """Up to where the tool's thread is about to work."""
+    world.bank.behaviours = {behaviour: 1}
+    world.drive(0)
+    world.flush()
+
+
+def time_out(world):
+    start(world)
+    world.wait(TIMEOUT + 1)
+    world.flush()
+
+
+@STORIES.append
+def an_owner_leaves_before_its_timeout_is_committed(world):
+    """Reaches: Outcome Crashed running."""
+    start(world)
+    world.wait(TIMEOUT + 1)
+    world.interrupt(0)
+    world.step(1, "lost_request")
+    world.wait(0.01)
+    world.flush()
+
+
+@STORIES.append
+def a_process_dies_after_the_person_has_looked(world):
+    """Reaches: Late Lost ended."""
+    time_out(world)
+    world.look(0)
+    world.crash(0)
+    world.decide()
+    world.flush()
+
+
+@STORIES.append
+def a_person_resolves_while_the_reconciler_looks(world):
+    """Reaches: Decided Landed."""
+    start(world, "land and raise")
+    world.step(0)
+    world.flush()
+    world.tool = write(reconciled=True)
+    world.drive(0)
+    world.flush()
+    world.look(0)
+    world.decide()
+    world.flush()
+    world.wait(1)
+    world.flush()
+
+
+@STORIES.append
+def a_cancel_arrives_between_an_intent_and_its_acknowledgement(world):
+    """Reaches: Outcome NotStarted."""
+    world.drive(0)
+    world.step(0)
+    world.step(0, whole=False)
+    world.freeze(0, True)
+    world.cancel()
+    world.flush()
+    world.wait(1)
+    world.freeze(0, False)
+    world.flush()
+    assert (world.state.status, world.calls()) == ("cancelled", [])
+
+
+@STORIES.append
+def an_owner_is_deposed_between_an_intent_and_its_acknowledgement(world):
+    """Reaches: Late NotStarted."""
+    world.drive(0)
+    world.step(0)
+    world.step(0, whole=False)
+    world.freeze(0, True)
+    world.wait(LEASE + 1)
+    world.drive(1)
+    world.flush()
+    world.freeze(0, False)
+    world.flush()
+    assert (world.state.status, world.calls()) == ("ready", [])
+
+
+@STORIES.append
+def a_forced_resolution_is_contradicted(world):
+    """Reaches: Raised disputed."""
+    time_out(world)
+    world.look(0)
+    world.note = lambda *_, **__: None  # The model leaves `force` out, so the trace ends here.
+    world.decide("force")
+    world.flush()
+    world.step(0)
+    world.flush()

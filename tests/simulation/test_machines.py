@@ -1,0 +1,57 @@
+"""The real runtime under random faults. `make soak` runs the same machines for much longer."""
+
+from contextlib import closing
+
+import pytest
+
+from exagent import ToolCall
+from tests.simulation.agent_world import AgentWorld
+from tests.simulation.rules import machine_for
+from tests.simulation.soak import agent_worlds, explore
+from tests.simulation.stories import STORIES, tell
+from tests.simulation.world import World
+
+RARE = [
+    *(f"reply {reply}" for reply in ("replayed", "revision", "fence", "lifetime", "owned")),
+    *(
+        f"Outcome {each}"
+        for each in ("Lost ended", "Lost running", "Crashed running", "NotStarted")
+    ),
+    *(f"Late {each}" for each in ("Returned", "Crashed ended")),
+    *(f"Decided {each}" for each in ("Approve", "Deny", "Answer", "Landed", "NotLanded")),
+    *(f"Stopped exhausted {each}_budget" for each in ("byte", "cost", "token")),
+    *("Reconcile trusted", "Reconcile untrusted", "Outcome Omitted", "Closed unknown"),
+    *("LeaseLost", "MayStillLand", "AlreadyDecided", "landed late", "lost_ack", "lost_request"),
+]
+
+
+@pytest.mark.parametrize(("store", "examples"), [("memory", 150), ("sqlite", 50)])
+def test_every_invariant_holds_at_every_step_and_every_run_settles(store, examples):
+    explore(machine_for(agent_worlds(store)), examples)
+
+
+def test_rare_branches_are_reached():
+    """With fixed seeds and no Hypothesis, whose choices differ between its versions."""
+    World.reached.clear()
+    names = ["write", "write_reconciled", "write_gated", "paid", "idempotent_gated"]
+    for seed in range(300):
+        plan = {
+            "script": [[ToolCall(names[seed % 5]), ToolCall(names[seed // 5 % 5])]],
+            "limits": [{}, {"usd": 3}, {"tokens": 3000}][seed % 3],
+            "bytes": 40_000 if seed % 4 == 0 else 10**7,
+            **dict.fromkeys(["deadline", "verifies", "briefs"]),
+            "reports": True, "model_effect": "read",
+        }
+        with closing(AgentWorld("memory", seed, plan)) as world:
+            world.drive(0)
+            world.storm(300, seed)
+            world.settle()
+    assert [name for name in RARE if not World.reached[name]] == []
+
+
+@pytest.mark.parametrize("store", ["memory", "sqlite"])
+@pytest.mark.parametrize("story", STORIES)
+def test_a_story_too_unlikely_for_chance(story, store):
+    World.reached.clear()
+    tell(story, store)
+    assert World.reached[story.__doc__.rpartition("Reaches: ")[2].strip(".")]

@@ -1,0 +1,95 @@
+"""One gated call, with what happens to it told as the steps of `specs/approval.pml`."""
+
+from functools import cache
+
+from exagent.core import events, results
+from specs.spin import Step
+from tests.simulation.agent_world import bank_tool
+from tests.simulation.world import OPERATOR, World
+
+WAITING, ADMITTED, OVER = range(3)
+
+
+@cache
+def gated(version):
+    return bank_tool("gated", version, True, approval=True)
+
+
+def version_of(contract):
+    return {gated(version).policy.contract: version + 1 for version in (0, 1)}[contract]
+
+
+def digest(contract, args):
+    return version_of(contract) * 2 + (args == {"cents": 1})
+
+
+def standing(state):
+    job = state.jobs.get(0)
+    if job is None or job.done:
+        return OVER if state.nodes else WAITING
+    attempting = job.intent and not isinstance(job.intent, events.ReconcileIntent)
+    return ADMITTED if attempting or job.unknown else WAITING
+
+
+class ApprovalWorld(World):
+    model = "approval"
+    daring = ()
+
+    def __init__(self, store, seed):
+        super().__init__(store, seed)
+        self.trace, self._digests = [], {}
+        self.bank.behaviours = {"return": 1, "raise": 4}
+
+    def begin(self, rt, version):
+        return rt.call(gated(version), id="r")
+
+    def extend(self):
+        """There is no budget here."""
+
+    def note(self, what, process=None, **facts):
+        if what == "crashed" and process.number != OPERATOR:
+            version = (
+                self.versions[process.number] if facts["version"] is None else facts["version"]
+            )
+            self.trace.append(Step("Deploy", process.number, version + 1))
+        elif what == "started":
+            self.trace.append(
+                Step("Invoke", process.number, digest(facts["contract"], facts["args"]))
+            )
+        elif what == "looked" and (request := facts["request"]).kind == "approval":
+            self.trace.append(
+                Step("Look", 0, digest(self.witness.contract_shown(request), request.args))
+            )
+        elif what == "event":
+            self._event(process.number, facts["event"], facts["before"])
+
+    def _event(self, number, event, before):
+        was, now = standing(before), standing(self.state)
+        match event:
+            case events.Checked():
+                self.trace.append(Step("Check", number, self._view()))
+            case events.Raised(kind="approval"):
+                job = self.state.jobs[0]
+                self._digests[event.digest] = digest(job.checked.contract, job.args)
+                self.trace.append(Step("Ask", number, self._view()))
+            case events.Decided(verdict=results.Approve()):
+                edits = before.jobs[0].args != self.state.jobs[0].args
+                self.trace.append(Step("Edit" if edits else "Approve", 0, self._view()))
+            case events.Decided(verdict=results.Deny()):
+                self.trace.append(Step("Deny", 0, now))
+            case _ if was != now == ADMITTED:
+                self.trace.append(Step("Admit", number, self._view()))
+            case _ if was != now:
+                self.trace.append(
+                    Step("End", 0, now) if now == OVER else Step("Undo", 0, self._view())
+                )
+
+    def _view(self):
+        state = self.state
+        job = state.jobs[0]
+        raised = state.pending[job.request].raised if job.request else None
+        request = self._digests[raised.digest] if raised and raised.digest else 0
+        approval = self._digests[job.approval.digest] + job.approval.edited if job.approval else 0
+        checked = version_of(job.checked.contract) if job.checked else 0
+        edited = job.args == {"cents": 1}
+        return int(f"{standing(state)}{checked}{edited:d}{request}{approval}", 8)
