@@ -4,7 +4,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from specs.spin import check, codes
+from specs.spin import check
 
 CASES = [
     ("write", None, None),
@@ -24,8 +24,8 @@ def judge(model: str, variant: str | None, expected: str | None) -> bool:
     search = check(model, *filter(None, [variant]))
     passed = search.violated == expected and not search.unreached
     found = f"violates {search.violated}" if search.violated else "holds"
-    if unreached := [name for name, code in codes(model).items() if code in search.unreached]:
-        found += f", but never takes {', '.join(unreached)}"
+    if search.unreached:
+        found += f", but never takes the steps at lines {search.unreached}"
     print(
         f"{'ok' if passed else 'FAILED':6} {model:8} {variant or '':14} {search.states:>11,} "
         f"states {time.monotonic() - started:4.0f} s  {found}",

@@ -18,7 +18,7 @@ class Search(NamedTuple):
     violated: str | None
     """The name of the invariant, if there is a counterexample."""
     unreached: list[int]
-    """The codes of the steps that were never enabled."""
+    """The last lines of the steps that were never taken."""
 
 
 class Step(NamedTuple):
@@ -70,7 +70,8 @@ def _verifier(model: str, defines: Sequence[str], options: list[str]) -> Iterato
     with tempfile.TemporaryDirectory() as folder:
         for name in (f"{model}.pml", "steps.h"):
             shutil.copy(HERE / name, folder)
-        _run(["spin", *(f"-D{each}" for each in defines), "-a", f"{model}.pml"], folder)
+        # -o3 keeps statements apart, so that each one that is never reached is reported.
+        _run(["spin", "-o3", *(f"-D{each}" for each in defines), "-a", f"{model}.pml"], folder)
         _run(["cc", "-w", f"-DMEMLIM={MEMORY_MB}", *options, "-o", "pan", "pan.c"], folder)
         yield Path(folder, "pan")
 
@@ -92,7 +93,7 @@ def _parse(output: str) -> Search:
     if re.search("Search not completed|max search depth too small|MEMLIM|out of memory", output):
         raise RuntimeError(f"The search was cut short:\n{output[-2000:]}")
     # An inline is copied to places that cannot take all its branches, so only whole steps count.
-    unreached = re.findall(r'^\s+\w+\.pml:\d+, state \d+, "\(+(\d+)>0', output, re.M)
+    unreached = re.findall(r'^\s+\w+\.pml:(\d+), state \d+, "printf', output, re.M)
     return Search(states, None, sorted(set(map(int, unreached))))
 
 

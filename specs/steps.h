@@ -13,8 +13,8 @@
 #ifndef TRACE
 
 #define TRACING false
-#define STEP(action, who) (action > 0)  /* Always. It names the step in the verifier's reports. */
-#define SHOWS(view) skip
+#define STEP(action, who) true
+#define SHOWS(view) printf("")  /* A mark, by which the verifier reports a step never taken. */
 
 /* Faults are limited, and may stop at any time. Liveness is that no run goes on for ever, and
  * that every run that can go no further has settled. */

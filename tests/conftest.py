@@ -1,12 +1,15 @@
+import os
+
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from exagent import Runtime
 from exagent.journal import MemoryStore, SQLiteStore
 from exagent.journal.audit import audit_store
 from tests.support.app import App
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+_phases = [Phase.generate] if os.environ.get("NO_SHRINKING") else list(Phase)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=_phases)
 settings.load_profile("seeded")
 
 

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import apsw
 import pytest
 from click.testing import CliRunner
 
@@ -98,6 +99,18 @@ def test_answers_and_results_are_json_or_text(rt, typed, value):
     cli("answer", asked.pending[0].id, typed)
     cli("resolve", crashed.pending[0].id, "--done", typed)
     assert rt.resume(asked.id).output == rt.resume(crashed.id).output == value
+
+
+def test_verify_names_each_damaged_run_in_any_namespace(rt, db):
+    for id in "abc":
+        rt.scoped(id).call(tool(lambda: 1, name="pay", approval=True), id=id)
+    assert "3 runs: none damaged" in cli("verify")
+    other = apsw.Connection(str(db))
+    other.execute("DELETE FROM commits WHERE head = 1; DELETE FROM requests WHERE run = 'b'")
+    other.close()
+    report = cli("verify", "--json", code=1)
+    assert (report["checked"], [each["run"] for each in report["problems"]]) == (3, ["a", "b"])
+    assert "1 runs" in cli("verify", "--namespace=c")
 
 
 def test_deny_and_cancel(rt):

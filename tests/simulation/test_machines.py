@@ -40,7 +40,8 @@ def test_rare_branches_are_reached():
             "limits": [{}, {"usd": 3}, {"tokens": 3000}][seed % 3],
             "bytes": 40_000 if seed % 4 == 0 else 10**7,
             **dict.fromkeys(["deadline", "verifies", "briefs"]),
-            "reports": True, "model_effect": "read",
+            "reports": True,
+            "model_effect": "read",
         }
         with closing(AgentWorld("memory", seed, plan)) as world:
             world.drive(0)

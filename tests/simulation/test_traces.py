@@ -72,4 +72,4 @@ def test_a_search_that_is_cut_short_does_not_pass():
 
 
 def test_a_step_that_is_never_enabled_is_reported():
-    assert spin.codes("approval")["Deploy"] in spin.check("approval", "FAULTS=0").unreached
+    assert len(spin.check("approval", "FAULTS=0").unreached) == 2  # Deploy and Undo.

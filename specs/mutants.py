@@ -1,0 +1,258 @@
+"""`make mutants`: removes each invariant's guard from a copy of the code. A test must then fail.
+
+Where `transition` decides and `reduce` checks again, both guards are removed, so that it is the
+test that notices and not the second guard.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+SIMULATION = "tests/simulation/test_machines.py"
+BUILDING = threading.Lock()
+
+
+class Mutant(NamedTuple):
+    invariant: str
+    guard: str
+    tests: str
+    edits: list[tuple[str, str, str]]
+    """A file under python/exagent or a Rust file, the text to find once, and what replaces it."""
+
+
+NO_RECHECK = ("core/reduce_job.py", "if not _admits(state, job, event):", "if False:")
+
+MUTANTS = [
+    Mutant(
+        "sequence",
+        "the revision and the chain are compared",
+        "tests/journal/test_stores.py",
+        [
+            ("rust/record.rs", "self.revision.checked_add(1) != Some(commit.revision)", "false"),
+            ("rust/record.rs", "link(&self.chain, commit.covered) != commit.chain", "false"),
+        ],
+    ),
+    Mutant(
+        "sequence",
+        "the receipt is looked up",
+        SIMULATION,
+        [("journal/cas.py", "entry.commit, stored)", "entry.commit, None)")],
+    ),
+    Mutant(
+        "one-owner",
+        "the store checks the fence",
+        "tests/journal/test_stores.py",
+        [
+            ("rust/record.rs", "role == Role::Owner && fence != self.fence", "false"),
+            ("rust/record.rs", "if self.fence.checked_add(", "if false && self.fence.checked_add("),
+        ],
+    ),
+    Mutant(
+        "one-owner",
+        "an owner commits under its own fence, and leaves when it is deposed",
+        SIMULATION,
+        [
+            ("journal/record.py", "fence or after.fence", "after.fence"),
+            ("runtime/owner.py", "if record.state.owner != self.tenure.lease.owner:", "if False:"),
+        ],
+    ),
+    Mutant(
+        "intent-first",
+        "effects wait for the acknowledgement",
+        SIMULATION,
+        [
+            (
+                "runtime/owner.py",
+                "                self._send(events, state)\n",
+                "                self._start_work()\n                self._send(events, state)\n",
+            )
+        ],
+    ),
+    Mutant(
+        "at-most-once",
+        "only an idempotent call is repeated while in doubt",
+        SIMULATION,
+        [("core/life_cycle.py", 'effect == doubt.effect == "idempotent"', "True")],
+    ),
+    Mutant(
+        "at-most-once",
+        "a reconciler is trusted only after the attempt has ended",
+        SIMULATION,
+        [("core/reconciling.py", "ended = life_cycle.ended_at(job)", "ended = 0")],
+    ),
+    Mutant(
+        "at-most-once",
+        "a reconciler is trusted only after `settle`",
+        SIMULATION,
+        [("core/reconciling.py", " and state.now >= settled", "")],
+    ),
+    Mutant(
+        "at-most-once",
+        "a person's NOT_DONE needs a request raised after the end",
+        SIMULATION,
+        [("core/operators.py", "not (pending.after_end or verdict.force)", "False")],
+    ),
+    Mutant(
+        "no-invention",
+        "a lost model call stays charged",
+        SIMULATION,
+        [("core/outcomes.py", "ZERO if type(result) is Refused else", "ZERO if True else")],
+    ),
+    Mutant(
+        "no-invention",
+        "only a proven death ends an attempt",
+        SIMULATION,
+        [("core/outcomes.py", "ended=job.started_by in dead", "ended=True")],
+    ),
+    Mutant(
+        "approved",
+        "a gated call asks",
+        SIMULATION,
+        [("core/calls.py", '(job.gated or ruling == "ask") and', "False and"), NO_RECHECK],
+    ),
+    Mutant(
+        "approved",
+        "an approval is bound to its digest",
+        SIMULATION,
+        [("core/authority.py", "approval.digest == call_digest(state, job)", "True")],
+    ),
+    Mutant(
+        "ceiling",
+        "admission counts open reservations",
+        "tests/core/test_every_state.py -k budget",
+        [("core/admission.py", "read(node.spent) + read(node.held)", "read(node.spent)")],
+    ),
+    Mutant(
+        "counted-once",
+        "an outcome is charged once",
+        SIMULATION,
+        [("core/reduce_job.py", "node.spent.plus(cost)", "node.spent.plus(cost).plus(cost)")],
+    ),
+    Mutant(
+        "narrowing",
+        "the original permissions still apply",
+        "tests/runtime/test_authority.py",
+        [("core/authority.py", "for rules in (each.rules, ", "for rules in ([], ")],
+    ),
+    Mutant(
+        "closable",
+        "an intent reserves its slot",
+        SIMULATION,
+        [("core/admission.py", "room.attempt(state, effect) + 2 * room.CLOSE", "0")],
+    ),
+    Mutant(
+        "paired",
+        "a batch joins the history only when it is complete",
+        SIMULATION,
+        [
+            ("core/turns.py", ' == "agent" and not node.unfinished', ' == "agent"'),
+            ("core/turns.py", "if not old.done and (", "if False and ("),
+        ],
+    ),
+    Mutant(
+        "live",
+        "a backoff sets an alarm",
+        SIMULATION,
+        [("core/attempts.py", "draft.wake_at(job.last_at + wait)", "pass")],
+    ),
+    Mutant(
+        "final",
+        "a halted run admits nothing",
+        SIMULATION,
+        [
+            (
+                "core/transition.py",
+                "if not draft.state.halt:\n        nodes",
+                "if True:\n        nodes",
+            ),
+            NO_RECHECK,
+        ],
+    ),
+    Mutant(
+        "final",
+        "a cancel keeps an unknown write pending",
+        SIMULATION,
+        [("core/attempts.py", "            raise_doubt(draft, job)\n", "")],
+    ),
+    Mutant(
+        "replay",
+        "every change of state is an event",
+        SIMULATION,
+        [
+            (
+                "core/draft.py",
+                "        self.events.append(event)\n",
+                "        self.events.append(event)\n        self.state.active += 1\n",
+            )
+        ],
+    ),
+]
+
+
+def run_tests(tests: str, edits: list[tuple[str, str, str]]) -> subprocess.CompletedProcess:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder)
+        for name in ("python", "rust"):
+            shutil.copytree(ROOT / name, copy / name)
+        for name, old, new in edits:
+            path = copy / (name if name.startswith("rust/") else f"python/exagent/{name}")
+            source = path.read_text()
+            if source.count(old) != 1:
+                raise RuntimeError(f"{name} must have this exactly once: {old!r}")
+            path.write_text(source.replace(old, new))
+        if any(name.startswith("rust/") for name, *_ in edits):
+            build(copy)
+        command = [sys.executable, "-m", "pytest", "-qx", "-pno:cacheprovider", "--show-capture=no"]
+        command += tests.split()
+        environment = {**os.environ, "PYTHONPATH": str(copy / "python"), "NO_SHRINKING": "1"}
+        return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def build(copy: Path) -> None:
+    for name in ("Cargo.toml", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    target = ROOT / "target/mutants"
+    command = [
+        sys.executable,
+        "-m",
+        "maturin",
+        "build",
+        "-q",
+        "-o",
+        "wheel",
+        "--target-dir",
+        target,
+    ]
+    with BUILDING:
+        subprocess.run(command, cwd=copy, check=True, capture_output=True)
+    (wheel,) = (copy / "wheel").iterdir()
+    shutil.unpack_archive(wheel, copy / "python", "zip")
+
+
+def is_killed(mutant: Mutant) -> bool:
+    done = run_tests(mutant.tests, mutant.edits)
+    failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
+    killed = done.returncode == 1 and bool(failed)
+    cause = next((line[1:].strip() for line in done.stdout.splitlines() if line[:2] == "E "), "")
+    print(f"{'killed' if killed else 'SURVIVED':8} {mutant.invariant}: {mutant.guard}")
+    print(f"         {cause[:150]}", flush=True)
+    return killed
+
+
+def main() -> bool:
+    for tests in sorted({mutant.tests for mutant in MUTANTS}):
+        if (done := run_tests(tests, [])).returncode:
+            sys.exit(f"The tests fail even without a mutant:\n{done.stdout[-3000:]}")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return all(list(pool.map(is_killed, MUTANTS)))
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

@@ -1,0 +1,45 @@
+import json
+
+import pytest
+
+from exagent import _native
+from exagent.core import EMPTY, fold
+from exagent.journal import codec
+from exagent.values.errors import IllegalEvent
+from specs.make_vectors import PATH, summary
+
+VECTORS = json.loads(PATH.read_text())
+
+
+def events_in(vector):
+    commits = [bytes.fromhex(commit) for commit in vector["commits"]]
+    _, bodies = _native.verify(_native.origin(vector["lifetime"]), commits)
+    return [(body, codec.decode(body)) for body in bodies]
+
+
+def outcome_of(vector):
+    try:
+        events = [event for _, batch in events_in(vector) for event in batch]
+        return {"state": summary(fold(EMPTY, events))}
+    except _native.Refused as refusal:
+        return {"error": "newer" if refusal.args[0] == "newer" else "corrupt"}
+    except KeyError:
+        return {"error": "corrupt"}
+    except IllegalEvent:
+        return {"error": "illegal"}
+
+
+@pytest.mark.parametrize("vector", VECTORS, ids=lambda vector: vector["name"])
+def test_commits_fold_to_their_state_or_their_error(vector):
+    assert outcome_of(vector) == {key: vector[key] for key in ("state", "error") if key in vector}
+
+
+def test_every_kind_of_event_has_a_vector_and_encodes_to_the_same_bytes_within_its_measure():
+    kinds = set()
+    for vector in VECTORS:
+        for body, batch in events_in(vector) if "state" in vector else ():
+            assert codec.encode(batch) == body
+            assert all(_native.measure(each) >= len(codec.encode([each])) - 1 for each in batch)
+            kinds.update(map(type, batch))
+    assert kinds == set(codec.EVENTS.values())
+    assert max(map(len, codec.NAMES.values())) <= 10
