@@ -96,7 +96,7 @@ MUTANTS = [
     Mutant(
         "at-most-once",
         "a person's NOT_DONE needs a request raised after the end",
-        SIMULATION,
+        f"{SIMULATION} -k story",
         [("core/operators.py", "not (pending.after_end or verdict.force)", "False")],
     ),
     Mutant(
@@ -149,12 +149,9 @@ MUTANTS = [
     ),
     Mutant(
         "paired",
-        "a batch joins the history only when it is complete",
+        "empty and repeated call ids are replaced",
         SIMULATION,
-        [
-            ("core/turns.py", ' == "agent" and not node.unfinished', ' == "agent"'),
-            ("core/turns.py", "if not old.done and (", "if False and ("),
-        ],
+        [("core/turns.py", "while not call.id or call.id in node.call_ids:", "while False:")],
     ),
     Mutant(
         "live",
@@ -170,7 +167,7 @@ MUTANTS = [
             (
                 "core/transition.py",
                 "if not draft.state.halt:\n        nodes",
-                "if True:\n        nodes",
+                "if draft.policy:\n        nodes",
             ),
             NO_RECHECK,
         ],
@@ -238,11 +235,13 @@ def build(copy: Path) -> None:
 
 def is_killed(mutant: Mutant) -> bool:
     done = run_tests(mutant.tests, mutant.edits)
-    failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
-    killed = done.returncode == 1 and bool(failed)
-    cause = next((line[1:].strip() for line in done.stdout.splitlines() if line[:2] == "E "), "")
+    errors = [line[1:].strip() for line in done.stdout.splitlines() if line.startswith("E ")]
+    # The simulation names what it finds, and must not merely stumble over the mutant.
+    named = mutant.invariant if mutant.tests.startswith(SIMULATION) else ""
+    cause = next((error for error in errors if named in error), "")
+    killed = done.returncode == 1 and "\nFAILED" in done.stdout and bool(cause)
     print(f"{'killed' if killed else 'SURVIVED':8} {mutant.invariant}: {mutant.guard}")
-    print(f"         {cause[:150]}", flush=True)
+    print(f"         {(cause or ''.join(errors[:1]))[:150]}", flush=True)
     return killed
 
 

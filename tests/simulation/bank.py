@@ -95,4 +95,4 @@ class Bank:
         if effect != "read":
             self.landed[key] += 1
         repeated = effect == "write" and self.landed[key] > 1
-        assert not repeated or key in self.forced, f"at-most-once: {key} landed twice"
+        self.world.witness.require(not repeated or key in self.forced, f"at-most-once: {key}")

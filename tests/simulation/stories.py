@@ -97,6 +97,19 @@ def an_owner_is_deposed_between_an_intent_and_its_acknowledgement(world):
 
 
 @STORIES.append
+def a_person_finds_nothing_while_the_thread_still_runs(world):
+    """Reaches: MayStillLand."""
+    time_out(world)
+    world.look(0)
+    world.decide()
+    world.flush()
+    world.drive(1)
+    world.flush()
+    while world.calls():
+        world.step(0)
+
+
+@STORIES.append
 def a_forced_resolution_is_contradicted(world):
     """Reaches: Raised disputed."""
     time_out(world)

@@ -8,6 +8,7 @@ from exagent.core.invariants import Auditor, check_pairs
 from exagent.journal import codec
 from exagent.journal.audit import audit_run
 from exagent.journal.record import CLAIM, OWNER
+from exagent.values.errors import InvariantViolated
 
 
 def label(event):
@@ -47,6 +48,7 @@ class Witness:
         self._owner = None
         self._intents, self._invocations = Counter(), Counter()
         self.approved = []
+        self._violations = []
 
     @property
     def state(self):
@@ -64,20 +66,28 @@ class Witness:
                 assert append.commit not in self.commits, "sequence: a stored commit was refused"
             self.world.note("stored", call.process, append=append, reply=reply)
 
+    def require(self, holds, violation):
+        """For code that the runtime calls, where a failed `assert` passes for a tool's error."""
+        if not holds:
+            self._violations.append(violation)
+
     def invoked(self, ctx, contract=None, args=None):
         """A tool or a reconciler has been called. Gated tools say what with."""
-        identity = ctx.deps, ctx.idempotency_key
-        self._invocations[identity] += 1
-        assert self._invocations[identity] <= self._intents[identity], "intent-first"
-        if contract:
-            assert (ctx.idempotency_key, contract, args) in self.approved, "approved"
+        self._count_invocation(ctx.deps, ctx.idempotency_key)
+        self.require(
+            not contract or (ctx.idempotency_key, contract, args) in self.approved, "approved"
+        )
 
     def model_invoked(self, process, request):
-        self._invocations[process, "model"] += 1
-        assert self._invocations[process, "model"] <= self._intents[process, "model"], (
-            "intent-first"
-        )
-        check_pairs(self.state, request.messages)
+        self._count_invocation(process, "model")
+        try:
+            check_pairs(self.state, request.messages)
+        except InvariantViolated as violation:
+            self.require(False, str(violation))
+
+    def _count_invocation(self, *identity):
+        self._invocations[identity] += 1
+        self.require(self._invocations[identity] <= self._intents[identity], "intent-first")
 
     def contract_shown(self, request):
         checked = self.state.jobs[self.state.pending[request.id].raised.job].checked
@@ -87,6 +97,7 @@ class Witness:
         assert any(view(state) == run for state in reversed(self.states[1:])), "replay"
 
     def check(self):
+        assert not self._violations, self._violations[0]
         (head,) = self.world.store.heads([self.key])
         assert (head.revision if head else 0) == len(self.commits), "sequence"
         for process in self.world.processes:
