@@ -139,7 +139,7 @@ MUTANTS = [
         "narrowing",
         "the original permissions still apply",
         "tests/runtime/test_authority.py",
-        [("core/authority.py", "for rules in (each.rules, ", "for rules in ([], ")],
+        [("core/authority.py", "for rules in (node.rules, ", "for rules in ([], ")],
     ),
     Mutant(
         "closable",

@@ -23,11 +23,13 @@ def ruling(rules: Rules, tool: str) -> str:
 def permission(state: State, node: Node, policy: Policy, tool: str) -> str:
     """The strictest ruling of the node and its ancestors, as they began and as they are today."""
     strictest = "allow"
-    for each in state.lineage(node):
-        for rules in (each.rules, policy[each.kind, each.name].rules):
+    while True:
+        for rules in (node.rules, policy[node.kind, node.name].rules):
             if rules:
                 strictest = max(strictest, ruling(rules, tool), key=STRICTNESS.__getitem__)
-    return strictest
+        if node.parent is None:
+            return strictest
+        node = state.nodes[node.parent]
 
 
 def call_digest(state: State, job: Job) -> str:

@@ -28,18 +28,19 @@ FLOOR = 8 << 10
 
 def answer(state: State) -> int:
     """How large a decision is sure to fit. A larger one needs free bytes."""
-    return state.slot if state.slot < ANSWER else ANSWER
+    return min(state.slot, ANSWER)
 
 
 def request(state: State) -> int:
     """Raising a request, deciding it, and then claiming the run only to stop it."""
-    return answer(state) + 3072
+    return (state.slot if state.slot < ANSWER else ANSWER) + 3072
 
 
 def attempt(state: State, effect: Effect) -> int:
     """An outcome and a question; for a write, also being unknown, resolved and contradicted."""
-    room = state.slot + 512
-    return room + request(state) if effect == "read" else room + ERROR_TEXT + 3 * request(state)
+    if effect == "read":
+        return state.slot + 512 + request(state)
+    return state.slot + 512 + ERROR_TEXT + 3 * request(state)
 
 
 def still_needed(state: State, job: Job, left: int) -> int:

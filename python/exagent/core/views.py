@@ -1,11 +1,11 @@
 """A state, as the plain data that users read."""
 
-from copy import deepcopy
 from typing import Any
 
 from exagent.core.state import ROOT, Node, State
 from exagent.values.budget import Usage
 from exagent.values.money import from_pico
+from exagent.values.normalise import normalise
 from exagent.values.runs import NodeInfo, Request, Run
 
 
@@ -13,17 +13,18 @@ def view(state: State) -> Run[Any]:
     root = state.root
     # Results join the history when their batch is complete. Until then, show those that are in.
     results = [job.result for job in state.batch(root) if job.result and root.kind == "agent"]
+    nodes = tuple(_node(state, state.nodes[id]) for id in range(len(state.nodes)))
     return Run(
         id=state.id,
         name=root.name,
         status=state.status,
         reason=state.reason,
         detail=state.detail,
-        usage=_usage(state, root),
+        usage=nodes[ROOT].usage,
         pending=pending(state),
-        context=deepcopy(state.context),
+        context=normalise(state.context),
         messages=(*root.history, *results),
-        nodes=tuple(_node(state, state.nodes[id]) for id in range(len(state.nodes))),
+        nodes=nodes,
         output=root.output,
     )
 

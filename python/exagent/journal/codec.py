@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import cbor2
@@ -65,24 +64,15 @@ NAMES = {cls: name for name, cls in (EVENTS | PARTS).items()}
 
 
 def pack(item: Any) -> Json:
-    name, values, nested = _SHAPES[type(item)]
-    packed = [name, *values(item)]
-    for index, field in nested:
-        if packed[index] is not None:
-            packed[index] = field.pack(packed[index])
-    return packed
+    return _PACKERS[type(item)](item)
 
 
 def unpack(packed: Json, table: dict[str, Any] = PARTS) -> Any:
-    cls = table[packed[0]]
-    for index, field in _SHAPES[cls][2]:
-        if packed[index] is not None:
-            packed[index] = field.unpack(packed[index])
-    return cls(*packed[1:])
+    return _UNPACKERS[table[packed[0]]](*packed)
 
 
 def encode(batch: Iterable[Event]) -> bytes:
-    return cbor2.dumps([*map(pack, batch)])
+    return cbor2.dumps([_PACKERS[type(event)](event) for event in batch])
 
 
 def decode(body: bytes) -> list[Event]:
@@ -120,33 +110,33 @@ def describe(item: Any) -> Json:
     return {"type": NAMES[type(item)], **fields}
 
 
-class _Field(NamedTuple):
-    pack: Callable[[Any], Json]
-    unpack: Callable[[Json], Any]
-
-
-_AMOUNT = _Field(list, Amount._make)
-_PART = _Field(pack, unpack)
-# The fields that are not plain JSON, by name.
+# How the fields that are not plain JSON are packed and unpacked, by name.
+_AMOUNT = "[*{0}]", "Amount(*{0})"
+_PART = "{0} and pack({0})", "{0} and unpack({0})"
 _NESTED = {
     "hold": _AMOUNT,
     "cost": _AMOUNT,
-    "calls": _Field(lambda calls: [*map(pack, calls)], lambda calls: tuple(map(unpack, calls))),
+    "calls": ("[*map(pack, {0})]", "tuple(map(unpack, {0}))"),
     **dict.fromkeys(["result", "response", "question", "problem", "verdict"], _PART),
 }
 
 
-def _shape(cls: type) -> tuple[str, Callable[[Any], Iterable[Any]], list[tuple[int, _Field]]]:
-    fields = attrs.fields(cls)
-    names = [field.name for field in fields]
-    nested = [
-        (index, _NESTED[field.name])
-        for index, field in enumerate(fields, 1)
-        if field.name in _NESTED and field.type is not Json
-    ]
-    if len(names) > 1:
-        return NAMES[cls], attrgetter(*names), nested
-    return NAMES[cls], lambda item: map(item.__getattribute__, names), nested
+def _compile(cls: type) -> tuple[Callable[[Any], Json], Callable[..., Any]]:
+    """One expression each way, written from the class as attrs writes `__init__`: for speed."""
+    names, packed, unpacked = [], [repr(NAMES[cls])], []
+    for field in attrs.fields(cls):
+        out, back = ("{0}", "{0}") if field.type is Json else _NESTED.get(field.name, ("{0}",) * 2)
+        names.append(field.name)
+        packed.append(out.format(f"item.{field.name}"))
+        unpacked.append(back.format(field.name))
+    scope = {"cls": cls, "pack": pack, "unpack": unpack, "Amount": Amount}
+    return (
+        eval(f"lambda item: [{', '.join(packed)}]", scope),
+        eval(f"lambda _, {', '.join(names)}: cls({', '.join(unpacked)})", scope),
+    )
 
 
-_SHAPES = {cls: _shape(cls) for cls in NAMES}
+_PACKERS: dict[type, Callable[[Any], Json]] = {}
+_UNPACKERS: dict[type, Callable[..., Any]] = {}
+for _cls in NAMES:
+    _PACKERS[_cls], _UNPACKERS[_cls] = _compile(_cls)

@@ -87,8 +87,9 @@ def usage(reported: Usage | None, price: Pricing | None) -> Amount | None:
         reported.cached_tokens,
         reported.cache_write_tokens,
     )
-    if set(map(type, tokens)) != {int} or min(tokens) < 0 or max(tokens) > 2**40:
-        return None
+    for count in tokens:
+        if type(count) is not int or not 0 <= count < 2**40:
+            return None
     try:
         cost = to_pico(price.cost(reported)) if price else 0
     except ValueError:  # The counts contradict each other.

@@ -176,7 +176,7 @@ class Owner:
             return
         if reply != "committed":
             self._chore.set_result(partial(self._repair, append, after, sent))
-        elif self._effects and self._since(sent) > PROMPT_MS:
+        elif self._effects and self._host.since(sent) > PROMPT_MS:
             self._committed(after, sent)
             self._chore.set_result(self._confirm)
         else:
@@ -209,7 +209,7 @@ class Owner:
             sent = self._host.time()
             if await self._journal.renew(self.tenure.lease) != self.record.revision:
                 await self._catch_up()
-            if self._since(sent) <= self.tenure.lease.lease_ms // 2:
+            if self._host.since(sent) <= self.tenure.lease.lease_ms // 2:
                 return
 
     async def _catch_up(self) -> None:
@@ -253,8 +253,3 @@ class Owner:
     def _not_started(self, effects: Iterable[Attempt]) -> list[Finished]:
         now = self._host.time()
         return [Finished(now, work.job, work.attempt, NotStarted()) for work in effects]
-
-    def _since(self, then: Time) -> int:
-        """By both clocks: the monotonic one stands still while the machine sleeps."""
-        now = self._host.time()
-        return max(now.wall - then.wall, now.steady - then.steady)
