@@ -12,7 +12,7 @@ from collections import defaultdict
 
 from bench.drivers import DRIVERS
 
-ROUNDS = 5
+ROUNDS = 3
 PEERS = ("dbos", "langgraph-delta")
 SHAPES = {
     "10 turns": ["--turns=10", "--repeats=15"],
