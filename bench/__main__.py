@@ -11,6 +11,7 @@ import sys
 from collections import defaultdict
 
 from bench.drivers import DRIVERS
+from bench.flows import RUNTIMES
 
 ROUNDS = 3
 PEERS = ("dbos", "langgraph-delta")
@@ -22,8 +23,18 @@ SHAPES = {
 }
 
 
-def sample(driver: str, options: list[str]) -> dict:
-    command = [sys.executable, "-m", "bench.loop", driver, *options]
+FLOWS = {
+    "A pipeline of 100": ["pipeline", "100", "--repeats=5"],
+    "A fan-out of 1,000": ["fan-out", "1000", "--repeats=2"],
+}
+MAPS = {
+    "500": ["fan-out", "500", "--width=4", "--repeats=7"],
+    "50,000": ["fan-out", "50000", "--width=4", "--repeats=1"],
+}
+
+
+def sample(driver: str, options: list[str], module: str = "loop") -> dict:
+    command = [sys.executable, "-m", f"bench.{module}", driver, *options]
     return json.loads(subprocess.check_output(command))
 
 
@@ -33,7 +44,7 @@ def table(header: list[str], rows: list[list[str]]) -> None:
     print()
 
 
-def main() -> None:
+def tool_loop() -> None:
     samples = defaultdict(list)
     for round in range(1, ROUNDS + 1):
         print(f"Round {round} of {ROUNDS}", file=sys.stderr)
@@ -67,5 +78,23 @@ def main() -> None:
     table(["Measure", "Figure"], [[name, f"{value:.2f}"] for name, value in ratios.items()])
 
 
+def flows() -> None:
+    samples = defaultdict(list)
+    for _ in range(ROUNDS):
+        for shape, options in FLOWS.items():
+            for runtime in RUNTIMES:
+                samples[runtime, shape].append(sample(runtime, options, "flows")["us_per_step"])
+    cost = {key: statistics.median(values) for key, values in samples.items()}
+    rows = [[runtime, *(f"{cost[runtime, shape]:,.0f}" for shape in FLOWS)] for runtime in RUNTIMES]
+    ratios = (min(cost["langgraph", s], cost["dbos", s]) / cost["exagent", s] for s in FLOWS)
+    table(
+        ["µs per step", *FLOWS], [*rows, ["Against the faster peer", *(f"{r:.2f}" for r in ratios)]]
+    )
+    maps = {size: sample("exagent", options, "flows") for size, options in MAPS.items()}
+    rows = [[size, f"{m['us_per_step']:,.0f}", str(m["peak_mb"])] for size, m in maps.items()]
+    table(["Items of a Map, four at a time", "µs per item", "Peak MB"], rows)
+
+
 if __name__ == "__main__":
-    main()
+    tool_loop()
+    flows()

@@ -241,11 +241,14 @@ pub fn admit(
     }
 }
 
-/// Checks stored commits in bulk. Gives their bodies, or the index of the first bad one.
+/// Its index, and what is wrong with it.
+pub type BadCommit = (usize, Refusal);
+
+/// Checks stored commits in bulk. Gives their bodies, or the first bad one.
 pub fn verify<'a>(
     mut tip: Tip,
     commits: &[&'a [u8]],
-) -> Result<(Tip, Vec<&'a [u8]>), (usize, Refusal)> {
+) -> Result<(Tip, Vec<&'a [u8]>), BadCommit> {
     let mut bodies = Vec::with_capacity(commits.len());
     for (index, bytes) in commits.iter().enumerate() {
         let commit = Commit::parse(bytes).map_err(|why| (index, why))?;

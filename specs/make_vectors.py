@@ -4,6 +4,7 @@ Usage: python -m specs.make_vectors
 """
 
 import json
+import logging
 from contextlib import closing
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from exagent.core import State
 from exagent.journal import codec
 from exagent.journal.record import CLAIM, GUEST, OWNER
 from tests.simulation.agent_world import TOOLS, AgentWorld
+from tests.simulation.tree_world import sample_world
 
 PATH = Path(__file__).with_name("vectors.json")
 MAX_BYTES = 9000
@@ -32,6 +34,10 @@ def summary(state: State) -> dict:
         "pending": {id: state.pending[id].raised.kind for id in sorted(state.pending)},
         "history": [getattr(message, "status", message.role) for message in root.history],
         "output": root.output,
+        "nodes": [
+            [state.path(node), node.status]
+            for node in map(state.nodes.get, range(len(state.nodes)))
+        ],
     }
 
 
@@ -44,7 +50,7 @@ def names_in(value) -> set[str]:
 def runs():
     """Short simulated runs, each of which adds a kind of event or a status."""
     covered, tools = set(), [*TOOLS, "missing"]
-    for seed in range(3000):
+    for seed in range(2000):
         plan = {
             "script": [[ToolCall(tools[seed % len(tools)])]],
             "limits": {"steps": 1} if seed % 7 == 0 else {},
@@ -53,7 +59,9 @@ def runs():
             "model_effect": "read",
             **dict.fromkeys(["reports", "verifies", "briefs"], seed % 3 == 0),
         }
-        with closing(AgentWorld("memory", seed, plan)) as world:
+        with closing(
+            sample_world(seed) if seed % 4 == 3 else AgentWorld("memory", seed, plan)
+        ) as world:
             world.drive(0)
             world.storm(15 + seed % 90, seed)
             commits = world.witness.commits
@@ -87,10 +95,11 @@ def damaged(lifetime: str, commits: list[bytes]):
     yield "an unknown event", after_first([["import", "os"]]), "corrupt"
     outcome = ["outcome", 99, 1, ["returned", 1], [0] * 12]
     yield "an outcome with no intent", after_first([tick, outcome]), "illegal"
-    yield "a success with no output", after_first([tick, ["succeed", 0]]), "illegal"
+    yield "a success with no output", after_first([tick, ["succeed", 0, None]]), "illegal"
 
 
 def main() -> None:
+    logging.disable()
     vectors, good = [], list(runs())
     for name, commits, state in good:
         vectors.append((name, state.lifetime, commits, {"state": summary(state)}))

@@ -145,7 +145,7 @@ MUTANTS = [
         "closable",
         "an intent reserves its slot",
         SIMULATION,
-        [("core/admission.py", "room.attempt(state, effect) + 2 * room.CLOSE", "0")],
+        [("core/admission.py", "room.attempt(state, effect) + 2 * room.CLOSE + more_bytes", "0")],
     ),
     Mutant(
         "paired",
@@ -157,7 +157,13 @@ MUTANTS = [
         "live",
         "a backoff sets an alarm",
         SIMULATION,
-        [("core/attempts.py", "draft.wake_at(job.last_at + wait)", "pass")],
+        [
+            (
+                "core/attempts.py",
+                "draft.wake_at(job.last_at + wait, backs_off=True)",
+                "draft.agenda = draft.agenda.with_computation(0)",
+            )
+        ],
     ),
     Mutant(
         "final",
@@ -166,8 +172,8 @@ MUTANTS = [
         [
             (
                 "core/transition.py",
-                "if not draft.state.halt:\n        nodes",
-                "if draft.policy:\n        nodes",
+                "    if not state.halt:\n",
+                "    if draft.policy:\n",
             ),
             NO_RECHECK,
         ],
@@ -177,6 +183,18 @@ MUTANTS = [
         "a cancel keeps an unknown write pending",
         SIMULATION,
         [("core/attempts.py", "            raise_doubt(draft, job)\n", "")],
+    ),
+    Mutant(
+        "final",
+        "a flow that drains admits nothing",
+        f"{SIMULATION} -k tree",
+        [("core/admission.py", "    if draft.draining:\n", "    if False:\n")],
+    ),
+    Mutant(
+        "ceiling",
+        "every ancestor's limit is checked",
+        f"{SIMULATION} -k tree",
+        [("core/admission.py", "in state.lineage(state.nodes[node.id]):", "in [node]:")],
     ),
     Mutant(
         "replay",

@@ -41,3 +41,22 @@ def test_the_python_of_a_page_runs_and_prints_what_it_says(page, tmp_path):
     (tmp_path / "page.py").write_text(program)
     promised = re.findall(r"^\s*print\(.*\)  # (.*)$", program, re.M)
     assert output_of("page.py", cwd=tmp_path).splitlines() == promised
+
+
+def test_a_support_agent_delegates():
+    lines = output_of(ROOT / "examples/delegation.py").splitlines()
+    assert lines[0].startswith("support/billing asks to refund")
+    assert lines[2:] == ["support: 6 steps", "support/policy: 1 steps", "support/billing: 2 steps"]
+
+
+def test_a_batch_stops_at_its_cap_is_extended_and_finishes():
+    assert output_of(ROOT / "examples/batch.py").splitlines() == [
+        "exhausted (cost_budget) after 2499 reviews and $0.9996",
+        "succeeded with {'bad': 1000, 'good': 4000} for $2.00",
+        "No review was sent more than 1 time.",
+    ]
+
+
+def test_a_draft_is_reviewed_until_it_is_good():
+    first, second = output_of(ROOT / "examples/review_loop.py").splitlines()
+    assert ("too vague" in first, second.startswith("edit/round[2]"), "OK" in second) == (True,) * 3

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 from dbos import DBOS, SetWorkflowID
 
@@ -34,13 +35,19 @@ def durable(work: Workload) -> Iterator[Batch]:
         with SetWorkflowID(run):
             return loop(run)
 
+    with launched(work.database), on_threads(work, one) as batch:
+        yield batch
+
+
+@contextmanager
+def launched(database: Path) -> Iterator[None]:
     # DBOS leaves the journal mode alone, and is faster in WAL, which sticks to the file.
-    with closing(sqlite3.connect(work.database)) as connection:
+    with closing(sqlite3.connect(database)) as connection:
         connection.execute("PRAGMA journal_mode=WAL")
     instance = DBOS(
         config={
             "name": "peers",
-            "system_database_url": f"sqlite:///{work.database}",
+            "system_database_url": f"sqlite:///{database}",
             "application_version": "1",
             "enable_otlp": False,
             "log_level": "ERROR",
@@ -50,7 +57,6 @@ def durable(work: Workload) -> Iterator[Batch]:
     try:
         with closing(instance._sys_db.engine.raw_connection()) as raw:
             require_durable(raw.driver_connection)
-        with on_threads(work, one) as batch:
-            yield batch
+        yield
     finally:
         DBOS.destroy()

@@ -27,7 +27,7 @@ from exagent.values.errors import (
     UnknownPrice,
 )
 from exagent.values.messages import ModelRequest, ModelResponse, ToolCall, ToolResult, UserMessage
-from exagent.values.runs import Request, Run
+from exagent.values.runs import NodeInfo, Request, Run
 from exagent.values.signals import (
     NOT_DONE,
     Done,
@@ -43,6 +43,7 @@ from exagent.values.signals import (
 if TYPE_CHECKING:
     from exagent.definitions.agent import Agent
     from exagent.definitions.context import Context
+    from exagent.definitions.flows import Flow, Loop, Map, Parallel, Pipeline, Router, Step
     from exagent.definitions.tools import Tool, tool
     from exagent.journal import Store
     from exagent.models import Model, Price
@@ -52,6 +53,9 @@ else:
     _HOMES = {
         "Agent": "definitions.agent",
         "Context": "definitions.context",
+        **dict.fromkeys(
+            ["Flow", "Loop", "Map", "Parallel", "Pipeline", "Router", "Step"], "definitions.flows"
+        ),
         "Tool": "definitions.tools",
         "tool": "definitions.tools",
         "Store": "journal",
@@ -86,10 +90,13 @@ __all__ = [
     "DefinitionError",
     "Done",
     "ExAgentError",
+    "Flow",
     "ForeignDatabase",
     "Impossible",
     "InvalidInput",
     "LeaseLost",
+    "Loop",
+    "Map",
     "MayStillLand",
     "Model",
     "ModelError",
@@ -99,17 +106,22 @@ __all__ = [
     "ModelUnavailable",
     "NeedsHuman",
     "NewerFormat",
+    "NodeInfo",
     "NotAuthorized",
     "NotFound",
+    "Parallel",
+    "Pipeline",
     "Price",
     "Pruned",
     "Request",
+    "Router",
     "Run",
     "RunBusy",
     "RunConflict",
     "RunError",
     "Runtime",
     "SafetyViolation",
+    "Step",
     "Store",
     "StoreBusy",
     "StoreError",

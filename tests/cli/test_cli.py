@@ -1,4 +1,7 @@
 import json
+import os
+import pty
+import re
 import subprocess
 import sys
 
@@ -6,7 +9,7 @@ import apsw
 import pytest
 from click.testing import CliRunner
 
-from exagent import NeedsHuman, Runtime, ToolCall, tool
+from exagent import Map, NeedsHuman, Pipeline, Runtime, ToolCall, tool
 from exagent.cli import main
 from tests.support import results, scripted
 
@@ -111,6 +114,38 @@ def test_verify_names_each_damaged_run_in_any_namespace(rt, db):
     report = cli("verify", "--json", code=1)
     assert (report["checked"], [each["run"] for each in report["problems"]]) == (3, ["a", "b"])
     assert "1 runs" in cli("verify", "--namespace=c")
+
+
+def test_show_draws_the_tree_and_folds_a_wide_one(rt):
+    pay = tool(lambda n: n, name="pay", approval=lambda n: n == 30)
+    rt.run(Pipeline("top", [Map("each", pay)]), list(range(40)), id="r")
+    shown = cli("show", "r")
+    assert re.search(
+        r"\n   ├─ pay\[30\] +needs_human +[\d.]+ s +0 +\$0.00\n   └─ 28 more +28 succ", shown
+    )
+    assert ("top/each/pay[30]" in shown, "pay[39]" in cli("show", "r", "--all")) == (True, True)
+    assert cli("show", "r", "--json")["nodes"][2]["path"] == "top/each/pay[0]"
+
+
+def test_run_shows_live_progress_on_a_terminal(db):
+    (db.parent / "app.py").write_text(
+        "import os, time\nfrom exagent import Map\n"
+        "def nap(n: int):\n    while n and not os.path.exists('seen'): time.sleep(0.01)\n"
+        "flow = Map('naps', nap)"
+    )
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "exagent", "run", "app:flow", "[0, 1]"]
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
+    with subprocess.Popen(
+        command, cwd=db.parent, env=environment, stdout=-1, stderr=theirs
+    ) as process:
+        os.close(theirs)
+        screen = b""
+        while not re.search(rb"nap\[0\].*succeeded.*\n.*nap\[1\].*running", screen):
+            screen += os.read(ours, 4096)
+        (db.parent / "seen").touch()
+        assert b"output  [null,null]" in process.communicate()[0]
+    os.close(ours)
 
 
 def test_deny_and_cancel(rt):

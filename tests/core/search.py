@@ -18,7 +18,7 @@ from exagent.core.ledger import Amount
 from exagent.core.policy import ModelPolicy, NodePolicy, ToolPolicy
 from exagent.core.work import CallModel, CallReconciler, CallTool
 from exagent.values.errors import IllegalEvent, InvariantViolated
-from exagent.values.messages import History
+from exagent.values.log import Log
 from exagent.values.runs import FINAL, Question
 
 IGNORED = {
@@ -69,7 +69,7 @@ def key(value):
         return (type(value).__name__, *map(key, parts))
     if isinstance(value, dict | HashTrieMap):
         return frozenset((name, key(item)) for name, item in value.items())
-    if isinstance(value, list | tuple | History):
+    if isinstance(value, list | tuple | Log):
         return tuple(map(key, value))
     return frozenset(value) if isinstance(value, HashTrieSet) else value
 

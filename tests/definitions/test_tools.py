@@ -1,5 +1,6 @@
 import functools
 import itertools
+import runpy
 from datetime import date
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -94,6 +95,53 @@ def test_an_edit_that_a_validator_converts_is_shown_again(rt):
     assert rt.resume(run.id).pending[0].args == {"cents": 30_000}
 
 
+def test_an_edit_leaves_the_other_arguments_as_they_were_given(rt):
+    @tool(approval=True)
+    def pay(
+        cents: int,
+        pin: pydantic.SecretStr,
+        from_: Annotated[str, pydantic.Field(alias="from")] = "treasury",
+    ):
+        return [cents, pin.get_secret_value(), from_]
+
+    run = rt.call(pay, {"cents": 100, "pin": "1234", "from": "petty cash"})
+    rt.approve(run.pending[0].id, by="ops", args={"cents": 10})
+    assert rt.resume(run.id).output == [10, "1234", "petty cash"]
+
+
+def test_a_field_that_is_not_serialised_is_still_shown(rt):
+    class Payment(pydantic.BaseModel):
+        fee: int = pydantic.Field(0, exclude=True)
+
+    @tool(approval=True)
+    def pay(payment: Payment): ...
+
+    assert rt.call(pay, {"payment": {"fee": 999}}).pending[0].args == {"payment": {"fee": 999}}
+
+
+def test_a_validator_that_changes_after_the_approval_asks_again(rt):
+    factors = [1]
+
+    @tool(approval=True)
+    def pay(cents: Annotated[int, pydantic.AfterValidator(lambda n: n * factors[-1])]):
+        return cents
+
+    run = rt.call(pay, {"cents": 4})
+    rt.approve(run.pending[0].id, by="ops")
+    factors.append(100)
+    run = rt.resume(run.id)
+    assert (run.pending[0].args, run.usage.effects) == ({"cents": 400}, 0)
+
+
+def test_the_version_is_of_the_code_that_was_loaded_and_not_of_a_newer_file(tmp_path):
+    def load(body):
+        (tmp_path / "shop.py").write_text(f"def pay(cents: int):\n    return {body}\n")
+        return runpy.run_path(str(tmp_path / "shop.py"))["pay"]
+
+    old, new = load("cents"), load("cents * 100")
+    assert tool(old).policy.contract != tool(new).policy.contract
+
+
 def test_an_edit_of_a_decimal_may_be_a_number(rt):
     @tool(approval=True)
     def pay(to: str, amount: Decimal):
@@ -136,7 +184,7 @@ MODEL = ScriptedModel([])
         (lambda: tool(takes_a_socket), "belong in `deps`"),
         (lambda: tool(takes_anything), "name each one"),
         (lambda: tool(generator), "generator"),
-        (lambda: tool(lambda: 1), "name is 1 to 64"),
+        (lambda: tool(lambda: 1), "1 to 64 letters"),
         (lambda: tool("pay"), "made from a function"),
         (lambda: tool(plain, effect="safe"), "effect of the tool plain"),
         (lambda: tool(plain, approval="yes"), "approval of the tool plain"),
@@ -145,7 +193,7 @@ MODEL = ScriptedModel([])
         (lambda: tool(plain, approval=lambda cent: True), "none of: ctx, cents, args"),
         (lambda: tool(plain, effect="read").reconcile(plain), "nothing to reconcile"),
         (lambda: tool(plain).reconcile(60), "settle="),
-        (lambda: Agent("a b", MODEL), "name is 1 to 64"),
+        (lambda: Agent("a b", MODEL), "1 to 64 letters"),
         (lambda: Agent("a", "gpt-5"), "openai:<name>"),
         (lambda: Agent("a", MODEL, tools=[plain, plain]), "two tools named 'plain'"),
         (lambda: Agent("a", MODEL, max_steps=0), "max_steps"),

@@ -87,6 +87,17 @@ def test_an_increment_is_refused_and_a_repeated_extension_is_harmless(rt):
     )
 
 
+def test_extending_a_dimension_that_has_no_limit_does_not_give_it_one(rt):
+    run = rt.run(looping([]), "go", budget=Budget(effects=2))
+    rt.extend(run.id, Budget(effects=10, tokens=1, steps=1), by="ops")
+    assert rt.resume(run.id).output == "done"
+
+
+def test_settings_count_as_input(rt):
+    agent = scripted(["done"], settings={"response_format": "x" * 5000})
+    assert rt.run(agent, "go", budget=Budget(tokens=4000)).usage.steps == 0
+
+
 def test_active_time_is_counted_and_waiting_for_a_person_is_not(rt):
     act = tool(lambda: time.sleep(0.3), name="act", approval=True)
     run = rt.run(scripted([ToolCall("act"), "done"], act), "go", budget=Budget(seconds=3600))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import sys
 import threading
 
 import pytest
@@ -19,7 +20,7 @@ from exagent import (
     ToolFailed,
     tool,
 )
-from tests.support import results, scripted, statuses
+from tests.support import results, scripted, statuses, until
 
 EFFECTS = ["read", "idempotent", "write"]
 ONCE = [ToolCall("act"), "done"]
@@ -94,10 +95,10 @@ def test_the_third_wrong_call_in_a_row_fails_the_node(rt):
     assert (run.reason, "n is negative" in run.detail) == ("validation_error", True)
 
 
-def test_an_async_tool_is_cancelled_at_its_timeout_and_has_then_ended(rt):
+def test_an_async_read_is_cancelled_at_its_timeout(rt):
     ended = []
 
-    @tool(timeout=0.05)
+    @tool(effect="read", timeout=0.05)
     async def act():
         try:
             if not ended:
@@ -105,10 +106,33 @@ def test_an_async_tool_is_cancelled_at_its_timeout_and_has_then_ended(rt):
         finally:
             ended.append(True)
 
+    assert (rt.run(scripted(ONCE, act), "go").output, len(ended)) == ("done", 2)
+
+
+def test_an_async_write_that_times_out_has_not_ended_while_a_thread_works_for_it(rt):
+    release, landed = threading.Event(), []
+
+    @tool(timeout=0.05)
+    async def act():
+        await asyncio.gather(asyncio.to_thread(lambda: landed.append(release.wait(60))))
+
+    act.reconcile(settle=0)(lambda: NOT_DONE)
     run = rt.run(scripted(ONCE, act), "go")
     assert (run.status, "no result after 0.05 s" in run.pending[0].detail) == ("uncertain", True)
-    rt.resolve(run.pending[0].id, NOT_DONE, by="ops")
-    assert (rt.resume(run.id).output, len(ended)) == ("done", 2)
+    release.set()
+    until(lambda: not rt.pending())
+    assert (rt.resume(run.id).output, landed) == ("done", [True])
+
+
+def test_a_tool_cannot_end_the_event_loop_that_other_runs_share(rt):
+    async def exits():
+        sys.exit()
+
+    async def act():
+        await asyncio.gather(exits())
+
+    for each in (act, raising(KeyboardInterrupt(), [])):
+        assert rt.run(scripted(ONCE, each), "go").status == "uncertain"
 
 
 def test_a_sync_read_that_times_out_is_tried_again_beside_its_thread(rt):

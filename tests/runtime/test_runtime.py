@@ -120,6 +120,28 @@ def test_namespaces_cannot_see_each_other(rt):
     assert (rt.run(ECHO, "mine", id="r").output, other.get("r")) == ("mine", theirs)
 
 
+def test_a_run_is_resumed_with_the_definition_that_drove_it(rt):
+    def pay_for(tenant):
+        return tool(lambda: tenant, name="pay", approval=True)
+
+    for tenant in "AB":
+        run = rt.call(pay_for(tenant), id=tenant)
+        rt.approve(run.pending[0].id, by="ops")
+    assert [rt.resume(tenant).output for tenant in "AB"] == ["A", "B"]
+
+
+def test_closing_an_async_runtime_waits_a_little_for_a_write_that_timed_out(store):
+    async def main():
+        release = threading.Event()
+        async with AsyncRuntime(store) as rt:
+            await rt.call(tool(lambda: release.wait(60), name="pay", timeout=0.05), id="r")
+            asyncio.get_running_loop().call_later(0.05, release.set)
+
+    asyncio.run(main())
+    with Runtime(store) as rt:
+        assert rt.get("r").status == "ready"
+
+
 def test_runs_and_requests_are_filtered_and_paged(rt):
     for n in range(5):
         rt.call(GATED, id=f"gated{n}")

@@ -1,7 +1,7 @@
 """A world with a random agent: every kind of tool, a model that fails, and tight budgets."""
 
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 
 from hypothesis import strategies as st
 
@@ -36,16 +36,21 @@ TOOLS = {
 RECONCILED = ("idempotent_gated", "write_reconciled", "write_gated")
 
 
-def bank_tool(name, version, reconciled, **options):
-    async def act(ctx: Context, cents: int = 5):
-        shown = {"contract": made.policy.contract, "args": {"cents": cents}}
-        facts = shown if options.get("approval") else {}
+def bank_tool(name, version, reconciled, as_step=False, **options):
+    async def attempt(ctx, **args):
+        facts = {"contract": made.policy.contract, "args": args} if options.get("approval") else {}
         return await ctx.deps.world.bank.attempt(ctx, made.policy.effect, **facts)
+
+    async def act(ctx: Context, cents: int = 5):
+        return await attempt(ctx, cents=cents)
+
+    async def step(ctx: Context, input: object, cents: int = 5):
+        return await attempt(ctx, input=input, cents=cents)
 
     async def find(ctx: Context):
         return await ctx.deps.world.bank.reconcile(ctx)
 
-    made = tool(act, name=name, version=version, timeout=TIMEOUT, **options)
+    made = tool(step if as_step else act, name=name, version=version, timeout=TIMEOUT, **options)
     if reconciled:
         made.reconcile(settle=SETTLE)(find)
     return made
@@ -91,42 +96,51 @@ class AgentWorld(World):
 
     def begin(self, rt, version):
         plan = self.plan
-        agent = Agent(
-            "a",
-            FunctionModel(self._model, price=Price(1, 100), effect=plan["model_effect"]),
+        budget = Budget(**plan["limits"], bytes=plan["bytes"], slot=SLOT)
+        deadline = plan["deadline"] and timedelta(seconds=plan["deadline"])
+        return rt.run(self.root(version), "go", id="r", budget=budget, deadline=deadline)
+
+    def root(self, version):
+        return self.agent("a", self.plan["script"], tools(version), version)
+
+    def agent(self, name, script, tools, version, budget=None):
+        plan = self.plan
+        return Agent(
+            name,
+            FunctionModel(
+                partial(self._model, script), price=Price(1, 100), effect=plan["model_effect"]
+            ),
             instructions=(lambda ctx: f"Version {version}.") if plan["briefs"] else "Work.",
-            tools=tools(version),
+            tools=tools,
+            budget=budget,
             verify=self._verify if plan["verifies"] else None,
             permissions={"forbidden": "deny"},
             on_tool_error="report" if plan["reports"] else "fail",
         )
-        budget = Budget(**plan["limits"], bytes=plan["bytes"], slot=SLOT)
-        deadline = plan["deadline"] and timedelta(seconds=plan["deadline"])
-        return rt.run(agent, "go", id="r", budget=budget, deadline=deadline)
 
     def more_budget(self):
         """A little more of what has run out, so that it soon runs out again."""
         state = self.state
         if not state.lifetime or state.reason in ("byte_budget", None) or self.dice.random() < 0.2:
             return Budget(bytes=state.byte_limit + self.dice.choice([500, 3000, 20_000]))
-        limits = state.root.limits
+        limits = state.nodes[state.stopped_at].limits
         more = {"steps": 1, "effects": 1, "tokens": 4000}
         totals = {field: limits[field] + more[field] for field in more if field in limits}
         if "usd" in limits:
             totals["usd"] = limits["usd"] // 10**12 + 2
         if "seconds" in limits:
             totals["seconds"] = max(state.active, limits["seconds"]) // 1000 + 100
-        return Budget(**totals or {"steps": state.root.steps + 60})
+        return Budget(**totals or {"steps": state.root.spent.steps + 60})
 
     async def _verify(self, ctx: Context):
         return await self.bank.attempt(ctx, "read")
 
-    async def _model(self, request):
+    async def _model(self, script, request):
         self.witness.model_invoked(CURRENT_HOST.get(), request)
-        return await invoke(self._reply, request)
+        return await invoke(self._reply, script, request)
 
-    def _reply(self, request):
-        roll, script = 1 if self.calm else self.dice.random(), self.plan["script"]
+    def _reply(self, script, request):
+        roll = 1 if self.calm else self.dice.random()
         if roll < 0.03:
             raise OSError("é" * 3000)
         if roll < 0.1:

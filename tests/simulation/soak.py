@@ -16,11 +16,18 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from tests.simulation.agent_world import AgentWorld, plans
 from tests.simulation.rules import machine_for
+from tests.simulation.tree_world import TreeWorld, trees
 from tests.simulation.world import World
 
 
 def agent_worlds(store):
     return st.builds(lambda plan: partial(AgentWorld, store, plan=plan), plans)
+
+
+def tree_worlds(store):
+    return st.builds(
+        lambda plan, tree: partial(TreeWorld, store, plan=plan, tree=tree), plans, trees
+    )
 
 
 def explore(machine, examples, **options):
@@ -31,8 +38,9 @@ def explore(machine, examples, **options):
 
 def soak(steps):
     while World.reached["steps"] < steps:
-        for store, examples in (("memory", 300), ("sqlite", 100)):
-            explore(machine_for(agent_worlds(store)), examples, database=None)
+        for store, examples in (("memory", 150), ("sqlite", 50)):
+            for worlds in (agent_worlds, tree_worlds):
+                explore(machine_for(worlds(store)), examples, database=None)
     return World.reached
 
 

@@ -7,8 +7,9 @@ import pytest
 from exagent import ToolCall
 from tests.simulation.agent_world import AgentWorld
 from tests.simulation.rules import machine_for
-from tests.simulation.soak import agent_worlds, explore
+from tests.simulation.soak import agent_worlds, explore, tree_worlds
 from tests.simulation.stories import STORIES, tell
+from tests.simulation.tree_world import sample_world
 from tests.simulation.world import World
 
 RARE = [
@@ -25,9 +26,21 @@ RARE = [
 ]
 
 
-@pytest.mark.parametrize(("store", "examples"), [("memory", 150), ("sqlite", 50)])
-def test_every_invariant_holds_at_every_step_and_every_run_settles(store, examples):
-    explore(machine_for(agent_worlds(store)), examples)
+@pytest.mark.parametrize(("store", "examples"), [("memory", 150), ("sqlite", 40)])
+@pytest.mark.parametrize("worlds", [agent_worlds, tree_worlds])
+def test_every_invariant_holds_at_every_step_and_every_run_settles(worlds, store, examples):
+    explore(machine_for(worlds(store)), examples)
+
+
+def test_rare_branches_of_trees_are_reached():
+    World.reached.clear()
+    for seed in range(120):
+        with closing(sample_world(seed)) as world:
+            world.drive(0)
+            world.storm(400, seed)
+            world.settle()
+    rare = ["Draining", "Paused", "Waited", "Resumed", "Computed", "Outcome Suspended"]
+    assert [name for name in rare if not World.reached[name]] == []
 
 
 def test_rare_branches_are_reached():

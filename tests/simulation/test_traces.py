@@ -13,6 +13,7 @@ from tests.simulation.soak import explore
 from tests.simulation.stories import STORIES, tell
 from tests.simulation.traced_approval import ApprovalWorld
 from tests.simulation.traced_budget import BudgetWorld
+from tests.simulation.traced_tree import FanWorld
 from tests.simulation.traced_write import WriteWorld
 from tests.support import require
 
@@ -20,6 +21,7 @@ WORLDS = {
     "write": lambda store, seed: WriteWorld(store, seed, reconciled=seed % 2),
     "approval": ApprovalWorld,
     "budget": lambda store, seed: BudgetWorld(store, seed, dollars=1 + seed % 7),
+    "tree": lambda store, seed: FanWorld(store, seed, dollars=1 + seed % 7),
 }
 
 

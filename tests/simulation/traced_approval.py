@@ -89,7 +89,9 @@ class ApprovalWorld(World):
         job = state.jobs[0]
         raised = state.pending[job.request].raised if job.request else None
         request = self._digests[raised.digest] if raised and raised.digest else 0
-        approval = self._digests[job.approval.digest] + job.approval.edited if job.approval else 0
+        approval = (
+            self._digests[job.approval.digest] + bool(job.approval.edited) if job.approval else 0
+        )
         checked = version_of(job.checked.contract) if job.checked else 0
         edited = job.args == {"cents": 1}
         return int(f"{standing(state)}{checked}{edited:d}{request}{approval}", 8)

@@ -217,7 +217,7 @@ class World:
         self.calm = True
         for number in range(3):
             self.freeze(number, False)
-        for _ in range(300):
+        for _ in range(400):
             self._run_dry()
             if self.state.status in FINAL and not self.state.pending:
                 return self.witness.finish()

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from exagent import Budget, InvalidInput, UserMessage
-from exagent.values.messages import History
+from exagent.values.log import Log
 from exagent.values.money import dollars, from_pico, to_pico
 from exagent.values.normalise import clip, normalise
 
@@ -99,7 +99,7 @@ def test_a_bad_budget_is_refused(limits):
 
 def test_a_history_is_not_changed_by_those_that_grow_from_it():
     a, b, c = map(UserMessage, "abc")
-    first = History().plus(a)
+    first = Log().plus(a)
     left, right = first.plus(b), first.plus(c)
     assert (first, left, right) == ([a], [a, b], [a, c])
     assert (first[-1], first[::-1], left[-2:]) == (a, [a], [a, b])

@@ -88,10 +88,11 @@ def cancel(run_id: str, reason: str, by: str) -> None:
 @click.argument("run_id")
 @budget_options
 @by_option
-def extend(run_id: str, by: str, **totals: Any) -> None:
+@click.option("--node", metavar="PATH", help="Whose limits to raise. It may have * in it.")
+def extend(run_id: str, by: str, node: str | None, **totals: Any) -> None:
     """Raise a run's budget to new totals."""
     with runtime() as rt:
-        _report("Extended.", rt.extend(run_id, Budget(**totals), by=by))
+        _report("Extended.", rt.extend(run_id, Budget(**totals), by=by, node=node))
 
 
 def _report(done: str, run: Run[Any]) -> None:
@@ -102,5 +103,7 @@ def _report(done: str, run: Run[Any]) -> None:
     resume = ": resume it to go on" if run.status == "ready" else ""
     click.echo(render.safe(f"{done} Run {run.id} is {run.status}{waiting}{resume}."))
 
+
+answer.context_settings["ignore_unknown_options"] = True  # So that -5 is a value.
 
 COMMANDS = [approve, deny, answer, resolve, cancel, extend]

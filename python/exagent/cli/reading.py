@@ -7,7 +7,9 @@ import click
 
 from exagent.cli import render
 from exagent.cli.common import command, runtime, setting, store
+from exagent.cli.tree import tree_rows
 from exagent.journal.audit import audit_store
+from exagent.values.errors import NotFound
 from exagent.values.runs import RequestKind, Status
 
 limit_option = click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
@@ -35,15 +37,17 @@ def runs(limit: int, **filters: Any) -> None:
 @command
 @click.argument("run_id")
 @click.option("--events", is_flag=True, help="Show the journal instead.")
-def show(run_id: str, events: bool) -> None:
-    """Show a run: its status, usage, messages and requests."""
+@click.option("--all", "everything", is_flag=True, help="Draw every node of a large tree.")
+def show(run_id: str, events: bool, everything: bool) -> None:
+    """Show a run: its status, usage, tree, messages and requests."""
     with runtime() as rt:
         if setting("json"):
             render.print_json(rt.events(run_id) if events else rt.get(run_id))
         elif events:
             render.print_events(rt.events(run_id))
         else:
-            render.print_run(rt.get(run_id), messages=True)
+            run = rt.get(run_id)
+            render.print_run(run, tree_rows(run, None if everything else 12), messages=True)
 
 
 @command
@@ -70,6 +74,8 @@ def verify() -> None:
     """Check every run's chain, invariants and index rows. Exits with 1 if one is damaged."""
     checked, problems = 0, []
     with store() as opened:
+        if setting("namespace") not in (None, *opened.namespaces()):
+            raise NotFound(f"There is no namespace {setting('namespace')!r}.")
         for key, problem in audit_store(opened, setting("namespace")):
             checked += 1
             if problem:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import click
@@ -22,7 +22,10 @@ NEXT = {
     "question": "exagent answer {0} VALUE",
     "uncertain": "exagent resolve {0} --done VALUE   or   --not-done",
 }
+TREE_HEADERS = ["node", "status", "time", "tokens", "cost", ""]
 PREVIEW_BYTES = 400
+
+Rows: TypeAlias = Sequence[Sequence[str | Text]]
 
 
 def safe(text: str, keep: str = "") -> str:
@@ -38,10 +41,17 @@ def print_json(value: object) -> None:
 
 def print_runs(runs: Sequence[RunInfo]) -> None:
     rows: list[list[str | Text]] = [
-        [r.id, r.name, _status(r.status), r.reason or "", str(r.pending or ""), _when(r.updated_at)]
+        [
+            r.id,
+            r.name,
+            status_text(r.status),
+            r.reason or "",
+            str(r.pending or ""),
+            _when(r.updated_at),
+        ]
         for r in runs
     ]
-    _table(["run", "agent", "status", "reason", "pending", "updated"], rows)
+    print_table(["run", "agent", "status", "reason", "pending", "updated"], rows)
 
 
 def print_requests(requests: Iterable[Request]) -> None:
@@ -59,24 +69,29 @@ def print_requests(requests: Iterable[Request]) -> None:
             "next": NEXT[request.kind].format(request.id),
         }
         rows = [[name, value] for name, value in fields.items() if value]
-        _table([], [[Text(request.kind, "bold yellow"), Text(request.id, "bold")], *rows])
+        print_table([], [[Text(request.kind, "bold yellow"), Text(request.id, "bold")], *rows])
         click.echo()
 
 
-def print_run(run: Run[Any], *, messages: bool = False) -> None:
-    status = _status(run.status) + (f" ({safe(run.reason)})" if run.reason else "")
+def print_run(run: Run[Any], tree: Rows, *, messages: bool = False) -> None:
+    status = status_text(run.status) + (f" ({safe(run.reason)})" if run.reason else "")
     rows: list[list[str | Text]] = [["run", run.id], ["agent", run.name], ["status", status]]
     rows += [["detail", run.nodes[0].error or run.detail]] if run.detail else []
     rows.append(["usage", _usage(run.usage)])
     if run.status == "succeeded":
         rows.append(["output", Text(safe(as_text(run.output), keep="\n"))])
-    _table([], rows)
+    print_table([], rows)
+    if len(tree) > 1:
+        click.echo()
+        print_table(TREE_HEADERS, tree)
     if messages and run.messages:
         click.echo()
-        _table([], [row for message in run.messages for row in _message(message)])
+        print_table([], [row for message in run.messages for row in _message(message)])
     if run.pending:
         click.echo()
-        print_requests(run.pending)
+        print_requests(run.pending[:10])
+    if len(run.pending) > 10:
+        click.echo(safe(f"{len(run.pending) - 10} more: exagent pending {run.id}"))
 
 
 def print_events(entries: Sequence[Entry]) -> None:
@@ -84,26 +99,34 @@ def print_events(entries: Sequence[Entry]) -> None:
         [str(e.number), str(e.revision), e.type, clip(_fields(e.data), PREVIEW_BYTES)]
         for e in entries
     ]
-    _table(["#", "commit", "event", ""], rows)
+    print_table(["#", "commit", "event", ""], rows)
 
 
-def _table(headers: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> None:
+def print_table(headers: Sequence[str], rows: Rows) -> None:
     console = Console(emoji=False, highlight=False, markup=False)
-    cells = [[c if isinstance(c, Text) else Text(safe(c)) for c in row] for row in rows]
-    if not console.is_terminal:  # One line a row, however long, for grep and for logs.
-        lines = [list(headers)] * bool(headers) + [[c.plain for c in row] for row in cells]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)][:-1]
-        for *first, last in lines:
-            lead = "".join(f"{cell:{width}}  " for cell, width in zip(first, widths, strict=True))
-            click.echo((lead + last.replace("\n", "\n" + " " * len(lead))).rstrip())
+    if console.is_terminal:
+        console.print(as_table(headers, rows))
         return
-    # A long value folds inside its own column, so that it cannot pass for another row.
+    # One line a row, however long, for grep and for logs.
+    lines = [list(headers)] * bool(headers) + [[_text(cell).plain for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)][:-1]
+    for *first, last in lines:
+        lead = "".join(f"{cell:{width}}  " for cell, width in zip(first, widths, strict=True))
+        click.echo((lead + last.replace("\n", "\n" + " " * len(lead))).rstrip())
+
+
+def as_table(headers: Sequence[str], rows: Rows) -> Table:
+    """A long value folds inside its own column, so that it cannot pass for another row."""
     table = Table(box=None, show_header=bool(headers), pad_edge=False)
-    for header in headers or [""] * len(cells[0]):
+    for header in headers or [""] * len(rows[0]):
         table.add_column(header, overflow="fold")
-    for row in cells:
-        table.add_row(*row)
-    console.print(table)
+    for row in rows:
+        table.add_row(*map(_text, row))
+    return table
+
+
+def _text(cell: str | Text) -> Text:
+    return cell if isinstance(cell, Text) else Text(safe(cell))
 
 
 def _message(message: Message) -> list[list[str | Text]]:
@@ -127,7 +150,7 @@ def _usage(usage: Usage) -> str:
     )
 
 
-def _status(status: str) -> Text:
+def status_text(status: str) -> Text:
     return Text(safe(status), COLOURS.get(status, "yellow"))
 
 
@@ -146,7 +169,7 @@ def _fields(data: dict[str, Json]) -> str:
 
 def _plain(value: Any) -> Json:
     """With the properties that a reader of the JSON would look for."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence) and not isinstance(value, str):
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}

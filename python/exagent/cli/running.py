@@ -1,6 +1,7 @@
 """Commands that import an agent and drive it."""
 
 import pkgutil
+import secrets
 import sys
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 import click
 
 from exagent.cli import render
-from exagent.cli.common import budget_options, command, json_object, runtime, setting
+from exagent.cli.common import budget_options, command, json_object, json_or_text, runtime, setting
+from exagent.cli.tree import live_progress, tree_rows
 from exagent.definitions.agent import Agent
-from exagent.definitions.catalog import Runnable
+from exagent.definitions.delegation import Delegating, Runnable
 from exagent.definitions.tools import Tool
 from exagent.values.budget import Budget
 from exagent.values.normalise import Json
@@ -35,15 +37,21 @@ wait_option = click.option("--wait", is_flag=True, help="Wait if the run has a l
 def run(
     target: str, prompt: str, id: str | None, context: Json, deps: str, wait: bool, **limits: Any
 ) -> None:
-    """Run an agent on PROMPT, or a tool on JSON arguments. This may create the database."""
+    """Run an agent, a flow or a tool on PROMPT. This may create the database."""
     with _keep_stdout_for_json():
         root = _runnable(target)
         try:
-            input = prompt if isinstance(root, Agent) else json_object(prompt)
+            is_tool = not isinstance(root, Delegating)
+            read = str if isinstance(root, Agent) else json_object if is_tool else json_or_text
+            input = read(prompt)
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="PROMPT") from None
-        with runtime(create=True, deps=deps and _load(deps)) as rt:
-            start: Any = rt.run if isinstance(root, Agent) else rt.call
+        id = f"run-{secrets.token_hex(8)}" if id is None else id
+        with (
+            runtime(create=True, deps=deps and _load(deps)) as rt,
+            live_progress(lambda: rt.get(id)),
+        ):
+            start: Any = rt.call if is_tool else rt.run
             result = start(root, input, id=id, context=context, budget=Budget(**limits), wait=wait)
     _finish(result)
 
@@ -58,6 +66,7 @@ def resume(target: str, run_id: str, deps: str, wait: bool) -> None:
     with (
         _keep_stdout_for_json(),
         runtime(agents=[_runnable(target)], deps=deps and _load(deps)) as rt,
+        live_progress(lambda: rt.get(run_id)),
     ):
         result = rt.resume(run_id, wait=wait)
     _finish(result)
@@ -83,8 +92,8 @@ def _load(target: str) -> object:
 
 def _runnable(target: str) -> Runnable:
     found = _load(target)
-    if not isinstance(found, Agent | Tool):
-        raise click.ClickException(f"{target} is a {type(found).__name__}, not an agent or a tool.")
+    if not isinstance(found, Delegating | Tool):
+        raise click.ClickException(f"{target} is a {type(found).__name__}, and cannot be run.")
     return found
 
 
@@ -92,7 +101,7 @@ def _finish(result: Run[Any]) -> None:
     if setting("json"):
         render.print_json(result)
     else:
-        render.print_run(result)
+        render.print_run(result, tree_rows(result))
     if result.status != "succeeded":
         sys.exit(UNSUCCESSFUL if result.status in FINAL else STOPPED)
 

@@ -8,7 +8,7 @@ from exagent.core import room
 from exagent.core.draft import Draft
 from exagent.core.ledger import DIMENSIONS, Amount
 from exagent.core.policy import ModelPolicy
-from exagent.core.state import Job, Node, State
+from exagent.core.state import ROOT, Job, Node, State
 from exagent.core.work import Computation
 from exagent.values.messages import Effect
 from exagent.values.money import from_pico
@@ -19,20 +19,36 @@ DEFAULT_CAP = 8192
 USEFUL_CAP = 64
 
 
-def admit(draft: Draft, node: Node, hold: Amount, effect: Effect) -> bool:
-    state = draft.state
+def admit(
+    draft: Draft, node: Node, hold: Amount, effect: Effect | None, more_bytes: int = 0
+) -> bool:
+    """With no `effect`, it is a tool that goes on after `ctx.run`, and has its bytes already."""
+    state, below = draft.state, None
     for each in state.lineage(state.nodes[node.id]):
         for field, limit in each.limits.items():
             taken, wanted = taken_of(state, each, field), DIMENSIONS[field].read(hold)
             # No effect takes no time, so one needs at least a millisecond.
             if taken + wanted + (field == "seconds") > limit:
-                exhaust(draft, field, _shortage(state, each, field, taken, wanted))
+                exhaust(
+                    draft,
+                    each.id,
+                    DIMENSIONS[field].reason,
+                    _shortage(state, each, field, taken, wanted),
+                )
                 return False
-    return admit_bytes(draft, room.attempt(state, effect) + 2 * room.CLOSE)
+        if below and not below.held.slots and 0 < each.width <= each.busy_children:
+            exhaust(draft, each.id, "capacity_budget", "Its fan has no free place.")
+            return False
+        below = each
+    if effect is None:
+        return not draft.draining
+    return admit_bytes(draft, room.attempt(state, effect) + 2 * room.CLOSE + more_bytes)
 
 
 def admit_bytes(draft: Draft, wanted: int) -> bool:
     state = draft.state
+    if draft.draining:
+        return False
     if state.crashes >= MAX_CRASHES:
         draft.stall("needs_human", "crash_loop", f"Its last {state.crashes} owners died in a row.")
         return False
@@ -40,7 +56,7 @@ def admit_bytes(draft: Draft, wanted: int) -> bool:
         return True
     needed = state.bytes + state.room + room.FLOOR + room.DECISION + wanted
     detail = f"The next step needs a budget of {needed} bytes, and the limit is {state.byte_limit}."
-    draft.stall("exhausted", "byte_budget", detail)
+    exhaust(draft, ROOT, "byte_budget", detail)
     return False
 
 
@@ -48,11 +64,12 @@ def compute(draft: Draft, computation: Computation) -> None:
     """A computation reserves nothing: if its result no longer fits, it is dropped and waits."""
     if admit_bytes(draft, draft.state.slot + 512):
         draft.work.append(computation)
-        draft.busy = True
+        draft.agenda = draft.agenda.with_computation(computation.node)
 
 
-def exhaust(draft: Draft, field: str, detail: str) -> None:
-    draft.stall("exhausted", DIMENSIONS[field].reason, detail)
+def exhaust(draft: Draft, limiter: int, reason: str, detail: str) -> None:
+    draft.stall("exhausted", reason, detail, limiter)
+    draft.agenda = draft.agenda.with_queued(draft.visited, limiter)
 
 
 def taken_of(state: State, node: Node, field: str) -> int:

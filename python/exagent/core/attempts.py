@@ -5,18 +5,19 @@ from typing import Literal, TypeAlias
 from exagent.core import life_cycle, room
 from exagent.core.admission import admit
 from exagent.core.draft import Draft
-from exagent.core.events import Closed, Failed
+from exagent.core.events import Closed, Draining, Failed, Source, Succeeded
 from exagent.core.ledger import Amount
-from exagent.core.outcomes import raise_doubt
-from exagent.core.results import Asked, Crashed, Lost, Refused, Unavailable
+from exagent.core.outcomes import raise_doubt, suspend
+from exagent.core.results import Asked, Crashed, Lost, Refused, Suspended, Unavailable
 from exagent.core.state import Job, Node
 from exagent.values.messages import Effect
 from exagent.values.normalise import clip
 
 Standing: TypeAlias = Literal[
-    "flying", "due", "unknown", "asking", "invalid", "unavailable", "failed", "fatal"
+    "flying", "waiting", "due", "unknown", "asking", "invalid", "unavailable", "failed", "fatal"
 ]
 
+UNFINISHED = "It was stopped before it finished."
 MAX_CLEARED = 3
 """A write that fails this often, each time without landing, is not attempted again."""
 LONGEST_WAIT_MS = 60_000
@@ -26,12 +27,14 @@ LONGEST_WAIT_MS = 60_000
 def standing(job: Job, effect: Effect, retries: int) -> Standing:
     last = job.last
     if job.intent:
-        return "flying"
+        return "waiting" if job.waiting else "flying"
+    if job.open_children and None in job.children:
+        return "waiting"
     if last is None and not (job.doubts or job.cleared):
         return "due"
     if isinstance(last, Refused) and last.why in ("impossible", "unsafe"):
         return "fatal"
-    again = last is None or isinstance(last, Lost) or _worth_retrying(job, retries)
+    again = last is None or isinstance(last, Lost | Suspended) or _worth_retrying(job, retries)
     if job.doubts and job.unknown:
         return "due" if again and life_cycle.may_repeat(job, effect) else "unknown"
     if again:
@@ -45,16 +48,16 @@ def standing(job: Job, effect: Effect, retries: int) -> Standing:
 
 def may_start(draft: Draft, node: Node, job: Job, hold: Amount, effect: Effect) -> bool:
     """Whether a due job fits the budget and has waited out its backoff."""
-    if not admit(draft, node, hold, effect):
+    more_bytes = job.last.wants_bytes if type(job.last) is Suspended else 0
+    if not admit(draft, node, hold, effect, more_bytes):
         return False
-    if job.failures and not isinstance(job.last, Lost):
+    if job.failures and isinstance(job.last, Crashed | Unavailable):
         wait = (500 if job.kind == "model" else 100) << min(job.failures - 1, 6)
         if isinstance(job.last, Unavailable):
             wait = max(wait, job.last.retry_after_ms)
         # A clock that was set back must not make the wait longer.
         if job.last_at <= draft.state.now < job.last_at + wait:
-            draft.wake_at(job.last_at + wait)
-            draft.busy = True
+            draft.wake_at(job.last_at + wait, backs_off=True)
             return False
     return True
 
@@ -74,8 +77,11 @@ def stay_uncertain(draft: Draft, job: Job, finding: str = "") -> None:
 
 
 def abandon(draft: Draft, jobs: list[Job], why: str) -> None:
-    """Give each unfinished job the result that is true of it. None may be in flight."""
+    """Give each unfinished job the result that is true of it. None may hold a slot."""
     for job in jobs:
+        if job.waiting:
+            suspend(draft, job)
+            job = draft.state.jobs.get(job.id, job)
         if job.done or not (job.call or job.request or job.doubts):
             continue
         if job.unknown:
@@ -85,13 +91,35 @@ def abandon(draft: Draft, jobs: list[Job], why: str) -> None:
             draft.emit(Closed(job.id, "validation_error"))
         elif life_cycle.error_of(job.last) or job.cleared >= MAX_CLEARED:
             draft.emit(Closed(job.id, "failed"))
+        elif job.open_children:
+            draft.emit(Closed(job.id, "failed", UNFINISHED))
         else:
             draft.emit(Closed(job.id, "not_executed", why))
 
 
+def succeed(draft: Draft, node: Node, source: Source | None = None) -> None:
+    if not node.open_children or drain(draft, node):
+        draft.emit(Succeeded(node.id, source))
+
+
 def fail(draft: Draft, node: Node, reason: str, detail: str) -> None:
-    abandon(draft, draft.state.batch(node), "Not run, because another call failed.")
-    draft.emit(Failed(node.id, reason, clip(detail, room.ERROR_TEXT)))
+    """A node whose children are still at work fails at a later visit, once they have drained."""
+    if drain(draft, node):
+        abandon(draft, draft.state.batch(node), "Not run, because something else failed.")
+        draft.emit(Failed(node.id, reason, clip(detail, room.ERROR_TEXT)))
+
+
+def drain(draft: Draft, node: Node) -> bool:
+    """Admit nothing more below the node. Once nothing is in flight there, cancel what is open."""
+    node = draft.state.nodes[node.id]
+    if node.open_children and node.held.slots:
+        if not node.draining:
+            draft.emit(Draining(node.id))
+        return False
+    for child in draft.state.open_children(node):
+        fail(draft, child, "cancelled", UNFINISHED)
+        draft.agenda = draft.agenda.visiting(child.id)
+    return True
 
 
 def fail_for(draft: Draft, node: Node, cause: Job, reason: str) -> None:

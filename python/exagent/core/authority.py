@@ -24,7 +24,7 @@ def permission(state: State, node: Node, policy: Policy, tool: str) -> str:
     """The strictest ruling of the node and its ancestors, as they began and as they are today."""
     strictest = "allow"
     while True:
-        for rules in (node.rules, policy[node.kind, node.name].rules):
+        for rules in (node.rules, policy[node.definition].rules):
             if rules:
                 strictest = max(strictest, ruling(rules, tool), key=STRICTNESS.__getitem__)
         if node.parent is None:
@@ -39,12 +39,20 @@ def call_digest(state: State, job: Job) -> str:
 
 def is_approved(state: State, job: Job) -> bool:
     approval, checked = job.approval, job.checked
-    if approval is None or checked is None or job.call is None:
+    if approval is None or checked is None:
         return False
-    if approval.edited and approval.contract == checked.contract:
+    if approval.edited is not None and approval.contract == checked.contract:
         # An approver has only the schema, so the edit is validated after it was approved.
-        return _same_but_for_defaults(job.call.args, job.args)
+        return _same_but_for_defaults(approval.edited, job.args)
     return approval.digest == call_digest(state, job)
+
+
+def with_changes(args: Json, changes: Json, schema: Json) -> Json:
+    """Arguments that the tool does not take, as after a deploy that renamed one, are left out."""
+    kept = args if isinstance(args, dict) else {}
+    if schema and schema.get("additionalProperties") is False:
+        kept = {name: value for name, value in kept.items() if name in schema["properties"]}
+    return kept | changes
 
 
 def _same_but_for_defaults(edit: Json, validated: Json) -> bool:

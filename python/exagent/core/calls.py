@@ -1,6 +1,5 @@
 """Advances a batch of tool calls: authority, order and dispatch."""
 
-from collections.abc import Iterator
 from typing import TypeAlias
 
 from exagent._native import measure
@@ -8,13 +7,19 @@ from exagent.core import attempts, checks, life_cycle, room
 from exagent.core.admission import admit_bytes
 from exagent.core.attempts import Standing
 from exagent.core.authority import call_digest, is_approved, permission
+from exagent.core.children import limit_reached, start_child
 from exagent.core.draft import Draft
 from exagent.core.events import Closed, Intent
+from exagent.core.ledger import ONE_SLOT
 from exagent.core.policy import NO_TOOL, NodePolicy, ToolPolicy
 from exagent.core.reconciling import reconcile
+from exagent.core.results import Suspended
+from exagent.core.spawning import resume_if_ready
 from exagent.core.state import Job, Node
+from exagent.core.waiting import in_turn, requests_ahead, stop_for
 from exagent.core.work import CallTool
 from exagent.values.messages import ToolCall
+from exagent.values.normalise import clip
 
 OpenCall: TypeAlias = tuple[Job, ToolCall, ToolPolicy, Standing]
 
@@ -30,8 +35,10 @@ def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
             batch.append((job, job.call, tool, standing))
             flying |= standing == "flying"
             failing |= standing == "fatal" or (standing == "failed" and not policy.reports_errors)
-    if failing and not flying:
-        attempts.fail_for(draft, node, _first_failure(batch, policy), "tool_error")
+    if failing:
+        cause = _first_failure(batch, policy)
+        if attempts.drain(draft, node) and not flying:
+            attempts.fail_for(draft, node, cause, "tool_error")
     if failing or not all_checked:
         return
 
@@ -49,19 +56,6 @@ def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
                 _dispatch(draft, node, job, *cleared[job.id])
 
 
-def in_turn(batch: list[Job]) -> Iterator[Job]:
-    """The unfinished jobs that wait for no earlier one."""
-    first = True
-    for job in batch:
-        if not job.done:
-            shared = job.checked is not None and job.checked.shared
-            if first or shared:
-                yield job
-            if not shared:
-                return
-            first = False
-
-
 def _first_failure(batch: list[OpenCall], policy: NodePolicy) -> Job:
     """In call order. A call that was only waiting to retry counts, so timing does not choose."""
     causes = ("fatal",) if policy.reports_errors else ("fatal", "failed")
@@ -76,7 +70,10 @@ def _settle(
     draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPolicy, standing: Standing
 ) -> None:
     """Deal with a call that is not due to run."""
-    if standing == "unknown":
+    if standing == "waiting":
+        if job.waiting:
+            resume_if_ready(draft, node, job)
+    elif standing == "unknown":
         reconcile(draft, node, job, call, tool)
     elif standing == "asking":
         attempts.ask(draft, job)
@@ -124,9 +121,31 @@ def _ask_approval(draft: Draft, job: Job, call: ToolCall, tool: ToolPolicy, deta
 
 
 def _dispatch(draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPolicy) -> None:
-    if attempts.may_start(draft, node, job, tool.hold, tool.effect):
+    if tool.delegate:
+        if limit := limit_reached(draft.state, node):
+            draft.emit(Closed(job.id, "failed", clip(limit, 100)))
+        else:
+            start_child(draft, node, tool.delegate, "argument", job=job.id)
+        return
+    if job.open_children and _children_wait_for_people(draft, job):
+        return
+    hold = tool.hold
+    if type(job.last) is Suspended:  # Going on is not another call.
+        hold = ONE_SLOT._replace(picodollars=hold.picodollars)
+    if attempts.may_start(draft, node, job, hold, tool.effect):
         attempt, key = job.attempts + 1, draft.state.key(job)
-        draft.emit(Intent(job.id, attempt, tool.effect, tool.hold))
+        draft.emit(Intent(job.id, attempt, tool.effect, hold))
         draft.work.append(
             CallTool(node.definition, job.id, attempt, tool.effect, key, call, job.args)
         )
+
+
+def _children_wait_for_people(draft: Draft, job: Job) -> bool:
+    """Then entering the tool again would only suspend it again."""
+    state = draft.state
+    children = (state.nodes[id] for id in job.children.values())
+    waits = [requests_ahead(state, child) for child in children if child.status == "open"]
+    if all(waits):
+        stop = stop_for(set().union(*waits))
+        draft.stall(stop.status, stop.reason or "", "A child of `ctx.run` waits for a person.")
+    return all(waits)

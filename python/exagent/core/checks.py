@@ -47,6 +47,7 @@ def record_validation(draft: Draft, validation: Validation) -> None:
     tool = draft.policy[state.nodes[job.node].definition].tools.get(job.call.name, NO_TOOL)
     edited_since = canonical(validation.given) != canonical(job.call.args)
     if _needs_check(job, tool) and not edited_since:
+        draft.visited = job.node
         _record(draft, job, job.call, tool, validation.args, validation.gated, validation.problem)
 
 
@@ -84,8 +85,7 @@ def _record(
 ) -> bool:
     """False if it does not fit the byte budget, for now."""
     shared, slot = tool.concurrent or tool.effect == "read", draft.state.slot
-    if args == call.args and canonical(args) == canonical(call.args):  # 1 == True
-        args = None
+    args = None if problem else _changes(call.args, args)
     event = Checked(job.id, tool.contract, args, gated, shared, problem)
     size = room.CLOSE if args is None and problem is None else measure(event)
     if size > slot:
@@ -97,3 +97,10 @@ def _record(
     if problem:
         halt_if_unsafe(draft, problem)
     return True
+
+
+def _changes(given: Json, args: Json) -> Json:
+    """The canonical forms are compared as well, because 1 == True."""
+    if args == given and canonical(args) == canonical(given):
+        return None
+    return {k: v for k, v in args.items() if k not in given or canonical(v) != canonical(given[k])}

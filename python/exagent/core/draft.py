@@ -1,12 +1,15 @@
 """A decision under construction. It never leaves `transition`."""
 
+from collections import deque
+
 from exagent._native import digest
+from exagent.core.agenda import BLANK
 from exagent.core.edit import Edit
 from exagent.core.events import Event, Raised, Stopped, Tick
 from exagent.core.policy import Policy
 from exagent.core.reduce import apply
 from exagent.core.room import DETAIL_TEXT
-from exagent.core.state import Job, State
+from exagent.core.state import ROOT, Job, State
 from exagent.core.work import Decision, Work
 from exagent.values.normalise import Json, clip
 from exagent.values.runs import RequestKind, Status
@@ -15,7 +18,17 @@ from exagent.values.runs import RequestKind, Status
 class Draft(Edit):
     """A node or job that was read before an event may be out of date after it: read it again."""
 
-    __slots__ = ("alarm", "before", "busy", "events", "policy", "stalls", "work")
+    __slots__ = (
+        "agenda",
+        "before",
+        "draining",
+        "events",
+        "fresh",
+        "policy",
+        "stalls",
+        "visited",
+        "work",
+    )
 
     def __init__(self, state: State, tick: Tick, policy: Policy) -> None:
         Edit.__init__(self, state)
@@ -24,21 +37,26 @@ class Draft(Edit):
         self.policy = policy
         self.events: list[Event] = [tick]
         self.work: list[Work] = []
-        self.alarm = state.deadline
-        self.busy = False
-        """A computation or a short wait is under way, so the run must not stop."""
+        self.agenda = state.agenda or BLANK
         self.stalls: list[Stopped] = []
         """Why each branch that cannot move cannot."""
+        self.fresh: deque[int] = deque()
+        """Nodes that are still to have their first visit."""
+        self.visited = ROOT
+        self.draining = False
+        """Whether an ancestor of the node that is being visited admits nothing more."""
 
     def emit(self, event: Event) -> None:
         apply(self, event)
         self.events.append(event)
 
-    def wake_at(self, time: int) -> None:
-        self.alarm = time if self.alarm is None else min(self.alarm, time)
+    def wake_at(self, time: int, *, backs_off: bool = False) -> None:
+        self.agenda = self.agenda.with_sleeper(self.visited, time, backs_off=backs_off)
 
-    def stall(self, status: Status, reason: str, detail: str) -> None:
-        self.stalls.append(Stopped(status, reason, clip(detail, DETAIL_TEXT)))
+    def stall(self, status: Status, reason: str, detail: str, at: int | None = None) -> None:
+        """`at` is the node whose limit is in the way, if it is not the one being visited."""
+        node = self.visited if at is None else at
+        self.stalls.append(Stopped(status, reason, clip(detail, DETAIL_TEXT), None, node))
 
     def request(
         self,
@@ -55,7 +73,14 @@ class Draft(Edit):
         id = f"{prefix}-{digest([prefix, job.id, job.attempts, approves])[:6]}"
         return Raised(job.id, id, kind, clip(detail, DETAIL_TEXT), approves, schema, disputed)
 
-    def decision(self) -> Decision:
-        if len(self.events) == 1:
-            return Decision([], self.work, self.alarm, self.before)
-        return Decision(self.events, self.work, self.alarm, self.finish())
+    @property
+    def alarm(self) -> int | None:
+        alarm, deadline = self.agenda.alarm, self.state.deadline
+        return deadline if alarm is None else alarm if deadline is None else min(alarm, deadline)
+
+    def decision(self, *, as_owner: bool) -> Decision:
+        going_on = as_owner and self.state.status == "running" and not self.state.halt
+        # A tick alone is not worth storing.
+        events, edit = (self.events, self) if len(self.events) > 1 else ([], Edit(self.before))
+        edit.state.agenda = self.agenda if going_on else None
+        return Decision(events, self.work, self.alarm if going_on else None, edit.finish())

@@ -35,6 +35,16 @@ class Edit:
         self.state.jobs = self.state.jobs.remove(job.id)
         self.state.room -= job.room
 
+    def set_paused(self, node: Node, paused: bool) -> None:
+        node.paused, change = paused, 1 if paused else -1
+        while True:
+            node.pauses += change
+            if node.parent is None:
+                return
+            parent = self.node(node.parent)
+            parent.paused_children += change * (node.pauses == paused)  # The first, or the last.
+            node = parent
+
     def finish(self) -> State:
         for copy in (self.state, *self._nodes.values(), *self._jobs.values()):
             freeze(copy)

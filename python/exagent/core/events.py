@@ -10,7 +10,11 @@ from exagent.values.messages import CallStatus, Effect
 from exagent.values.normalise import Json
 from exagent.values.runs import RequestKind, Status
 
-NodeKind: TypeAlias = Literal["agent", "tool"]
+NodeKind: TypeAlias = Literal["agent", "tool", "pipeline", "router", "parallel", "map", "loop"]
+Source: TypeAlias = Literal[
+    "input", "item", "previous", "computed", "argument", "outputs", "outcomes"
+]
+"""Where a child's input or a flow's output is already stored: see `family.value_from`."""
 Rules: TypeAlias = list[list[str]]
 """Permissions, in order: pairs of a lower-case glob and allow, ask or deny."""
 
@@ -71,6 +75,7 @@ class Halted:
 class Extended:
     limits: Limits
     by: str
+    node: int = 0
 
 
 @frozen
@@ -82,6 +87,16 @@ class Stopped:
     detail: str = ""
     alarm: int | None = None
     """When resuming would help even if nobody acts."""
+    node: int = 0
+    """The node that waits, or whose limit is in the way."""
+
+
+@frozen
+class Shaped:
+    """The shape of a flow, which no later code may change under this run."""
+
+    name: str
+    shape: list[str]
 
 
 # Nodes
@@ -97,6 +112,40 @@ class Opened:
     limits: Limits
     max_steps: int | None
     rules: Rules
+    width: int = 0
+    """How many of its children may work at once, if it is a fan."""
+    key: str | None = None
+    """What its parent calls it. A delegation has none."""
+    job: int | None = None
+    """The tool call that it works for."""
+    source: Source | None = None
+    """Stands for `input`."""
+    parameter: str | None = None
+    """For a tool: the one argument that its input is, or "" if it takes none."""
+    scope: str = ""
+    """Prefixes the names of the definitions that a `ctx.run` has brought."""
+
+
+@frozen
+class Computed:
+    """What a flow's mapper, selector, merge or test has returned."""
+
+    node: int
+    value: Json
+
+
+@frozen
+class Paused:
+    """Until its next effect, this node takes no place in the fans above it."""
+
+    node: int
+
+
+@frozen
+class Draining:
+    """Nothing more is admitted below this node, whose open children will then be cancelled."""
+
+    node: int
 
 
 @frozen
@@ -118,6 +167,8 @@ class Objected:
 @frozen
 class Succeeded:
     node: int
+    source: Source | None = None
+    """For a flow."""
 
 
 @frozen
@@ -137,7 +188,7 @@ class Checked:
     job: int
     contract: str
     args: Json
-    """The validated arguments with their defaults, or None if those are the ones given."""
+    """The arguments that validation added or changed."""
     gated: bool
     shared: bool
     """It may run beside its neighbours."""
@@ -175,6 +226,18 @@ class Outcome:
     attempt: int
     result: Result
     cost: Amount
+
+
+@frozen
+class Waited:
+    """A tool gives up its slot while it waits for its children."""
+
+    job: int
+
+
+@frozen
+class Resumed:
+    job: int
 
 
 @frozen
@@ -219,7 +282,11 @@ class Decided:
     by: str
 
 
-RunEvent: TypeAlias = Tick | Created | Claimed | Recovered | Halted | Extended | Stopped
-NodeEvent: TypeAlias = Opened | Briefed | Objected | Succeeded | Failed
-JobEvent: TypeAlias = Checked | Intent | Outcome | Late | Closed | Raised | Decided
+RunEvent: TypeAlias = Tick | Created | Claimed | Recovered | Halted | Extended | Stopped | Shaped
+NodeEvent: TypeAlias = (
+    Opened | Briefed | Computed | Paused | Draining | Objected | Succeeded | Failed
+)
+JobEvent: TypeAlias = (
+    Checked | Intent | Waited | Resumed | Outcome | Late | Closed | Raised | Decided
+)
 Event: TypeAlias = RunEvent | NodeEvent | JobEvent

@@ -5,23 +5,25 @@ An `Auditor` folds the events and compares each state with the one before it. Th
 outside world: `docs/verification.md` says where they are checked.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
 
 from exagent.core import room
 from exagent.core.authority import STRICTNESS, is_approved, ruling
 from exagent.core.events import (
-    Decided,
     Event,
     Extended,
     Intent,
+    JobEvent,
     Late,
     ModelIntent,
+    Opened,
     Outcome,
-    ReconcileIntent,
+    Resumed,
+    Waited,
 )
-from exagent.core.ledger import DIMENSIONS, ZERO, Amount
+from exagent.core.ledger import DIMENSIONS, ONE_SLOT, ZERO, Amount
 from exagent.core.reduce import reduce
-from exagent.core.results import Approve
 from exagent.core.state import EMPTY, Job, Node, State
 from exagent.core.work import Decision
 from exagent.values.errors import InvariantViolated
@@ -39,26 +41,26 @@ def check_event(before: State, event: Event, after: State) -> None:
     if before.status in FINAL:
         unchanged = after.status == before.status and not isinstance(event, Intent)
         require(unchanged, "final", after, f"{event} came after the end")
-    for id, node in before.nodes.items() if after.nodes is not before.nodes else ():
-        if (later := after.nodes[id]) is not node:
-            _check_node(before, node, event, later)
+    for node in _touched(before, event):
+        _check_node(before, node, event, after.nodes[node.id])
     if before.lifetime and not isinstance(event, Extended):
         kept = (after.byte_limit, after.step_floor) == (before.byte_limit, before.step_floor)
         require(kept, "narrowing", after, "a limit changed without an extend")
     if isinstance(event, Intent | Outcome | Late):
         _check_books(before, event, after)
-    if isinstance(event, Intent):
+    if isinstance(event, Intent | Resumed):
         job = before.jobs[event.job]
         require(before.halt is None, "final", after, "an effect was admitted after a halt")
-        _check_ceiling(before, before.nodes[job.node], event.hold)
-        if job.call and not isinstance(event, ReconcileIntent):
-            _check_authority(before, job, job.call.name)
+        hold = event.hold if isinstance(event, Intent) else ONE_SLOT
+        _check_ceiling(before, before.nodes[job.node], hold)
+    if type(event) is Intent or (isinstance(event, Opened) and event.source == "argument"):
+        _check_authority(before, before.jobs[event.job or 0])
 
 
 def check_state(state: State) -> None:
     """closable, and that the reservations add up, between two commits."""
     jobs = list(state.jobs.values())
-    open_nodes = sum(node.status == "open" for node in state.nodes.values())
+    open_nodes = len(state.open_subtree(state.root))
     reserved = sum(job.room for job in jobs) + open_nodes * room.NODE
     require(reserved == state.room, "closable", state, "the reserved bytes do not add up")
     needed = state.bytes + state.room + (0 if state.status in FINAL else 2048)
@@ -66,11 +68,25 @@ def check_state(state: State) -> None:
     held = ZERO
     for job in jobs:
         if job.intent:
-            held = held.plus(job.intent.hold)
+            held = held.plus(job.intent.hold._replace(slots=int(not job.waiting)))
             require(job.room > state.slot, "closable", state, f"job {job.id} has no slot")
         if job.unknown and state.status in FINAL:
             require(job.request, "final", state, f"the unknown job {job.id} is not shown")
     require(held == state.root.held, "counted-once", state, "the reservations do not add up")
+
+
+def check_totals(state: State, own: Mapping[int, Amount]) -> None:
+    """counted-once, over the whole tree. `own` is what each node's own effects have cost."""
+    for node in state.nodes.values():
+        total, children = own.get(node.id, ZERO), [state.nodes[id] for id in node.children]
+        for child in children:
+            total = total.plus(child.spent)
+        counts = (
+            sum(c.status == "open" for c in children),
+            sum(c.held.slots > 0 for c in children),
+        )
+        sound = total == node.spent and counts == (node.open_children, node.busy_children)
+        require(sound, "counted-once", state, f"the totals of node {node.id} do not add up")
 
 
 def check_decision(decision: Decision) -> None:
@@ -104,6 +120,11 @@ class Auditor:
     def __init__(self) -> None:
         self.state = EMPTY
         self._paired: dict[int, int] = {}
+        self._own: dict[int, Amount] = {}
+
+    def finish(self) -> None:
+        """The checks that look at every node."""
+        check_totals(self.state, self._own)
 
     def commit(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -113,17 +134,30 @@ class Auditor:
     def event(self, event: Event) -> None:
         before, self.state = self.state, reduce(self.state, event)
         check_event(before, event, self.state)
+        if isinstance(event, Outcome | Late):
+            id = before.jobs[event.job].node
+            self._own[id] = self._own.get(id, ZERO).plus(event.cost)
         if isinstance(event, ModelIntent):
             node = before.nodes[before.jobs[event.job].node]
             check_pairs(before, node.history[self._paired.get(node.id, 0) :])
             self._paired[node.id] = len(node.history)
 
 
+def _touched(state: State, event: Event) -> list[Node]:
+    if isinstance(event, Opened):
+        id = event.parent
+    elif isinstance(event, JobEvent):
+        id = state.jobs[event.job].node
+    else:
+        id = getattr(event, "node", None)
+    return [] if id is None else state.lineage(state.nodes[id])
+
+
 def _check_node(state: State, node: Node, event: Event, later: Node) -> None:
     same_limits = later.limits == node.limits or isinstance(event, Extended)
     same = same_limits and (later.rules, later.max_steps) == (node.rules, node.max_steps)
     require(same, "narrowing", state, f"the authority of node {node.id} changed")
-    if not isinstance(event, Intent | Outcome | Late):
+    if not isinstance(event, Intent | Outcome | Late | Waited | Resumed):
         kept = (later.spent, later.held) == (node.spent, node.held)
         require(kept, "counted-once", state, f"{event} changed the totals of node {node.id}")
     if node.status != "open":
@@ -133,17 +167,19 @@ def _check_node(state: State, node: Node, event: Event, later: Node) -> None:
 def _check_books(before: State, event: Intent | Outcome | Late, after: State) -> None:
     cost = ZERO if isinstance(event, Intent) else event.cost
     require(min(cost) >= 0, "no-invention", after, f"{event} is a refund")
-    lineage = {node.id for node in before.lineage(before.nodes[before.jobs[event.job].node])}
-    for id, node in before.nodes.items():
-        expected = node.spent.plus(cost) if id in lineage else node.spent
-        counted = after.nodes[id].spent == expected
-        require(counted, "counted-once", after, f"node {id} did not count {cost} once")
+    for node in _touched(before, event):
+        counted = after.nodes[node.id].spent == node.spent.plus(cost)
+        require(counted, "counted-once", after, f"node {node.id} did not count {cost} once")
 
 
 def _check_ceiling(state: State, node: Node, hold: Amount) -> None:
     if hold.steps and node.max_steps is not None:
         allowed = node.steps < max(node.max_steps, state.step_floor)
         require(allowed, "ceiling", state, f"node {node.id} went past max_steps")
+    for child, parent in pairwise(state.lineage(node)):
+        require(not parent.draining, "final", state, f"node {parent.id} admitted while it drained")
+        busy = parent.busy_children + (not child.held.slots)
+        require(busy <= (parent.width or busy), "ceiling", state, f"node {parent.id} is too wide")
     for each in state.lineage(node):
         total = each.spent.plus(each.held).plus(hold)
         for field, limit in each.limits.items():
@@ -152,13 +188,11 @@ def _check_ceiling(state: State, node: Node, hold: Amount) -> None:
             require(taken <= limit, "ceiling", state, f"{field} came to {taken} of {limit}")
 
 
-def _check_authority(state: State, job: Job, tool: str) -> None:
-    nodes = state.lineage(state.nodes[job.node])
+def _check_authority(state: State, job: Job) -> None:
+    if job.call is None:
+        return
+    tool, nodes = job.call.name, state.lineage(state.nodes[job.node])
     strictest = max((ruling(node.rules, tool) for node in nodes), key=STRICTNESS.__getitem__)
     require(strictest != "deny", "narrowing", state, f"{tool} ran though it is denied")
     if strictest == "ask" or job.gated:
-        decided = any(
-            isinstance(each, Decided) and each.job == job.id and isinstance(each.verdict, Approve)
-            for each in state.decided.values()
-        )
-        require(decided and is_approved(state, job), "approved", state, f"{tool} ran unapproved")
+        require(is_approved(state, job), "approved", state, f"{tool} ran unapproved")

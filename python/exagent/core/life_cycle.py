@@ -11,6 +11,7 @@ Until then only an idempotent call is attempted again.
 from attrs import evolve
 
 from exagent._native import canonical
+from exagent.core.authority import with_changes
 from exagent.core.events import (
     Checked,
     Closed,
@@ -38,6 +39,7 @@ from exagent.core.results import (
     Result,
     Returned,
     Success,
+    Suspended,
     Unavailable,
     has_ended,
     inconclusive,
@@ -61,7 +63,7 @@ def ended_at(job: Job) -> int | None:
 def error_of(result: Result | None) -> str:
     if isinstance(result, Refused | Crashed | Unavailable):
         return result.error
-    return "It was interrupted before it returned." if isinstance(result, Lost) else ""
+    return "It was interrupted before it returned." if isinstance(result, Lost | Suspended) else ""
 
 
 def after_check(job: Job, event: Checked) -> None:
@@ -77,7 +79,7 @@ def after_intent(state: State, job: Job, intent: Intent) -> None:
 
 
 def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
-    job.intent, result = None, outcome.result
+    job.intent, job.waiting, result = None, False, outcome.result
     if job.done or type(result) is NotStarted:
         return
     if type(intent) is ReconcileIntent:
@@ -85,7 +87,9 @@ def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> N
     elif type(result) is Responded and result.response.finish != "stop":
         _cut_off(job, intent, result)
     elif isinstance(result, SUCCESSES):
-        _succeed(job, result)
+        succeed(job, result)
+    elif type(result) is Refused and result.why == "outdated" and job.gated:
+        job.checked = job.approval = None  # So it is validated, and shown, again.
     else:
         job.last, job.last_at = result, state.now
         job.failures += isinstance(result, Crashed | Unavailable)
@@ -104,11 +108,11 @@ def after_late(state: State, job: Job, doubt: Doubt, result: Result) -> None:
         _replace(job, doubt, evolve(doubt, ended_at=state.now, ruling="disputed"))
         # Where the call has not been attempted again, there is still time not to.
         if landed and not (job.done or job.intent or job.unknown):
-            _succeed(job, landed)
+            succeed(job, landed)
     else:
         _replace(job, doubt, None)
         if doubt.ruling == "open" and landed:
-            _succeed(job, landed)
+            succeed(job, landed)
         elif doubt.ruling == "open" and not job.unknown:
             job.request = None
             if not job.done and (doubt.effect == "write" or doubt.attempt == job.attempts):
@@ -133,7 +137,7 @@ def after_decision(job: Job, raised: Raised, event: Decided) -> None:
     job.request = None
     match event.verdict:
         case Approve(args):
-            _approve(job, raised.digest or "", args, event.by)
+            _approve(job, raised, args, event.by)
         case Deny(reason):
             why = f"{event.by} denied this call" + (f": {reason}" if reason else ".")
             if job.unknown:
@@ -143,26 +147,30 @@ def after_decision(job: Job, raised: Raised, event: Decided) -> None:
         case Answer(value) if job.kind == "verify":
             job.last, job.answers = None, (*job.answers, value)
         case Answer(value):
-            _succeed(job, Returned(value))
+            succeed(job, Returned(value))
         case Landed(value):
             _rule(job, landed=True)
-            _succeed(job, Returned(value))
+            succeed(job, Returned(value))
         case NotLanded():
             _rule(job, landed=False)
 
 
-def _approve(job: Job, digest: str, edit: Json, by: str) -> None:
-    edited = edit is not None and canonical(edit) != canonical(job.args)
-    job.approval = Approval(digest, job.checked.contract if job.checked else "", edited)
-    if edited and job.call:
-        job.call, job.checked, job.last = evolve(job.call, args=edit), None, None
-        job.note = f"{by} changed the arguments of this call to {as_text(edit)}."
+def _approve(job: Job, raised: Raised, changes: Json, by: str) -> None:
+    contract, edited = job.checked.contract if job.checked else "", None
+    if job.call and changes is not None:
+        expected = with_changes(job.args, changes, raised.schema)
+        if canonical(expected) != canonical(job.args):
+            # What was given, and not what was shown, which a validator may have masked or scaled.
+            edited, given = expected, with_changes(job.call.args, changes, raised.schema)
+            job.call, job.checked, job.last = evolve(job.call, args=given), None, None
+            job.note = f"{by} changed the arguments of this call to {as_text(expected)}."
+    job.approval = Approval(raised.digest or "", contract, edited)
 
 
 def _reconciled(job: Job, intent: ReconcileIntent, result: Result) -> None:
     if isinstance(result, Returned | Omitted):
         _rule(job, landed=True)
-        _succeed(job, result)
+        succeed(job, result)
     elif isinstance(result, NotFoundDone) and intent.trusted and job.unknown:
         job.cleared += job.failures > 0
         _rule(job, landed=False)
@@ -196,7 +204,7 @@ def _cut_off(job: Job, intent: Intent, result: Responded) -> None:
         job.last = result
 
 
-def _succeed(job: Job, result: Success) -> None:
+def succeed(job: Job, result: Success) -> None:
     job.request = None
     if job.doubts:
         job.doubts = tuple(doubt for doubt in job.doubts if doubt.ruling != "open")
@@ -208,7 +216,7 @@ def _succeed(job: Job, result: Success) -> None:
         return
     value = result.value if isinstance(result, Returned) else result.marker
     if job.kind == "model":
-        _succeed(job, Responded(ModelResponse(as_text(value))))
+        succeed(job, Responded(ModelResponse(as_text(value))))
     else:
         _finish(job, "succeeded", value)
 

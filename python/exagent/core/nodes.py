@@ -1,11 +1,11 @@
-"""Advances each kind of node as far as it can go without waiting."""
+"""Advances an agent or a tool node as far as it can go without waiting."""
 
 from exagent._native import measure
 from exagent.core import attempts, room
-from exagent.core.admission import DEFAULT_CAP, admit_bytes, compute, exhaust, output_cap
+from exagent.core.admission import DEFAULT_CAP, admit_bytes, compute, output_cap
 from exagent.core.calls import advance_calls
 from exagent.core.draft import Draft
-from exagent.core.events import Briefed, Intent, ModelIntent, Objected, Succeeded
+from exagent.core.events import Briefed, Intent, ModelIntent, Objected
 from exagent.core.ledger import ONE_SLOT, Amount
 from exagent.core.life_cycle import error_of
 from exagent.core.observations import Instructed
@@ -26,8 +26,8 @@ CUT_OFF = {
 }
 
 
-def advance(draft: Draft, node: Node) -> None:
-    policy, state = draft.policy[node.kind, node.name], draft.state
+def advance(draft: Draft, node: Node, policy: NodePolicy) -> None:
+    state = draft.state
     while node.status == "open":
         batch = node.jobs
         first = state.jobs[batch[0]]
@@ -72,7 +72,7 @@ def _advance_tool_node(draft: Draft, node: Node, policy: NodePolicy) -> None:
         detail = f"The call succeeded, but its result was not stored. {job.last.marker['omitted']}"
         attempts.fail(draft, node, "result_omitted", detail)
     else:
-        draft.emit(Succeeded(node.id))
+        attempts.succeed(draft, node)
 
 
 def _advance_request(draft: Draft, node: Node, job: Job, policy: NodePolicy) -> None:
@@ -103,7 +103,7 @@ def _gone_astray(draft: Draft, node: Node, policy: NodePolicy) -> bool:
     for tool, strikes in node.strikes.items():
         if strikes >= MAX_STRIKES:
             last = next(each[3] for each in node.last_turn if each[0] == tool)
-            detail = f"{tool} was called wrongly {strikes} turns running: {last}"
+            detail = f"{tool} was called wrongly {strikes} times in a row: {last}"
             attempts.fail(draft, node, "validation_error", detail)
             return True
     if policy.no_progress and node.repeats >= policy.no_progress:
@@ -112,7 +112,7 @@ def _gone_astray(draft: Draft, node: Node, policy: NodePolicy) -> bool:
         return True
     if node.max_steps is not None and node.steps >= max(node.max_steps, draft.state.step_floor):
         detail = f"{draft.state.path(node)} has used {node.steps} steps, which is its max_steps."
-        exhaust(draft, "steps", detail)
+        draft.stall("exhausted", "step_budget", detail)
         return True
     return False
 
@@ -146,7 +146,7 @@ def _advance_answer(draft: Draft, node: Node, job: Job, policy: NodePolicy) -> N
         _object(draft, node, policy, "Your reply was empty. Call a tool or give your answer.")
         return
     if job.done or not (policy.verifies or job.attempts):
-        draft.emit(Succeeded(node.id))
+        attempts.succeed(draft, node)
         return
     match attempts.standing(job, "read", VERIFIER_RETRIES):
         case "due":

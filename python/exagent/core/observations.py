@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 from attrs import Factory, frozen
 
-from exagent.core.events import NodeKind, Rules
+from exagent.core.events import NodeKind
 from exagent.core.ledger import Amount, Limits
 from exagent.core.results import Refused, Result, Verdict
 from exagent.values.normalise import Json
@@ -33,8 +33,6 @@ class Start:
     input: Json
     context: Json = None
     limits: Limits = Factory(dict)
-    max_steps: int | None = None
-    rules: Rules = Factory(list)
     deadline: int | None = None
 
 
@@ -91,6 +89,27 @@ class Instructed:
     instructions: str | Refused
 
 
+@frozen
+class Evaluated:
+    at: Time
+    node: int
+    turn: int
+    value: Json | Refused
+
+
+@frozen
+class Spawn:
+    """A tool has called `ctx.run`. The policy has the child's definitions, under `scope`."""
+
+    at: Time
+    job: int
+    attempt: int
+    key: str
+    child: tuple[NodeKind, str]
+    scope: str
+    input: Json
+
+
 # From anybody
 
 
@@ -114,6 +133,7 @@ class Extend:
     at: Time
     limits: Limits
     by: str
+    path: str | None = None
 
 
 @frozen
@@ -141,6 +161,8 @@ class Bury:
     dead: frozenset[str]
 
 
-OwnerObservation: TypeAlias = Start | Claim | Wake | Finished | Validated | Instructed
+OwnerObservation: TypeAlias = (
+    Start | Claim | Wake | Finished | Validated | Instructed | Evaluated | Spawn
+)
 GuestObservation: TypeAlias = Decide | Cancel | Extend | Report | Release | Bury
 Observation: TypeAlias = OwnerObservation | GuestObservation

@@ -1,19 +1,21 @@
 """What an operator may decide, and when. A refusal raises, and then nothing is committed."""
 
+import re
+
 from exagent._native import canonical, measure
 from exagent.core import room
-from exagent.core.admission import in_units, taken_of
+from exagent.core.admission import in_units
 from exagent.core.draft import Draft
 from exagent.core.events import Decided, Extended, Halted
+from exagent.core.ledger import Limits
 from exagent.core.observations import Cancel, Decide, Extend
 from exagent.core.results import Answer, Approve, Deny, Landed, NotLanded, Verdict
-from exagent.core.state import Pending, State
+from exagent.core.state import ROOT, Node, Pending, State
 from exagent.values.errors import (
     AlreadyDecided,
     InvalidInput,
     MayStillLand,
     NotFound,
-    UnknownPrice,
 )
 from exagent.values.normalise import clip
 from exagent.values.runs import FINAL
@@ -67,25 +69,50 @@ def extend(draft: Draft, request: Extend) -> None:
     state, limits = draft.state, dict(request.limits)
     if not limits or limits.pop("slot", state.slot) != state.slot:
         raise InvalidInput("Give at least one new total. The slot is fixed when a run starts.")
-    current = state.root.limits | {"bytes": state.byte_limit}
-    lifts_max_steps = limits.get("steps", 0) > state.step_floor
-    if limits.items() <= current.items() and not lifts_max_steps:
-        return
-    if state.status in FINAL:
+    changes = _changes(state, limits, request.path)
+    if changes and state.status in FINAL:
         raise InvalidInput(f"Run {state.id!r} is {state.status}, so it cannot be extended.")
-    if "usd" in limits and state.root.spent.unpriced + state.root.held.unpriced:
-        raise UnknownPrice(f"Run {state.id!r} has used a model with no known price.")
-    for field, total in limits.items():
-        least = current[field] if field in current else taken_of(state, state.root, field)
-        if total < least:
-            raise InvalidInput(
-                f"{field}={in_units(field, total)} is below the {in_units(field, least)} that run "
-                f"{state.id!r} already has. Give the new total, not an increment."
-            )
-    draft.emit(Extended(limits, request.by))
-    if not room.has(state, 0):
+    for id, totals in changes.items():
+        draft.emit(Extended(totals, request.by, id))
+    if changes and not room.has(state, 0):
         least = state.bytes + state.room + room.FLOOR + 2 * room.DECISION
         raise InvalidInput(f"Run {state.id!r} is out of bytes: extend them to {least} or more.")
+
+
+def _changes(state: State, limits: Limits, path: str | None) -> dict[int, Limits]:
+    """With no path, a total goes to the node whose limit stopped the run, or else to the root."""
+    chosen = [state.root] if path is None else _open_nodes_at(state, path)
+    stopper = state.nodes[state.stopped_at]
+    changes: dict[int, Limits] = {}
+    for field, total in limits.items():
+        at_stopper = path is None and state.status == "exhausted" and field in stopper.limits
+        for node in [state.root] if field == "bytes" else [stopper] if at_stopper else chosen:
+            if _is_new(state, node, field, total):
+                changes.setdefault(node.id, {})[field] = total
+            for above in state.lineage(node)[1:] if path is None else ():
+                if above.limits.get(field, total) < total:
+                    changes.setdefault(above.id, {})[field] = total
+    return changes
+
+
+def _open_nodes_at(state: State, path: str) -> list[Node]:
+    pattern = re.compile(".*".join(map(re.escape, path.split("*"))))
+    nodes = [n for n in state.open_subtree(state.root) if pattern.fullmatch(state.path(n))]
+    if not nodes:
+        raise NotFound(f"Run {state.id!r} has no open node at {path!r}.")
+    return nodes
+
+
+def _is_new(state: State, node: Node, field: str, total: int) -> bool:
+    current = state.byte_limit if field == "bytes" else node.limits.get(field)
+    if current is not None and total < current:
+        raise InvalidInput(
+            f"{field}={in_units(field, total)} is below the {in_units(field, current)} that "
+            f"{state.path(node)} in run {state.id!r} already has. "
+            "Give the new total, not an increment."
+        )
+    lifts_max_steps = field == "steps" and node.id == ROOT and total > state.step_floor
+    return lifts_max_steps or current not in (None, total)  # What has no limit is not given one.
 
 
 def _check_repeat(state: State, id: str, verdict: Verdict) -> None:

@@ -17,11 +17,13 @@ from exagent.core.results import (
     Responded,
     Result,
     Returned,
+    Suspended,
     Unavailable,
     has_ended,
     inconclusive,
 )
 from exagent.core.state import Doubt, Job
+from exagent.core.work import Suspend
 from exagent.values.normalise import Json, as_text, clip
 from exagent.values.runs import FINAL
 
@@ -57,6 +59,14 @@ def lose_flights(draft: Draft, dead: frozenset[str]) -> None:
             lost = Lost(ended=job.started_by in dead)
             cost = _cost(job, job.intent.hold, lost, None)
             draft.emit(Outcome(job.id, job.intent.attempt, lost, cost))
+
+
+def suspend(draft: Draft, job: Job, wants_bytes: int = 0) -> None:
+    """End the attempt of a tool that is in `ctx.run`."""
+    if intent := job.intent:
+        result = Suspended(wants_bytes)
+        draft.emit(Outcome(job.id, intent.attempt, result, _cost(job, intent.hold, result, None)))
+        draft.work.append(Suspend(job.id, intent.attempt))
 
 
 def bury(draft: Draft, dead: frozenset[str]) -> None:
@@ -105,6 +115,8 @@ def _cost(job: Job, hold: Amount, result: Result, used: Amount | None) -> Amount
         return ZERO
     if job.kind == "model":
         return ZERO if type(result) is Refused else hold._replace(slots=0, unknown=1)
+    if type(result) is Refused and result.why == "outdated":
+        return ZERO
     price = hold.picodollars
     if used:
         price = max(used.picodollars, price if inconclusive(result) else 0)

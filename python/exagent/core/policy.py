@@ -6,9 +6,11 @@ from typing import TypeAlias
 from attrs import Factory, field, frozen
 
 from exagent.core.events import NodeKind, Rules
-from exagent.core.ledger import Amount
+from exagent.core.ledger import Amount, Limits
 from exagent.values.messages import Effect
 from exagent.values.normalise import Json
+
+Definition: TypeAlias = tuple[NodeKind, str]
 
 
 @frozen(kw_only=True)
@@ -26,6 +28,8 @@ class ToolPolicy:
     """Gives the arguments with their defaults, or raises `ModelRetry`. It must be pure and quick.
     With None, the driver is asked to `Validate` instead, and says whether each call is gated."""
     gated: bool = False
+    delegate: Definition | None = None
+    """The node that carries the call out, on its one argument."""
     hold: Amount = field(init=False)
 
     @hold.default
@@ -56,8 +60,35 @@ class ModelPolicy:
     """An upper bound for what is sent beside the history and any computed instructions."""
 
 
+@frozen
+class StepPolicy:
+    key: str
+    definition: Definition
+    maps: bool = False
+
+
+@frozen(kw_only=True)
+class FlowPolicy:
+    steps: tuple[StepPolicy, ...]
+    shape: list[str]
+    """The same, as lines that a person can compare."""
+    helper: StepPolicy | bool = False
+    """The selector, merge or test for the last round: a node, or True for a function."""
+    width: int = 0
+    collects: bool = False
+    rounds: int = 0
+
+    @property
+    def definitions(self) -> list[Definition]:
+        steps = (*self.steps, self.helper)
+        return [step.definition for step in steps if isinstance(step, StepPolicy)]
+
+
 @frozen(kw_only=True)
 class NodePolicy:
+    limits: Limits = Factory(dict)
+    max_steps: int | None = None
+    flow: FlowPolicy | None = None
     tools: Mapping[str, ToolPolicy] = Factory(dict)
     model: ModelPolicy | None = None
     rules: Rules = Factory(list)
@@ -67,5 +98,11 @@ class NodePolicy:
     output_retries: int = 2
     no_progress: int | None = 5
 
+    @property
+    def definitions(self) -> list[Definition]:
+        """The children that it can open."""
+        delegates = [tool.delegate for tool in self.tools.values() if tool.delegate]
+        return self.flow.definitions if self.flow else delegates
 
-Policy: TypeAlias = Mapping[tuple[NodeKind, str], NodePolicy]
+
+Policy: TypeAlias = Mapping[Definition, NodePolicy]

@@ -1,44 +1,49 @@
 """`reduce`: the state after one event. It needs no policy, so a journal folds without user code.
 
-Events about one job are folded in `reduce_job`, and the batches of a node in `turns`.
+Events about one job are folded in `reduce_job`, the batches of a node in `turns`, and what
+passes between a node and its parent in `family`.
 """
 
 from collections.abc import Iterable
 
 from exagent._native import measure
-from exagent.core import room, turns
+from exagent.core import family, room, turns
 from exagent.core.edit import Edit
-from exagent.core.editable import thawed
 from exagent.core.events import (
     Briefed,
     Checked,
     Claimed,
     Closed,
+    Computed,
     Created,
     Decided,
+    Draining,
     Event,
     Extended,
     Failed,
     Halted,
     Intent,
     Late,
-    NodeEvent,
     Objected,
     Opened,
     Outcome,
+    Paused,
     Raised,
     Recovered,
+    Resumed,
+    Shaped,
     Stopped,
     Succeeded,
     Tick,
+    Waited,
 )
 from exagent.core.reduce_job import reduce_job
 from exagent.core.results import Unavailable
-from exagent.core.state import ROOT, Node, State
+from exagent.core.state import ROOT, State
 from exagent.values.errors import IllegalEvent
 from exagent.values.runs import FINAL
 
-_JOB_EVENTS = (Outcome, Intent, Checked, Late, Closed, Raised, Decided)
+_JOB_EVENTS = (Outcome, Intent, Checked, Late, Closed, Raised, Decided, Waited, Resumed)
 
 
 def reduce(state: State, event: Event) -> State:
@@ -49,6 +54,7 @@ def reduce(state: State, event: Event) -> State:
 def fold(state: State, events: Iterable[Event]) -> State:
     """The same as reducing one event after another, and faster."""
     edit = Edit(state)
+    edit.state.agenda = None
     for event in events:
         apply(edit, event)
     return edit.finish()
@@ -69,8 +75,12 @@ def apply(edit: Edit, event: Event) -> None:
     if isinstance(event, Created) == bool(state.lifetime):
         raise IllegalEvent(f"a run is created first and only once, so it cannot accept {event}")
     match event:
-        case Opened() | Briefed() | Objected() | Succeeded() | Failed():
+        case Opened():
+            family.open_node(edit, event)
+        case Succeeded() | Failed() | Briefed() | Objected() | Computed() | Paused() | Draining():
             _node(edit, event)
+        case Shaped(name, shape):
+            state.shapes = state.shapes.insert(name, shape)
         case Created():
             state.id, state.lifetime, state.context = event.id, event.lifetime, event.context
             state.deadline, state.byte_limit = event.deadline, event.byte_limit
@@ -82,10 +92,11 @@ def apply(edit: Edit, event: Event) -> None:
                 raise IllegalEvent(f"run {state.id!r} is already halted")
             state.halt = event
         case Extended():
-            limits, root = dict(event.limits), edit.node(ROOT)
+            limits, node = dict(event.limits), edit.node(event.node)
             state.byte_limit = limits.pop("bytes", state.byte_limit)
-            state.step_floor = limits.get("steps", state.step_floor)
-            root.limits = root.limits | limits
+            if node.id == ROOT:
+                state.step_floor = limits.get("steps", state.step_floor)
+            node.limits = {name: limits.get(name, old) for name, old in node.limits.items()}
         case Stopped():
             _stop(state, event)
 
@@ -129,49 +140,41 @@ def _give_another_chance(edit: Edit) -> None:
 
 
 def _stop(state: State, event: Stopped) -> None:
-    if event.status == "running" or state.root.held.slots:
+    if event.status == "running" or any(state.root.held):
         raise IllegalEvent(f"run {state.id!r} cannot stop as {event.status} now")
     if event.status == "succeeded" and (state.halt or state.root.status != "succeeded"):
         raise IllegalEvent(f"run {state.id!r} has not succeeded")
     state.status, state.reason = event.status, event.reason
-    state.detail, state.alarm = event.detail, event.alarm
+    state.detail, state.alarm, state.stopped_at = event.detail, event.alarm, event.node
 
 
-def _node(edit: Edit, event: NodeEvent) -> None:
+def _node(
+    edit: Edit, event: Succeeded | Failed | Briefed | Objected | Computed | Paused | Draining
+) -> None:
     state = edit.state
-    if isinstance(event, Opened):
-        _open(edit, event)
-        return
-    if event.node not in state.nodes or state.nodes[event.node].status != "open":
+    node = edit.node(event.node) if event.node in state.nodes else None
+    if node is None or node.status != "open":
         raise IllegalEvent(f"node {event.node} of run {state.id!r} is not open")
-    node = edit.node(event.node)
     match event:
+        case Succeeded(source=source):
+            node.output = (
+                family.value_from(state, node, source) if source else turns.output(state, node)
+            )
+            node.status = "succeeded"
+            family.close_node(edit, node)
+        case Failed():
+            node.status, node.reason, node.detail = "failed", event.reason, event.detail
+            family.close_node(edit, node)
         case Briefed(instructions=text):
             node.instructions, node.briefed = node.instructions if text is None else text, True
         case Objected():
             node.objections += 1
             turns.tell(edit, node, event.objection)
-        case Succeeded():
-            turns.succeed(edit, node)
-        case Failed():
-            node.status, node.reason, node.detail = "failed", event.reason, event.detail
-            turns.close(edit, node)
-
-
-def _open(edit: Edit, event: Opened) -> None:
-    state = edit.state
-    is_root = event.node == ROOT and event.parent is None
-    if event.node != len(state.nodes) or not (is_root or event.parent in state.nodes):
-        raise IllegalEvent(f"node {event.node} of run {state.id!r} is out of place")
-    node = thawed(Node)(
-        id=event.node,
-        parent=event.parent,
-        kind=event.kind,
-        name=event.name,
-        input=event.input,
-        limits=event.limits,
-        max_steps=event.max_steps,
-        rules=event.rules,
-        opened_at=state.active,
-    )
-    turns.begin(edit, edit.add_node(node))
+        case Computed():
+            node.computed = event
+        case Paused() if not node.paused:
+            edit.set_paused(node, True)
+        case Draining() if node.open_children:
+            node.draining = True
+        case _:
+            raise IllegalEvent(f"node {node.id} of run {state.id!r} cannot accept {event}")

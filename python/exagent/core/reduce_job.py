@@ -16,8 +16,10 @@ from exagent.core.events import (
     Outcome,
     Raised,
     ReconcileIntent,
+    Resumed,
+    Waited,
 )
-from exagent.core.ledger import ZERO, Amount
+from exagent.core.ledger import ONE_SLOT, ZERO, Amount
 from exagent.core.results import Asked, Refused
 from exagent.core.state import Job, Pending, State
 from exagent.values.errors import IllegalEvent
@@ -37,7 +39,9 @@ def reduce_job(edit: Edit, event: JobEvent, size: int) -> None:
             intent = job.intent
             if intent is None or intent.attempt != event.attempt:
                 raise _illegal(state, event)
-            _charge(edit, job, intent.hold, event.cost)
+            _charge(
+                edit, job, intent.hold.minus(ONE_SLOT) if job.waiting else intent.hold, event.cost
+            )
             life_cycle.after_outcome(state, job, intent, event)
         case Intent():
             if not _admits(state, job, event):
@@ -50,6 +54,16 @@ def reduce_job(edit: Edit, event: JobEvent, size: int) -> None:
                 raise _illegal(state, event)
             life_cycle.after_check(job, event)
             left = job.room
+        case Waited() | Resumed():
+            waits = isinstance(event, Waited)
+            if job.intent is None or job.waiting == waits or (state.halt and not waits):
+                raise _illegal(state, event)
+            if waits:
+                _charge(edit, job, ONE_SLOT, ZERO)
+            else:
+                _reserve(edit, job, ONE_SLOT)
+            # Each wait brings the room to resume, since a tool may wait any number of times.
+            job.waiting, left = waits, job.room + (room.CLOSE if waits else -room.CLOSE)
         case Closed():
             if job.done or job.intent:
                 raise _illegal(state, event)
@@ -78,6 +92,12 @@ def reduce_job(edit: Edit, event: JobEvent, size: int) -> None:
         _end_request(state, request, None)
     if type(job.last) is Refused and job.last.evidence is not None:
         edit.node(job.node).evidence = job.last.evidence
+    after_change(edit, job, was_done, left)
+
+
+def after_change(edit: Edit, job: Job, was_done: bool, left: int) -> None:
+    """Free the bytes that the job no longer needs, and move its node on if it has finished."""
+    state = edit.state
     left = room.still_needed(state, job, left)
     state.room += left - job.room
     job.room = left
@@ -109,10 +129,15 @@ def _admits(state: State, job: Job, intent: Intent) -> bool:
 
 
 def _reserve(edit: Edit, job: Job, hold: Amount) -> None:
-    id: int | None = job.node
-    while id is not None:
-        node = edit.node(id)
-        node.held, id = node.held.plus(hold), node.parent
+    node = edit.node(job.node)
+    while True:
+        was_idle, node.held = not node.held.slots, node.held.plus(hold)
+        if node.paused:
+            edit.set_paused(node, False)
+        if node.parent is None:
+            return
+        node = edit.node(node.parent)
+        node.busy_children += was_idle
 
 
 def _charge(edit: Edit, job: Job, hold: Amount, cost: Amount) -> None:
@@ -127,7 +152,9 @@ def _charge(edit: Edit, job: Job, hold: Amount, cost: Amount) -> None:
         node.held, node.spent = node.held.minus(hold), node.spent.plus(cost)
         if node.parent is None:
             return
+        fell_idle = hold.slots and not node.held.slots
         node = edit.node(node.parent)
+        node.busy_children -= fell_idle
 
 
 def _raise(state: State, job: Job, event: Raised) -> None:

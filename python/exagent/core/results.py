@@ -32,7 +32,7 @@ class Responded:
 class Refused:
     """It asserted that nothing happened."""
 
-    why: Literal["retry", "failed", "impossible", "unsafe"]
+    why: Literal["retry", "failed", "impossible", "unsafe", "outdated"]
     error: str
     evidence: Json = None
 
@@ -70,6 +70,14 @@ class Lost:
 
 
 @frozen
+class Suspended:
+    """A tool was waiting in `ctx.run`, and cannot now go on. It will be entered again."""
+
+    wants_bytes: int = 0
+    """What its child lacked, if that was the cause."""
+
+
+@frozen
 class NotStarted:
     """The intent was committed, but the owner did not invoke it."""
 
@@ -82,13 +90,15 @@ class NotFoundDone:
 Success: TypeAlias = Returned | Omitted | Responded
 SUCCESSES = (Responded, Returned, Omitted)
 Result: TypeAlias = (
-    Success | Refused | Asked | Unavailable | Crashed | Lost | NotStarted | NotFoundDone
+    Success | Refused | Asked | Unavailable | Crashed | Lost | Suspended | NotStarted | NotFoundDone
 )
 
 
 def inconclusive(result: Result) -> bool:
     """Whether the attempt may or may not have changed the outside world."""
-    return isinstance(result, Crashed | Lost) or (isinstance(result, Unavailable) and result.sent)
+    return isinstance(result, Crashed | Lost | Suspended) or (
+        isinstance(result, Unavailable) and result.sent
+    )
 
 
 def has_ended(result: Result) -> bool:
@@ -98,7 +108,7 @@ def has_ended(result: Result) -> bool:
 @frozen
 class Approve:
     args: Json = None
-    """All the arguments, if the approver changed any."""
+    """The arguments that the approver changed."""
 
 
 @frozen

@@ -1,19 +1,22 @@
 """The state of a run: the fold of its journal.
 
-A run is a tree of nodes. An open node has a batch of jobs: one model request, the tool calls of
-one response, or one verification. A job is carried out by attempts, and each attempt is an effect
-with an intent and an outcome.
+A run is a tree of nodes. An open agent or tool has a batch of jobs: one model request, the tool
+calls of one response, or one verification. A job is carried out by attempts, each an effect with an
+intent and an outcome, or else by a child node. A flow has only children.
 """
 
+from itertools import islice
 from typing import Literal
 
-from attrs import Factory, frozen
+from attrs import Factory, field, frozen
 from rpds import HashTrieMap, HashTrieSet
 
+from exagent.core.agenda import Agenda
 from exagent.core.editable import editable
-from exagent.core.events import Checked, Decided, Halted, Intent, NodeKind, Raised, Rules
+from exagent.core.events import Checked, Computed, Decided, Halted, Intent, NodeKind, Raised, Rules
 from exagent.core.ledger import ZERO, Amount, Limits
 from exagent.core.results import Result
+from exagent.values.log import Log
 from exagent.values.messages import Effect, History, ToolCall, ToolResult
 from exagent.values.normalise import Json
 from exagent.values.runs import Request, Status
@@ -38,7 +41,8 @@ class Doubt:
 class Approval:
     digest: str
     contract: str
-    edited: bool
+    edited: Json
+    """The arguments that were shown, with the approver's changes, if there were any."""
 
 
 @editable
@@ -74,6 +78,11 @@ class Job:
     """How often it has failed and the reconciler found that nothing landed."""
     request: str | None = None
     answers: tuple[Json, ...] = ()
+    children: "HashTrieMap[str | None, int]" = HashTrieMap()
+    """The nodes that work for this call, by key."""
+    open_children: int = 0
+    waiting: bool = False
+    """In flight, but without its slot."""
     done: bool = False
     result: ToolResult | None = None
 
@@ -87,9 +96,8 @@ class Job:
     @property
     def args(self) -> Json:
         """The arguments that the tool would be given."""
-        if self.checked and self.checked.args is not None:
-            return self.checked.args
-        return self.call.args if self.call else None
+        given, changes = self.call and self.call.args, self.checked and self.checked.args
+        return given | changes if changes else given
 
 
 @editable
@@ -104,6 +112,10 @@ class Node:
     rules: Rules
     opened_at: int
     """The run's active time when the node opened. `closed_at` is on the same clock."""
+    key: str | None = None
+    job: int | None = None
+    scope: str = ""
+    width: int = 0
     closed_at: int | None = None
     status: Literal["open", "succeeded", "failed"] = "open"
     output: Json = None
@@ -118,21 +130,38 @@ class Node:
     steps: int = 0
     """This agent's own model requests."""
     responses: int = 0
-    history: History = Factory(History)
+    history: History = Log()
     history_tokens: int = 0
     """An upper bound."""
-    call_ids: "HashTrieSet[str]" = Factory(HashTrieSet)
+    call_ids: "HashTrieSet[str]" = HashTrieSet()
     instructions: str = ""
     briefed: bool = False
     objections: int = 0
     strikes: dict[str, int] = Factory(dict)
-    """For each tool, how many turns running it was called wrongly."""
+    """For each tool, in how many turns it was called wrongly since it was last called well."""
     last_turn: Json = None
     repeats: int = 0
 
+    children: Log[int] = Log()
+    open_children: int = 0
+    busy_children: int = 0
+    """Those with an effect in flight at or below them."""
+    paused_children: int = 0
+    pauses: int = 0
+    """How many nodes at or below this one are paused."""
+    paused: bool = False
+    draining: bool = False
+    failed_child: int | None = None
+    """The first in definition order."""
+    computed: Computed | None = None
+
     @property
     def definition(self) -> tuple[NodeKind, str]:
-        return self.kind, self.name
+        return self.kind, self.scope + self.name
+
+    @property
+    def label(self) -> str:
+        return self.name if self.key in (None, self.name) else f"{self.name}[{self.key}]"
 
 
 @frozen
@@ -153,6 +182,7 @@ class State:
     reason: str | None = None
     detail: str = ""
     alarm: int | None = None
+    stopped_at: int = ROOT
     halt: Halted | None = None
 
     owner: str = ""
@@ -175,13 +205,15 @@ class State:
     step_floor: int = 0
     """No agent's `max_steps` counts as lower than the steps that `extend` granted."""
 
-    nodes: "HashTrieMap[int, Node]" = Factory(HashTrieMap)
-    jobs: "HashTrieMap[int, Job]" = Factory(HashTrieMap)
+    nodes: "HashTrieMap[int, Node]" = HashTrieMap()
+    jobs: "HashTrieMap[int, Job]" = HashTrieMap()
     """Those in a batch, and finished ones that still have an attempt in flight or in doubt."""
     job_count: int = 0
-    pending: "HashTrieMap[str, Pending]" = Factory(HashTrieMap)
-    decided: "HashTrieMap[str, Decided | None]" = Factory(HashTrieMap)
+    pending: "HashTrieMap[str, Pending]" = HashTrieMap()
+    decided: "HashTrieMap[str, Decided | None]" = HashTrieMap()
     """Requests that are over. One that was withdrawn has None."""
+    shapes: "HashTrieMap[str, list[str]]" = HashTrieMap()
+    agenda: Agenda | None = field(default=None, eq=False, repr=False)
 
     @property
     def root(self) -> Node:
@@ -194,8 +226,19 @@ class State:
             nodes.append(node := self.nodes[node.parent])
         return nodes
 
+    def open_children(self, node: Node) -> list[Node]:
+        """Found from the end, where the open ones mostly are."""
+        children = (self.nodes[id] for id in reversed(node.children))
+        found = islice((child for child in children if child.status == "open"), node.open_children)
+        return [*found][::-1]
+
+    def open_subtree(self, node: Node) -> list[Node]:
+        """The open nodes at and below this one, children before their parents."""
+        below = [each for child in self.open_children(node) for each in self.open_subtree(child)]
+        return [*below, node] if node.status == "open" else []
+
     def path(self, node: Node) -> str:
-        return "/".join(reversed([each.name for each in self.lineage(node)]))
+        return "/".join(reversed([each.label for each in self.lineage(node)]))
 
     def batch(self, node: Node) -> list[Job]:
         return [*map(self.jobs.__getitem__, node.jobs)]

@@ -14,14 +14,15 @@ def verdict(state: State, stalls: list[Stopped], *, busy: bool) -> Stopped | Non
         return None
     if halt := state.halt:  # A cancel or the deadline; failing those, a safety violation.
         return Stopped(halt.status, halt.reason, halt.detail)
-    if root.status == "succeeded" and not any(job.unknown for job in state.jobs.values()):
+    if root.status == "succeeded":
+        if any(job.unknown for job in state.jobs.values()):
+            return Stopped("uncertain", "unknown_outcome", "A failed branch left a write unknown.")
         return Stopped("succeeded")
     if root.status == "failed":
         return Stopped("failed", root.reason, clip(root.detail, DETAIL_TEXT))
     if busy:
         return None
     for status in ("uncertain", "needs_human", "exhausted"):
-        for stall in stalls:
-            if stall.status == status:
-                return stall
+        if alike := [stall for stall in stalls if stall.status == status]:
+            return min(alike, key=lambda stall: stall.node)  # The widest limit comes first.
     raise InvariantViolated(f"live: run {state.id!r} can neither move nor stop")

@@ -8,9 +8,10 @@ Last, the terminal order says whether the run stops.
 from attrs import evolve
 
 from exagent._native import measure
-from exagent.core import attempts, nodes, operators, outcomes, room
-from exagent.core.calls import in_turn
+from exagent.core import attempts, flows, nodes, operators, outcomes, room, schedule
 from exagent.core.checks import record_validation
+from exagent.core.children import new_shapes
+from exagent.core.compatibility import check_definitions
 from exagent.core.draft import Draft
 from exagent.core.events import Claimed, Created, Opened, Recovered, Stopped, Tick
 from exagent.core.observations import (
@@ -18,63 +19,86 @@ from exagent.core.observations import (
     Cancel,
     Claim,
     Decide,
+    Evaluated,
     Extend,
     Finished,
     Instructed,
     Observation,
     Release,
     Report,
+    Spawn,
     Start,
     Validated,
     Wake,
 )
 from exagent.core.policy import Policy
+from exagent.core.spawning import record_spawn
 from exagent.core.state import ROOT, State
 from exagent.core.terminal import verdict
+from exagent.core.waiting import requests_ahead, stop_for
 from exagent.core.work import Decision
 from exagent.values.budget import MAX_SLOT
-from exagent.values.errors import DefinitionChanged, InvalidInput, UnknownPrice
+from exagent.values.errors import InvalidInput
 from exagent.values.runs import FINAL
+
+_FROM_THE_OWNER = (Finished, Validated, Instructed, Evaluated, Spawn, Wake)
 
 
 def transition(state: State, observation: Observation, policy: Policy) -> Decision:
     """An observation that is refused raises an `ExAgentError`, and changes nothing."""
     wall, steady = observation.at
-    owned = isinstance(observation, (Finished, Validated, Instructed, Wake))
-    draft = Draft(state, Tick(wall, steady if owned else None), policy)
+    tick = Tick(wall, steady if isinstance(observation, _FROM_THE_OWNER) else None)
+    draft = Draft(state, tick, policy)
     match observation:
-        case Finished():
-            outcomes.record(draft, observation, state.owner)
+        case Finished() | Spawn():
+            job = state.jobs.get(observation.job)
+            if isinstance(observation, Finished):
+                outcomes.record(draft, observation, state.owner)
+            else:
+                record_spawn(draft, observation)
+            return _proceed(draft, job.node if job else ROOT)
         case Validated():
             for validation in observation.calls:
                 record_validation(draft, validation)
+            return _proceed(draft, observation.node)
         case Instructed():
             nodes.record_instructions(draft, observation)
+            return _proceed(draft, observation.node)
+        case Evaluated():
+            flows.record_evaluation(draft, observation)
+            return _proceed(draft, observation.node)
         case Wake():
-            pass
+            return _proceed(draft, ROOT)
         case Start():
             _start(draft, observation)
+            return _proceed(draft, ROOT)
         case Claim():
             return _claim(draft, observation)
         case Release():
             return _release(state, observation)
         case Decide() | Cancel() | Extend() | Report() | Bury():
             return _visit(draft, observation)
-    return _proceed(draft)
 
 
-def _proceed(draft: Draft) -> Decision:
-    _check_deadline(draft)
-    root = draft.state.root
-    if not draft.state.halt:
-        nodes.advance(draft, root)
-    elif not root.held.slots:
-        attempts.abandon(draft, draft.state.all_jobs(), "Not run, because the run was stopped.")
-    if stop := verdict(draft.state, draft.stalls, busy=draft.busy):
+def _proceed(draft: Draft, node: int | None) -> Decision:
+    """`node` is the one that the observation was about. None is any."""
+    state = draft.state
+    if state.deadline is not None:
+        _check_deadline(draft)
+    if not state.halt:
+        if node is not None and draft.before.agenda:
+            schedule.follow_up(draft, node)
+            if state.nodes[ROOT].held.slots or draft.agenda.is_busy:
+                return draft.decision(as_owner=True)
+        schedule.visit_all(draft)
+    if stop := verdict(state, draft.stalls, busy=draft.agenda.is_busy):
+        for job in state.all_jobs():
+            if job.waiting:
+                outcomes.suspend(draft, job)
+        if state.halt:
+            attempts.abandon(draft, state.all_jobs(), "Not run, because the run was stopped.")
         draft.emit(stop if stop.status in FINAL else evolve(stop, alarm=draft.alarm))
-    if draft.state.halt or stop:
-        draft.alarm = None
-    return draft.decision()
+    return draft.decision(as_owner=True)
 
 
 def _check_deadline(draft: Draft) -> None:
@@ -83,23 +107,23 @@ def _check_deadline(draft: Draft) -> None:
 
 
 def _start(draft: Draft, start: Start) -> None:
-    limits = dict(start.limits)
+    state, root = draft.state, draft.policy[start.kind, start.name]
+    limits = {**root.limits, **start.limits}
+    limits |= {field: min(limit, limits[field]) for field, limit in root.limits.items()}
     byte_limit = limits.pop("bytes", room.DEFAULT_BYTES)
     slot = limits.pop("slot", room.DEFAULT_SLOT)
     if (size := measure(start.input) + measure(start.context)) > MAX_SLOT:
         raise InvalidInput(f"The input and context take {size} bytes; the limit is {MAX_SLOT}.")
     draft.emit(Created(start.id, start.lifetime, start.context, start.deadline, byte_limit, slot))
-    draft.emit(
-        Opened(
-            ROOT, None, start.kind, start.name, start.input, limits, start.max_steps, start.rules
-        )
-    )
+    for shaped in list(new_shapes(state, draft.policy, (start.kind, start.name), "")):
+        draft.emit(shaped)
+    authority = (limits, root.max_steps, root.rules, root.flow.width if root.flow else 0)
+    draft.emit(Opened(ROOT, None, start.kind, start.name, start.input, *authority))
     draft.emit(Claimed(start.owner, start.at.steady, retry=False))
-    draft.alarm = start.deadline
-    if not room.has(draft.state, 0):
-        least = draft.state.bytes + draft.state.room + room.FLOOR + room.DECISION
+    if not room.has(state, 0):
+        least = state.bytes + state.room + room.FLOOR + room.DECISION
         raise InvalidInput(f"Storing and closing this run takes {least} bytes, not {byte_limit}.")
-    _check_definitions(draft.state, draft.policy)
+    check_definitions(state, draft.policy)
 
 
 def _claim(draft: Draft, claim: Claim) -> Decision:
@@ -108,7 +132,7 @@ def _claim(draft: Draft, claim: Claim) -> Decision:
         return Decision([], [], None, before)
     _check_deadline(draft)
     if not draft.state.halt:
-        _check_definitions(before, draft.policy)
+        check_definitions(before, draft.policy)
     if before.status == "running":
         lost = max(0, min(claim.at.wall, claim.lease_end) - before.seen)
         draft.emit(Recovered(claim.owner, claim.at.steady, lost))
@@ -116,7 +140,7 @@ def _claim(draft: Draft, claim: Claim) -> Decision:
     else:
         draft.emit(Claimed(claim.owner, claim.at.steady, claim.retry))
     outcomes.bury(draft, claim.dead)
-    decision = _proceed(draft)
+    decision = _proceed(draft, None)
     after = decision.state
     match decision.events:
         case [Tick(), Claimed(), Stopped()] if after.status == before.status:
@@ -125,43 +149,20 @@ def _claim(draft: Draft, claim: Claim) -> Decision:
     return decision
 
 
-def _check_definitions(state: State, policy: Policy) -> None:
-    for job in state.all_jobs():
-        if job.done:
-            continue
-        node = state.nodes[job.node]
-        known = policy.get((node.kind, node.name))
-        if known is None:
-            lack = f"the {node.kind} {node.name!r}, which this runtime was not given"
-        elif job.call and job.checked and job.checked.contract and job.call.name not in known.tools:
-            lack = f"the tool {job.call.name!r} for a pending call, and {node.name!r} has none"
-        elif job.kind == "verify" and job.attempts and not known.verifies:
-            lack = f"the verifier of {node.name!r}, which has not yet accepted the answer"
-        else:
-            capped = any("usd" in each.limits for each in state.lineage(node))
-            if capped and known.model and known.model.rates is None:
-                raise UnknownPrice(
-                    f"Run {state.id!r} has a usd budget, but the price of {known.model.name!r} is "
-                    "not known. Give the model a price=Price(input=..., output=...)."
-                )
-            continue
-        raise DefinitionChanged(f"Run {state.id!r} needs {lack}. Restore it, or cancel the run.")
-
-
 def _release(state: State, release: Release) -> Decision:
     if (state.status, state.owner) != ("running", release.owner):
         return Decision([], [], None, state)
     draft = Draft(state, Tick(*release.at), {})
     outcomes.lose_flights(draft, dead=frozenset())
     if state.halt:
-        return _proceed(draft)
+        return _proceed(draft, None)
     draft.emit(Stopped("ready", alarm=state.deadline))
-    draft.alarm = None
-    return draft.decision()
+    return draft.decision(as_owner=False)
 
 
 def _visit(draft: Draft, observation: Decide | Cancel | Extend | Report | Bury) -> Decision:
     """Record what somebody other than the owner has to say. This starts no work."""
+    state = draft.state
     match observation:
         case Decide():
             operators.decide(draft, observation)
@@ -173,27 +174,22 @@ def _visit(draft: Draft, observation: Decide | Cancel | Extend | Report | Bury) 
             outcomes.record(draft, observation.finished, observation.owner)
         case Bury():
             outcomes.bury(draft, observation.dead)
-    if len(draft.events) > 1 and draft.state.status not in (*FINAL, "running"):
+    if len(draft.events) > 1 and state.status not in (*FINAL, "running"):
         _check_deadline(draft)
-        if draft.state.halt:
+        if state.halt:
             draft.emit(Claimed("", 0, retry=False))
-            return _proceed(draft)
-        _restate(draft)
-    draft.alarm = None
-    return draft.decision()
+            return _proceed(draft, None)
+        if state.status != "ready":
+            _restate(draft)
+    return draft.decision(as_owner=False)
 
 
 def _restate(draft: Draft) -> None:
     """Make an ownerless run ready if it can now move, or else say what it still waits for."""
     state = draft.state
-    open_nodes = {job.node for job in state.jobs.values() if not job.done}
-    ahead = [job for id in open_nodes for job in in_turn(state.batch(state.nodes[id]))]
-    kinds = {state.pending[job.request].raised.kind for job in state.jobs.values() if job.request}
-    if not ahead or not all(job.request for job in ahead):
-        stop = Stopped("ready", alarm=state.deadline)
-    elif "uncertain" in kinds:
-        stop = Stopped("uncertain", "unknown_outcome", "", state.alarm)
+    if kinds := requests_ahead(state, state.root):
+        stop = evolve(stop_for(kinds), alarm=state.alarm)
     else:
-        stop = Stopped("needs_human", min(kinds), "", state.alarm)
+        stop = Stopped("ready", alarm=state.deadline)
     if (stop.status, stop.reason) != (state.status, state.reason):
         draft.emit(stop)

@@ -14,10 +14,10 @@ from exagent.core import room
 from exagent.core.edit import Edit
 from exagent.core.editable import thawed
 from exagent.core.results import Omitted, Responded, Returned
-from exagent.core.state import Job, Node
+from exagent.core.state import Job, Node, State
 from exagent.values.errors import IllegalEvent
 from exagent.values.messages import ModelResponse, ToolCall, ToolResult, UserMessage
-from exagent.values.normalise import Json
+from exagent.values.normalise import Json, as_text
 
 MESSAGE_TOKENS = 16
 """What a provider may add around a message or a call."""
@@ -30,12 +30,13 @@ def token_bound(value: Json) -> int:
     return MESSAGE_TOKENS + (measure(value) if type(value) is str else len(canonical(value)))
 
 
-def begin(edit: Edit, node: Node) -> None:
+def begin(edit: Edit, node: Node, parameter: str | None) -> None:
     edit.state.room += room.NODE
     if node.kind == "tool":
-        _next_batch(edit, node, [], "tool", [ToolCall(node.name, node.input)])
-    else:
-        tell(edit, node, node.input)
+        args = node.input if parameter is None else {parameter: node.input} if parameter else {}
+        _next_batch(edit, node, [], "tool", [ToolCall(node.name, args)])
+    elif node.kind == "agent":
+        tell(edit, node, as_text(node.input))
 
 
 def tell(edit: Edit, node: Node, text: str) -> None:
@@ -54,18 +55,16 @@ def after_job(edit: Edit, job: Job) -> None:
         _take_results(edit, node, edit.state.batch(node))
 
 
-def succeed(edit: Edit, node: Node) -> None:
-    job = edit.state.jobs[node.jobs[0]]
-    if job.kind == "verify":
-        node.output = node.history[-1].content
+def output(state: State, node: Node) -> Json:
+    """Of an agent or a tool. An agent also keeps its verifier's evidence."""
+    job = state.jobs[node.jobs[0]] if node.jobs else None
+    if job and job.kind == "verify":
         if isinstance(job.last, Returned | Omitted):
             node.evidence = job.last.value if isinstance(job.last, Returned) else job.last.marker
-    elif node.kind == "tool" and isinstance(job.last, Returned):
-        node.output = job.last.value
-    else:
-        raise IllegalEvent(f"node {node.id} of run {edit.state.id!r} has no output")
-    node.status = "succeeded"
-    close(edit, node)
+        return node.history[-1].content
+    if job and node.kind == "tool" and isinstance(job.last, Returned):
+        return job.last.value
+    raise IllegalEvent(f"node {node.id} of run {state.id!r} has no output")
 
 
 def close(edit: Edit, node: Node) -> None:

@@ -1,32 +1,60 @@
 """A state, as the plain data that users read."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, overload
 
 from exagent.core.state import ROOT, Node, State
+from exagent.core.waiting import requests_ahead, stop_for
 from exagent.values.budget import Usage
+from exagent.values.messages import Message
 from exagent.values.money import from_pico
-from exagent.values.normalise import normalise
-from exagent.values.runs import NodeInfo, Request, Run
+from exagent.values.normalise import copy_json
+from exagent.values.runs import FINAL, NodeInfo, Request, Run, Status
 
 
 def view(state: State) -> Run[Any]:
     root = state.root
-    # Results join the history when their batch is complete. Until then, show those that are in.
-    results = [job.result for job in state.batch(root) if job.result and root.kind == "agent"]
-    nodes = tuple(_node(state, state.nodes[id]) for id in range(len(state.nodes)))
     return Run(
         id=state.id,
         name=root.name,
         status=state.status,
         reason=state.reason,
         detail=state.detail,
-        usage=nodes[ROOT].usage,
+        usage=_usage(state, root),
         pending=pending(state),
-        context=normalise(state.context),
-        messages=(*root.history, *results),
-        nodes=nodes,
+        context=copy_json(state.context),
+        messages=_messages(state, root),
+        nodes=Nodes(state),
         output=root.output,
     )
+
+
+class Nodes(Sequence[NodeInfo]):
+    """In the order in which they opened. Each is made when it is read, since there may be many."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def __len__(self) -> int:
+        return len(self._state.nodes)
+
+    @overload
+    def __getitem__(self, index: int) -> NodeInfo: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[NodeInfo]: ...
+    def __getitem__(self, index: int | slice) -> NodeInfo | list[NodeInfo]:
+        if isinstance(index, slice):
+            return [self[id] for id in range(len(self))[index]]
+        return _node(self._state, self._state.nodes[range(len(self))[index]])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (list(self),)
 
 
 def pending(state: State) -> tuple[Request, ...]:
@@ -37,14 +65,38 @@ def pending(state: State) -> tuple[Request, ...]:
 
 def _node(state: State, node: Node) -> NodeInfo:
     return NodeInfo(
+        id=node.id,
+        parent=node.parent,
+        name=node.name,
+        label=node.label,
         path=state.path(node),
         kind=node.kind,
-        status=state.status if node.status == "open" else node.status,
+        status=_status(state, node),
+        reason=node.reason,
         usage=_usage(state, node),
         output=node.output,
         evidence=node.evidence,
         error=node.detail or None,
+        messages=_messages(state, node),
     )
+
+
+def _status(state: State, node: Node) -> Status:
+    if node.status != "open":
+        return "cancelled" if node.reason == "cancelled" else node.status
+    if node.id == ROOT:
+        return state.status
+    if state.status in FINAL:
+        return "cancelled"
+    if kinds := requests_ahead(state, node):
+        return stop_for(kinds).status
+    return state.status if state.status in ("running", "exhausted") else "ready"
+
+
+def _messages(state: State, node: Node) -> tuple[Message, ...]:
+    # Results join the history when their batch is complete. Until then, show those that are in.
+    results = [job.result for job in state.batch(node) if job.result and node.kind == "agent"]
+    return (*node.history, *results)
 
 
 def _usage(state: State, node: Node) -> Usage:

@@ -4,12 +4,12 @@ from typing import NamedTuple, TypeAlias
 
 from attrs import frozen
 
-from exagent.core.events import Event, NodeKind
+from exagent.core.events import Event
+from exagent.core.policy import Definition
 from exagent.core.state import State
+from exagent.values.errors import ExAgentError
 from exagent.values.messages import Effect, History, ToolCall
 from exagent.values.normalise import Json
-
-Definition: TypeAlias = tuple[NodeKind, str]
 
 
 @frozen
@@ -68,11 +68,45 @@ class Instruct:
     node: int
 
 
+@frozen
+class Evaluate:
+    """Call a flow's function, and answer `Evaluated`. `turn` is how many children it has had."""
+
+    definition: Definition
+    node: int
+    turn: int
+    args: tuple[Json, ...]
+
+
+@frozen
+class Signal:
+    """For a tool that waits in `ctx.run`. Give it after the commit."""
+
+    job: int
+    attempt: int
+
+
+@frozen
+class Continue(Signal):
+    """Hand over what its children came to, from the state."""
+
+
+@frozen
+class Refuse(Signal):
+    key: str
+    error: ExAgentError
+
+
+@frozen
+class Suspend(Signal):
+    """Its attempt is over."""
+
+
 EffectWork: TypeAlias = CallModel | CallTool | CallReconciler | CallVerifier
-Computation: TypeAlias = Validate | Instruct
-"""Needs no commit first. It is asked for in every decision until it is answered, so run one at a
-time for each node."""
-Work: TypeAlias = EffectWork | Computation
+Computation: TypeAlias = Validate | Instruct | Evaluate
+"""Needs no commit first. It may be asked for again before it is answered, so run one at a time
+for each node."""
+Work: TypeAlias = EffectWork | Computation | Continue | Refuse | Suspend
 
 
 class Decision(NamedTuple):
@@ -82,4 +116,4 @@ class Decision(NamedTuple):
     alarm: int | None
     """Send `Wake` at this wall time."""
     state: State
-    """The state after `events`, so that the caller need not fold them again."""
+    """The state after `events`. Keep it even if there are none, since it has the agenda."""

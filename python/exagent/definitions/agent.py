@@ -7,12 +7,15 @@ from typing import Any, Literal
 from attrs import field, frozen
 
 from exagent.core.events import Rules
-from exagent.core.policy import ModelPolicy, NodePolicy
+from exagent.core.ledger import limits_of
+from exagent.core.policy import Definition, ModelPolicy, NodePolicy
 from exagent.core.turns import token_bound
 from exagent.definitions.context import Context
+from exagent.definitions.delegation import Delegating, Delegation, Runnable
 from exagent.definitions.permissions import read_rules
 from exagent.definitions.signatures import Binder, binder
 from exagent.definitions.tools import Tool, as_tool, check_name
+from exagent.definitions.tree import definitions_in
 from exagent.models import Model, OpenAIChat
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionError
@@ -33,10 +36,12 @@ def _model(model: Model | str) -> Model:
     raise DefinitionError(f"A model is a Model or one of {known}, not {model!r}.")
 
 
-def _tools(tools: Iterable[Tool | Callable[..., Any]]) -> tuple[Tool, ...]:
+def _tools(tools: Iterable[Runnable | Callable[..., Any]]) -> tuple[Tool, ...]:
     if not isinstance(tools, Iterable):
         raise DefinitionError(f"tools is a list of tools, not {tools!r}.")
-    return tuple(map(as_tool, tools))
+    return tuple(
+        each.as_tool() if isinstance(each, Delegating) else as_tool(each) for each in tools
+    )
 
 
 def _copy(mapping: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -46,7 +51,7 @@ def _copy(mapping: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 
 @frozen(eq=False)
-class Agent:
+class Agent(Delegating):
     """An inert definition. Any number of runs and runtimes may share one."""
 
     name: str
@@ -97,7 +102,15 @@ class Agent:
         if len(self.tools_by_name) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise DefinitionError(f"Agent {self.name} has two tools named {twice!r}.")
-        _ = self.rules, self.verifier  # So that a mistake in either shows now.
+        _ = self.rules, self.verifier, definitions_in(self)  # So that a mistake shows now.
+
+    @property
+    def definition(self) -> Definition:
+        return "agent", self.name
+
+    @property
+    def children(self) -> list[Runnable]:
+        return [tool.child for tool in self.tools if isinstance(tool, Delegation)]
 
     @property
     def max_tokens(self) -> Any:
@@ -127,6 +140,8 @@ class Agent:
     def policy(self) -> NodePolicy:
         """Not cached: a tool may be given its reconciler after the agent was declared."""
         return NodePolicy(
+            limits=limits_of(self.budget),
+            max_steps=self.max_steps,
             tools={name: tool.policy for name, tool in self.tools_by_name.items()},
             model=self._model_policy,
             rules=self.rules,
@@ -141,6 +156,8 @@ class Agent:
     def _model_policy(self) -> ModelPolicy:
         model = self.model
         specs = sum(token_bound([spec.name, spec.description, spec.schema]) for spec in self.specs)
+        if self.settings:  # Such as a `response_format`, which is input too.
+            specs += token_bound(normalise(repr(self.settings)))
         return ModelPolicy(
             name=clip(model.name, 128),
             effect=model.effect,

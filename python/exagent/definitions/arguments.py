@@ -26,6 +26,10 @@ class Arguments:
                 raise DefinitionError(
                     f"The tool {label(function)} cannot take {each}: name each one."
                 )
+        if own and own[0].name in ("self", "cls"):
+            raise DefinitionError(
+                f"Make a tool of the bound method, as in tool(shop.{label(function)})."
+            )
         self.names = [each.name for each in own]
         try:
             adapter = TypeAdapter[dict[str, Any]](_collector(own), config=CONFIG)

@@ -3,8 +3,9 @@
 import ast
 import inspect
 import textwrap
+import warnings
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import lru_cache, partial
 from types import CodeType
 from typing import Any, TypeAlias, get_origin
 
@@ -14,6 +15,7 @@ from exagent.values.errors import DefinitionError
 from exagent.values.normalise import Json
 
 Binder: TypeAlias = Callable[[Context, dict[str, Any]], Callable[[], Any]]
+Positional: TypeAlias = Callable[[Context, list[Any]], Callable[[], Any]]
 
 
 def label(function: object) -> str:
@@ -69,6 +71,24 @@ def binder(function: Callable[..., Any], names: Collection[str]) -> Binder:
     return bind
 
 
+def positional(function: Callable[..., Any], count: int) -> Positional:
+    """A flow's function takes its `count` values in order, after `ctx` if it wants that."""
+    try:
+        own = (
+            []
+            if inspect.isbuiltin(function) or isinstance(function, type)
+            else parameters(function)
+        )
+        wants_context = bool(own) and own[0].name != "_" and is_context(own[0])
+        if own or inspect.isfunction(function):
+            inspect.Signature(own).bind(*range(count + wants_context))
+    except TypeError:
+        raise DefinitionError(
+            f"{label(function)} must take {count} values, after any ctx."
+        ) from None
+    return lambda ctx, values: partial(function, *[ctx] * wants_context, *values)
+
+
 def version_of(function: Callable[..., Any]) -> str:
     """A digest of the function's own code, blind to comments, layout and its docstring."""
     target = inspect.unwrap(function)
@@ -86,8 +106,11 @@ def _source(function: Callable[..., Any]) -> str | None:
     if function.__name__ == "<lambda>":  # Its source is the whole of the lines that it is on.
         return None
     try:
+        # A deploy may have replaced the file since this code was loaded from it.
+        if _identity(function.__code__) not in _code_in("".join(inspect.findsource(function)[0])):
+            return None
         tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    except (OSError, SyntaxError, TypeError):
+    except (AttributeError, OSError, SyntaxError, TypeError):
         return None
     if not isinstance(tree, ast.FunctionDef | ast.AsyncFunctionDef):
         return None
@@ -102,9 +125,23 @@ def _source(function: Callable[..., Any]) -> str | None:
     return ast.unparse(tree)
 
 
+@lru_cache(maxsize=64)
+def _code_in(source: str) -> set[str]:
+    with warnings.catch_warnings(action="ignore"):
+        todo, found = [compile(source, "", "exec", dont_inherit=True)], set()
+    while todo:
+        found.add(_identity(code := todo.pop()))
+        todo += (each for each in code.co_consts if isinstance(each, CodeType))
+    return found
+
+
+def _identity(code: CodeType) -> str:
+    return digest([code.co_firstlineno, _bytecode(code)])
+
+
 def _bytecode(value: object) -> Json:
     if isinstance(value, CodeType):
         return [value.co_code.hex(), value.co_names, value.co_varnames, _bytecode(value.co_consts)]
     if isinstance(value, tuple):
         return [_bytecode(item) for item in value]
-    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+    return sorted(map(ascii, value)) if isinstance(value, frozenset) else ascii(value)

@@ -27,7 +27,7 @@ from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect, ToolSpec
 from exagent.values.money import Dollars, dollars, to_pico
 from exagent.values.normalise import Json, normalise
-from exagent.values.signals import ModelRetry, ToolFailed
+from exagent.values.signals import ModelRetry, Outdated
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -76,7 +76,7 @@ class FunctionTool(Generic[P, R]):
         name = check_name("tool", options.get("name", label(function)))
         _check_options(name, options)
         update_wrapper(self, function, updated=())
-        self._function, self._arguments = function, Arguments(function)
+        self.function, self.is_bare, self._arguments = function, not options, Arguments(function)
         self._call = binder(function, self._arguments.names)
         self._reconciler: Binder | None = None
         approval = options.get("approval", False)
@@ -105,7 +105,7 @@ class FunctionTool(Generic[P, R]):
         return f"<tool {self.spec.name}>"
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._function(*args, **kwargs)
+        return self.function(*args, **kwargs)
 
     @overload
     def reconcile(self, function: F, /) -> F: ...
@@ -123,7 +123,7 @@ class FunctionTool(Generic[P, R]):
             raise DefinitionError(f"Give the reconciler of {self.spec.name} settle=<seconds>.")
 
         def register(reconciler: F) -> F:
-            self._reconciler = binder(reconciler, self._arguments.names)
+            self._reconciler, self.is_bare = binder(reconciler, self._arguments.names), False
             self.policy = evolve(self.policy, settle_ms=math.ceil(settle * 1000))
             return reconciler
 
@@ -131,7 +131,7 @@ class FunctionTool(Generic[P, R]):
 
     def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
         values = self._arguments.parse(given)
-        args = normalise(values)
+        args = _over(given, normalise(values))
         return args, self._predicate(ctx, values)() if self._predicate else self.policy.gated
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
@@ -143,7 +143,8 @@ class FunctionTool(Generic[P, R]):
         return self._reconciler(ctx, self._rebuild(given, args))
 
     def _validate(self, given: Json) -> Json:
-        return normalise(self._arguments.parse(given))
+        args = normalise(self._arguments.parse(given))
+        return args if self._arguments.are_scalars else _over(given, args)
 
     def _rebuild(self, given: Json, args: Json) -> dict[str, Any]:
         """Python values whose JSON form is exactly what was stored, and shown to any approver.
@@ -158,9 +159,9 @@ class FunctionTool(Generic[P, R]):
             except ModelRetry as error:
                 problem = str(error)
             else:
-                if self._arguments.is_plain or normalise(values) == args:
+                if self._arguments.is_plain or _over(source, normalise(values)) == args:
                     return values
-        raise ToolFailed(f"Not called, because its stored arguments cannot be rebuilt: {problem}")
+        raise Outdated(f"Not called, because its stored arguments cannot be rebuilt: {problem}")
 
 
 @overload
@@ -192,7 +193,18 @@ def as_tool(item: Tool | Callable[..., Any]) -> Tool:
 def check_name(kind: str, name: object) -> str:
     if isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         return name
-    raise DefinitionError(f"A {kind}'s name is 1 to 64 letters, digits, _ and -, not {name!r}.")
+    raise DefinitionError(
+        f"The name of every {kind} is 1 to 64 letters, digits, _ and -, not {name!r}."
+    )
+
+
+def _over(given: Json, validated: Json) -> Json:
+    """Whatever the model sent stays in sight, even in a field that is left out when serialised."""
+    if isinstance(given, dict) and isinstance(validated, dict):
+        return given | {key: _over(given.get(key), item) for key, item in validated.items()}
+    if isinstance(given, list) and isinstance(validated, list) and len(given) == len(validated):
+        return [*map(_over, given, validated)]
+    return validated
 
 
 def _is_number(value: Any) -> bool:

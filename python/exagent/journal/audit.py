@@ -37,6 +37,7 @@ def audit_run(store: Store, key: Key) -> State:
     (head, commits), auditor = found, Auditor()
     for _, events in read(Record(key), head, commits):
         auditor.commit(events)
+    auditor.finish()
     state = auditor.state
     if (state.id, state.fence, listing(state)) != (key.id, head.fence, head.listing):
         raise damaged(key, "its head does not agree with its commits")

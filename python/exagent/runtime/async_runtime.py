@@ -1,5 +1,6 @@
 """`AsyncRuntime`: runs agents and tools on a store."""
 
+import asyncio
 import copy
 import math
 import os
@@ -11,11 +12,15 @@ from exagent._native import measure
 from exagent.core import State, view
 from exagent.core.ledger import limits_of
 from exagent.core.observations import Start
-from exagent.core.work import Definition
+from exagent.core.policy import Definition
 from exagent.definitions.agent import Agent
-from exagent.definitions.catalog import Catalog, Runnable, as_runnable, identify
+from exagent.definitions.catalog import Catalog
+from exagent.definitions.delegation import Delegating, Runnable
+from exagent.definitions.flows import Flow, as_runnable
 from exagent.definitions.tools import Tool
+from exagent.definitions.tree import identify
 from exagent.journal import Store
+from exagent.journal.store import Key
 from exagent.runtime.engine import Engine
 from exagent.runtime.host import CURRENT_HOST
 from exagent.runtime.operator import Authorize, Operator
@@ -23,14 +28,15 @@ from exagent.runtime.stores import Location, open_store
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionError, InvalidInput
 from exagent.values.normalise import Json, name, normalise
-from exagent.values.runs import Run
+from exagent.values.runs import FINAL, Run
 
+MAX_REMEMBERED = 100_000
 MAX_CONTEXT = 256 << 10
 
 
 class RuntimeOptions(TypedDict, total=False):
     agents: Iterable[Runnable | Callable[..., Any]]
-    """The agents and tools whose runs this runtime can resume. `run` and `call` add theirs."""
+    """The agents, flows and tools whose runs it can resume, besides those that it has driven."""
     namespace: str
     lease: float
     """Seconds after which a silent owner may be taken over; 30."""
@@ -60,22 +66,34 @@ class AsyncRuntime(Operator):
             raise InvalidInput(f"lease must be from 0.01 to 86400 seconds, not {lease!r}.")
         namespace = name("A namespace", options.get("namespace", "default"))
         self._known: dict[Definition, Runnable] = {}
-        for runnable in map(as_runnable, options.get("agents", ())):
+        self._stopped: dict[Key, Runnable] = {}
+        if not isinstance(agents := options.get("agents", ()), Iterable):
+            raise InvalidInput(f"agents must be a list, not {agents!r}.")
+        for runnable in map(as_runnable, agents):
             if self._known.setdefault(identify(runnable), runnable) is not runnable:
                 raise DefinitionError("There are two {}s named {!r}.".format(*identify(runnable)))
         if store is None or isinstance(store, str | os.PathLike):
             store = open_store(store)
             self._release: Callable[[], None] | None = store.close
+        elif not hasattr(store, "blocking"):
+            raise InvalidInput(f"The store is a path, a URL or a Store, not {store!r}.")
         else:
             self._release = lambda: None  # Whoever opened it closes it.
         engine = Engine(store, CURRENT_HOST.get(), math.ceil(lease * 1000), options.get("deps"))
         super().__init__(engine, namespace, options.get("authorize"))
 
-    async def run(self, agent: Agent, prompt: str, **options: Unpack[RunOptions]) -> Run[str]:
-        """Drive a run until it is final, or stops for a person or for its budget."""
-        if not isinstance(agent, Agent):
-            raise InvalidInput(f"run takes an Agent, not {agent!r}. For one tool, use call.")
-        if not isinstance(prompt, str):
+    async def run(
+        self, agent: Agent | Flow, prompt: Any, **options: Unpack[RunOptions]
+    ) -> Run[Any]:
+        """Drive a run until it is final, or stops for a person or for its budget.
+
+        An agent's prompt is text. A flow takes any value that can be stored.
+        """
+        if not isinstance(agent, Delegating):
+            raise InvalidInput(
+                f"run takes an agent or a flow, not {agent!r}. For a tool, use call."
+            )
+        if isinstance(agent, Agent) and not isinstance(prompt, str):
             raise InvalidInput(f"The prompt must be text, not {type(prompt).__name__}.")
         return await self._start(agent, normalise(prompt), options)
 
@@ -86,17 +104,22 @@ class AsyncRuntime(Operator):
         **options: Unpack[RunOptions],
     ) -> Run[Any]:
         """A run of one tool call, for programs with a loop of their own."""
-        if isinstance(tool, Agent) or not isinstance(args, Mapping | None):
+        if isinstance(tool, Delegating) or not isinstance(args, Mapping | None):
             raise InvalidInput("call takes a tool and a dict of its arguments.")
         return await self._start(as_runnable(tool), normalise(args or {}), options)
 
     async def resume(self, run_id: str, *, wait: bool = False) -> Run[Any]:
         """Continue a stored run with today's code. A final run is only returned."""
 
-        def catalog_for(state: State) -> Catalog:
-            return Catalog(self._known.get((state.root.kind, state.root.name)))
+        key = self._key(run_id)
 
-        return view(await self._engine.resume(self._key(run_id), catalog_for, wait=wait))
+        def catalog_for(state: State) -> Catalog:
+            driven, wanted = self._stopped.get(key), state.root.definition
+            return Catalog(
+                driven if driven and identify(driven) == wanted else self._known.get(wanted)
+            )
+
+        return self._view(key, await self._engine.resume(key, catalog_for, wait=wait))
 
     def scoped(self, namespace: str) -> Self:
         """This runtime, in another namespace. Closing that one does nothing."""
@@ -104,10 +127,12 @@ class AsyncRuntime(Operator):
         scoped.namespace, scoped._release = name("A namespace", namespace), None
         return scoped
 
-    async def close(self) -> None:
-        """Runs that are being driven are left `ready` to resume."""
+    async def close(self, *, grace: float = 10) -> None:
+        """Leave runs `ready` to resume. Writes in flight get `grace` seconds to be recorded."""
         if self._release:
             await self._engine.close(self._release)
+            if self._engine.lingering and grace:
+                await asyncio.wait([self._engine.lingering], timeout=grace)
 
     async def __aenter__(self) -> Self:
         return self
@@ -117,7 +142,7 @@ class AsyncRuntime(Operator):
 
     async def _start(self, root: Runnable, input: Json, options: RunOptions) -> Run[Any]:
         _check_keys("A run", options, RunOptions.__optional_keys__)
-        host, agent = self._engine.host, root if isinstance(root, Agent) else None
+        host = self._engine.host
         now, id, budget = host.time(), options.get("id"), options.get("budget")
         if not isinstance(budget, Budget | None):
             raise InvalidInput(f"The budget must be a Budget, not {budget!r}.")
@@ -133,14 +158,22 @@ class AsyncRuntime(Operator):
             name=root_name,
             input=input,
             context=_context(options.get("context")),
-            limits=limits_of(budget, agent.budget if agent else None),
-            max_steps=agent.max_steps if agent else None,
-            rules=agent.rules if agent else [],
+            limits=limits_of(budget),
             deadline=_deadline(options.get("deadline"), now.wall),
         )
-        self._known[kind, root_name] = root
-        wait = options.get("wait", False)
-        return view(await self._engine.start(key, start, Catalog(root), wait=wait))
+        # By run, and not by name: two definitions of one name may close over different tenants.
+        remembered = self._stopped.setdefault(key, root)
+        if len(self._stopped) > MAX_REMEMBERED:
+            del self._stopped[next(iter(self._stopped))]
+        state = await self._engine.start(key, start, Catalog(root), wait=options.get("wait", False))
+        if remembered is not root:
+            self._stopped[key] = root
+        return self._view(key, state)
+
+    def _view(self, key: Key, state: State) -> Run[Any]:
+        if state.status in FINAL:
+            self._stopped.pop(key, None)
+        return view(state)
 
 
 def _check_keys(what: str, options: Mapping[str, object], known: frozenset[str]) -> None:
@@ -160,7 +193,7 @@ def _context(context: object) -> Json:
 
 
 def _deadline(deadline: object, now: int) -> int | None:
-    if isinstance(deadline, datetime):
+    if isinstance(deadline, datetime) and 1 < deadline.year < 9999:
         return round(deadline.timestamp() * 1000)
     if isinstance(deadline, timedelta):
         return now + round(deadline.total_seconds() * 1000)

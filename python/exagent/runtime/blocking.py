@@ -11,6 +11,7 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from exagent.definitions.agent import Agent
+from exagent.definitions.flows import Flow
 from exagent.journal import Store
 from exagent.runtime.async_runtime import AsyncRuntime, RunOptions, RuntimeOptions
 from exagent.runtime.stores import Location
@@ -62,14 +63,18 @@ class _LoopThread:
     def _serve(self, runtime: AsyncRuntime) -> None:
         async def main() -> None:
             await self._closing.wait()
-            await runtime.close()
+            await runtime.close(grace=0)  # This loop outlives the caller's wait.
             if lingering := runtime._engine.lingering:
                 self._closed.set()
                 await lingering
 
         try:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-                runner.run(main())
+                task = runner.get_loop().create_task(main())
+                while not task.done():
+                    # A task of a tool's own may exit, and that is not the end of every run.
+                    with suppress(SystemExit, KeyboardInterrupt):
+                        self._loop.run_until_complete(task)
         finally:
             self._closed.set()
 
@@ -131,8 +136,8 @@ class Runtime:
 
 
 def run(
-    agent: Agent, prompt: str, *, deps: object = None, **options: Unpack[RunOptions]
-) -> Run[str]:
-    """Run an agent in memory. A run that stops for a person cannot be resumed: use a `Runtime`."""
+    agent: Agent | Flow, prompt: Any, *, deps: object = None, **options: Unpack[RunOptions]
+) -> Run[Any]:
+    """Run an agent or a flow in memory. To resume a run that stops, use a `Runtime` instead."""
     with Runtime(deps=deps) as runtime:
         return runtime.run(agent, prompt, **options)

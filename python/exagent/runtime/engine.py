@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -27,8 +28,9 @@ from exagent.runtime.guests import Courier, visit
 from exagent.runtime.host import Host, invoke
 from exagent.runtime.journal import Journal
 from exagent.runtime.leases import Leases
+from exagent.runtime.nursery import Nursery
 from exagent.runtime.owner import Contended, Owner
-from exagent.values.errors import ExAgentError, RunBusy, RunConflict
+from exagent.values.errors import ExAgentError, Pruned, RunBusy, RunConflict
 from exagent.values.normalise import Json, normalise
 from exagent.values.runs import FINAL
 
@@ -44,6 +46,8 @@ class Engine:
         self._process: str | None = None
         self._drivers: set[asyncio.Task[Any]] = set()
         self._stragglers: set[asyncio.Task[Any]] = set()
+        self._owners: dict[Key, Owner] = {}
+        self._recent: Record | None = None
         self._closed = False
         self.lingering: asyncio.Task[None] | None = None
         """After `close`: waits for writes that still run, records them, and only then lets go."""
@@ -52,9 +56,14 @@ class Engine:
         if self._closed:
             raise ExAgentError("This runtime is closed.")
 
-    async def load(self, key: Key) -> tuple[Head, Record]:
+    async def load(self, key: Key, *, to_decide: bool = False) -> Record:
+        """A run that is driven here, or was just decided on, is read on from where it was."""
         self.check_open()
-        return await self.journal.read(Record(key))
+        known = self._owners[key].record if key in self._owners else to_decide and self._recent
+        with suppress(Pruned):  # The id may be another run's by now.
+            if known and known.key == key:
+                return (await self.journal.read(known))[1]
+        return (await self.journal.read(Record(key)))[1]
 
     async def start(self, key: Key, start: Start, catalog: Catalog, *, wait: bool) -> State:
         """Create the run and drive it, or continue the one that has its id."""
@@ -93,7 +102,7 @@ class Engine:
                 await asyncio.sleep(POLL_SECONDS)
 
     async def visit(self, record: Record, observations: Sequence[GuestObservation]) -> State:
-        record = await visit(self.journal, self.host, record, observations)
+        record = self._recent = await visit(self.journal, self.host, record, observations)
         if record.state.status != "running":
             return record.state
         if tenure := self._leases.tenures.get(record.state.owner):
@@ -176,7 +185,7 @@ class Engine:
         self.check_open()
         self._process = self._process or self.store.enter()
         name, key = f"{self._process}/{self.host.random(6).hex()}", record.key
-        ports = Ports(self.host, catalog, key.id, known.context, deps)
+        ports = Ports(self.host, catalog, key.id, known.context, deps, Nursery(catalog, self.host))
         lease = Lease(key, known.lifetime, name, self._lease_ms)
         owner = Owner(self.journal, ports, record, lease, partial(self._report, key, name))
         opening = evolve(opening, at=self.host.time(), owner=name)
@@ -199,6 +208,7 @@ class Engine:
 
     async def _drive(self, owner: Owner, opening: Start | Claim, expired_lease: int | None) -> None:
         self._leases.add(owner.tenure)
+        self._owners.setdefault(owner.record.key, owner)
         may_own = True  # Even a claim that was never acknowledged may have landed.
         try:
             await owner.drive(opening, expired_lease)
@@ -208,6 +218,8 @@ class Engine:
             raise
         finally:
             self._leases.remove(opening.owner)
+            if self._owners.get(owner.record.key) is owner:
+                del self._owners[owner.record.key]
             for task in owner.leave():
                 self._stragglers.add(task)
                 task.add_done_callback(self._forget_straggler)

@@ -4,27 +4,27 @@ import asyncio
 import math
 from collections.abc import Callable
 from contextvars import copy_context
-from typing import Any, TypeAlias
+from typing import Any
 
 from attrs import define
 
-from exagent.core.observations import Finished, Instructed, Validated
+from exagent.core.observations import Finished
 from exagent.core.results import Crashed
-from exagent.core.work import Attempt, Work
-from exagent.runtime.execute import Ports, execute, timeout_of
+from exagent.core.work import Attempt, Computation, EffectWork
+from exagent.runtime.execute import Answer, Ports, execute, timeout_of
 from exagent.runtime.host import waits_for_thread
 
 GRACE_SECONDS = 1
 """How long a cancelled coroutine may take to end before it counts as still running."""
 
-Answer: TypeAlias = Finished | Validated | Instructed
-
 
 @define(eq=False)
 class Flight:
-    work: Work
+    work: EffectWork | Computation
     seconds: float
     deadline: float
+    waited: float = 0
+    """The time in `ctx.run` that the deadline already allows for."""
 
 
 class Flights:
@@ -38,7 +38,7 @@ class Flights:
         self._due = math.inf
         self._abandoned = False
 
-    def start(self, work: Work) -> None:
+    def start(self, work: EffectWork | Computation) -> None:
         seconds = timeout_of(work, self._ports.catalog) or math.inf
         flight = Flight(work, seconds, self._loop.time() + seconds)
         self._tasks[flight] = self._loop.create_task(
@@ -61,6 +61,8 @@ class Flights:
         answer = await execute(flight.work, self._ports)
         if task := self._tasks.pop(flight, None):
             self._ports.interrupted.pop(task, None)
+        if isinstance(flight.work, Attempt):
+            self._ports.nursery.forget(flight.work)
         self._deliver(answer)
         if self._abandoned:
             self._check_deadlines()
@@ -80,8 +82,13 @@ class Flights:
 
     def _time_out(self, flight: Flight, work: Attempt, task: asyncio.Task[Any]) -> None:
         error = f"TimeoutError: no result after {flight.seconds:g} s"
-        if task in self._ports.interrupted or waits_for_thread(task):
-            # The attempt goes on, and what it comes to is delivered later, as a second answer.
+        waited = self._ports.nursery.seconds_waited(work)
+        if waited > flight.waited and task not in self._ports.interrupted:
+            flight.deadline += max(waited - flight.waited, 0.01)
+            flight.waited = waited
+        elif work.effect == "write" or task in self._ports.interrupted or waits_for_thread(task):
+            # Cancelling a write would not stop a thread that it waits for, and would hide it.
+            # So the attempt goes on, and what it comes to is delivered as a second answer.
             flight.deadline, now = math.inf, self._ports.host.time()
             self._deliver(Finished(now, work.job, work.attempt, Crashed(error, ended=False)))
         else:

@@ -82,6 +82,8 @@ async def on_thread(start: Callable[[Callable[[], T], Then], None], function: Ca
     future: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
     start(function, lambda ending: None if future.cancelled() else future.set_result(ending))
     value, error = await future
+    if isinstance(error, KeyboardInterrupt):  # No Ctrl-C reaches such a thread.
+        raise RuntimeError("KeyboardInterrupt") from error
     if error is not None:
         raise error
     return cast(T, value)

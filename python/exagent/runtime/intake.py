@@ -20,6 +20,7 @@ from exagent.values.signals import (
     ModelRetry,
     ModelUnavailable,
     NeedsHuman,
+    Outdated,
     SafetyViolation,
     ToolFailed,
 )
@@ -59,6 +60,8 @@ def refusal(error: BaseException) -> Refused:
     match error:
         case ModelRetry():
             return Refused("retry", _text(error))
+        case Outdated():
+            return Refused("outdated", _text(error))
         case ToolFailed():
             return Refused("failed", _text(error))
         case Impossible():

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeAlias, TypeVar, cast, get_args
@@ -16,7 +16,7 @@ from exagent.core.room import ERROR_TEXT
 from exagent.journal import codec
 from exagent.journal.record import Record, read, request_from
 from exagent.journal.store import PRUNED, Head, Key, RequestQuery, RunQuery
-from exagent.runtime.edits import edited_arguments
+from exagent.runtime.edits import checked_changes
 from exagent.runtime.engine import Engine
 from exagent.runtime.host import invoke
 from exagent.values.budget import Budget
@@ -38,20 +38,19 @@ class Operator:
         self.namespace = name("A namespace", namespace)
 
     async def get(self, run_id: str) -> Run[Any]:
-        """The run as it is stored, after its whole chain has been verified."""
-        _, record = await self._engine.load(self._key(run_id))
-        return view(record.state)
+        """The run as it is stored, with its chain verified."""
+        return view((await self._engine.load(self._key(run_id))).state)
 
     async def runs(
         self,
         *,
-        status: Status | Iterable[Status] = (),
+        status: Status | list[Status] | tuple[Status, ...] = (),
         agent: str | None = None,
         after: str | None = None,
         limit: int | None = 100,
     ) -> list[RunInfo]:
         """Newest first. For the next page, give the id of the last run as `after`."""
-        wanted = [status] if isinstance(status, str) else status or ()
+        wanted = status if isinstance(status, list | tuple | set) else [status] if status else ()
         statuses = tuple(_choice("status", each, Status) for each in wanted)
         agent, after = _optional_name("agent", agent), _optional_name("after", after)
         query = RunQuery(self.namespace, statuses, agent, after, _limit(limit))
@@ -91,7 +90,7 @@ class Operator:
             for event in events:
                 if isinstance(event, Tick):
                     at = event.wall
-                elif (number := number + 1) > after:
+                elif (number := number + 1) > (after or 0):
                     data = codec.describe(event)
                     entries.append(Entry(number, revision, moment(at), data.pop("type"), data))
         return entries
@@ -101,7 +100,7 @@ class Operator:
     ) -> Run[Any]:
         """Let exactly the call that was shown run. `args` replaces the arguments that it names."""
         id, record = await self._open_request(request_id, by, "approve")
-        edit = None if args is None else edited_arguments(record.state, id, args)
+        edit = None if args is None else checked_changes(record.state, id, args)
         return await self._decide(record, id, Approve(edit), by)
 
     async def deny(
@@ -139,12 +138,19 @@ class Operator:
         cancel = Cancel(self._engine.host.time(), name("by", by), _reason(reason))
         return view(await self._engine.visit(record, [cancel]))
 
-    async def extend(self, run_id: str, budget: Budget, *, by: str) -> Run[Any]:
-        """Raise the limits that `budget` gives to those new totals."""
+    async def extend(
+        self, run_id: str, budget: Budget, *, by: str, node: str | None = None
+    ) -> Run[Any]:
+        """Raise limits to new totals: the root's, or those of the child that stopped the run.
+
+        `node` chooses by path instead, and may have `*` in it.
+        """
         if not isinstance(budget, Budget):
             raise InvalidInput(f"The budget must be a Budget, not {budget!r}.")
         record = await self._open_run(self._key(run_id), by, "extend")
-        extend = Extend(self._engine.host.time(), limits_of(budget), name("by", by))
+        extend = Extend(
+            self._engine.host.time(), limits_of(budget), name("by", by), node and node.strip()
+        )
         return view(await self._engine.visit(record, [extend]))
 
     async def prune(
@@ -157,7 +163,8 @@ class Operator:
     ) -> list[str]:
         """Remove the final runs that have nothing pending, or just one. Gives their ids.
 
-        A tombstone keeps each id from being run again. `forget` removes tombstones too.
+        A tombstone keeps each id from being run again. `forget` removes tombstones too. `by` is
+        needed only for `authorize`.
         """
         if not isinstance(older_than, timedelta):
             raise InvalidInput(f"older_than must be a timedelta, not {older_than!r}.")
@@ -200,7 +207,7 @@ class Operator:
 
     async def _open_run(self, key: Key, by: str, action: str) -> Record:
         actor = name("by", by)
-        _, record = await self._engine.load(key)
+        record = await self._engine.load(key, to_decide=True)
         if self._authorize and not await invoke(self._authorize, actor, action, view(record.state)):
             raise NotAuthorized(f"{actor} may not {action} in run {key.id!r}.")
         return record

@@ -17,6 +17,7 @@ from exagent.core import State, transition
 from exagent.core.events import Event
 from exagent.core.observations import (
     Claim,
+    Evaluated,
     Finished,
     Instructed,
     OwnerObservation,
@@ -26,11 +27,11 @@ from exagent.core.observations import (
     Wake,
 )
 from exagent.core.results import NotStarted
-from exagent.core.work import Attempt, Computation, EffectWork
+from exagent.core.work import Attempt, Computation, Continue, EffectWork, Refuse, Signal, Suspend
 from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import Append, Lease, Reply
 from exagent.runtime.execute import Ports
-from exagent.runtime.flights import Answer, Flights
+from exagent.runtime.flights import Flights
 from exagent.runtime.journal import Journal
 from exagent.runtime.leases import Tenure
 from exagent.values.errors import LeaseLost
@@ -63,13 +64,15 @@ class Owner:
         self._writer = Writer(int.from_bytes(ports.host.random(8)), lease.lease_ms)
         self.record = record
         self.tenure = Tenure(lease, self._loop, self.notify)
-        self._flights = Flights(ports, self._deliver)
+        self._flights, self._nursery = Flights(ports, self._deliver), ports.nursery
+        self._nursery.deliver = self._deliver
 
         self._inbox: deque[OwnerObservation] = deque()
         # Kept until they are committed, so that after a lost race they can be decided on again.
         self._uncommitted: list[OwnerObservation] = []
         self._effects: list[EffectWork] = []
         self._computations: list[Computation] = []
+        self._signals: list[Continue | Refuse | Suspend] = []
         self._computing: set[int] = set()
         self._alarm: int | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -99,9 +102,11 @@ class Owner:
         for observation in (*self._uncommitted, *self._inbox, *self._not_started(self._effects)):
             if isinstance(observation, Finished):
                 self._report(observation)
-        return self._flights.abandon()
+        going_on = self._flights.abandon()
+        self._nursery.close()
+        return going_on
 
-    def _deliver(self, observation: Answer | Start | Claim | Wake) -> None:
+    def _deliver(self, observation: OwnerObservation) -> None:
         if not self._has_left:
             self._inbox.append(observation)
             if not self._busy:
@@ -132,6 +137,7 @@ class Owner:
         elif self._inbox:
             events, state = self._decide()
             if not events and self.tenure.revision:
+                self.record = self.record._replace(state=state)
                 return True
             if events:
                 self._send(events, state)
@@ -150,13 +156,15 @@ class Owner:
         while inbox and state.bytes < full and (state.status == "running" or not events):
             observation = inbox.popleft()
             self._uncommitted.append(observation)
-            if self._computing and isinstance(observation, Validated | Instructed):
+            if self._computing and isinstance(observation, Validated | Instructed | Evaluated):
                 self._computing.discard(observation.node)
             decided, work, self._alarm, state = transition(state, observation, self._policy)
             events += decided
             for each in work:
                 if isinstance(each, Attempt):
                     self._effects.append(each)
+                elif isinstance(each, Signal):
+                    self._signals.append(each)
                 else:
                     self._computations.append(each)
         return events, state
@@ -198,6 +206,7 @@ class Owner:
             return
         self._effects.clear()
         self._computations.clear()
+        self._signals.clear()
         if not self.tenure.revision:
             raise Contended
         await self._catch_up()
@@ -233,9 +242,12 @@ class Owner:
             else:
                 for effect in effects:
                     self._flights.start(effect)
+        while self._signals:
+            self._nursery.signal(self._signals.pop(0), state)
         while self._computations:
             computation = self._computations.pop()  # The latest for a node is the one that counts.
-            if computation.node not in self._computing and state.status == "running":
+            is_open = state.status == "running" and state.nodes[computation.node].status == "open"
+            if is_open and computation.node not in self._computing:
                 self._computing.add(computation.node)
                 self._flights.start(computation)
 

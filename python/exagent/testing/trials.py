@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, Unpack, get_args
 
-from exagent.definitions.agent import Agent
-from exagent.definitions.catalog import Catalog, Runnable
+from exagent.definitions.catalog import Catalog
+from exagent.definitions.delegation import Delegating, Runnable
 from exagent.journal import MemoryStore
 from exagent.journal.audit import audit_run
 from exagent.journal.store import Key
@@ -85,7 +85,7 @@ def fault_trials() -> Iterator[Trial]:
 def _drive(
     rt: Runtime, clock: TestClock, root: Runnable, input: Any, decide: Decider, options: RunOptions
 ) -> Run[Any]:
-    start: Any = rt.run if isinstance(root, Agent) else rt.call
+    start: Any = rt.run if isinstance(root, Delegating) else rt.call
     tools = (tool for node in Catalog(root).policy.values() for tool in node.tools.values())
     settle_ms = max((tool.settle_ms or 0 for tool in tools), default=0)
     for _ in range(MAX_ROUNDS):

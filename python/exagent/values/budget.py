@@ -1,6 +1,5 @@
 """What a run may spend, and what it has spent."""
 
-import math
 from decimal import Decimal
 from typing import Any, Literal, TypeAlias
 
@@ -27,8 +26,8 @@ def _whole(least: int = 0, most: int = 2**62) -> Any:
 
 
 def _seconds(_: object, __: object, value: Any) -> None:
-    if value is not None and not (type(value) in (int, float) and 0 <= value < math.inf):
-        raise InvalidInput(f"Budget.seconds must be a number of at least 0, not {value!r}")
+    if value is not None and not (type(value) in (int, float) and 0 <= value < 10**12):
+        raise InvalidInput(f"Budget.seconds must be a number from 0 to 10**12, not {value!r}")
 
 
 def _usd(amount: Dollars | None) -> Decimal | None:

@@ -16,7 +16,8 @@ from exagent.values.errors import InvalidInput
 # Loose on purpose: a recursive union would make users narrow every value that they read.
 Json: TypeAlias = Any
 
-MAX_DEPTH = 100
+MAX_DEPTH = 90
+"""Flows wrap values in up to 32 more levels, and a commit may have 128."""
 MAX_INTEGER_BITS = 8000
 MAX_NAME = 256
 
@@ -48,6 +49,13 @@ def normalise(value: object, depth: int = 0) -> Json:
     if isinstance(value, Set):
         return sorted((normalise(item, depth + 1) for item in value), key=canonical)
     return normalise(_simplify(value), depth + 1)
+
+
+def copy_json(value: Json) -> Json:
+    """For handing stored data to code that may change it."""
+    if type(value) is dict:
+        return {key: copy_json(item) for key, item in value.items()}
+    return [*map(copy_json, value)] if type(value) is list else value
 
 
 def as_text(value: Json) -> str:

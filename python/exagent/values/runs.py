@@ -1,5 +1,6 @@
 """Runs and their requests, as users read them."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Generic, Literal, TypeAlias, TypeVar
 
@@ -43,7 +44,7 @@ class Request:
     kind: RequestKind
     run_id: str
     path: str
-    """The names of the nodes from the root down, joined by slashes."""
+    """The labels of the nodes from the root down, joined by slashes."""
     tool: str | None
     args: Json
     context: Json
@@ -60,14 +61,23 @@ class Request:
 
 @frozen
 class NodeInfo:
+    """One agent, tool or flow of a run. `id` is its index in `Run.nodes`."""
+
+    id: int
+    parent: int | None
+    name: str
+    label: str
+    """Its name, and its key in brackets if that is another."""
     path: str
     kind: str
     status: Status
+    reason: str | None
     usage: Usage
-    output: Json = None
-    evidence: Json = None
+    output: Json
+    evidence: Json
     """What the verifier returned, or what `Impossible` carried."""
-    error: str | None = None
+    error: str | None
+    messages: tuple[Message, ...] = field(repr=False)
 
 
 @frozen
@@ -107,7 +117,7 @@ class Run(Generic[T_co]):
     pending: tuple[Request, ...]
     context: Json = field(repr=False)
     messages: tuple[Message, ...] = field(repr=False)
-    nodes: tuple[NodeInfo, ...] = field(repr=False)
+    nodes: Sequence[NodeInfo] = field(repr=False)
     _output: T_co = field(repr=False)
 
     @property

@@ -1,6 +1,6 @@
 """What tools, verifiers, reconcilers and models raise or return to steer a run.
 
-Raised in a tool, each of the first five asserts that the tool changed nothing.
+Raised in a tool, each of the exceptions before `ModelError` asserts that the tool changed nothing.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,10 @@ class ModelRetry(ExAgentError):
 
 class ToolFailed(ExAgentError):
     """The call failed, and trying again would not help."""
+
+
+class Outdated(ToolFailed):
+    """A validator no longer gives the arguments that were stored, so the tool was not called."""
 
 
 class Impossible(ExAgentError):

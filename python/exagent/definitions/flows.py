@@ -1,0 +1,253 @@
+"""Flows: `Pipeline`, `Router`, `Parallel`, `Map` and `Loop`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypeAlias, TypedDict, Unpack
+
+from attrs import field, frozen
+
+from exagent.core.events import NodeKind
+from exagent.core.ledger import limits_of
+from exagent.core.policy import Definition, FlowPolicy, NodePolicy, StepPolicy
+from exagent.definitions.delegation import Delegating, Runnable
+from exagent.definitions.permissions import read_rules
+from exagent.definitions.signatures import Positional, positional
+from exagent.definitions.tools import Tool, as_tool, check_name
+from exagent.definitions.tree import definitions_in, identify
+from exagent.values.budget import Budget
+from exagent.values.errors import DefinitionError
+from exagent.values.normalise import as_text, name, normalise
+
+StepLike: TypeAlias = Runnable | Callable[..., Any]
+OnError: TypeAlias = Literal["fail_fast", "collect"]
+
+
+class FlowOptions(TypedDict, total=False):
+    budget: Budget | None
+    permissions: Mapping[str, str] | None
+
+
+def as_runnable(item: StepLike) -> Runnable:
+    """A bare function is a tool, and so a write."""
+    return item if isinstance(item, Delegating) else as_tool(item)
+
+
+class Outputs(dict[str, Any]):
+    """What a pipeline's earlier steps gave, by name. An index works too: `outputs[-1]`."""
+
+    def __missing__(self, key: object) -> Any:
+        if not isinstance(key, int):
+            raise KeyError(f"{key}: the earlier steps are {', '.join(self) or 'none'}")
+        return list(self.values())[key]
+
+
+@frozen
+class Step:
+    """A step of a `Pipeline`. `input(first_input, outputs)` gives what it takes."""
+
+    runs: StepLike
+    input: Callable[..., Any] | None = field(default=None, kw_only=True)
+    name: str | None = field(default=None, kw_only=True)
+    """Its key among the outputs, if that is not to be its own name."""
+
+
+class Flow(Delegating):
+    """An inert definition. It is run, resumed and made a tool as an agent is."""
+
+    kind: ClassVar[NodeKind]
+    budget: Budget | None = None
+
+    def __init__(
+        self,
+        name: str,
+        steps: Sequence[tuple[object, StepLike]],
+        options: FlowOptions,
+        *,
+        mappers: Mapping[int, Callable[..., Any]] = {},
+        helper: tuple[str, StepLike | None] = ("", None),
+        width: int = 0,
+        on_error: OnError = "fail_fast",
+        rounds: int = 0,
+    ) -> None:
+        self.name = check_name(self.kind, name)
+        self.budget, (role, helping) = options.get("budget"), helper
+        self._require(not options.keys() - FlowOptions.__optional_keys__, "has an unknown option")
+        self._require(isinstance(self.budget, Budget | None), "needs a Budget as its budget")
+        self._require(on_error in ("fail_fast", "collect"), "needs 'fail_fast' or 'collect'")
+        self._require(steps, "has no steps")
+        self._children = [as_runnable(step) for _, step in steps]
+        self.functions: dict[int | None, Positional] = {
+            index: positional(mapper, 2) for index, mapper in mappers.items()
+        }
+        """The mapper of each step that has one, and under None the helper."""
+        plan = [
+            StepPolicy(key, identify(child), index in mappers)
+            for index, (key, child) in enumerate(
+                zip(self._keys(steps), self._children, strict=True)
+            )
+        ]
+        shape = [f"the kind {self.kind}", f"on_error={on_error}", *map(_line, plan)]
+        helper_policy: StepPolicy | bool = helping is not None
+        if isinstance(helping, Delegating | Tool):
+            self._require(role != "until", "needs a plain function as `until`")
+            self._children.append(helping)
+            helper_policy = StepPolicy(role, identify(helping))
+            shape.append(_line(helper_policy))
+        elif helping is not None:
+            self.functions[None] = positional(helping, 1)
+            shape.append(f"a function as {role}")
+        flow = FlowPolicy(
+            steps=tuple(plan),
+            shape=shape,
+            helper=helper_policy,
+            width=width,
+            collects=on_error == "collect",
+            rounds=rounds,
+        )
+        rules = read_rules(options.get("permissions") or {})
+        self.policy = NodePolicy(flow=flow, limits=limits_of(self.budget), rules=rules)
+        definitions_in(self)  # So that a mistake shows now.
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name}>"
+
+    @property
+    def definition(self) -> Definition:
+        return self.kind, self.name
+
+    @property
+    def children(self) -> list[Runnable]:
+        return self._children
+
+    def _keys(self, steps: Sequence[tuple[object, StepLike]]) -> list[str]:
+        """A step with no key of its own goes by its name, and by name#2 if it comes again."""
+        keys, uses = [], Counter[str]()
+        for (key, _), child in zip(steps, self._children, strict=True):
+            if key is None:
+                uses[key := identify(child)[1]] += 1
+                key += f"#{uses[key]}" if uses[key] > 1 else ""
+            keys.append(name("A branch's name", as_text(normalise(key))))
+        twice = [key for key, count in Counter(map(str.casefold, keys)).items() if count > 1]
+        self._require(not twice, f"has two steps named {''.join(twice[:1])!r}")
+        return keys
+
+    def _require(self, holds: object, problem: str) -> None:
+        if not holds:
+            raise DefinitionError(f"The {self.kind} {self.name} {problem}.")
+
+
+class Pipeline(Flow):
+    """Each step takes the output of the one before it, unless it is a `Step` with an `input`."""
+
+    kind = "pipeline"
+
+    def __init__(
+        self, name: str, steps: Iterable["Step | StepLike"], **options: Unpack[FlowOptions]
+    ) -> None:
+        full = [step if isinstance(step, Step) else Step(step) for step in _listed(name, steps)]
+        mappers = {index: step.input for index, step in enumerate(full) if step.input is not None}
+        super().__init__(name, [(step.name, step.runs) for step in full], options, mappers=mappers)
+
+
+class Router(Flow):
+    """Runs the one branch that `select(input)` names."""
+
+    kind = "router"
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        select: StepLike,
+        branches: "Mapping[Any, StepLike] | Iterable[StepLike]",
+        **options: Unpack[FlowOptions],
+    ) -> None:
+        if select is None:
+            raise DefinitionError(f"The router {name} needs a `select`.")
+        super().__init__(name, _keyed(name, branches), options, helper=("select", select))
+
+
+class Parallel(Flow):
+    """Runs every branch on the input. Gives their outputs by name, or `merge` of those."""
+
+    kind = "parallel"
+
+    def __init__(
+        self,
+        name: str,
+        branches: "Mapping[Any, StepLike] | Iterable[StepLike]",
+        *,
+        merge: "StepLike | None" = None,
+        concurrency: int = 4,
+        on_error: OnError = "fail_fast",
+        **options: Unpack[FlowOptions],
+    ) -> None:
+        steps, width = _keyed(name, branches), _count(name, "concurrency", concurrency)
+        super().__init__(
+            name, steps, options, helper=("merge", merge), width=width, on_error=on_error
+        )
+
+
+class Map(Flow):
+    """`Parallel` over the items of its input, which is a list. Gives a list."""
+
+    kind = "map"
+
+    def __init__(
+        self,
+        name: str,
+        step: StepLike,
+        *,
+        merge: "StepLike | None" = None,
+        concurrency: int = 4,
+        on_error: OnError = "fail_fast",
+        **options: Unpack[FlowOptions],
+    ) -> None:
+        steps, width = [(None, step)], _count(name, "concurrency", concurrency)
+        super().__init__(
+            name, steps, options, helper=("merge", merge), width=width, on_error=on_error
+        )
+
+
+class Loop(Flow):
+    """Runs `body` on its own last output until `until(output)`, and fails after `max_rounds`.
+
+    With no `until`, it runs exactly `max_rounds` times.
+    """
+
+    kind = "loop"
+
+    def __init__(
+        self,
+        name: str,
+        body: StepLike,
+        *,
+        until: Callable[..., Any] | None = None,
+        max_rounds: int = 10,
+        **options: Unpack[FlowOptions],
+    ) -> None:
+        rounds = _count(name, "max_rounds", max_rounds)
+        super().__init__(name, [(None, body)], options, helper=("until", until), rounds=rounds)
+
+
+def _line(step: StepPolicy) -> str:
+    kind, name = step.definition
+    return f"the {'mapped ' * step.maps}{kind} {name}" + (f" as {step.key}" * (step.key != name))
+
+
+def _listed(flow: str, steps: Iterable[Any]) -> list[Any]:
+    if not isinstance(steps, Iterable) or isinstance(steps, str | set):
+        raise DefinitionError(f"The steps of {flow} must be a list, not {steps!r}.")
+    return list(steps)
+
+
+def _keyed(flow: str, branches: Any) -> list[tuple[object, StepLike]]:
+    if isinstance(branches, Mapping):
+        return [("null" if key is None else key, step) for key, step in branches.items()]
+    return [(None, step) for step in _listed(flow, branches)]
+
+
+def _count(flow: str, option: str, value: int) -> int:
+    if type(value) is not int or not 0 < value < 2**31:
+        raise DefinitionError(f"{option} of {flow} must be a whole number above 0, not {value!r}.")
+    return value

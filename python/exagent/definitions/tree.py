@@ -1,0 +1,58 @@
+"""The definitions in a tree, and what makes a tree of them valid."""
+
+from exagent.core.children import MAX_DEPTH
+from exagent.core.policy import Definition
+from exagent.definitions.delegation import Delegating, Delegation, Runnable
+from exagent.definitions.tools import FunctionTool
+from exagent.values.errors import DefinitionError
+
+
+def identify(runnable: Runnable) -> Definition:
+    return runnable.definition if isinstance(runnable, Delegating) else ("tool", runnable.spec.name)
+
+
+def definitions_in(root: Runnable, *, is_child: bool = False) -> dict[Definition, Runnable]:
+    """A stored node finds its code by name, so within a tree one name means one thing."""
+    found: dict[Definition, Runnable] = {}
+    named: dict[tuple[bool, str], Runnable] = {}
+    heights: dict[Definition, int] = {}
+
+    def walk(runnable: Runnable, path: list[str]) -> int:
+        kind, name = key = identify(runnable)
+        route = " -> ".join([*path, name])
+        if kind != "tool" and name in path:
+            raise DefinitionError(f"There is a cycle of names: {route}.")
+        if not _is_same(named.setdefault((kind == "tool", name), runnable), runnable):
+            raise DefinitionError(
+                f"Two different definitions are named {name!r}; one is at {route}."
+            )
+        if (path or is_child) and _sets_bytes(runnable):
+            raise DefinitionError(f"{route} limits bytes or the slot, which only the root can.")
+        if key not in found:
+            found[key] = runnable
+            below = [*path, name] if kind != "tool" else path
+            heights[key] = 1 + max((walk(child, below) for child in _children(runnable)), default=0)
+        if len(path) + heights[key] > MAX_DEPTH:
+            raise DefinitionError(f"A tree may be {MAX_DEPTH} nodes deep, and {route} goes deeper.")
+        return heights[key]
+
+    walk(root, [])
+    return found
+
+
+def _children(runnable: Runnable) -> list[Runnable]:
+    if isinstance(runnable, Delegating):
+        return runnable.children
+    return [runnable.child] if isinstance(runnable, Delegation) else []
+
+
+def _sets_bytes(runnable: Runnable) -> bool:
+    budget = runnable.budget if isinstance(runnable, Delegating) else None
+    return budget is not None and (budget.bytes, budget.slot) != (None, None)
+
+
+def _is_same(one: Runnable, other: Runnable) -> bool:
+    """A bare function that is a step in two places has been made a tool twice."""
+    if isinstance(one, FunctionTool) and isinstance(other, FunctionTool):
+        return one is other or (one.is_bare and other.is_bare and one.function == other.function)
+    return one is other

@@ -1,0 +1,118 @@
+"""The live side of `ctx.run`: tools that wait for their children."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from attrs import Factory, define
+
+from exagent._native import digest
+from exagent.core import State
+from exagent.core.observations import Spawn
+from exagent.core.policy import Definition
+from exagent.core.work import Attempt, CallTool, Continue, Refuse, Suspend
+from exagent.definitions.catalog import Catalog
+from exagent.definitions.flows import StepLike, as_runnable
+from exagent.definitions.tree import identify
+from exagent.runtime.host import Host
+from exagent.values.errors import DefinitionError, RunError
+from exagent.values.normalise import Json, copy_json, name, normalise
+
+
+class Suspension(BaseException):
+    """Unwinds a tool whose child cannot go on now. Do not catch it: the tool is entered again."""
+
+
+@define
+class Waits:
+    """Of one attempt."""
+
+    futures: list[tuple[str, asyncio.Future[Json]]] = Factory(list)
+    seconds: float = 0
+    since: float = 0
+    suspended: bool = False
+
+
+class Nursery:
+    def __init__(self, catalog: Catalog, host: Host) -> None:
+        self._catalog, self._host = catalog, host
+        self._waits: dict[tuple[int, int], Waits] = {}
+        self._scopes: dict[str, list[Definition]] = {}
+        self.deliver: Callable[[Spawn], None] | None = None
+        """Set for as long as there is an owner."""
+
+    async def run(self, work: CallTool, child: StepLike, input: object, key: str | None) -> Any:
+        if work.effect == "write":
+            raise DefinitionError(
+                f"{work.call.name} cannot use ctx.run: it may be entered again while its child "
+                "waits, so it must be a read or idempotent."
+            )
+        runnable, stored = as_runnable(child), normalise(input)
+        definition = identify(runnable)
+        key = digest([definition, stored])[:8] if key is None else name("The key", str(key))
+        waits = self._waits.setdefault((work.job, work.attempt), Waits())
+        if waits.suspended or self.deliver is None:
+            raise Suspension
+        scope = _scope(work.job, key)
+        if scope not in self._scopes:
+            self._scopes[scope] = self._catalog.add(runnable, scope)
+        loop = asyncio.get_running_loop()
+        waits.since = waits.since if waits.futures else loop.time()
+        waits.futures.append((key, future := loop.create_future()))
+        self.deliver(
+            Spawn(self._host.time(), work.job, work.attempt, key, definition, scope, stored)
+        )
+        return await future
+
+    def signal(self, signal: Continue | Refuse | Suspend, state: State) -> None:
+        waits = self._waits.get((signal.job, signal.attempt))
+        if waits is None or not waits.futures:
+            return
+        waits.suspended = isinstance(signal, Suspend)
+        job, left = state.jobs.get(signal.job), []
+        for key, future in waits.futures:
+            node = state.nodes[job.children[key]] if job and key in job.children else None
+            ended = node is not None and node.status != "open"
+            if future.done():
+                continue
+            if waits.suspended:
+                future.set_exception(Suspension())
+            elif isinstance(signal, Refuse) and signal.key == key:
+                future.set_exception(signal.error)
+            elif not (node and ended and isinstance(signal, Continue)):
+                left.append((key, future))
+                continue
+            elif node.status == "succeeded":
+                future.set_result(copy_json(node.output))
+            else:
+                future.set_exception(
+                    RunError(f"{node.label} failed ({node.reason}): {node.detail}")
+                )
+            if ended or (node is None and isinstance(signal, Refuse)):
+                self._catalog.remove(self._scopes.pop(_scope(signal.job, key), []))
+        waits.futures = left
+        if not left:
+            waits.seconds += asyncio.get_running_loop().time() - waits.since
+
+    def seconds_waited(self, work: Attempt) -> float:
+        """These do not count towards the attempt's timeout."""
+        waits = self._waits.get((work.job, work.attempt))
+        if waits is None:
+            return 0
+        return waits.seconds + (
+            asyncio.get_running_loop().time() - waits.since if waits.futures else 0
+        )
+
+    def forget(self, work: Attempt) -> None:
+        self._waits.pop((work.job, work.attempt), None)
+
+    def close(self) -> None:
+        self.deliver = None
+        for waits in self._waits.values():
+            for _, future in waits.futures:
+                if not future.done():
+                    future.set_exception(Suspension())
+
+
+def _scope(job: int, key: str) -> str:
+    return f"{job}.{digest(key)[:12]}/"

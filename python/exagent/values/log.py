@@ -1,0 +1,49 @@
+"""An immutable sequence that grows in constant time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TypeVar, overload
+
+T = TypeVar("T")
+
+
+class Log(Sequence[T]):
+    """Successive logs share one list, and each sees a prefix of it. Only a fork copies."""
+
+    __slots__ = ("_items", "_length")
+
+    def __init__(self, items: Iterable[T] = ()) -> None:
+        self._items = list(items)
+        self._length = len(self._items)
+
+    def plus(self, item: T) -> "Log[T]":
+        length = self._length
+        items = self._items if length else []  # So that one empty log can serve everybody.
+        if len(items) == length:
+            items.append(item)
+        if items[length] is not item:
+            items = [*items[:length], item]
+        longer: Log[T] = object.__new__(Log)
+        longer._items, longer._length = items, length + 1
+        return longer
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[T]:
+        return islice(self._items, self._length)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        if isinstance(index, slice):
+            return [self._items[i] for i in range(self._length)[index]]
+        return self._items[range(self._length)[index]]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Log | list | tuple) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
