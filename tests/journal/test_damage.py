@@ -80,7 +80,7 @@ def test_missing_or_altered_rows(stored, damage):
 
 def test_a_truncated_file(stored):
     data = stored.path.read_bytes()
-    for size in (len(data) - 8192, len(data) // 2, 4096, 200, 10):
+    for size in (len(data) - 1024, len(data) // 2, 4096, 200, 10):
         stored.path.write_bytes(data[:size])
         stored.refuses(StoreError)
 

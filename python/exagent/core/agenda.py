@@ -5,14 +5,14 @@ events come from elsewhere. It is then rebuilt by visiting every open node, as i
 run stops: so a mistake here could slow a run down, but never stop one wrongly.
 """
 
-from attrs import evolve, frozen
+from typing import NamedTuple
+
 from rpds import HashTrieMap, HashTrieSet
 
 from exagent.values.log import Log
 
 
-@frozen
-class Agenda:
+class Agenda(NamedTuple):
     computing: "HashTrieSet[int]" = HashTrieSet()
     """With `backing_off`: the nodes that will move by themselves, and so keep the run going."""
     backing_off: "HashTrieSet[int]" = HashTrieSet()
@@ -31,19 +31,17 @@ class Agenda:
         """The visit will say again whatever still holds."""
         if not (node in self.computing or node in self.sleepers):
             return self
-        return evolve(
-            self,
+        return self._replace(
             computing=self.computing.discard(node),
             backing_off=self.backing_off.discard(node),
             sleepers=self.sleepers.discard(node),
         )
 
     def with_computation(self, node: int) -> "Agenda":
-        return evolve(self, computing=self.computing.insert(node))
+        return self._replace(computing=self.computing.insert(node))
 
     def with_sleeper(self, node: int, until: int, *, backs_off: bool) -> "Agenda":
-        return evolve(
-            self,
+        return self._replace(
             sleepers=self.sleepers.insert(node, min(until, self.sleepers.get(node, until))),
             backing_off=self.backing_off.insert(node) if backs_off else self.backing_off,
             alarm=until if self.alarm is None else min(until, self.alarm),
@@ -53,14 +51,14 @@ class Agenda:
         """The sleepers that are due."""
         later = [time for time in self.sleepers.values() if time > now]
         due = sorted(node for node, time in self.sleepers.items() if time <= now)
-        return due, evolve(self, alarm=min(later, default=None))
+        return due, self._replace(alarm=min(later, default=None))
 
     def with_queued(self, node: int, limiter: int) -> "Agenda":
         if (node, limiter) in self.queued:
             return self
         queue, front = self.queues.get(limiter, (Log(), 0))
         queues = self.queues.insert(limiter, (queue.plus(node), front))
-        return evolve(self, queues=queues, queued=self.queued.insert((node, limiter)))
+        return self._replace(queues=queues, queued=self.queued.insert((node, limiter)))
 
     def first(self, limiter: int) -> int:
         queue, front = self.queues[limiter]
@@ -71,7 +69,7 @@ class Agenda:
         queues = self.queues.remove(limiter)
         if front + 1 < len(queue):
             queues = queues.insert(limiter, (queue, front + 1))
-        return evolve(self, queues=queues, queued=self.queued.remove((queue[front], limiter)))
+        return self._replace(queues=queues, queued=self.queued.remove((queue[front], limiter)))
 
 
 BLANK = Agenda()

@@ -25,8 +25,10 @@ OpenCall: TypeAlias = tuple[Job, ToolCall, ToolPolicy, Standing]
 
 
 def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
-    all_checked = checks.check_batch(draft, node, policy)
-    jobs, batch = draft.state.batch(node), []
+    jobs, batch, emitted = draft.state.batch(node), [], len(draft.events)
+    all_checked = checks.check_batch(draft, node, jobs, policy)
+    if len(draft.events) > emitted:
+        jobs = draft.state.batch(node)
     failing = flying = False
     for job in jobs:
         if job.call and not job.done:

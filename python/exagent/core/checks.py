@@ -18,10 +18,10 @@ from exagent.values.normalise import Json, clip
 from exagent.values.signals import ModelRetry
 
 
-def check_batch(draft: Draft, node: Node, policy: NodePolicy) -> bool:
+def check_batch(draft: Draft, node: Node, jobs: list[Job], policy: NodePolicy) -> bool:
     """Check the calls that need none of the user's code, and ask for the rest. True if all are."""
     asked = []
-    for job in draft.state.batch(node):
+    for job in jobs:
         if (call := job.call) is None or job.done or job.intent:
             continue
         tool = policy.tools.get(call.name, NO_TOOL)

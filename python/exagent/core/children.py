@@ -14,6 +14,8 @@ from exagent.values.normalise import Json
 
 MAX_DEPTH = 16
 MAX_NODES = 100_000
+OPENING = 2048
+"""More than the rest of an `Opened` can take, with its first job."""
 
 
 def start_child(
@@ -23,10 +25,15 @@ def start_child(
     source: Source,
     key: str | None = None,
     job: int | None = None,
-) -> bool:
-    """Open a child on a value that is already stored. False if it must wait."""
+) -> None:
+    """Open a child on a value that is already stored, unless it must wait."""
     state, (kind, name) = draft.state, child
     policy = draft.policy[kind, parent.scope + name]
+    shapes = [*new_shapes(state, draft.policy, child, parent.scope)] if policy.flow else []
+    varying = measure([shapes, policy.rules]) if shapes or policy.rules else 0
+    # With room for one effect to spare, so that open nodes cannot crowd out their own work.
+    if not admit_bytes(draft, varying + OPENING + room.NODE + room.attempt(state, "write")):
+        return
     parameter = None
     if kind == "tool":
         parameter = parameter_for(policy, value_from(state, parent, source, job))
@@ -46,16 +53,10 @@ def start_child(
         source,
         parameter,
     )
-    shapes = [*new_shapes(state, draft.policy, child, parent.scope)] if policy.flow else []
-    # With room for one effect to spare, so that open nodes cannot crowd out their own work.
-    wanted = measure([opened, *shapes]) + room.NODE + room.attempt(state, "write") + 4 * room.CLOSE
-    if not admit_bytes(draft, wanted):
-        return False
     for shaped in shapes:
         draft.emit(shaped)
     draft.emit(opened)
     draft.fresh.append(opened.node)
-    return True
 
 
 def limit_reached(state: State, parent: Node) -> str | None:

@@ -1,7 +1,5 @@
 """A decision under construction. It never leaves `transition`."""
 
-from collections import deque
-
 from exagent._native import digest
 from exagent.core.agenda import BLANK
 from exagent.core.edit import Edit
@@ -40,7 +38,7 @@ class Draft(Edit):
         self.agenda = state.agenda or BLANK
         self.stalls: list[Stopped] = []
         """Why each branch that cannot move cannot."""
-        self.fresh: deque[int] = deque()
+        self.fresh: list[int] = []
         """Nodes that are still to have their first visit."""
         self.visited = ROOT
         self.draining = False

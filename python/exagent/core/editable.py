@@ -6,7 +6,6 @@ every change, halves the cost of a turn and of folding a journal. No copy leaves
 """
 
 from collections.abc import Callable
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
@@ -15,7 +14,8 @@ __all__ = ["editable", "freeze", "thaw", "thawed"]
 
 T = TypeVar("T")
 
-_TWINS: dict[type, tuple[Any, Callable[[Any], tuple[Any, ...]]]] = {}
+_TWINS: dict[type, Any] = {}
+_COPIERS: dict[type, Callable[[Any], Any]] = {}
 _ORIGINALS: dict[type, type] = {}
 
 if TYPE_CHECKING:
@@ -30,21 +30,24 @@ else:
             "__delattr__": object.__delattr__,
         }
         twin = attrs.define(type(cls.__name__, (original,), plain), on_setattr=attrs.setters.NO_OP)
-        _TWINS[original] = twin, attrgetter(*(field.name for field in attrs.fields(original)))
-        _ORIGINALS[twin] = original
+        _TWINS[original], _ORIGINALS[twin] = twin, original
+        # Written out, as attrs writes `__init__`: twice as fast as passing every field in a call.
+        lines = "".join(f" copy.{f.name} = source.{f.name}\n" for f in attrs.fields(original))
+        scope = {"new": object.__new__, "twin": twin}
+        exec(f"def thaw(source):\n copy = new(twin)\n{lines} return copy", scope)
+        _COPIERS[original] = scope["thaw"]
         return original
 
 
 def thaw(original: T) -> T:
     """A shallow copy that can be changed."""
-    twin, values = _TWINS[type(original)]
-    copy: T = twin(*values(original))
+    copy: T = _COPIERS[type(original)](original)
     return copy
 
 
 def thawed(cls: type[T]) -> type[T]:
     """The class for making a new object that can be changed."""
-    twin: type[T] = _TWINS[cls][0]
+    twin: type[T] = _TWINS[cls]
     return twin
 
 

@@ -27,7 +27,7 @@ def advance(draft: Draft, node: Node, flow: FlowPolicy) -> None:
     elif node.kind in ("parallel", "map"):
         _fan(draft, node, flow)
     elif not node.open_children:
-        {"pipeline": _pipeline, "router": _router, "loop": _loop}[node.kind](draft, node, flow)
+        _SEQUENCES[node.kind](draft, node, flow)
 
 
 def record_evaluation(draft: Draft, evaluated: Evaluated) -> None:
@@ -97,13 +97,13 @@ def _fan(draft: Draft, node: Node, flow: FlowPolicy) -> None:
         attempts.fail(draft, node, "flow_error", detail)
         return
     count = len(node.input) if is_map else len(flow.steps)
-    while (index := len(node.children)) < count and _has_room(draft, node):
+    index = len(node.children)
+    if index >= count and not node.open_children:
+        _merge(draft, node, flow, merged=index > count)
+    elif index < count and _has_room(draft, node):
+        # One at a visit: the next comes after the child's own, when it has taken its share.
         step, key = (flow.steps[0], str(index)) if is_map else (flow.steps[index], None)
-        if not _start(draft, node, step, "item" if is_map else "input", key):
-            return
-        node = draft.state.nodes[node.id]
-    if len(node.children) >= count and not node.open_children:
-        _merge(draft, node, flow, merged=len(node.children) > count)
+        _start(draft, node, step, "item" if is_map else "input", key)
 
 
 def _has_room(draft: Draft, node: Node) -> bool:
@@ -127,11 +127,11 @@ def _merge(draft: Draft, node: Node, flow: FlowPolicy, *, merged: bool) -> None:
 
 def _start(
     draft: Draft, node: Node, step: StepPolicy, source: Source, key: str | None = None
-) -> bool:
+) -> None:
     if limit := limit_reached(draft.state, node):
         attempts.fail(draft, node, "flow_error", limit)
-        return False
-    return start_child(draft, node, step.definition, source, key or step.key)
+    else:
+        start_child(draft, node, step.definition, source, key or step.key)
 
 
 def _evaluate(draft: Draft, node: Node, *args: Json) -> None:
@@ -141,3 +141,6 @@ def _evaluate(draft: Draft, node: Node, *args: Json) -> None:
 def _fail_with(draft: Draft, node: Node, child_id: int) -> None:
     child = draft.state.nodes[child_id]
     attempts.fail(draft, node, child.reason or "flow_error", f"{child.label}: {child.detail}")
+
+
+_SEQUENCES = {"pipeline": _pipeline, "router": _router, "loop": _loop}

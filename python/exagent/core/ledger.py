@@ -96,15 +96,12 @@ Limits = dict[str, int]
 """The limited dimensions, by field, each in its own unit."""
 
 
-def limits_of(*budgets: Budget | None) -> Limits:
-    """The narrowest of the budgets in each dimension, `bytes` and `slot` included."""
+def limits_of(budget: Budget | None) -> Limits:
+    """With `bytes` and `slot`, which belong to the run and not to a node."""
     limits: Limits = {}
-    for budget in filter(None, budgets):
-        for field in (*DIMENSIONS, "bytes", "slot"):
-            if (limit := getattr(budget, field)) is not None:
-                if field == "usd":
-                    limit = to_pico(limit)
-                elif field == "seconds":
-                    limit = round(limit * 1000)
-                limits[field] = min(limit, limits.get(field, limit))
+    for field in (*DIMENSIONS, "bytes", "slot") if budget else ():
+        if (limit := getattr(budget, field)) is not None:
+            if field == "usd":
+                limit = to_pico(limit)
+            limits[field] = round(limit * 1000) if field == "seconds" else limit
     return limits

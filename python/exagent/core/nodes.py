@@ -60,11 +60,11 @@ def record_instructions(draft: Draft, instructed: Instructed) -> None:
 
 
 def _advance_tool_node(draft: Draft, node: Node, policy: NodePolicy) -> None:
-    advance_calls(draft, node, policy)
-    if draft.state.nodes[node.id].status != "open":
-        return
-    job = draft.state.jobs[node.jobs[0]]
-    if job.result is None:
+    state, id = draft.state, node.jobs[0]
+    if not state.jobs[id].done:
+        advance_calls(draft, node, policy)
+    job = state.jobs.get(id)
+    if job is None or job.result is None or state.nodes[node.id].status != "open":
         return
     if job.result.status != "succeeded":
         attempts.fail(draft, node, job.result.status, str(job.result.content))

@@ -22,7 +22,7 @@ from exagent.core.results import (
     has_ended,
     inconclusive,
 )
-from exagent.core.state import Doubt, Job
+from exagent.core.state import ROOT, Doubt, Job
 from exagent.core.work import Suspend
 from exagent.values.normalise import Json, as_text, clip
 from exagent.values.runs import FINAL
@@ -31,25 +31,25 @@ MAX_CALLS = 1000
 """In one response."""
 
 
-def record(draft: Draft, finished: Finished, owner: str) -> None:
-    """Record an attempt that `owner` started. One that is already settled changes nothing."""
+def record(draft: Draft, finished: Finished, owner: str) -> int:
+    """Record an attempt that `owner` started, unless it is settled already. Gives its node."""
     job = draft.state.jobs.get(finished.job)
     if job is None:
-        return
+        return ROOT
     result = _within(draft.state.slot, finished.result)
     if job.intent and job.intent.attempt == finished.attempt and job.started_by == owner:
         cost = _cost(job, job.intent.hold, result, finished.used)
         draft.emit(Outcome(job.id, finished.attempt, result, cost))
-    else:
-        doubt = job.doubt(finished.attempt)
-        if doubt is None or doubt.owner != owner or doubt.ended_at is not None:
-            return
+    elif (doubt := job.doubt(finished.attempt)) and (doubt.owner, doubt.ended_at) == (owner, None):
         if not has_ended(result):
-            return
+            return job.node
         extra = max(0, finished.used.picodollars - doubt.charged) if finished.used else 0
         _record_late(draft, job, doubt, result, Amount(picodollars=extra))
+    else:
+        return job.node
     if type(result) is Refused:
         halt_if_unsafe(draft, result)
+    return job.node
 
 
 def lose_flights(draft: Draft, dead: frozenset[str]) -> None:

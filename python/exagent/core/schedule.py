@@ -23,8 +23,9 @@ def follow_up(draft: Draft, id: int) -> None:
                 _climb(draft, sleeper)
         for limiter in draft.state.lineage(draft.state.nodes[id]):
             _serve(draft, limiter.id)
-    while draft.fresh:
-        _climb(draft, draft.fresh.popleft())
+    for fresh in draft.fresh:  # It grows meanwhile.
+        _climb(draft, fresh)
+    draft.fresh.clear()
 
 
 def visit_all(draft: Draft) -> None:
@@ -32,8 +33,9 @@ def visit_all(draft: Draft) -> None:
     draft.agenda, draft.stalls = BLANK, []
     for node in draft.state.open_subtree(draft.state.root):
         _visit(draft, draft.state.nodes[node.id])
-    while draft.fresh:
-        _climb(draft, draft.fresh.popleft())
+    for fresh in draft.fresh:  # It grows meanwhile.
+        _climb(draft, fresh)
+    draft.fresh.clear()
 
 
 def _climb(draft: Draft, id: int | None) -> None:
@@ -64,7 +66,10 @@ def _visit(draft: Draft, node: Node) -> None:
     if policy is None:
         return
     draft.visited, stalls = node.id, len(draft.stalls)
-    draft.draining = node.id != ROOT and any(a.draining for a in draft.state.lineage(node)[1:])
+    draft.draining, above = False, node
+    while above.parent is not None and not draft.draining:
+        above = draft.state.nodes[above.parent]
+        draft.draining = above.draining
     if policy.flow:
         flows.advance(draft, node, policy.flow)
     else:

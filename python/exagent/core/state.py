@@ -228,6 +228,8 @@ class State:
 
     def open_children(self, node: Node) -> list[Node]:
         """Found from the end, where the open ones mostly are."""
+        if not node.open_children:
+            return []
         children = (self.nodes[id] for id in reversed(node.children))
         found = islice((child for child in children if child.status == "open"), node.open_children)
         return [*found][::-1]

@@ -50,12 +50,11 @@ def transition(state: State, observation: Observation, policy: Policy) -> Decisi
     tick = Tick(wall, steady if isinstance(observation, _FROM_THE_OWNER) else None)
     draft = Draft(state, tick, policy)
     match observation:
-        case Finished() | Spawn():
+        case Finished():
+            return _proceed(draft, outcomes.record(draft, observation, state.owner))
+        case Spawn():
             job = state.jobs.get(observation.job)
-            if isinstance(observation, Finished):
-                outcomes.record(draft, observation, state.owner)
-            else:
-                record_spawn(draft, observation)
+            record_spawn(draft, observation)
             return _proceed(draft, job.node if job else ROOT)
         case Validated():
             for validation in observation.calls:

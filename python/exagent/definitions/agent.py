@@ -7,7 +7,7 @@ from typing import Any, Literal
 from attrs import field, frozen
 
 from exagent.core.events import Rules
-from exagent.core.ledger import limits_of
+from exagent.core.ledger import Limits, limits_of
 from exagent.core.policy import Definition, ModelPolicy, NodePolicy
 from exagent.core.turns import token_bound
 from exagent.definitions.context import Context
@@ -140,7 +140,7 @@ class Agent(Delegating):
     def policy(self) -> NodePolicy:
         """Not cached: a tool may be given its reconciler after the agent was declared."""
         return NodePolicy(
-            limits=limits_of(self.budget),
+            limits=self._limits,
             max_steps=self.max_steps,
             tools={name: tool.policy for name, tool in self.tools_by_name.items()},
             model=self._model_policy,
@@ -151,6 +151,10 @@ class Agent(Delegating):
             output_retries=self.output_retries,
             no_progress=self.no_progress,
         )
+
+    @cached_property
+    def _limits(self) -> Limits:
+        return limits_of(self.budget)
 
     @cached_property
     def _model_policy(self) -> ModelPolicy:

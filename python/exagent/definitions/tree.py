@@ -13,6 +13,8 @@ def identify(runnable: Runnable) -> Definition:
 
 def definitions_in(root: Runnable, *, is_child: bool = False) -> dict[Definition, Runnable]:
     """A stored node finds its code by name, so within a tree one name means one thing."""
+    if not (is_child or _children(root)):
+        return {identify(root): root}
     found: dict[Definition, Runnable] = {}
     named: dict[tuple[bool, str], Runnable] = {}
     heights: dict[Definition, int] = {}

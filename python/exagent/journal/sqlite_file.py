@@ -169,8 +169,8 @@ def _is_ours(db: apsw.Connection, path: Path) -> bool:
 
 
 def _initialise(db: apsw.Connection, path: Path) -> None:
-    # Results of about a kilobyte leave a quarter of each 4 KiB page empty.
-    db.execute("PRAGMA page_size = 8192; BEGIN IMMEDIATE")
+    # Commits are small: with 4 KiB pages a sync writes more, and a quarter of the file is gaps.
+    db.execute("PRAGMA page_size = 1024; BEGIN IMMEDIATE")
     if not _is_ours(db, path):  # Another process may have got here first.
         db.execute(SCHEMA)
     db.execute("COMMIT")

@@ -10,7 +10,7 @@ from attrs import define
 
 from exagent.core.observations import Finished
 from exagent.core.results import Crashed
-from exagent.core.work import Attempt, Computation, EffectWork
+from exagent.core.work import Attempt, CallTool, Computation, EffectWork
 from exagent.runtime.execute import Answer, Ports, execute, timeout_of
 from exagent.runtime.host import waits_for_thread
 
@@ -61,7 +61,7 @@ class Flights:
         answer = await execute(flight.work, self._ports)
         if task := self._tasks.pop(flight, None):
             self._ports.interrupted.pop(task, None)
-        if isinstance(flight.work, Attempt):
+        if type(flight.work) is CallTool:
             self._ports.nursery.forget(flight.work)
         self._deliver(answer)
         if self._abandoned:
