@@ -127,6 +127,8 @@ def test_a_run_is_resumed_with_the_definition_that_drove_it(rt):
     for tenant in "AB":
         run = rt.call(pay_for(tenant), id=tenant)
         rt.approve(run.pending[0].id, by="ops")
+    with pytest.raises(RunConflict):
+        rt.call(pay_for("B"), id="A", context={"tenant": "B"})
     assert [rt.resume(tenant).output for tenant in "AB"] == ["A", "B"]
 
 

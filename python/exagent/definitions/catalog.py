@@ -12,6 +12,7 @@ class Catalog:
     """A root and all that it can start. With no root, a run can only be closed."""
 
     def __init__(self, root: Runnable | None) -> None:
+        self.root = root
         self.policy: dict[Definition, NodePolicy] = {}
         self.agents: dict[Definition, Agent] = {}
         self.flows: dict[Definition, Flow] = {}

@@ -20,7 +20,6 @@ from exagent.definitions.flows import Flow, as_runnable
 from exagent.definitions.tools import Tool
 from exagent.definitions.tree import identify
 from exagent.journal import Store
-from exagent.journal.store import Key
 from exagent.runtime.engine import Engine
 from exagent.runtime.host import CURRENT_HOST
 from exagent.runtime.operator import Authorize, Operator
@@ -28,9 +27,8 @@ from exagent.runtime.stores import Location, open_store
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionError, InvalidInput
 from exagent.values.normalise import Json, name, normalise
-from exagent.values.runs import FINAL, Run
+from exagent.values.runs import Run
 
-MAX_REMEMBERED = 100_000
 MAX_CONTEXT = 256 << 10
 
 
@@ -66,7 +64,6 @@ class AsyncRuntime(Operator):
             raise InvalidInput(f"lease must be from 0.01 to 86400 seconds, not {lease!r}.")
         namespace = name("A namespace", options.get("namespace", "default"))
         self._known: dict[Definition, Runnable] = {}
-        self._stopped: dict[Key, Runnable] = {}
         if not isinstance(agents := options.get("agents", ()), Iterable):
             raise InvalidInput(f"agents must be a list, not {agents!r}.")
         for runnable in map(as_runnable, agents):
@@ -110,16 +107,15 @@ class AsyncRuntime(Operator):
 
     async def resume(self, run_id: str, *, wait: bool = False) -> Run[Any]:
         """Continue a stored run with today's code. A final run is only returned."""
-
         key = self._key(run_id)
 
         def catalog_for(state: State) -> Catalog:
-            driven, wanted = self._stopped.get(key), state.root.definition
+            driven, wanted = self._engine.root_of(key), state.root.definition
             return Catalog(
                 driven if driven and identify(driven) == wanted else self._known.get(wanted)
             )
 
-        return self._view(key, await self._engine.resume(key, catalog_for, wait=wait))
+        return view(await self._engine.resume(key, catalog_for, wait=wait))
 
     def scoped(self, namespace: str) -> Self:
         """This runtime, in another namespace. Closing that one does nothing."""
@@ -161,19 +157,8 @@ class AsyncRuntime(Operator):
             limits=limits_of(budget),
             deadline=_deadline(options.get("deadline"), now.wall),
         )
-        # By run, and not by name: two definitions of one name may close over different tenants.
-        remembered = self._stopped.setdefault(key, root)
-        if len(self._stopped) > MAX_REMEMBERED:
-            del self._stopped[next(iter(self._stopped))]
-        state = await self._engine.start(key, start, Catalog(root), wait=options.get("wait", False))
-        if remembered is not root:
-            self._stopped[key] = root
-        return self._view(key, state)
-
-    def _view(self, key: Key, state: State) -> Run[Any]:
-        if state.status in FINAL:
-            self._stopped.pop(key, None)
-        return view(state)
+        wait = options.get("wait", False)
+        return view(await self._engine.start(key, start, Catalog(root), wait=wait))
 
 
 def _check_keys(what: str, options: Mapping[str, object], known: frozenset[str]) -> None:

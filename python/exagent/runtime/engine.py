@@ -21,6 +21,7 @@ from exagent.core.observations import (
     Start,
 )
 from exagent.definitions.catalog import Catalog
+from exagent.definitions.delegation import Runnable
 from exagent.journal.record import Record
 from exagent.journal.store import Head, Key, Lease, Store
 from exagent.runtime.execute import Ports
@@ -35,6 +36,7 @@ from exagent.values.normalise import Json, normalise
 from exagent.values.runs import FINAL
 
 POLL_SECONDS = 0.05
+MAX_REMEMBERED = 100_000
 
 
 class Engine:
@@ -47,6 +49,7 @@ class Engine:
         self._drivers: set[asyncio.Task[Any]] = set()
         self._stragglers: set[asyncio.Task[Any]] = set()
         self._owners: dict[Key, Owner] = {}
+        self._roots: dict[Key, Runnable] = {}
         self._recent: Record | None = None
         self._closed = False
         self.lingering: asyncio.Task[None] | None = None
@@ -64,6 +67,10 @@ class Engine:
             if known and known.key == key:
                 return (await self.journal.read(known))[1]
         return (await self.journal.read(Record(key)))[1]
+
+    def root_of(self, key: Key) -> Runnable | None:
+        """What last drove this run here. Two definitions of one name may serve two tenants."""
+        return self._owners[key].root if key in self._owners else self._roots.get(key)
 
     async def start(self, key: Key, start: Start, catalog: Catalog, *, wait: bool) -> State:
         """Create the run and drive it, or continue the one that has its id."""
@@ -209,10 +216,11 @@ class Engine:
     async def _drive(self, owner: Owner, opening: Start | Claim, expired_lease: int | None) -> None:
         self._leases.add(owner.tenure)
         self._owners.setdefault(owner.record.key, owner)
-        may_own = True  # Even a claim that was never acknowledged may have landed.
+        # Even a claim that was never acknowledged may have landed.
+        may_own, accepted = True, False
         try:
             await owner.drive(opening, expired_lease)
-            may_own = False
+            may_own, accepted = False, True
         except Contended:
             may_own = False
             raise
@@ -220,11 +228,20 @@ class Engine:
             self._leases.remove(opening.owner)
             if self._owners.get(owner.record.key) is owner:
                 del self._owners[owner.record.key]
+            if owner.tenure.revision or accepted:
+                self._remember(owner)
             for task in owner.leave():
                 self._stragglers.add(task)
                 task.add_done_callback(self._forget_straggler)
             if may_own:
                 self._courier.send(owner.record.key, Release(self.host.time(), opening.owner))
+
+    def _remember(self, owner: Owner) -> None:
+        self._roots.pop(owner.record.key, None)
+        if owner.root and owner.record.state.status not in FINAL:
+            self._roots[owner.record.key] = owner.root
+            if len(self._roots) > MAX_REMEMBERED:
+                del self._roots[next(iter(self._roots))]
 
     def _forget_straggler(self, task: asyncio.Task[Any]) -> None:
         if not task.cancelled():

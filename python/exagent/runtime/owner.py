@@ -62,7 +62,7 @@ class Owner:
         self._host, self._policy = ports.host, ports.catalog.policy
         self._loop = asyncio.get_running_loop()
         self._writer = Writer(int.from_bytes(ports.host.random(8)), lease.lease_ms)
-        self.record = record
+        self.record, self.root = record, ports.catalog.root
         self.tenure = Tenure(lease, self._loop, self.notify)
         self._flights, self._nursery = Flights(ports, self._deliver), ports.nursery
         self._nursery.deliver = self._deliver
