@@ -245,10 +245,7 @@ pub fn admit(
 pub type BadCommit = (usize, Refusal);
 
 /// Checks stored commits in bulk. Gives their bodies, or the first bad one.
-pub fn verify<'a>(
-    mut tip: Tip,
-    commits: &[&'a [u8]],
-) -> Result<(Tip, Vec<&'a [u8]>), BadCommit> {
+pub fn verify<'a>(mut tip: Tip, commits: &[&'a [u8]]) -> Result<(Tip, Vec<&'a [u8]>), BadCommit> {
     let mut bodies = Vec::with_capacity(commits.len());
     for (index, bytes) in commits.iter().enumerate() {
         let commit = Commit::parse(bytes).map_err(|why| (index, why))?;

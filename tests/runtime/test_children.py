@@ -135,3 +135,40 @@ def test_a_child_that_its_tool_no_longer_asks_for_is_cancelled(rt):
     wanted.clear()
     run = rt.resume(run.id)
     assert (run.output, run.nodes[1].status, paid) == ([], "cancelled", [])
+
+
+def test_waiting_tools_leave_the_bytes_to_their_children(rt):
+    @tool(effect="read")
+    async def outer(ctx: Context, text: str):
+        return await ctx.run(SHOUT, text)
+
+    budget = Budget(bytes=5 << 20)  # Four slots.
+    assert rt.run(Map("m", outer, concurrency=8), ["a"] * 8, budget=budget).output == ["A"] * 8
+
+
+def test_children_that_are_gathered_all_open_before_the_run_stops(rt):
+    @tool(effect="read")
+    async def outer(ctx: Context):
+        await asyncio.gather(ctx.run(gated([]), "a"), ctx.run(gated([]), "b"), ctx.run(SHOUT, "c"))
+
+    run = rt.call(outer)
+    assert (len(run.pending), run.nodes[3].output) == (2, "C")
+    one = tool(lambda: 1, name="one", approval=True)
+
+    @tool(effect="read")
+    async def at_once(ctx: Context):
+        await asyncio.gather(*(ctx.run(one, None) for _ in range(3)))
+
+    assert len(rt.call(at_once).pending) == 3
+
+
+def test_polling_runs_the_child_again_and_a_fixed_key_cannot_outlast_the_timeout(rt):
+    @tool(effect="read", timeout=1, retries=0)
+    async def poll(ctx: Context, key: str | None):
+        numbers = iter(range(3))
+        status = tool(lambda: next(numbers), name="status")
+        while await ctx.run(status, None, key=key) < 2:
+            pass
+
+    assert rt.call(poll, {"key": None}).usage.tool_calls == 4
+    assert "TimeoutError" in rt.call(poll, {"key": "same"}).detail

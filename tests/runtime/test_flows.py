@@ -140,6 +140,31 @@ def test_fail_fast_drains_starts_nothing_and_reports_the_first_failure_in_order(
     assert [node.usage.tool_calls for node in run.nodes[:3]] == [4, 1, 3]
 
 
+def test_a_failure_that_drains_stops_the_flows_above_it_too(rt):
+    started = []
+
+    async def work(n: int):
+        started.append(n)
+        await asyncio.sleep({0: 0, 1: 0.2}.get(n, 0.02))
+        if n == 0:
+            raise ToolFailed("no")
+
+    items = [[0, 1], *([n] for n in range(2, 20))]
+    assert rt.run(Map("outer", Map("inner", work), concurrency=2), items).status == "failed"
+    assert sorted(started) == [0, 1, 2]
+
+
+def test_a_child_is_not_charged_for_the_time_that_it_waits(rt):
+    async def nap(n):
+        await asyncio.sleep(0.05)
+
+    waits = Pipeline("waits", [tool(double, approval=True)], budget=Budget(seconds=0.01))
+    run = rt.run(Parallel("p", [waits, nap]), 1)
+    assert run.nodes[1].usage.seconds == 0 < run.nodes[3].usage.seconds
+    rt.approve(run.pending[0].id, by="ops")
+    assert rt.resume(run.id).output["waits"] == 2
+
+
 def test_a_failure_withdraws_the_requests_of_its_siblings(rt):
     run = rt.run(Parallel("p", [tool(double, approval=True), refuse]), 1)
     assert (run.status, run.pending, run.nodes[1].status) == ("failed", (), "cancelled")

@@ -75,7 +75,11 @@ def print_requests(requests: Iterable[Request]) -> None:
 
 def print_run(run: Run[Any], tree: Rows, *, messages: bool = False) -> None:
     status = status_text(run.status) + (f" ({safe(run.reason)})" if run.reason else "")
-    rows: list[list[str | Text]] = [["run", run.id], ["agent", run.name], ["status", status]]
+    rows: list[list[str | Text]] = [
+        ["run", run.id],
+        [run.nodes[0].kind, run.name],
+        ["status", status],
+    ]
     rows += [["detail", run.nodes[0].error or run.detail]] if run.detail else []
     rows.append(["usage", _usage(run.usage)])
     if run.status == "succeeded":

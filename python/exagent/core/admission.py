@@ -22,7 +22,7 @@ USEFUL_CAP = 64
 def admit(
     draft: Draft, node: Node, hold: Amount, effect: Effect | None, more_bytes: int = 0
 ) -> bool:
-    """With no `effect`, it is a tool that goes on after `ctx.run`, and has its bytes already."""
+    """With no `effect`, it is a tool that goes on after `ctx.run`, and needs its slot again."""
     state, below = draft.state, None
     for each in state.lineage(state.nodes[node.id]):
         for field, limit in each.limits.items():
@@ -41,7 +41,7 @@ def admit(
             return False
         below = each
     if effect is None:
-        return not draft.draining
+        return admit_bytes(draft, state.slot + room.CLOSE)
     return admit_bytes(draft, room.attempt(state, effect) + 2 * room.CLOSE + more_bytes)
 
 
@@ -74,7 +74,7 @@ def exhaust(draft: Draft, limiter: int, reason: str, detail: str) -> None:
 
 def taken_of(state: State, node: Node, field: str) -> int:
     if field == "seconds":
-        return state.active - node.opened_at
+        return state.elapsed(node)
     read = DIMENSIONS[field].read
     return read(node.spent) + read(node.held)
 

@@ -60,7 +60,6 @@ def open_node(edit: Edit, event: Opened) -> None:
         event.limits,
         event.max_steps,
         event.rules,
-        state.active,
         event.key,
         event.job,
         scope,

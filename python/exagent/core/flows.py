@@ -10,7 +10,7 @@ from exagent.core import attempts, room
 from exagent.core.admission import compute
 from exagent.core.children import MAX_NODES, limit_reached, start_child
 from exagent.core.draft import Draft
-from exagent.core.events import Computed, Source
+from exagent.core.events import Computed, Draining, Source
 from exagent.core.family import value_from
 from exagent.core.observations import Evaluated
 from exagent.core.outcomes import halt_if_unsafe
@@ -24,6 +24,7 @@ from exagent.values.normalise import Json, as_text, clip
 def advance(draft: Draft, node: Node, flow: FlowPolicy) -> None:
     if node.failed_child and not flow.collects:
         _fail_with(draft, node, node.failed_child)
+        _warn_ancestors(draft, draft.state.nodes[node.id])
     elif node.kind in ("parallel", "map"):
         _fan(draft, node, flow)
     elif not node.open_children:
@@ -107,6 +108,8 @@ def _fan(draft: Draft, node: Node, flow: FlowPolicy) -> None:
 
 
 def _has_room(draft: Draft, node: Node) -> bool:
+    if node.draining:
+        return False
     unpaused = node.open_children - node.paused_children
     return max(unpaused, node.busy_children) < node.width and node.id not in draft.agenda.queues
 
@@ -141,6 +144,16 @@ def _evaluate(draft: Draft, node: Node, *args: Json) -> None:
 def _fail_with(draft: Draft, node: Node, child_id: int) -> None:
     child = draft.state.nodes[child_id]
     attempts.fail(draft, node, child.reason or "flow_error", f"{child.label}: {child.detail}")
+
+
+def _warn_ancestors(draft: Draft, node: Node) -> None:
+    """While it drains, the flows that will fail with it must not go on starting other branches."""
+    for above in draft.state.lineage(node)[1:] if node.status == "open" else ():
+        flow = draft.policy[above.definition].flow
+        if flow is None or flow.collects:
+            return
+        if not above.draining:
+            draft.emit(Draining(above.id))
 
 
 _SEQUENCES = {"pipeline": _pipeline, "router": _router, "loop": _loop}

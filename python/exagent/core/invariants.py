@@ -69,7 +69,9 @@ def check_state(state: State) -> None:
     for job in jobs:
         if job.intent:
             held = held.plus(job.intent.hold._replace(slots=int(not job.waiting)))
-            require(job.room > state.slot, "closable", state, f"job {job.id} has no slot")
+            require(
+                job.waiting or job.room > state.slot, "closable", state, f"job {job.id} has no slot"
+            )
         if job.unknown and state.status in FINAL:
             require(job.request, "final", state, f"the unknown job {job.id} is not shown")
     require(held == state.root.held, "counted-once", state, "the reservations do not add up")
@@ -183,7 +185,7 @@ def _check_ceiling(state: State, node: Node, hold: Amount) -> None:
     for each in state.lineage(node):
         total = each.spent.plus(each.held).plus(hold)
         for field, limit in each.limits.items():
-            elapsed = state.active - each.opened_at
+            elapsed = state.elapsed(each)
             taken = elapsed if field == "seconds" else DIMENSIONS[field].read(total)
             require(taken <= limit, "ceiling", state, f"{field} came to {taken} of {limit}")
 

@@ -98,16 +98,23 @@ class Evaluated:
 
 
 @frozen
+class Child:
+    """The policy has its definitions, under `scope`."""
+
+    key: str
+    definition: tuple[NodeKind, str]
+    scope: str
+    input: Json
+
+
+@frozen
 class Spawn:
-    """A tool has called `ctx.run`. The policy has the child's definitions, under `scope`."""
+    """A tool has called `ctx.run`, for all these at once."""
 
     at: Time
     job: int
     attempt: int
-    key: str
-    child: tuple[NodeKind, str]
-    scope: str
-    input: Json
+    children: tuple[Child, ...]
 
 
 # From anybody

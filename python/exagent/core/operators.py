@@ -87,6 +87,8 @@ def _changes(state: State, limits: Limits, path: str | None) -> dict[int, Limits
     for field, total in limits.items():
         at_stopper = path is None and state.status == "exhausted" and field in stopper.limits
         for node in [state.root] if field == "bytes" else [stopper] if at_stopper else chosen:
+            if field == "steps" and field not in node.limits:
+                node = state.root  # Which lifts every agent's `max_steps`.
             if _is_new(state, node, field, total):
                 changes.setdefault(node.id, {})[field] = total
             for above in state.lineage(node)[1:] if path is None else ():

@@ -38,11 +38,15 @@ def record(draft: Draft, finished: Finished, owner: str) -> int:
         return ROOT
     result = _within(draft.state.slot, finished.result)
     if job.intent and job.intent.attempt == finished.attempt and job.started_by == owner:
+        if job.waiting and not room.has(draft.state, size := measure(result) + room.CLOSE):
+            result = Suspended(size)  # It ended without its slot, and is safe to run again.
         cost = _cost(job, job.intent.hold, result, finished.used)
         draft.emit(Outcome(job.id, finished.attempt, result, cost))
     elif (doubt := job.doubt(finished.attempt)) and (doubt.owner, doubt.ended_at) == (owner, None):
         if not has_ended(result):
             return job.node
+        if job.children and not room.has(draft.state, measure(result) + room.CLOSE):
+            result = Suspended()
         extra = max(0, finished.used.picodollars - doubt.charged) if finished.used else 0
         _record_late(draft, job, doubt, result, Amount(picodollars=extra))
     else:

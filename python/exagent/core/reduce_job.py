@@ -42,6 +42,8 @@ def reduce_job(edit: Edit, event: JobEvent, size: int) -> None:
             _charge(
                 edit, job, intent.hold.minus(ONE_SLOT) if job.waiting else intent.hold, event.cost
             )
+            if job.waiting:  # More than a few bytes were admitted: see `outcomes.record`.
+                left = job.room - room.CLOSE
             life_cycle.after_outcome(state, job, intent, event)
         case Intent():
             if not _admits(state, job, event):
@@ -62,8 +64,10 @@ def reduce_job(edit: Edit, event: JobEvent, size: int) -> None:
                 _charge(edit, job, ONE_SLOT, ZERO)
             else:
                 _reserve(edit, job, ONE_SLOT)
-            # Each wait brings the room to resume, since a tool may wait any number of times.
-            job.waiting, left = waits, job.room + (room.CLOSE if waits else -room.CLOSE)
+            # The bytes for its result go and come back with its slot. Each wait brings the room to
+            # resume, since a tool may wait any number of times.
+            change = room.CLOSE - state.slot
+            job.waiting, left = waits, job.room + (change if waits else -change)
         case Closed():
             if job.done or job.intent:
                 raise _illegal(state, event)
@@ -132,6 +136,8 @@ def _reserve(edit: Edit, job: Job, hold: Amount) -> None:
     node = edit.node(job.node)
     while True:
         was_idle, node.held = not node.held.slots, node.held.plus(hold)
+        if was_idle:
+            node.busy_since = edit.state.active
         if node.paused:
             edit.set_paused(node, False)
         if node.parent is None:
@@ -152,7 +158,8 @@ def _charge(edit: Edit, job: Job, hold: Amount, cost: Amount) -> None:
         node.held, node.spent = node.held.minus(hold), node.spent.plus(cost)
         if node.parent is None:
             return
-        fell_idle = hold.slots and not node.held.slots
+        if fell_idle := hold.slots and not node.held.slots:
+            node.busy_ms += edit.state.active - node.busy_since
         node = edit.node(node.parent)
         node.busy_children -= fell_idle
 

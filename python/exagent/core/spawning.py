@@ -12,33 +12,37 @@ from exagent.core.compatibility import check_prices, check_shapes
 from exagent.core.draft import Draft
 from exagent.core.events import Opened, Resumed, Shaped, Waited
 from exagent.core.ledger import ONE_SLOT
-from exagent.core.observations import Spawn
+from exagent.core.observations import Child, Spawn
 from exagent.core.outcomes import suspend
 from exagent.core.state import Job, Node
 from exagent.core.work import Continue, Refuse
 from exagent.values.errors import ExAgentError, InvalidInput, RunConflict
 
-STEP_BYTES = 2 * room.CLOSE
-"""Waiting and resuming."""
-
 
 def record_spawn(draft: Draft, spawn: Spawn) -> None:
     state = draft.state
+    for child in spawn.children:
+        job = state.jobs.get(spawn.job)
+        if job is None or job.intent is None or job.intent.attempt != spawn.attempt:
+            return
+        _attach(draft, state.nodes[job.node], job, child)
     job = state.jobs.get(spawn.job)
-    if job is None or job.intent is None or job.intent.attempt != spawn.attempt:
-        return
-    node, known = state.nodes[job.node], job.children.get(spawn.key)
+    if job and job.intent and not job.waiting:  # They have all ended already.
+        draft.work.append(Continue(job.id, spawn.attempt, waited=False))
+
+
+def _attach(draft: Draft, node: Node, job: Job, child: Child) -> None:
+    state = draft.state
+    known = state.nodes[job.children[child.key]] if child.key in job.children else None
     try:
-        _check(draft, node, spawn, None if known is None else state.nodes[known])
+        _check(draft, node, child, known)
     except ExAgentError as error:
-        draft.work.append(Refuse(job.id, spawn.attempt, spawn.key, error))
+        draft.work.append(Refuse(job.id, job.attempts, child.key, error))
         return
-    if known is not None and state.nodes[known].status != "open":
-        if not job.waiting:
-            draft.work.append(Continue(job.id, spawn.attempt))
+    if known and known.status != "open":
         return
-    events = [] if known is not None else _opening(draft, node, spawn)
-    wanted = measure(events) + room.NODE + STEP_BYTES + 2 * room.CLOSE
+    events = [] if known else _opening(draft, node, job, child)
+    wanted = measure(events) + room.NODE + 4 * room.CLOSE
     if state.halt or job.done or any(each.draining for each in state.lineage(node)):
         suspend(draft, job)
     elif not room.has(state, wanted):
@@ -48,8 +52,8 @@ def record_spawn(draft: Draft, spawn: Spawn) -> None:
             draft.emit(event)
         if not job.waiting:
             draft.emit(Waited(job.id))
-        child = state.nodes[state.jobs[job.id].children[spawn.key]]
-        draft.fresh += (each.id for each in state.open_subtree(child))
+        opened = state.nodes[state.jobs[job.id].children[child.key]]
+        draft.fresh += (each.id for each in state.open_subtree(opened))
 
 
 def resume_if_ready(draft: Draft, node: Node, job: Job) -> None:
@@ -58,7 +62,7 @@ def resume_if_ready(draft: Draft, node: Node, job: Job) -> None:
         return
     if admit(draft, node, ONE_SLOT, None):
         draft.emit(Resumed(job.id))
-        draft.work.append(Continue(job.id, job.attempts))
+        draft.work.append(Continue(job.id, job.attempts, waited=True))
 
 
 def has_attached_child(draft: Draft, job: Job) -> bool:
@@ -66,38 +70,38 @@ def has_attached_child(draft: Draft, job: Job) -> bool:
     return any(child.status == "open" and child.definition in draft.policy for child in children)
 
 
-def _check(draft: Draft, node: Node, spawn: Spawn, known: Node | None) -> None:
+def _check(draft: Draft, node: Node, child: Child, known: Node | None) -> None:
     state = draft.state
     if known and canonical([known.kind, known.name, known.input]) != canonical(
-        [*spawn.child, spawn.input]
+        [*child.definition, child.input]
     ):
-        raise RunConflict(f"The key {spawn.key!r} already names another child, or another input.")
+        raise RunConflict(f"The key {child.key!r} already names another child, or another input.")
     if not known and (limit := limit_reached(state, node)):
         raise InvalidInput(limit)
-    if (size := measure(spawn.input)) > state.slot:
+    if (size := measure(child.input)) > state.slot:
         raise InvalidInput(f"The child's input takes {size} bytes, and the slot is {state.slot}.")
     capped = any("usd" in each.limits for each in state.lineage(node))
-    check_prices(state, draft.policy, spawn.child, spawn.scope, capped=capped)
-    if known:
-        check_shapes(state, draft.policy, spawn.scope)
+    check_prices(state, draft.policy, child.definition, child.scope, capped=capped)
+    if known and state.shapes:
+        check_shapes(state, draft.policy, child.scope)
 
 
-def _opening(draft: Draft, node: Node, spawn: Spawn) -> list[Opened | Shaped]:
-    kind, name = spawn.child
-    policy = draft.policy[kind, spawn.scope + name]
+def _opening(draft: Draft, node: Node, job: Job, child: Child) -> list[Opened | Shaped]:
+    kind, name = child.definition
+    policy = draft.policy[kind, child.scope + name]
     opened = Opened(
         node=len(draft.state.nodes),
         parent=node.id,
         kind=kind,
         name=name,
-        input=spawn.input,
+        input=child.input,
         limits=policy.limits,
         max_steps=policy.max_steps,
         rules=policy.rules,
         width=policy.flow.width if policy.flow else 0,
-        key=spawn.key,
-        job=spawn.job,
-        parameter=parameter_for(policy, spawn.input) if kind == "tool" else None,
-        scope=spawn.scope,
+        key=child.key,
+        job=job.id,
+        parameter=parameter_for(policy, child.input) if kind == "tool" else None,
+        scope=child.scope,
     )
-    return [*new_shapes(draft.state, draft.policy, spawn.child, spawn.scope), opened]
+    return [*new_shapes(draft.state, draft.policy, child.definition, child.scope), opened]

@@ -110,13 +110,13 @@ class Node:
     limits: Limits
     max_steps: int | None
     rules: Rules
-    opened_at: int
-    """The run's active time when the node opened. `closed_at` is on the same clock."""
     key: str | None = None
     job: int | None = None
     scope: str = ""
     width: int = 0
-    closed_at: int | None = None
+    busy_ms: int = 0
+    """The time that it has had effects in flight, up to the run's active time `busy_since`."""
+    busy_since: int = 0
     status: Literal["open", "succeeded", "failed"] = "open"
     output: Json = None
     evidence: Json = None
@@ -225,6 +225,12 @@ class State:
         while node.parent is not None:
             nodes.append(node := self.nodes[node.parent])
         return nodes
+
+    def elapsed(self, node: Node) -> int:
+        """A child's time runs only with its effects, so its waits are free whatever others do."""
+        if node.id == ROOT:
+            return self.active
+        return node.busy_ms + (self.active - node.busy_since if node.held.slots else 0)
 
     def open_children(self, node: Node) -> list[Node]:
         """Found from the end, where the open ones mostly are."""

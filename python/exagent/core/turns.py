@@ -69,7 +69,6 @@ def output(state: State, node: Node) -> Json:
 
 def close(edit: Edit, node: Node) -> None:
     edit.state.room -= room.NODE
-    node.closed_at = edit.state.active
     _next_batch(edit, node, edit.state.batch(node), "tool", [])
 
 

@@ -101,7 +101,6 @@ def _messages(state: State, node: Node) -> tuple[Message, ...]:
 
 def _usage(state: State, node: Node) -> Usage:
     spent = node.spent
-    end = state.active if node.closed_at is None else node.closed_at
     return Usage(
         input_tokens=spent.input_tokens,
         output_tokens=spent.output_tokens,
@@ -112,6 +111,6 @@ def _usage(state: State, node: Node) -> Usage:
         steps=spent.steps,
         tool_calls=spent.tool_calls,
         effects=spent.effects,
-        seconds=(end - node.opened_at) / 1000,
+        seconds=state.elapsed(node) / 1000,
         bytes=state.bytes if node.id == ROOT else 0,
     )

@@ -90,6 +90,8 @@ class Signal:
 class Continue(Signal):
     """Hand over what its children came to, from the state."""
 
+    waited: bool
+
 
 @frozen
 class Refuse(Signal):

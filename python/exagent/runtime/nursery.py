@@ -1,6 +1,7 @@
 """The live side of `ctx.run`: tools that wait for their children."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from attrs import Factory, define
 
 from exagent._native import digest
 from exagent.core import State
-from exagent.core.observations import Spawn
+from exagent.core.observations import Child, Spawn
 from exagent.core.policy import Definition
 from exagent.core.work import Attempt, CallTool, Continue, Refuse, Suspend
 from exagent.definitions.catalog import Catalog
@@ -28,6 +29,8 @@ class Waits:
     """Of one attempt."""
 
     futures: list[tuple[str, asyncio.Future[Json]]] = Factory(list)
+    unsent: list[Child] = Factory(list)
+    uses: Counter[str] = Factory(Counter)
     seconds: float = 0
     since: float = 0
     suspended: bool = False
@@ -49,8 +52,11 @@ class Nursery:
             )
         runnable, stored = as_runnable(child), normalise(input)
         definition = identify(runnable)
-        key = digest([definition, stored])[:8] if key is None else name("The key", str(key))
         waits = self._waits.setdefault((work.job, work.attempt), Waits())
+        if key is None:  # Asking again for the same thing runs it again.
+            waits.uses[key := digest([definition, stored])[:8]] += 1
+            key += f"#{waits.uses[key]}" if waits.uses[key] > 1 else ""
+        key = name("The key", str(key))
         if waits.suspended or self.deliver is None:
             raise Suspension
         scope = _scope(work.job, key)
@@ -59,10 +65,15 @@ class Nursery:
         loop = asyncio.get_running_loop()
         waits.since = waits.since if waits.futures else loop.time()
         waits.futures.append((key, future := loop.create_future()))
-        self.deliver(
-            Spawn(self._host.time(), work.job, work.attempt, key, definition, scope, stored)
-        )
+        if not waits.unsent:  # So that those of one `gather` go together.
+            loop.call_soon(self._send, work, waits)
+        waits.unsent.append(Child(key, definition, scope, stored))
         return await future
+
+    def _send(self, work: CallTool, waits: Waits) -> None:
+        children, waits.unsent = tuple(waits.unsent), []
+        if self.deliver:
+            self.deliver(Spawn(self._host.time(), work.job, work.attempt, children))
 
     def signal(self, signal: Continue | Refuse | Suspend, state: State) -> None:
         waits = self._waits.get((signal.job, signal.attempt))
@@ -91,7 +102,7 @@ class Nursery:
             if ended or (node is None and isinstance(signal, Refuse)):
                 self._catalog.remove(self._scopes.pop(_scope(signal.job, key), []))
         waits.futures = left
-        if not left:
+        if not left and isinstance(signal, Continue) and signal.waited:
             waits.seconds += asyncio.get_running_loop().time() - waits.since
 
     def seconds_waited(self, work: Attempt) -> float:
