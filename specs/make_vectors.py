@@ -43,6 +43,8 @@ def summary(state: State) -> dict:
 
 def names_in(value) -> set[str]:
     if isinstance(value, dict):
+        if "properties" in value:  # a tool's JSON Schema, whose "object" is no event
+            return set()
         return names_in(list(value.values())) | {value.get("type")} & set(codec.NAMES.values())
     return set().union(*map(names_in, value)) if isinstance(value, list) else set()
 

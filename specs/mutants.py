@@ -187,7 +187,7 @@ MUTANTS = [
     Mutant(
         "final",
         "a flow that drains admits nothing",
-        f"{SIMULATION} -k tree",
+        "tests/runtime/test_flows.py -k drains",
         [("core/admission.py", "    if draft.draining:\n", "    if False:\n")],
     ),
     Mutant(
