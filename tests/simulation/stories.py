@@ -66,13 +66,17 @@ def a_person_resolves_while_the_reconciler_looks(world):
     world.flush()
 
 
-@STORIES.append
-def a_cancel_arrives_between_an_intent_and_its_acknowledgement(world):
-    """Reaches: Outcome NotStarted."""
+def freeze_before_the_acknowledgement(world):
     world.drive(0)
     world.step(0)
     world.step(0, whole=False)
     world.freeze(0, True)
+
+
+@STORIES.append
+def a_cancel_arrives_between_an_intent_and_its_acknowledgement(world):
+    """Reaches: Outcome NotStarted."""
+    freeze_before_the_acknowledgement(world)
     world.cancel()
     world.flush()
     world.wait(1)
@@ -84,10 +88,7 @@ def a_cancel_arrives_between_an_intent_and_its_acknowledgement(world):
 @STORIES.append
 def an_owner_is_deposed_between_an_intent_and_its_acknowledgement(world):
     """Reaches: Late NotStarted."""
-    world.drive(0)
-    world.step(0)
-    world.step(0, whole=False)
-    world.freeze(0, True)
+    freeze_before_the_acknowledgement(world)
     world.wait(LEASE + 1)
     world.drive(1)
     world.flush()
