@@ -1,7 +1,8 @@
 """Commands that change nothing."""
 
 import sys
-from typing import Any, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, get_args
 
 import click
 
@@ -10,7 +11,9 @@ from exagent.cli.common import command, runtime, setting, store
 from exagent.cli.tree import tree_rows
 from exagent.journal.audit import audit_store
 from exagent.values.errors import NotFound
-from exagent.values.runs import RequestKind, Status
+from exagent.values.runs import Request, RequestKind, RunInfo, Status
+
+Row = TypeVar("Row", RunInfo, Request)
 
 limit_option = click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
 after_option = click.option("--after", metavar="ID", help="The last id of the previous page.")
@@ -25,13 +28,7 @@ def runs(limit: int, **filters: Any) -> None:
     """List runs, newest first."""
     with runtime() as rt:
         found = rt.runs(limit=limit + 1, **filters)
-    if setting("json"):
-        render.print_json(found[:limit])
-    elif found:
-        render.print_runs(found[:limit])
-    else:
-        click.echo("No runs.")
-    _offer_more([run.id for run in found], limit)
+    _print_page(found, limit, render.print_runs, "No runs.")
 
 
 @command
@@ -60,13 +57,7 @@ def pending(limit: int, **filters: Any) -> None:
     """List what waits for a decision."""
     with runtime() as rt:
         found = rt.pending(limit=limit + 1, **filters)
-    if setting("json"):
-        render.print_json(found[:limit])
-    elif found:
-        render.print_requests(found[:limit])
-    else:
-        click.echo("Nothing is pending.")
-    _offer_more([request.id for request in found], limit)
+    _print_page(found, limit, render.print_requests, "Nothing is pending.")
 
 
 @command
@@ -89,9 +80,17 @@ def verify() -> None:
     sys.exit(1 if problems else 0)
 
 
-def _offer_more(ids: list[str], limit: int) -> None:
-    if len(ids) > limit:
-        click.echo(f"There are more: add --after {render.safe(ids[limit - 1])}", err=True)
+def _print_page(
+    found: Sequence[Row], limit: int, draw: Callable[[Sequence[Row]], None], if_empty: str
+) -> None:
+    if setting("json"):
+        render.print_json(found[:limit])
+    elif found:
+        draw(found[:limit])
+    else:
+        click.echo(if_empty)
+    if len(found) > limit:
+        click.echo(f"There are more: add --after {render.safe(found[limit - 1].id)}", err=True)
 
 
 COMMANDS = [runs, show, pending, verify]
