@@ -10,7 +10,7 @@ from pathlib import Path
 
 import cbor2
 
-from exagent import ToolCall, _native
+from exagent import ToolCall, Window, _native
 from exagent.core import State
 from exagent.journal import codec
 from exagent.journal.record import CLAIM, GUEST, OWNER
@@ -54,7 +54,8 @@ def runs():
     covered, tools = set(), [*TOOLS, "missing"]
     for seed in range(2000):
         plan = {
-            "script": [[ToolCall(tools[seed % len(tools)])]],
+            **({"hooks": True, "compaction": Window} if seed % 5 == 1 else {}),
+            "script": [[ToolCall(tools[seed % len(tools)])]] * (1 + (seed % 5 == 1)),
             "limits": {"steps": 1} if seed % 7 == 0 else {},
             "bytes": 10**7,
             "deadline": None,

@@ -7,6 +7,8 @@ from exagent import Runtime
 from exagent.journal import MemoryStore, SQLiteStore
 from exagent.journal.audit import audit_store
 from tests.support.app import App
+from tests.support.provider import Provider
+from tests.support.wire import FORMATS
 
 _phases = [Phase.generate] if os.environ.get("NO_SHRINKING") else list(Phase)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=_phases)
@@ -16,8 +18,9 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _no_provider(monkeypatch):
     """No test may find a real key, or a provider's address, in the environment."""
-    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "EXAGENT_DB", "EXAGENT_NAMESPACE"):
-        monkeypatch.delenv(name, raising=False)
+    for name in list(os.environ):
+        if name.endswith(("_API_KEY", "_BASE_URL")) or name.startswith(("EXAGENT_", "ANTHROPIC_")):
+            monkeypatch.delenv(name)
 
 
 def assert_sound(store):
@@ -44,6 +47,19 @@ def app(tmp_path):
     with App(tmp_path) as app:
         yield app
         assert_sound(app.store)
+
+
+@pytest.fixture
+def provider():
+    """It must never have had to refuse a request."""
+    with Provider() as provider:
+        yield provider
+    assert provider.refused == []
+
+
+@pytest.fixture(params=FORMATS)
+def api(request):
+    return request.param
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -24,12 +24,22 @@ from exagent.values.errors import (
     StoreBusy,
     StoreError,
     StoreUnavailable,
+    ToolsUnavailable,
     UnknownPrice,
 )
-from exagent.values.messages import ModelRequest, ModelResponse, ToolCall, ToolResult, UserMessage
+from exagent.values.files import File
+from exagent.values.messages import (
+    ModelRequest,
+    ModelResponse,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    UserMessage,
+)
 from exagent.values.runs import NodeInfo, Request, Run
 from exagent.values.signals import (
     NOT_DONE,
+    ContextOverflow,
     Done,
     Impossible,
     ModelError,
@@ -39,12 +49,30 @@ from exagent.values.signals import (
     SafetyViolation,
     ToolFailed,
 )
+from exagent.values.stream import (
+    AnswerRejected,
+    ArgumentsDelta,
+    ModelReplied,
+    NodeFinished,
+    NodeStarted,
+    RequestRaised,
+    RunStopped,
+    StreamEvent,
+    TextDelta,
+    ThinkingDelta,
+    ToolFinished,
+    ToolStarted,
+    Voided,
+)
 
 if TYPE_CHECKING:
     from exagent.definitions.agent import Agent
+    from exagent.definitions.compaction import Compaction, Summariser, Window
     from exagent.definitions.context import Context
     from exagent.definitions.flows import Flow, Loop, Map, Parallel, Pipeline, Router, Step
+    from exagent.definitions.hooks import Hooks
     from exagent.definitions.tools import Tool, tool
+    from exagent.integrations.mcp import MCP
     from exagent.journal import Store
     from exagent.models import Model, Price
     from exagent.runtime import AsyncRuntime, Runtime, run
@@ -52,6 +80,9 @@ else:
     # Loaded on first use, so that `exagent.core` brings in neither asyncio nor a database.
     _HOMES = {
         "Agent": "definitions.agent",
+        **dict.fromkeys(["Compaction", "Summariser", "Window"], "definitions.compaction"),
+        "Hooks": "definitions.hooks",
+        "MCP": "integrations.mcp",
         "Context": "definitions.context",
         **dict.fromkeys(
             ["Flow", "Loop", "Map", "Parallel", "Pipeline", "Router", "Step"], "definitions.flows"
@@ -79,19 +110,26 @@ else:
 
 
 __all__ = [
+    "MCP",
     "NOT_DONE",
     "Agent",
     "AlreadyDecided",
+    "AnswerRejected",
+    "ArgumentsDelta",
     "AsyncRuntime",
     "Budget",
+    "Compaction",
     "Context",
+    "ContextOverflow",
     "CorruptJournal",
     "DefinitionChanged",
     "DefinitionError",
     "Done",
     "ExAgentError",
+    "File",
     "Flow",
     "ForeignDatabase",
+    "Hooks",
     "Impossible",
     "InvalidInput",
     "LeaseLost",
@@ -100,13 +138,16 @@ __all__ = [
     "MayStillLand",
     "Model",
     "ModelError",
+    "ModelReplied",
     "ModelRequest",
     "ModelResponse",
     "ModelRetry",
     "ModelUnavailable",
     "NeedsHuman",
     "NewerFormat",
+    "NodeFinished",
     "NodeInfo",
+    "NodeStarted",
     "NotAuthorized",
     "NotFound",
     "Parallel",
@@ -114,11 +155,13 @@ __all__ = [
     "Price",
     "Pruned",
     "Request",
+    "RequestRaised",
     "Router",
     "Run",
     "RunBusy",
     "RunConflict",
     "RunError",
+    "RunStopped",
     "Runtime",
     "SafetyViolation",
     "Step",
@@ -126,13 +169,23 @@ __all__ = [
     "StoreBusy",
     "StoreError",
     "StoreUnavailable",
+    "StreamEvent",
+    "Summariser",
+    "TextDelta",
+    "ThinkingDelta",
     "Tool",
     "ToolCall",
     "ToolFailed",
+    "ToolFinished",
     "ToolResult",
+    "ToolSpec",
+    "ToolStarted",
+    "ToolsUnavailable",
     "UnknownPrice",
     "Usage",
     "UserMessage",
+    "Voided",
+    "Window",
     "run",
     "tool",
 ]

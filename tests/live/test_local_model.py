@@ -1,22 +1,21 @@
 """A real model on loopback. Run with `make test-live`."""
 
-import socket
 import subprocess
 import urllib.request
 from pathlib import Path
+from typing import Literal
 
 import pytest
 
-from tests.support import results, until
+from exagent import Agent, Runtime, TextDelta, models
+from tests.support import free_port, results, until
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")
 def url():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def is_up():
         assert server.poll() is None, "the model server did not start"
@@ -36,10 +35,9 @@ def url():
             server.kill()
 
 
-def test_a_refund_is_called_approved_killed_recovered_and_answered(app, url):
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_refund_is_called_approved_killed_recovered_and_answered(app, url, api, streamed):
     app.deploy(f'''
-        from exagent.models import OpenAIChat
-
         @tool(approval=True)
         def refund(order_id: str):
             """Refund an order."""
@@ -50,10 +48,11 @@ def test_a_refund_is_called_approved_killed_recovered_and_answered(app, url):
         def find(order_id):
             return Done("refunded") if order_id in ledger() else NOT_DONE
 
-        model = OpenAIChat("local", base_url="{url}", price=Price(1, 2))
+        kind = exagent.models.{api}
+        model = kind("local", base_url="{url}", price=Price(1, 2), stream={streamed})
         agent = Agent("support", model, tools=[refund], settings={{"temperature": 0}})
     ''')
-    start = "rt.run(agent, 'Call refund with order_id A17', id='r', budget=Budget(usd='0.003'))"
+    start = "rt.run(agent, 'Call refund with order_id A17', id='r', budget=Budget(usd='0.004'))"
     assert app.run(start) == "needs_human"
     assert (app.request().tool, app.request().args) == ("refund", {"order_id": "A17"})
     app.operator.approve(app.request().id, by="ops")
@@ -66,3 +65,32 @@ def test_a_refund_is_called_approved_killed_recovered_and_answered(app, url):
     costs = [e.data["cost"] for e in events if e.type == "outcome"]
     reported = [cost["input_tokens"] for cost in costs if "steps" in cost]
     assert all(bound >= used for bound, used in zip(reserved, reported, strict=True))
+
+
+def test_text_arrives_in_pieces_that_add_up_to_the_answer(url, api):
+    model = getattr(models, api)("local", base_url=url)
+    agent = Agent("a", model, settings={"temperature": 0, "max_tokens": 300})
+    with Runtime() as rt:
+        *events, last = rt.stream(agent, "What is the capital of France?")
+    pieces = [each.text for each in events if isinstance(each, TextDelta)]
+    assert (len(pieces) > 1, "".join(pieces)) == (True, last.run.output)
+    assert ("Paris" in last.run.output, last.run.usage.accuracy) == (True, "reported")
+
+
+def test_the_server_says_that_a_request_is_too_long(url, api):
+    agent = Agent("a", getattr(models, api)("local", base_url=url))
+    with Runtime() as rt:
+        assert rt.run(agent, "word " * 5000).reason == "context_overflow"
+
+
+def test_a_typed_output_by_the_servers_own_means(url):
+    model = models.OpenAIChat("local", base_url=url)
+    agent = Agent(
+        "a",
+        model,
+        output=Literal["Paris", "Rome"],
+        output_mode="native",
+        settings={"temperature": 0},
+    )
+    with Runtime() as rt:
+        assert rt.run(agent, "What is the capital of France?").output == "Paris"

@@ -105,10 +105,7 @@ def test_context_is_hidden_from_the_model_and_deps_are_made_from_it(store):
 
 
 def test_instructions_that_raise_fail_the_run(rt):
-    assert (
-        rt.run(scripted(["done"], instructions=lambda ctx: 1 / 0), "").reason
-        == "instructions_error"
-    )
+    assert rt.run(scripted(["done"], instructions=lambda ctx: 1 / 0), "").reason == "hook_error"
 
 
 def test_namespaces_cannot_see_each_other(rt):

@@ -9,11 +9,17 @@ from exagent import (
     Agent,
     Budget,
     Context,
+    ContextOverflow,
+    Hooks,
     ModelResponse,
+    ModelRetry,
     ModelUnavailable,
     Price,
+    SafetyViolation,
+    Summariser,
     ToolCall,
     Usage,
+    Window,
     tool,
 )
 from exagent.runtime.host import CURRENT_HOST, invoke
@@ -38,7 +44,8 @@ RECONCILED = ("idempotent_gated", "write_reconciled", "write_gated")
 
 def bank_tool(name, version, reconciled, as_step=False, **options):
     async def attempt(ctx, **args):
-        facts = {"contract": made.policy.contract, "args": args} if options.get("approval") else {}
+        contract = made.policy.contract if as_step else ctx.deps.world.contract(made, version)
+        facts = {"contract": contract, "args": args} if options.get("approval") else {}
         return await ctx.deps.world.bank.attempt(ctx, made.policy.effect, **facts)
 
     async def act(ctx: Context, cents: int = 5):
@@ -83,7 +90,13 @@ plans = st.fixed_dictionaries(
         "verifies": st.booleans(),
         "briefs": st.booleans(),
         "model_effect": st.sampled_from(["read", "read", "read", "write"]),
-    }
+    },
+    optional={
+        "hooks": st.just(True),
+        "typed": st.just(True),
+        "falls_back": st.just(True),
+        "compaction": st.sampled_from([Window, Summariser]),
+    },
 )
 
 
@@ -105,11 +118,16 @@ class AgentWorld(World):
 
     def agent(self, name, script, tools, version, budget=None):
         plan = self.plan
+        respond = partial(self._model, script)
+        model = FunctionModel(respond, price=Price(1, 100), effect=plan["model_effect"])
+        hooks = Hooks(before_tool=self._hook, after_tool=self._hook, after_model=self._hook)
         return Agent(
             name,
-            FunctionModel(
-                partial(self._model, script), price=Price(1, 100), effect=plan["model_effect"]
-            ),
+            model,
+            fallbacks=[model] if plan.get("falls_back") else [],
+            hooks=hooks if plan.get("hooks") and version == 0 else None,
+            output=int if plan.get("typed") else None,
+            compaction=plan["compaction"](messages=3) if plan.get("compaction") else None,
             instructions=(lambda ctx: f"Version {version}.") if plan["briefs"] else "Work.",
             tools=tools,
             budget=budget,
@@ -117,6 +135,10 @@ class AgentWorld(World):
             permissions={"forbidden": "deny"},
             on_tool_error="report" if plan["reports"] else "fail",
         )
+
+    def contract(self, tool, version):
+        """As an agent has it, whose hooks are a part of what is approved."""
+        return self.agent("a", [], [tool], version).policy.tools[tool.spec.name].contract
 
     def more_budget(self):
         """A little more of what has run out, so that it soon runs out again."""
@@ -135,6 +157,14 @@ class AgentWorld(World):
     async def _verify(self, ctx: Context):
         return await self.bank.attempt(ctx, "read")
 
+    def _hook(self, call=None, result=None, response=None):
+        roll = 1 if self.calm else self.dice.random()
+        if roll < 0.09:
+            raise self.dice.choice([ModelRetry, ModelRetry, OSError, SafetyViolation])("é" * 3000)
+        if roll < 0.3 and (result or response):
+            return "7" * self.dice.choice([1, 3000, 5000])
+        return None
+
     async def _model(self, script, request):
         self.witness.model_invoked(CURRENT_HOST.get(), request)
         return await invoke(self._reply, script, request)
@@ -145,10 +175,14 @@ class AgentWorld(World):
             raise OSError("é" * 3000)
         if roll < 0.1:
             raise ModelUnavailable("down", transient=roll < 0.08, sent=roll < 0.05)
+        if roll > 0.92 and not self.calm and self.plan.get("compaction"):
+            raise ContextOverflow("too long")
         cut = request.max_tokens is not None and request.max_tokens < 1000
         output = request.max_tokens if cut else 1000
         usage = Usage(input_tokens=request.input_bound // 2, output_tokens=output)
         calls = tuple(script[request.step]) if request.step < len(script) else ()
+        if self.plan.get("typed") and not calls and roll > 0.3:
+            calls = (ToolCall("final_result", {"response": self.dice.choice([1, 1, "x"])}),) * 2
         text = "" if roll < 0.15 else "t" * self.dice.choice([1, 1, 3000])
         finish = "length" if cut else "stop"
         return ModelResponse(text, calls, finish, None if 0.15 < roll < 0.2 else usage)

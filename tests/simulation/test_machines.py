@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from exagent import ToolCall
+from exagent import Summariser, ToolCall, Window
 from tests.simulation.agent_world import AgentWorld
 from tests.simulation.rules import machine_for
 from tests.simulation.soak import agent_worlds, explore, tree_worlds
@@ -61,6 +61,27 @@ def test_rare_branches_are_reached():
             world.storm(300, seed)
             world.settle()
     assert [name for name in RARE if not World.reached[name]] == []
+
+
+def test_rare_branches_of_hooks_outputs_and_compaction_are_reached():
+    World.reached.clear()
+    for seed in range(120):
+        plan = {
+            "script": [[ToolCall("read"), ToolCall("write_gated")]] * 3,
+            "limits": {},
+            "bytes": 40_000 if seed % 4 == 0 else 10**7,
+            **dict.fromkeys(["deadline", "verifies"]),
+            **dict.fromkeys(["reports", "briefs", "falls_back"], True),
+            **dict.fromkeys(["hooks", "typed"], seed % 3 > 0),
+            "compaction": Summariser if seed % 2 else Window,
+            "model_effect": "read",
+        }
+        with closing(AgentWorld("memory", seed, plan)) as world:
+            world.drive(0)
+            world.storm(400, seed)
+            world.settle()
+    rare = ["Hooked", "Reviewed", "Compacted", "Computed", "Objected", "Stopped failed hook_error"]
+    assert [name for name in rare if not World.reached[name]] == []
 
 
 @pytest.mark.parametrize("store", ["memory", "sqlite"])

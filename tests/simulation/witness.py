@@ -8,7 +8,9 @@ from exagent.core.invariants import Auditor, check_pairs
 from exagent.journal import codec
 from exagent.journal.audit import audit_run
 from exagent.journal.record import CLAIM, OWNER
+from exagent.runtime.narrator import Narrator
 from exagent.values.errors import InvariantViolated
+from exagent.values.stream import ModelReplied, ToolFinished
 
 
 def label(event):
@@ -49,6 +51,7 @@ class Witness:
         self._intents, self._invocations = Counter(), Counter()
         self.approved = []
         self._violations = []
+        self._narrator = Narrator()
 
     @property
     def state(self):
@@ -110,6 +113,16 @@ class Witness:
         assert commits == self.commits, "sequence"
         assert _native.verify(_native.origin(head.listing.lifetime), commits)[0] == head.tip
         assert audit_run(self.world.store, self.key) == self.state, "replay"
+        self._narrator.feed.end()
+        told = list(self._narrator.feed)
+        for node in view(self.state).nodes:
+            check_pairs(self.state, node.messages)
+            own = [each for each in told if each.path == node.path]
+            said = [e.response for e in own if isinstance(e, ModelReplied)]
+            finished = [e.result for e in own if isinstance(e, ToolFinished)]
+            if node.parent is None and node.kind == "agent":
+                assert said == [each for each in node.messages if each.role == "assistant"]
+                assert all(finished.count(each) == node.messages.count(each) for each in finished)
 
     def _committed(self, process, append):
         assert append.revision == len(self.commits) + 1, "sequence"
@@ -127,6 +140,7 @@ class Witness:
             self._auditor.event(event)
             self.world.note("event", process, event=event, before=before)
         self._auditor.commit([])
+        self._narrator.committed(self.states[-1], batch, self.state)
         self.states.append(self.state)
         assert sum(map(len, self.commits)) <= self.state.bytes <= self.state.byte_limit, "closable"
 

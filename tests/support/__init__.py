@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 import time
 from pathlib import Path
 
@@ -45,3 +46,14 @@ def shared(folder):
     if not path.is_dir():
         pytest.skip(f"the third-party data in ../shared/{folder} is absent")
     return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

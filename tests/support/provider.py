@@ -1,51 +1,52 @@
-"""A Chat Completions server on loopback, which refuses what a provider would refuse."""
+"""A provider on loopback, which speaks all three APIs and refuses what a real one would refuse."""
 
 import json
-import re
 import threading
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from exagent import Price, models
+from tests.support.wire import FORMATS, Say
 
-def completion(text=None, calls=(), finish="stop", usage=(10, 5)):
-    wired = [
-        {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        for id, name, arguments in calls
-    ]
-    message = {"role": "assistant", "content": text, "tool_calls": wired or None}
-    counts = usage and {"prompt_tokens": usage[0], "completion_tokens": usage[1]}
-    return {"choices": [{"message": message, "finish_reason": finish}], "usage": counts}
+KEY = "sk-not-a-real-key"
 
 
-def objection(messages):
-    awaited, seen = [], set()
-    for message in messages:
-        if message["role"] == "tool":
-            if message["tool_call_id"] not in awaited or not isinstance(message["content"], str):
-                return "a tool message has no call"
-            awaited.remove(message["tool_call_id"])
-        elif awaited:
-            break
-        elif message["role"] == "assistant" and not (message["content"] or "tool_calls" in message):
-            return "an assistant message is empty"
-        for call in message.get("tool_calls", ()):
-            if not call["id"] or call["id"] in seen:
-                return "a call's id is empty or repeated"
-            if not re.fullmatch(r"[\w-]{1,64}", call["function"]["name"], re.ASCII):
-                return "a call's name is illegal"
-            json.loads(call["function"]["arguments"]).keys()
-            seen.add(call["id"])
-            awaited.append(call["id"])
-    return "a call has no tool message" if awaited else None
+@dataclass
+class Raw:
+    """Sent as it is. A list of bytes is a stream in those chunks."""
+
+    body: object
+    status: int = 200
+    headers: dict = field(default_factory=dict)
+
+
+def error(status, message="no", **headers):
+    return Raw({"error": {"message": message}}, status, headers)
+
+
+def stream(events):
+    lines = [each if isinstance(each, str) else json.dumps(each) for each in events]
+    names = [f"event: {e['type']}\n" if isinstance(e, dict) and "type" in e else "" for e in events]
+    return Raw(
+        [f"{name}data: {line}\n\n".encode() for name, line in zip(names, lines, strict=True)]
+    )
 
 
 class Provider(ThreadingHTTPServer):
-    """Each of `replies` is a body, or a status, a body and headers; None drops the connection."""
+    """Each of `replies` is a `Say`, a `Raw`, a function of the request, or None to hang up."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.replies, self.requests, self.keys = [], [], []
+        self.replies, self.requests, self.headers, self.refused = [], [], [], []
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def model(self, api="OpenAIChat", name="small", **options):
+        own = {"base_url": self.url, "api_key": KEY, "price": Price(1, 2, "0.1")}
+        return getattr(models, api)(name, **own | options)
+
+    def handle_error(self, *_):
+        """A client that has gone is no error of the server's."""
 
     def __exit__(self, *_):
         self.shutdown()
@@ -53,24 +54,46 @@ class Provider(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
-        self.server.keys.append(self.headers["Authorization"])
-        problem = objection(request["messages"])
-        reply = (
-            (400, {"error": {"message": problem}}, {}) if problem else self.server.replies.pop(0)
+        self.server.headers.append(self.headers)
+        path = self.path.partition("?")[0]
+        format = next(each for each in FORMATS.values() if path.endswith(each.path[3:]))
+        try:
+            format.check(request)
+            reply = self.server.replies.pop(0)
+        except (LookupError, ValueError) as problem:
+            self.server.refused.append(repr(problem))
+            reply = error(400, repr(problem))
+        reply = reply(request) if callable(reply) else reply
+        if isinstance(reply, Say):
+            reply = (
+                stream(format.events(reply)) if request.get("stream") else Raw(format.reply(reply))
+            )
+        self.close_connection = True
+        if reply is not None:
+            self._send(reply)
+
+    def _send(self, reply):
+        body = reply.body
+        is_stream = isinstance(body, list) and all(isinstance(each, bytes) for each in body)
+        is_stream = is_stream or hasattr(body, "__next__")
+        chunks = (
+            body if is_stream else [body if isinstance(body, bytes) else json.dumps(body).encode()]
         )
-        if reply is None:
-            return
-        status, body, headers = reply if isinstance(reply, tuple) else (200, reply, {})
-        data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(status)
-        for name, value in {"Content-Type": "application/json", **headers}.items():
+        kind = "text/event-stream" if is_stream else "application/json"
+        self.send_response(reply.status)
+        standard = {"Content-Type": kind, "Transfer-Encoding": "chunked", "Connection": "close"}
+        for name, value in (standard | reply.headers).items():
             self.send_header(name, value)
-        self.send_header("Content-Length", str(len(data)))
         self.end_headers()
-        self.wfile.write(data)
+        for chunk in filter(None, chunks):
+            self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        self.wfile.write(b"0\r\n\r\n")
 
     def log_message(self, *_):
         pass

@@ -12,8 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from exagent.values.budget import Usage
+from exagent.values.files import File
 from exagent.values.messages import Message, ModelResponse, ToolResult
-from exagent.values.normalise import Json, as_text, clip, normalise
+from exagent.values.normalise import Json, as_text, clip, normalise, text_of
 from exagent.values.runs import Entry, Request, Run, RunInfo
 
 COLOURS = {"succeeded": "green", "failed": "red", "cancelled": "red", "running": "cyan"}
@@ -83,7 +84,7 @@ def print_run(run: Run[Any], tree: Rows, *, messages: bool = False) -> None:
     rows += [["detail", run.nodes[0].error or run.detail]] if run.detail else []
     rows.append(["usage", _usage(run.usage)])
     if run.status == "succeeded":
-        rows.append(["output", Text(safe(as_text(run.output), keep="\n"))])
+        rows.append(["output", Text(safe(text_of(normalise(run.output)), keep="\n"))])
     print_table([], rows)
     if len(tree) > 1:
         click.echo()
@@ -135,11 +136,11 @@ def _text(cell: str | Text) -> Text:
 
 def _message(message: Message) -> list[list[str | Text]]:
     if isinstance(message, ToolResult):
-        text = f"{message.name} {message.status}: {as_text(message.content)}"
+        text = f"{message.name} {message.status}: {message.text}"
         return [["result", clip(text, PREVIEW_BYTES)]]
     rows: list[list[str | Text]] = []
     if message.content:
-        rows.append([message.role, clip(message.content, PREVIEW_BYTES)])
+        rows.append([message.role, clip(message.text, PREVIEW_BYTES)])
     for call in message.calls if isinstance(message, ModelResponse) else ():
         rows.append(["call", clip(f"{call.name} {_json(call.args)}", PREVIEW_BYTES)])
     return rows
@@ -177,7 +178,7 @@ def _plain(value: Any) -> Json:
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    if not attrs.has(type(value)):
+    if not attrs.has(type(value)) or isinstance(value, File):
         return normalise(value)
     names = [field.name for field in attrs.fields(type(value))]
     names += [name for name in ("role", "tokens", "created_at") if hasattr(value, name)]

@@ -2,16 +2,17 @@
 
 from typing import Literal, TypeAlias
 
+from exagent._native import digest, measure
 from exagent.core import life_cycle, room
 from exagent.core.admission import admit
 from exagent.core.draft import Draft
-from exagent.core.events import Closed, Draining, Failed, Source, Succeeded
+from exagent.core.events import Closed, Computed, Draining, Failed, Source, Succeeded
 from exagent.core.ledger import Amount
-from exagent.core.outcomes import raise_doubt, suspend
+from exagent.core.outcomes import halt_if_unsafe, raise_doubt, suspend
 from exagent.core.results import Asked, Crashed, Lost, Refused, Suspended, Unavailable
 from exagent.core.state import Job, Node
 from exagent.values.messages import Effect
-from exagent.values.normalise import clip
+from exagent.values.normalise import Json, clip
 
 Standing: TypeAlias = Literal[
     "flying", "waiting", "due", "unknown", "asking", "invalid", "unavailable", "failed", "fatal"
@@ -43,18 +44,23 @@ def standing(job: Job, effect: Effect, retries: int) -> Standing:
         return "asking"
     if isinstance(last, Unavailable):
         return "unavailable"
-    return "invalid" if isinstance(last, Refused) and last.why == "retry" else "failed"
+    told = isinstance(last, Refused) and last.why in ("retry", "reported")
+    return "invalid" if told else "failed"
 
 
-def may_start(draft: Draft, node: Node, job: Job, hold: Amount, effect: Effect) -> bool:
+def may_start(
+    draft: Draft, node: Node, job: Job, hold: Amount, effect: Effect, *, at_once: bool = False
+) -> bool:
     """Whether a due job fits the budget and has waited out its backoff."""
     more_bytes = job.last.wants_bytes if type(job.last) is Suspended else 0
     if not admit(draft, node, hold, effect, more_bytes):
         return False
-    if job.failures and isinstance(job.last, Crashed | Unavailable):
+    if job.failures and isinstance(job.last, Crashed | Unavailable) and not at_once:
         wait = (500 if job.kind == "model" else 100) << min(job.failures - 1, 6)
         if isinstance(job.last, Unavailable):
-            wait = max(wait, job.last.retry_after_ms)
+            # Up to a quarter more, so that runs that were refused together come back apart.
+            spread = int(digest(draft.state.key(job))[:2], 16)
+            wait = max(wait, job.last.retry_after_ms) + wait * spread // 1024
         # A clock that was set back must not make the wait longer.
         if job.last_at <= draft.state.now < job.last_at + wait:
             draft.wake_at(job.last_at + wait, backs_off=True)
@@ -127,6 +133,22 @@ def fail_for(draft: Draft, node: Node, cause: Job, reason: str) -> None:
     if isinstance(cause.last, Refused) and cause.last.why == "impossible":
         reason = "impossible"
     fail(draft, node, reason, f"{cause.call.name}: {error}" if cause.call else error)
+
+
+def fail_with(draft: Draft, node: Node, refusal: Refused, reason: str) -> None:
+    """For what a computation has raised."""
+    halt_if_unsafe(draft, refusal)
+    fail(draft, node, "impossible" if refusal.why == "impossible" else reason, refusal.error)
+
+
+def store_computed(draft: Draft, node: Node, value: Json) -> None:
+    """If it does not fit for now, it is computed again later."""
+    state = draft.state
+    if (size := measure(value)) > state.slot:
+        detail = f"A computed value takes {size} bytes, and the slot is {state.slot}."
+        fail(draft, node, "result_omitted", detail)
+    elif room.has(state, size + room.CLOSE):
+        draft.emit(Computed(node.id, value))
 
 
 def _worth_retrying(job: Job, retries: int) -> bool:

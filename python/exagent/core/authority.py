@@ -22,11 +22,14 @@ def ruling(rules: Rules, tool: str) -> str:
 
 def permission(state: State, node: Node, policy: Policy, tool: str) -> str:
     """The strictest ruling of the node and its ancestors, as they began and as they are today."""
-    strictest = "allow"
+    strictest, known = "allow", policy[node.definition].tools.get(tool)
     while True:
         for rules in (node.rules, policy[node.definition].rules):
             if rules:
-                strictest = max(strictest, ruling(rules, tool), key=STRICTNESS.__getitem__)
+                rulings = (
+                    ruling(rules, name) for name in (tool, *(known.aliases if known else ()))
+                )
+                strictest = max(strictest, *rulings, key=STRICTNESS.__getitem__)
         if node.parent is None:
             return strictest
         node = state.nodes[node.parent]

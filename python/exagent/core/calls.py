@@ -10,7 +10,9 @@ from exagent.core.authority import call_digest, is_approved, permission
 from exagent.core.children import limit_reached, start_child
 from exagent.core.draft import Draft
 from exagent.core.events import Closed, Intent
+from exagent.core.hooks import inspect_held
 from exagent.core.ledger import ONE_SLOT
+from exagent.core.life_cycle import effective
 from exagent.core.policy import NO_TOOL, NodePolicy, ToolPolicy
 from exagent.core.reconciling import reconcile
 from exagent.core.results import Suspended
@@ -26,6 +28,8 @@ OpenCall: TypeAlias = tuple[Job, ToolCall, ToolPolicy, Standing]
 
 def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
     jobs, batch, emitted = draft.state.batch(node), [], len(draft.events)
+    if node.hooked[1] and inspect_held(draft, node, jobs):
+        return
     all_checked = checks.check_batch(draft, node, jobs, policy)
     if len(draft.events) > emitted:
         jobs = draft.state.batch(node)
@@ -52,8 +56,12 @@ def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
                 cleared[job.id] = call, tool
         elif standing != "flying":
             _settle(draft, node, job, call, tool, standing)
+    if len(draft.events) > emitted:
+        jobs = draft.state.batch(draft.state.nodes[node.id])
+        if node.hooked[1] and inspect_held(draft, node, jobs):
+            return
     if cleared:
-        for job in in_turn(jobs if len(draft.events) == emitted else draft.state.batch(node)):
+        for job in in_turn(jobs):
             if job.id in cleared:
                 _dispatch(draft, node, job, *cleared[job.id])
 
@@ -94,6 +102,8 @@ def _authorise(draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPol
         reconcile(draft, node, job, call, tool)
     elif ruling == "deny":
         draft.emit(Closed(job.id, "denied", "This agent's permissions deny the tool."))
+    elif not (job.attempts or _was_offered(draft, node, call)):
+        draft.emit(Closed(job.id, "denied", "This tool was not offered for this step."))
     elif (job.gated or ruling == "ask") and not is_approved(draft.state, job):
         again = job.approval or job.request
         detail = "The tool or its arguments have changed since the last request." if again else ""
@@ -101,6 +111,13 @@ def _authorise(draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPol
     else:
         return True
     return False
+
+
+def _was_offered(draft: Draft, node: Node, call: ToolCall) -> bool:
+    brief = node.brief
+    if brief is None or brief.tools is None:
+        return True
+    return call.name in brief.tools or not draft.policy[node.definition].briefs
 
 
 def _outdated_by_new_code(job: Job) -> bool:
@@ -126,6 +143,8 @@ def _dispatch(draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPoli
     if tool.delegate:
         if limit := limit_reached(draft.state, node):
             draft.emit(Closed(job.id, "failed", clip(limit, 100)))
+            if node.hooked[1]:
+                draft.fresh.append(node.id)
         else:
             start_child(draft, node, tool.delegate, "argument", job=job.id)
         return
@@ -138,7 +157,9 @@ def _dispatch(draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPoli
         attempt, key = job.attempts + 1, draft.state.key(job)
         draft.emit(Intent(job.id, attempt, tool.effect, hold))
         draft.work.append(
-            CallTool(node.definition, job.id, attempt, tool.effect, key, call, job.args)
+            CallTool(
+                node.definition, job.id, attempt, tool.effect, key, effective(job, call), job.args
+            )
         )
 
 

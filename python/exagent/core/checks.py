@@ -32,7 +32,7 @@ def check_batch(draft: Draft, node: Node, jobs: list[Job], policy: NodePolicy) -
             continue
         if tool.validate is None and tool is not NO_TOOL:
             asked.append((job.id, call))
-        elif not _record(draft, job, call, tool, *_validate(call, tool, policy)):
+        elif not _record(draft, job, tool, _validate(job, call, tool, policy)):
             return False
     if asked:
         compute(draft, Validate(node.definition, node.id, tuple(asked)))
@@ -48,7 +48,7 @@ def record_validation(draft: Draft, validation: Validation) -> None:
     edited_since = canonical(validation.given) != canonical(job.call.args)
     if _needs_check(job, tool) and not edited_since:
         draft.visited = job.node
-        _record(draft, job, job.call, tool, validation.args, validation.gated, validation.problem)
+        _record(draft, job, tool, validation)
 
 
 def _needs_check(job: Job, tool: ToolPolicy) -> bool:
@@ -60,34 +60,25 @@ def _needs_check(job: Job, tool: ToolPolicy) -> bool:
     return standing == "due"
 
 
-def _validate(
-    call: ToolCall, tool: ToolPolicy, policy: NodePolicy
-) -> tuple[Json, bool, Refused | None]:
+def _validate(job: Job, call: ToolCall, tool: ToolPolicy, policy: NodePolicy) -> Validation:
     if tool.validate is None:
         known = ", ".join(policy.tools) or "none"
         problem = f"There is no tool named {call.name!r}. The tools are: {known}."
     else:
         try:
-            return tool.validate(call.args), tool.gated, None
+            return Validation(job.id, call.args, tool.validate(call.args), tool.gated)
         except (InvalidInput, ModelRetry) as error:
             problem = str(error)
-    return None, False, Refused("retry", clip(problem, room.ERROR_TEXT))
+    return Validation(job.id, call.args, problem=Refused("retry", clip(problem, room.ERROR_TEXT)))
 
 
-def _record(
-    draft: Draft,
-    job: Job,
-    call: ToolCall,
-    tool: ToolPolicy,
-    args: Json,
-    gated: bool,
-    problem: Refused | None,
-) -> bool:
+def _record(draft: Draft, job: Job, tool: ToolPolicy, found: Validation) -> bool:
     """False if it does not fit the byte budget, for now."""
     shared, slot = tool.concurrent or tool.effect == "read", draft.state.slot
-    args = None if problem else _changes(call.args, args)
-    event = Checked(job.id, tool.contract, args, gated, shared, problem)
-    size = room.CLOSE if args is None and problem is None else measure(event)
+    problem, hooked = found.problem, found.hooked
+    args = None if problem else _changes(found.given if hooked is None else hooked, found.args)
+    event = Checked(job.id, tool.contract, args, found.gated, shared, problem, hooked)
+    size = room.CLOSE if args is problem is hooked is None else measure(event)
     if size > slot:
         problem = Refused("retry", f"The arguments take {size} bytes, and the limit is {slot}.")
         event, size = Checked(job.id, tool.contract, None, False, shared, problem), room.CLOSE

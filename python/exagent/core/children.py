@@ -52,6 +52,7 @@ def start_child(
         job,
         source,
         parameter,
+        output=policy.output,
     )
     for shaped in shapes:
         draft.emit(shaped)

@@ -2,7 +2,7 @@
 
 from itertools import zip_longest
 
-from exagent.core.policy import Definition, Policy
+from exagent.core.policy import Definition, NodePolicy, Policy
 from exagent.core.state import Node, State
 from exagent.values.errors import DefinitionChanged, UnknownPrice
 
@@ -18,11 +18,20 @@ def check_definitions(state: State, policy: Policy) -> None:
             raise DefinitionChanged(
                 f"Run {state.id!r} needs {lack}. Restore it, or cancel the run."
             )
+        check_output(state, node, policy[node.definition])
         if node.definition not in priced and any("usd" in a.limits for a in state.lineage(node)):
             priced.add(node.definition)
             check_prices(state, policy, node.definition, "", capped=True)
     if state.root.status == "open":
         check_prices(state, policy, state.root.definition, "", capped=False)
+
+
+def check_output(state: State, node: Node, known: NodePolicy) -> None:
+    if node.output_contract != known.output:
+        raise DefinitionChanged(
+            f"The output type of {node.name!r} is not the one that run {state.id!r} began with. "
+            "Restore it, or cancel the run."
+        )
 
 
 def check_shapes(state: State, policy: Policy, scope: str) -> None:
@@ -48,11 +57,12 @@ def check_prices(
         seen.add(entry)
         known = policy[kind, scope + name]
         capped = capped or "usd" in known.limits
-        if capped and known.model and known.model.rates is None:
-            raise UnknownPrice(
-                f"Run {state.id!r} has a usd budget, but the price of {known.model.name!r} is "
-                "not known. Give the model a price=Price(input=..., output=...)."
-            )
+        for model in known.models if capped else ():
+            if model.rates is None:
+                raise UnknownPrice(
+                    f"Run {state.id!r} has a usd budget, but the price of {model.name!r} is "
+                    "not known. Give the model a price=Price(input=..., output=...)."
+                )
         todo += ((child, capped) for child in known.definitions)
 
 

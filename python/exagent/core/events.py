@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from attrs import frozen
 
 from exagent.core.ledger import Amount, Limits
-from exagent.core.results import Refused, Result, Verdict
+from exagent.core.results import Refused, Responded, Result, Returned, Verdict
 from exagent.values.messages import CallStatus, Effect
 from exagent.values.normalise import Json
 from exagent.values.runs import RequestKind, Status
@@ -39,6 +39,8 @@ class Created:
     deadline: int | None
     byte_limit: int
     slot: int
+    trace: str | None = None
+    """The W3C `traceparent` that later owners' spans descend from."""
 
 
 @frozen
@@ -124,11 +126,13 @@ class Opened:
     """For a tool: the one argument that its input is, or "" if it takes none."""
     scope: str = ""
     """Prefixes the names of the definitions that a `ctx.run` has brought."""
+    output: str = ""
+    """A digest of the output's schema, if the agent has one."""
 
 
 @frozen
 class Computed:
-    """What a flow's mapper, selector, merge or test has returned."""
+    """What a flow's mapper, selector, merge or test has returned, or an agent's valid output."""
 
     node: int
     value: Json
@@ -154,6 +158,36 @@ class Briefed:
 
     node: int
     instructions: str | None
+    tools: list[str] | None = None
+    """The only ones to offer, if a hook has chosen."""
+    settings: Json = None
+    """Those that a hook has changed."""
+
+
+@frozen
+class Hooked:
+    """From here on, these wait for the agent's hooks before they join its history."""
+
+    node: int
+    responses: bool
+    results: bool
+
+
+@frozen
+class Compacted:
+    """What requests show of a history from here on. The numbers are positions in that history."""
+
+    node: int
+    start: int
+    """Of the messages before this, only the task is shown."""
+    end: int
+    """How long the history was."""
+    clip: int | None
+    """The most bytes to show of each result of the response at `start`."""
+    bare: int
+    """The responses before this go without their reasoning."""
+    tokens: int
+    """An upper bound for what is shown, but for any summary."""
 
 
 @frozen
@@ -193,6 +227,8 @@ class Checked:
     shared: bool
     """It may run beside its neighbours."""
     problem: Refused | None = None
+    given: Json = None
+    """What a hook has put in place of the model's arguments."""
 
 
 @frozen
@@ -212,6 +248,9 @@ class ModelIntent(Intent):
     cap: int | None
     lowered_for: str | None
     """The dimension that lowered the cap, if any did."""
+    choice: int = 0
+    """0 is the agent's own model, and 1 its first fallback."""
+    summarises: bool = False
 
 
 @frozen
@@ -261,6 +300,14 @@ class Closed:
 
 
 @frozen
+class Reviewed:
+    """The hooks have seen what a job came to. `instead` is what they returned, or raised."""
+
+    job: int
+    instead: Returned | Responded | Refused | None = None
+
+
+@frozen
 class Raised:
     """A person is asked. This replaces the job's open request, if it has one."""
 
@@ -284,9 +331,18 @@ class Decided:
 
 RunEvent: TypeAlias = Tick | Created | Claimed | Recovered | Halted | Extended | Stopped | Shaped
 NodeEvent: TypeAlias = (
-    Opened | Briefed | Computed | Paused | Draining | Objected | Succeeded | Failed
+    Opened
+    | Briefed
+    | Hooked
+    | Compacted
+    | Computed
+    | Paused
+    | Draining
+    | Objected
+    | Succeeded
+    | Failed
 )
 JobEvent: TypeAlias = (
-    Checked | Intent | Waited | Resumed | Outcome | Late | Closed | Raised | Decided
+    Checked | Intent | Waited | Resumed | Outcome | Late | Closed | Reviewed | Raised | Decided
 )
 Event: TypeAlias = RunEvent | NodeEvent | JobEvent

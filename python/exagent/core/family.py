@@ -64,6 +64,7 @@ def open_node(edit: Edit, event: Opened) -> None:
         event.job,
         scope,
         event.width,
+        event.output,
     )
     turns.begin(edit, edit.add_node(node), event.parameter)
 

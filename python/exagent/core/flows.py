@@ -5,15 +5,13 @@ computation, whose result is `node.computed` until the next child opens. An agen
 more child.
 """
 
-from exagent._native import measure
-from exagent.core import attempts, room
+from exagent.core import attempts
 from exagent.core.admission import compute
 from exagent.core.children import MAX_NODES, limit_reached, start_child
 from exagent.core.draft import Draft
-from exagent.core.events import Computed, Draining, Source
+from exagent.core.events import Draining, Source
 from exagent.core.family import value_from
 from exagent.core.observations import Evaluated
-from exagent.core.outcomes import halt_if_unsafe
 from exagent.core.policy import FlowPolicy, StepPolicy
 from exagent.core.results import Refused
 from exagent.core.state import Node
@@ -37,14 +35,9 @@ def record_evaluation(draft: Draft, evaluated: Evaluated) -> None:
     if node.status != "open" or node.computed or len(node.children) != evaluated.turn or state.halt:
         return
     if isinstance(value, Refused):
-        halt_if_unsafe(draft, value)
-        reason = "impossible" if value.why == "impossible" else "flow_error"
-        attempts.fail(draft, node, reason, value.error)
-    elif (size := measure(value)) > state.slot:
-        detail = f"A computed value takes {size} bytes, and the slot is {state.slot}."
-        attempts.fail(draft, node, "result_omitted", detail)
-    elif room.has(state, size + room.CLOSE):
-        draft.emit(Computed(node.id, value))
+        attempts.fail_with(draft, node, value, "flow_error")
+    else:
+        attempts.store_computed(draft, node, value)
 
 
 def _pipeline(draft: Draft, node: Node, flow: FlowPolicy) -> None:

@@ -45,7 +45,7 @@ from exagent.core.results import (
     inconclusive,
 )
 from exagent.core.state import Approval, Doubt, Job, State
-from exagent.values.messages import CallStatus, Effect, ModelResponse, ToolResult
+from exagent.values.messages import CallStatus, Effect, ModelResponse, ToolCall, ToolResult
 from exagent.values.normalise import Json, as_text
 
 
@@ -66,6 +66,12 @@ def error_of(result: Result | None) -> str:
     return "It was interrupted before it returned." if isinstance(result, Lost | Suspended) else ""
 
 
+def effective(job: Job, call: ToolCall) -> ToolCall:
+    """The call as its tool is to get it, after any hook."""
+    hooked = job.checked and job.checked.given
+    return call if hooked is None else evolve(call, args=hooked)
+
+
 def after_check(job: Job, event: Checked) -> None:
     if event.problem or (job.checked and job.last is job.checked.problem):
         job.last = event.problem
@@ -76,6 +82,10 @@ def after_intent(state: State, job: Job, intent: Intent) -> None:
     job.intent, job.attempts, job.started_by = intent, intent.attempt, state.owner
     if type(intent) is ReconcileIntent:
         job.consulted = (state.fence, intent.trusted)
+    elif type(intent) is ModelIntent:
+        if job.prompt and job.prompt.choice != intent.choice:
+            job.failures = 0
+        job.prompt = intent
 
 
 def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
@@ -84,7 +94,7 @@ def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> N
         return
     if type(intent) is ReconcileIntent:
         _reconciled(job, intent, result)
-    elif type(result) is Responded and result.response.finish != "stop":
+    elif type(result) is Responded and not result.response.is_whole:
         _cut_off(job, intent, result)
     elif isinstance(result, SUCCESSES):
         succeed(job, result)
@@ -93,6 +103,7 @@ def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> N
     else:
         job.last, job.last_at = result, state.now
         job.failures += isinstance(result, Crashed | Unavailable)
+        job.overflows += type(result) is Refused and result.why == "overflow"
         if intent.effect != "read" and inconclusive(result):
             ended = state.now if has_ended(result) else None
             charged = outcome.cost.picodollars
@@ -121,6 +132,16 @@ def after_late(state: State, job: Job, doubt: Doubt, result: Result) -> None:
 
 def after_close(job: Job, event: Closed) -> None:
     _finish(job, event.status, " ".join(filter(None, [event.why, error_of(job.last)])))
+
+
+def after_review(job: Job, instead: Returned | Responded | Refused | None) -> None:
+    job.held = type(instead) is Refused
+    if type(instead) is Refused:
+        job.veto = instead
+    elif type(instead) is Responded:
+        job.last = instead
+    elif type(instead) is Returned and job.result:
+        job.result = evolve(job.result, content=instead.value)
 
 
 def after_raise(job: Job, event: Raised) -> None:
@@ -212,7 +233,7 @@ def succeed(job: Job, result: Success) -> None:
         return
     job.last = result
     if isinstance(result, Responded):
-        job.done = result.response.finish == "stop"
+        job.done = result.response.is_whole
         return
     value = result.value if isinstance(result, Returned) else result.marker
     if job.kind == "model":

@@ -6,7 +6,7 @@ from attrs import Factory, frozen
 
 from exagent.core.events import NodeKind
 from exagent.core.ledger import Amount, Limits
-from exagent.core.results import Refused, Result, Verdict
+from exagent.core.results import Refused, Responded, Result, Returned, Verdict
 from exagent.values.normalise import Json
 
 
@@ -34,6 +34,7 @@ class Start:
     context: Json = None
     limits: Limits = Factory(dict)
     deadline: int | None = None
+    trace: str | None = None
 
 
 @frozen
@@ -73,6 +74,8 @@ class Validation:
     args: Json = None
     gated: bool = False
     problem: Refused | None = None
+    hooked: Json = None
+    """What a hook has put in place of `given`."""
 
 
 @frozen
@@ -87,6 +90,17 @@ class Instructed:
     at: Time
     node: int
     instructions: str | Refused
+    tools: list[str] | None = None
+    settings: Json = None
+
+
+@frozen
+class Inspected:
+    """For each job: what the hooks put in its outcome's place, if anything, or what they raised."""
+
+    at: Time
+    node: int
+    findings: tuple[tuple[int, Returned | Responded | Refused | None], ...]
 
 
 @frozen
@@ -168,8 +182,7 @@ class Bury:
     dead: frozenset[str]
 
 
-OwnerObservation: TypeAlias = (
-    Start | Claim | Wake | Finished | Validated | Instructed | Evaluated | Spawn
-)
+Answered: TypeAlias = Validated | Instructed | Inspected | Evaluated
+OwnerObservation: TypeAlias = Start | Claim | Wake | Finished | Answered | Spawn
 GuestObservation: TypeAlias = Decide | Cancel | Extend | Report | Release | Bury
 Observation: TypeAlias = OwnerObservation | GuestObservation

@@ -36,7 +36,7 @@ def record(draft: Draft, finished: Finished, owner: str) -> int:
     job = draft.state.jobs.get(finished.job)
     if job is None:
         return ROOT
-    result = _within(draft.state.slot, finished.result)
+    result = within(draft.state.slot, finished.result)
     if job.intent and job.intent.attempt == finished.attempt and job.started_by == owner:
         if job.waiting and not room.has(draft.state, size := measure(result) + room.CLOSE):
             result = Suspended(size)  # It ended without its slot, and is safe to run again.
@@ -129,7 +129,7 @@ def _cost(job: Job, hold: Amount, result: Result, used: Amount | None) -> Amount
     return Amount(0, 0, hold.tool_calls, hold.effects, 0, 0, 0, 0, price)
 
 
-def _within(slot: int, result: Result) -> Result:
+def within(slot: int, result: Result) -> Result:
     """The result, or what stands for it if it is too large to store."""
     size = measure(result.value if type(result) is Returned else result)
     if type(result) is Responded:

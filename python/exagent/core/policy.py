@@ -1,13 +1,13 @@
 """What the core needs to know about today's code. It is never stored."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from attrs import Factory, field, frozen
 
 from exagent.core.events import NodeKind, Rules
 from exagent.core.ledger import Amount, Limits
-from exagent.values.messages import Effect
+from exagent.values.messages import Effect, Message
 from exagent.values.normalise import Json
 
 Definition: TypeAlias = tuple[NodeKind, str]
@@ -30,6 +30,8 @@ class ToolPolicy:
     gated: bool = False
     delegate: Definition | None = None
     """The node that carries the call out, on its one argument."""
+    aliases: tuple[str, ...] = ()
+    """Other names that permissions may know it by, if it had to be renamed."""
     hold: Amount = field(init=False)
 
     @hold.default
@@ -58,6 +60,14 @@ class ModelPolicy:
     max_tokens: int | None = None
     preamble_tokens: int = 0
     """An upper bound for what is sent beside the history and any computed instructions."""
+
+
+@frozen(kw_only=True)
+class CompactionPolicy:
+    max_messages: int | None = None
+    max_tokens: int | None = None
+    summarisers: tuple[ModelPolicy, ...] = ()
+    """The model that sums up what is left out, and its fallbacks."""
 
 
 @frozen
@@ -91,12 +101,26 @@ class NodePolicy:
     flow: FlowPolicy | None = None
     tools: Mapping[str, ToolPolicy] = Factory(dict)
     model: ModelPolicy | None = None
+    fallbacks: tuple[ModelPolicy, ...] = ()
     rules: Rules = Factory(list)
-    computes_instructions: bool = False
+    briefs: bool = False
+    """It computes its instructions, or has a hook before the model."""
+    hooked: tuple[bool, bool] = (False, False)
+    """Whether it has hooks after the model, and after tools."""
+    output: str = ""
+    """A digest of the output's schema, if it has one."""
+    compaction: CompactionPolicy | None = None
+    past: Sequence[Message] = ()
+    """The earlier messages of the conversation that the run is a turn of."""
     verifies: bool = False
     reports_errors: bool = False
     output_retries: int = 2
     no_progress: int | None = 5
+
+    @property
+    def models(self) -> list[ModelPolicy]:
+        summarisers = self.compaction.summarisers if self.compaction else ()
+        return [model for model in (self.model, *self.fallbacks, *summarisers) if model]
 
     @property
     def definitions(self) -> list[Definition]:

@@ -28,7 +28,15 @@ def reconcile(draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPoli
             attempt, key = job.attempts + 1, state.key(job)
             draft.emit(ReconcileIntent(job.id, attempt, "read", ONE_SLOT, trusted))
             draft.work.append(
-                CallReconciler(node.definition, job.id, attempt, "read", key, call, job.args)
+                CallReconciler(
+                    node.definition,
+                    job.id,
+                    attempt,
+                    "read",
+                    key,
+                    life_cycle.effective(job, call),
+                    job.args,
+                )
             )
             return
         if state.root.held.slots:

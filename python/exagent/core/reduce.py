@@ -6,6 +6,8 @@ passes between a node and its parent in `family`.
 
 from collections.abc import Iterable
 
+from attrs import evolve
+
 from exagent._native import measure
 from exagent.core import family, room, turns
 from exagent.core.edit import Edit
@@ -14,6 +16,7 @@ from exagent.core.events import (
     Checked,
     Claimed,
     Closed,
+    Compacted,
     Computed,
     Created,
     Decided,
@@ -22,8 +25,10 @@ from exagent.core.events import (
     Extended,
     Failed,
     Halted,
+    Hooked,
     Intent,
     Late,
+    NodeEvent,
     Objected,
     Opened,
     Outcome,
@@ -31,6 +36,7 @@ from exagent.core.events import (
     Raised,
     Recovered,
     Resumed,
+    Reviewed,
     Shaped,
     Stopped,
     Succeeded,
@@ -38,12 +44,13 @@ from exagent.core.events import (
     Waited,
 )
 from exagent.core.reduce_job import reduce_job
-from exagent.core.results import Unavailable
+from exagent.core.results import Refused, Unavailable
 from exagent.core.state import ROOT, State
+from exagent.core.tokens import token_bound
 from exagent.values.errors import IllegalEvent
 from exagent.values.runs import FINAL
 
-_JOB_EVENTS = (Outcome, Intent, Checked, Late, Closed, Raised, Decided, Waited, Resumed)
+_JOB_EVENTS = (Outcome, Intent, Checked, Late, Closed, Raised, Decided, Waited, Resumed, Reviewed)
 
 
 def reduce(state: State, event: Event) -> State:
@@ -77,14 +84,12 @@ def apply(edit: Edit, event: Event) -> None:
     match event:
         case Opened():
             family.open_node(edit, event)
-        case Succeeded() | Failed() | Briefed() | Objected() | Computed() | Paused() | Draining():
-            _node(edit, event)
         case Shaped(name, shape):
             state.shapes = state.shapes.insert(name, shape)
         case Created():
             state.id, state.lifetime, state.context = event.id, event.lifetime, event.context
             state.deadline, state.byte_limit = event.deadline, event.byte_limit
-            state.slot = event.slot
+            state.slot, state.trace = event.slot, event.trace
         case Claimed() | Recovered():
             _claim(edit, event)
         case Halted():
@@ -99,6 +104,8 @@ def apply(edit: Edit, event: Event) -> None:
             node.limits = {name: limits.get(name, old) for name, old in node.limits.items()}
         case Stopped():
             _stop(state, event)
+        case _:
+            _node(edit, event)
 
 
 def _tick(state: State, tick: Tick) -> None:
@@ -134,7 +141,7 @@ def _give_another_chance(edit: Edit) -> None:
     for job in edit.state.all_jobs():
         if isinstance(job.last, Unavailable):
             job = edit.job(job.id)
-            job.last, job.failures = None, 0
+            job.last, job.failures, job.prompt = None, 0, None
         if job.kind == "model" and edit.state.status == "needs_human":
             edit.node(job.node).repeats = 0
 
@@ -148,9 +155,7 @@ def _stop(state: State, event: Stopped) -> None:
     state.detail, state.alarm, state.stopped_at = event.detail, event.alarm, event.node
 
 
-def _node(
-    edit: Edit, event: Succeeded | Failed | Briefed | Objected | Computed | Paused | Draining
-) -> None:
+def _node(edit: Edit, event: NodeEvent) -> None:
     state = edit.state
     node = edit.node(event.node) if event.node in state.nodes else None
     if node is None or node.status != "open":
@@ -166,10 +171,20 @@ def _node(
             node.status, node.reason, node.detail = "failed", event.reason, event.detail
             family.close_node(edit, node)
         case Briefed(instructions=text):
-            node.instructions, node.briefed = node.instructions if text is None else text, True
+            before = node.brief.instructions if node.brief else ""
+            node.brief = evolve(event, instructions=before) if text is None else event
+            node.briefed = True
+        case Hooked():
+            node.hooked = (event.responses, event.results)
+        case Compacted() if node.jobs and state.jobs[node.jobs[0]].kind == "model":
+            job = edit.job(node.jobs[0])
+            if type(job.last) is Refused:  # The request that was refused is another one now.
+                node.overflows += job.last.why == "overflow"
+                job.last, job.overflows = None, 0
+            node.window, node.counted_tokens = event, 0
+            node.history_tokens = event.tokens + token_bound(node.summary)
         case Objected():
-            node.objections += 1
-            turns.tell(edit, node, event.objection)
+            turns.reject(edit, node, event.objection)
         case Computed():
             node.computed = event
         case Paused() if not node.paused:

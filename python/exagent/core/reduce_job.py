@@ -17,11 +17,12 @@ from exagent.core.events import (
     Raised,
     ReconcileIntent,
     Resumed,
+    Reviewed,
     Waited,
 )
 from exagent.core.ledger import ONE_SLOT, ZERO, Amount
-from exagent.core.results import Asked, Refused
-from exagent.core.state import Job, Pending, State
+from exagent.core.results import Asked, Refused, Responded, Returned
+from exagent.core.state import Job, Node, Pending, State
 from exagent.values.errors import IllegalEvent
 from exagent.values.runs import Request
 
@@ -72,6 +73,14 @@ def reduce_job(edit: Edit, event: JobEvent, size: int) -> None:
             if job.done or job.intent:
                 raise _illegal(state, event)
             life_cycle.after_close(job, event)
+        case Reviewed():
+            foreign = Returned if job.kind == "model" else Responded
+            if not job.held or job.veto or type(event.instead) is foreign:
+                raise _illegal(state, event)
+            life_cycle.after_review(job, event.instead)
+            if not job.held:
+                turns.after_job(edit, job)
+            return
         case Late():
             doubt = job.doubt(event.attempt)
             if doubt is None or doubt.ended_at is not None:
@@ -107,9 +116,21 @@ def after_change(edit: Edit, job: Job, was_done: bool, left: int) -> None:
     job.room = left
     if job.done and not was_done:
         state.crashes = 0
-        turns.after_job(edit, job)
+        node = state.nodes[job.node]
+        if True in node.hooked and _is_for_hooks(node, job):
+            job.held = True
+        else:
+            turns.after_job(edit, job)
     elif job.done and not (job.intent or job.doubts or job.id in state.nodes[job.node].jobs):
         edit.remove_job(job)
+
+
+def _is_for_hooks(node: Node, job: Job) -> bool:
+    responses, results = node.hooked
+    if type(job.last) is Responded:
+        return responses and not (job.prompt and job.prompt.summarises)
+    has_spoken = job.result and job.result.status in ("succeeded", "failed", "validation_error")
+    return results and bool(has_spoken)
 
 
 def _illegal(state: State, event: JobEvent) -> IllegalEvent:
@@ -152,8 +173,9 @@ def _charge(edit: Edit, job: Job, hold: Amount, cost: Amount) -> None:
     if cost.steps:
         node.steps += cost.steps
         # A reported count is a far tighter bound for the next request than counting bytes.
-        if cost.input_tokens and not (cost.estimated or cost.unknown):
-            node.history_tokens = cost.input_tokens
+        is_summary = job.prompt and job.prompt.summarises
+        if cost.input_tokens and not (cost.estimated or cost.unknown or is_summary):
+            node.history_tokens = node.counted_tokens = cost.input_tokens
     while True:
         node.held, node.spent = node.held.minus(hold), node.spent.plus(cost)
         if node.parent is None:

@@ -32,7 +32,9 @@ class Responded:
 class Refused:
     """It asserted that nothing happened."""
 
-    why: Literal["retry", "failed", "impossible", "unsafe", "outdated"]
+    why: Literal[
+        "retry", "failed", "impossible", "unsafe", "outdated", "reported", "overflow", "stale"
+    ]
     error: str
     evidence: Json = None
 

@@ -8,7 +8,7 @@ from exagent._native import canonical, measure
 from exagent.core import room
 from exagent.core.admission import admit
 from exagent.core.children import limit_reached, new_shapes, parameter_for
-from exagent.core.compatibility import check_prices, check_shapes
+from exagent.core.compatibility import check_output, check_prices, check_shapes
 from exagent.core.draft import Draft
 from exagent.core.events import Opened, Resumed, Shaped, Waited
 from exagent.core.ledger import ONE_SLOT
@@ -82,6 +82,8 @@ def _check(draft: Draft, node: Node, child: Child, known: Node | None) -> None:
         raise InvalidInput(f"The child's input takes {size} bytes, and the slot is {state.slot}.")
     capped = any("usd" in each.limits for each in state.lineage(node))
     check_prices(state, draft.policy, child.definition, child.scope, capped=capped)
+    if known:
+        check_output(state, known, draft.policy[known.definition])
     if known and state.shapes:
         check_shapes(state, draft.policy, child.scope)
 
@@ -103,5 +105,6 @@ def _opening(draft: Draft, node: Node, job: Job, child: Child) -> list[Opened | 
         job=job.id,
         parameter=parameter_for(policy, child.input) if kind == "tool" else None,
         scope=child.scope,
+        output=policy.output,
     )
     return [*new_shapes(draft.state, draft.policy, child.definition, child.scope), opened]

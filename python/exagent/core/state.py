@@ -13,9 +13,21 @@ from rpds import HashTrieMap, HashTrieSet
 
 from exagent.core.agenda import Agenda
 from exagent.core.editable import editable
-from exagent.core.events import Checked, Computed, Decided, Halted, Intent, NodeKind, Raised, Rules
+from exagent.core.events import (
+    Briefed,
+    Checked,
+    Compacted,
+    Computed,
+    Decided,
+    Halted,
+    Intent,
+    ModelIntent,
+    NodeKind,
+    Raised,
+    Rules,
+)
 from exagent.core.ledger import ZERO, Amount, Limits
-from exagent.core.results import Result
+from exagent.core.results import Refused, Result
 from exagent.values.log import Log
 from exagent.values.messages import Effect, History, ToolCall, ToolResult
 from exagent.values.normalise import Json
@@ -85,6 +97,13 @@ class Job:
     """In flight, but without its slot."""
     done: bool = False
     result: ToolResult | None = None
+    held: bool = False
+    """Done, but it waits for the agent's hooks."""
+    veto: Refused | None = None
+    """A hook has failed on it, so it stays held."""
+    prompt: ModelIntent | None = None
+    """The latest, since a person last asked for another try."""
+    overflows: int = 0
 
     @property
     def unknown(self) -> list[Doubt]:
@@ -94,9 +113,15 @@ class Job:
         return next((doubt for doubt in self.doubts if doubt.attempt == attempt), None)
 
     @property
+    def given(self) -> Json:
+        """The arguments before validation."""
+        hooked = self.checked and self.checked.given
+        return self.call and self.call.args if hooked is None else hooked
+
+    @property
     def args(self) -> Json:
         """The arguments that the tool would be given."""
-        given, changes = self.call and self.call.args, self.checked and self.checked.args
+        given, changes = self.given, self.checked and self.checked.args
         return given | changes if changes else given
 
 
@@ -114,6 +139,7 @@ class Node:
     job: int | None = None
     scope: str = ""
     width: int = 0
+    output_contract: str = ""
     busy_ms: int = 0
     """The time that it has had effects in flight, up to the run's active time `busy_since`."""
     busy_since: int = 0
@@ -132,10 +158,23 @@ class Node:
     responses: int = 0
     history: History = Log()
     history_tokens: int = 0
-    """An upper bound."""
+    """An upper bound, for what a request would show."""
+    counted_tokens: int = 0
+    """The part of that which a provider has counted."""
     call_ids: "HashTrieSet[str]" = HashTrieSet()
-    instructions: str = ""
+    brief: Briefed | None = None
     briefed: bool = False
+    """Whether that is for the coming request."""
+    hooked: tuple[bool, bool] = (False, False)
+    """For responses, and for results."""
+    past: int = 0
+    """How many messages of a conversation come before its history."""
+    window: Compacted | None = None
+    summary: str = ""
+    summarised: int = 0
+    """The position up to which the summary stands for the messages."""
+    overflows: int = 0
+    """Since the last response."""
     objections: int = 0
     strikes: dict[str, int] = Factory(dict)
     """For each tool, in how many turns it was called wrongly since it was last called well."""
@@ -178,6 +217,7 @@ class State:
     lifetime: str = ""
     context: Json = None
     deadline: int | None = None
+    trace: str | None = None
     status: Status = "ready"
     reason: str | None = None
     detail: str = ""

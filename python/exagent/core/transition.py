@@ -8,7 +8,7 @@ Last, the terminal order says whether the run stops.
 from attrs import evolve
 
 from exagent._native import measure
-from exagent.core import attempts, flows, nodes, operators, outcomes, room, schedule
+from exagent.core import attempts, flows, hooks, nodes, operators, outcomes, prompts, room, schedule
 from exagent.core.checks import record_validation
 from exagent.core.children import new_shapes
 from exagent.core.compatibility import check_definitions
@@ -22,6 +22,7 @@ from exagent.core.observations import (
     Evaluated,
     Extend,
     Finished,
+    Inspected,
     Instructed,
     Observation,
     Release,
@@ -41,7 +42,7 @@ from exagent.values.budget import MAX_SLOT
 from exagent.values.errors import InvalidInput
 from exagent.values.runs import FINAL
 
-_FROM_THE_OWNER = (Finished, Validated, Instructed, Evaluated, Spawn, Wake)
+_FROM_THE_OWNER = (Finished, Validated, Instructed, Inspected, Evaluated, Spawn, Wake)
 
 
 def transition(state: State, observation: Observation, policy: Policy) -> Decision:
@@ -61,10 +62,14 @@ def transition(state: State, observation: Observation, policy: Policy) -> Decisi
                 record_validation(draft, validation)
             return _proceed(draft, observation.node)
         case Instructed():
-            nodes.record_instructions(draft, observation)
+            prompts.record_instructions(draft, observation)
+            return _proceed(draft, observation.node)
+        case Inspected():
+            hooks.record_inspection(draft, observation)
             return _proceed(draft, observation.node)
         case Evaluated():
-            flows.record_evaluation(draft, observation)
+            is_agent = state.nodes[observation.node].kind == "agent"
+            (nodes if is_agent else flows).record_evaluation(draft, observation)
             return _proceed(draft, observation.node)
         case Wake():
             return _proceed(draft, ROOT)
@@ -113,11 +118,14 @@ def _start(draft: Draft, start: Start) -> None:
     slot = limits.pop("slot", room.DEFAULT_SLOT)
     if (size := measure(start.input) + measure(start.context)) > MAX_SLOT:
         raise InvalidInput(f"The input and context take {size} bytes; the limit is {MAX_SLOT}.")
-    draft.emit(Created(start.id, start.lifetime, start.context, start.deadline, byte_limit, slot))
+    about = (start.id, start.lifetime, start.context, start.deadline)
+    draft.emit(Created(*about, byte_limit, slot, start.trace))
     for shaped in list(new_shapes(state, draft.policy, (start.kind, start.name), "")):
         draft.emit(shaped)
     authority = (limits, root.max_steps, root.rules, root.flow.width if root.flow else 0)
-    draft.emit(Opened(ROOT, None, start.kind, start.name, start.input, *authority))
+    draft.emit(
+        Opened(ROOT, None, start.kind, start.name, start.input, *authority, output=root.output)
+    )
     draft.emit(Claimed(start.owner, start.at.steady, retry=False))
     if not room.has(state, 0):
         least = state.bytes + state.room + room.FLOOR + room.DECISION

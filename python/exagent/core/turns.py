@@ -1,7 +1,8 @@
 """The part of `reduce` that takes a node from one batch of jobs to the next.
 
 An agent goes from a model request to that response's calls and back, until a response has no
-calls. That one is a proposed answer, which a last job verifies. A tool node has its one call.
+calls, or calls the output tool. That one is a proposed answer, which a last job verifies. A tool
+node has its one call.
 """
 
 from collections.abc import Sequence
@@ -9,25 +10,30 @@ from typing import Literal
 
 from attrs import evolve
 
-from exagent._native import canonical, measure
 from exagent.core import room
 from exagent.core.edit import Edit
 from exagent.core.editable import thawed
 from exagent.core.results import Omitted, Responded, Returned
 from exagent.core.state import Job, Node, State
+from exagent.core.tokens import message_bound, token_bound
 from exagent.values.errors import IllegalEvent
-from exagent.values.messages import ModelResponse, ToolCall, ToolResult, UserMessage
+from exagent.values.files import MARK
+from exagent.values.messages import (
+    OUTPUT_TOOL,
+    CallStatus,
+    Message,
+    ModelResponse,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+)
 from exagent.values.normalise import Json, as_text
+from exagent.values.runs import FINAL
 
-MESSAGE_TOKENS = 16
-"""What a provider may add around a message or a call."""
+WITHHELD = "The result is withheld, because the agent's hooks have not passed it."
+NOT_ACCEPTED = "The run ended before this was accepted."
 
 _NewJob = thawed(Job)
-
-
-def token_bound(value: Json) -> int:
-    """No tokenizer makes more tokens of a text than it has bytes."""
-    return MESSAGE_TOKENS + (measure(value) if type(value) is str else len(canonical(value)))
 
 
 def begin(edit: Edit, node: Node, parameter: str | None) -> None:
@@ -36,21 +42,54 @@ def begin(edit: Edit, node: Node, parameter: str | None) -> None:
         args = node.input if parameter is None else {parameter: node.input} if parameter else {}
         _next_batch(edit, node, [], "tool", [ToolCall(node.name, args)])
     elif node.kind == "agent":
-        tell(edit, node, as_text(node.input))
+        text = as_text(node.input)
+        tell(edit, node, node.input if MARK in text else text)
 
 
-def tell(edit: Edit, node: Node, text: str) -> None:
-    node.history = node.history.plus(UserMessage(text))
-    node.history_tokens += token_bound(text)
+def tell(edit: Edit, node: Node, content: Json) -> None:
+    _append(node, UserMessage(content))
     _next_batch(edit, node, edit.state.batch(node), "model", [None])
+
+
+def reject(edit: Edit, node: Node, objection: str) -> None:
+    """Send the proposed answer back."""
+    node.objections, node.computed = node.objections + 1, None
+    if output_call(node) is None:
+        tell(edit, node, objection)
+    else:
+        _answer_output_call(node, "validation_error", objection)
+        _next_batch(edit, node, edit.state.batch(node), "model", [None])
+
+
+def output_call(node: Node) -> ToolCall | None:
+    """The first in the latest message, if that is a response that has one."""
+    if node.output_contract and type(last := node.history[-1]) is ModelResponse:
+        return next((call for call in last.calls if call.name == OUTPUT_TOOL), None)
+    return None
+
+
+def shown_result(job: Job) -> ToolResult | None:
+    return evolve(job.result, content=WITHHELD) if job.result and job.held else job.result
+
+
+def open_results(state: State, node: Node) -> list[ToolResult]:
+    """What the latest calls have come to. These join the history when their batch is complete."""
+    if node.kind != "agent" or not node.jobs:
+        return []
+    if output_call(node) and state.status in FINAL:
+        return _output_results(node, "not_executed", NOT_ACCEPTED)
+    return [*filter(None, map(shown_result, state.batch(node)))]
 
 
 def after_job(edit: Edit, job: Job) -> None:
     """Move on if this job, which has just finished, completes its batch."""
     node, last = edit.node(job.node), job.last
     node.unfinished -= 1
-    if type(last) is Responded and last.response.finish == "stop":
-        _take_response(edit, node, job, last.response)
+    if type(last) is Responded and last.response.is_whole:
+        if job.prompt and job.prompt.summarises:
+            _take_summary(edit, node, job, last.response.content)
+        else:
+            _take_response(edit, node, job, last.response)
     elif job.kind == "tool" and node.kind == "agent" and not node.unfinished:
         _take_results(edit, node, edit.state.batch(node))
 
@@ -61,7 +100,11 @@ def output(state: State, node: Node) -> Json:
     if job and job.kind == "verify":
         if isinstance(job.last, Returned | Omitted):
             node.evidence = job.last.value if isinstance(job.last, Returned) else job.last.marker
-        return node.history[-1].content
+        if not node.output_contract:
+            return node.history[-1].content
+        if node.computed:
+            _answer_output_call(node, "succeeded", "Accepted.")
+            return node.computed.value
     if job and node.kind == "tool" and isinstance(job.last, Returned):
         return job.last.value
     raise IllegalEvent(f"node {node.id} of run {state.id!r} has no output")
@@ -69,35 +112,71 @@ def output(state: State, node: Node) -> Json:
 
 def close(edit: Edit, node: Node) -> None:
     edit.state.room -= room.NODE
+    if node.kind == "agent":  # Even a history that ends here pairs every call with a result.
+        for result in open_results(edit.state, node):
+            _append(node, result)
+        _answer_output_call(node, "not_executed", NOT_ACCEPTED)
     _next_batch(edit, node, edit.state.batch(node), "tool", [])
+
+
+def _append(node: Node, message: Message) -> None:
+    node.history = node.history.plus(message)
+    node.history_tokens += message_bound(message)
+
+
+def _answer_output_call(node: Node, status: CallStatus, text: str) -> None:
+    for result in _output_results(node, status, text):
+        _append(node, result)
+
+
+def _output_results(node: Node, status: CallStatus, text: str) -> list[ToolResult]:
+    first, response = output_call(node), node.history[-1]
+    if first is None or type(response) is not ModelResponse:
+        return []
+    skipped = f"Not run, because the same response called {OUTPUT_TOOL}."
+    return [
+        ToolResult(call.id, call.name, status, text)
+        if call is first
+        else ToolResult(call.id, call.name, "not_executed", skipped)
+        for call in response.calls
+    ]
+
+
+def _take_summary(edit: Edit, node: Node, job: Job, summary: str) -> None:
+    if node.window is None:
+        raise IllegalEvent(f"node {node.id} of run {edit.state.id!r} has nothing to summarise")
+    node.summary, node.summarised = summary.strip() or node.summary, node.window.start
+    node.history_tokens = node.window.tokens + token_bound(node.summary)
+    _next_batch(edit, node, [job], "model", [None])
 
 
 def _take_response(edit: Edit, node: Node, job: Job, response: ModelResponse) -> None:
     calls: list[ToolCall] = []
     for call in response.calls:
-        number = edit.state.job_count + len(calls)
+        number = node.past + len(node.history) + len(calls)
         # Providers refuse a history with an empty or repeated id, even one of their own.
         while not call.id or call.id in node.call_ids:
             call = ToolCall(call.name, call.args, f"x{number:08}")  # Mistral wants nine characters.
             number += 1
         calls.append(call)
         node.call_ids = node.call_ids.insert(call.id)
-        node.history_tokens += token_bound(call.args) + len(call.name) + len(call.id)
     if tuple(calls) != response.calls:
         response = evolve(response, calls=tuple(calls))
-    node.history = node.history.plus(response)
-    node.history_tokens += token_bound(response.content)
+    _append(node, response)
     node.responses += 1
-    node.briefed = False
-    _next_batch(edit, node, [job], "tool" if calls else "verify", calls or [None])
+    node.briefed, node.overflows = False, 0
+    if calls and not output_call(node):
+        _next_batch(edit, node, [job], "tool", calls)
+    else:
+        goes_on = response.finish == "pause" and not calls
+        _next_batch(edit, node, [job], "model" if goes_on else "verify", [None])
 
 
 def _take_results(edit: Edit, node: Node, batch: list[Job]) -> None:
     turn, strikes = [], bool(node.strikes)
     for job in batch:
         if (result := job.result) and job.call:
-            node.history = node.history.plus(result)
-            node.history_tokens += token_bound(result.content) + len(result.call_id)
+            _append(node, result)
             turn.append((result.name, job.call.args, result.status, result.content))
             strikes = strikes or result.status == "validation_error"
     if strikes:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, overload
 
 from exagent.core.state import ROOT, Node, State
+from exagent.core.turns import open_results
 from exagent.core.waiting import requests_ahead, stop_for
 from exagent.values.budget import Usage
 from exagent.values.messages import Message
@@ -25,7 +26,7 @@ def view(state: State) -> Run[Any]:
         context=copy_json(state.context),
         messages=_messages(state, root),
         nodes=Nodes(state),
-        output=root.output,
+        output=copy_json(root.output),
     )
 
 
@@ -74,7 +75,7 @@ def _node(state: State, node: Node) -> NodeInfo:
         status=_status(state, node),
         reason=node.reason,
         usage=_usage(state, node),
-        output=node.output,
+        output=copy_json(node.output),
         evidence=node.evidence,
         error=node.detail or None,
         messages=_messages(state, node),
@@ -94,9 +95,7 @@ def _status(state: State, node: Node) -> Status:
 
 
 def _messages(state: State, node: Node) -> tuple[Message, ...]:
-    # Results join the history when their batch is complete. Until then, show those that are in.
-    results = [job.result for job in state.batch(node) if job.result and node.kind == "agent"]
-    return (*node.history, *results)
+    return (*node.history, *open_results(state, node))
 
 
 def _usage(state: State, node: Node) -> Usage:

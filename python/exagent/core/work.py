@@ -1,14 +1,15 @@
 """What `transition` asks for."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from attrs import frozen
 
-from exagent.core.events import Event
+from exagent.core.events import Briefed, Event
 from exagent.core.policy import Definition
 from exagent.core.state import State
 from exagent.values.errors import ExAgentError
-from exagent.values.messages import Effect, History, ToolCall
+from exagent.values.messages import Effect, Message, ModelResponse, ToolCall, ToolResult
 from exagent.values.normalise import Json
 
 
@@ -25,12 +26,15 @@ class Attempt:
 
 @frozen
 class CallModel(Attempt):
-    messages: History
+    messages: Sequence[Message]
     step: int
-    instructions: str | None
-    """None unless the agent computes them."""
+    brief: Briefed | None
+    """None unless the agent computes its instructions, or has a hook before the model."""
     cap: int | None
     input_bound: int
+    choice: int
+    """0 is the first model, and 1 its first fallback."""
+    summarises: bool
 
 
 @frozen
@@ -62,10 +66,41 @@ class Validate:
 
 @frozen
 class Instruct:
-    """Compute an agent's instructions, and answer `Instructed`."""
+    """Compute an agent's instructions, call its hooks, and answer `Instructed`."""
 
     definition: Definition
     node: int
+    messages: Sequence[Message]
+    step: int
+
+
+@frozen
+class Inspect:
+    """Show an agent's hooks what these jobs came to, and answer `Inspected`."""
+
+    definition: Definition
+    node: int
+    jobs: tuple[tuple[int, ModelResponse | tuple[ToolCall, ToolResult]], ...]
+
+
+@frozen
+class Parse:
+    """Validate an answer, which is text or a call, and answer `Evaluated`. `turn` is its job."""
+
+    definition: Definition
+    node: int
+    turn: int
+    answer: str | ToolCall
+
+
+@frozen
+class Keep:
+    """Answer `Evaluated` with how many of these messages to keep. `turn` is the request's job."""
+
+    definition: Definition
+    node: int
+    turn: int
+    messages: Sequence[Message]
 
 
 @frozen
@@ -105,7 +140,7 @@ class Suspend(Signal):
 
 
 EffectWork: TypeAlias = CallModel | CallTool | CallReconciler | CallVerifier
-Computation: TypeAlias = Validate | Instruct | Evaluate
+Computation: TypeAlias = Validate | Instruct | Inspect | Parse | Keep | Evaluate
 """Needs no commit first. It may be asked for again before it is answered, so run one at a time
 for each node."""
 Work: TypeAlias = EffectWork | Computation | Continue | Refuse | Suspend

@@ -2,46 +2,53 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
+from typing_extensions import TypeForm, TypeVar
 
+from exagent._native import digest
 from exagent.core.events import Rules
-from exagent.core.ledger import Limits, limits_of
-from exagent.core.policy import Definition, ModelPolicy, NodePolicy
-from exagent.core.turns import token_bound
+from exagent.core.ledger import limits_of
+from exagent.core.policy import CompactionPolicy, Definition, ModelPolicy, NodePolicy, ToolPolicy
+from exagent.core.tokens import token_bound
+from exagent.definitions.compaction import Compaction
 from exagent.definitions.context import Context
 from exagent.definitions.delegation import Delegating, Delegation, Runnable
+from exagent.definitions.hooks import Chains, Hooks, as_hooks
 from exagent.definitions.permissions import read_rules
 from exagent.definitions.signatures import Binder, binder
-from exagent.definitions.tools import Tool, as_tool, check_name
+from exagent.definitions.tools import Tool, Toolset, as_tool, check_name
 from exagent.definitions.tree import definitions_in
-from exagent.models import Model, OpenAIChat
+from exagent.models import Model
+from exagent.models.names import as_model
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionError
-from exagent.values.messages import ToolSpec
+from exagent.values.messages import OUTPUT_TOOL, ModelRequest
 from exagent.values.normalise import clip, normalise
 
-PROVIDERS = {"openai": OpenAIChat}
+if TYPE_CHECKING:
+    from exagent.definitions.outputs import Output
+
+T_co = TypeVar("T_co", covariant=True, default=str)
+
+NOT_SETTINGS = frozenset({"stream", "n", "extra_headers"})
 
 
-def _model(model: Model | str) -> Model:
-    if isinstance(model, str):
-        provider, _, name = model.partition(":")
-        if provider.strip().lower() in PROVIDERS and name.strip():
-            return PROVIDERS[provider.strip().lower()](name)
-    elif isinstance(model, Model):
-        return model
-    known = ", ".join(f"'{provider}:<name>'" for provider in PROVIDERS)
-    raise DefinitionError(f"A model is a Model or one of {known}, not {model!r}.")
+def _models(models: Iterable[Model | str]) -> tuple[Model, ...]:
+    return tuple(map(as_model, [models] if isinstance(models, str | Model) else models))
 
 
-def _tools(tools: Iterable[Runnable | Callable[..., Any]]) -> tuple[Tool, ...]:
+def _tools(tools: Iterable[Runnable | Toolset | Callable[..., Any]]) -> tuple[Tool | Toolset, ...]:
     if not isinstance(tools, Iterable):
         raise DefinitionError(f"tools is a list of tools, not {tools!r}.")
-    return tuple(
-        each.as_tool() if isinstance(each, Delegating) else as_tool(each) for each in tools
-    )
+    return tuple(map(_tool, tools))
+
+
+def _tool(item: Runnable | Toolset | Callable[..., Any]) -> Tool | Toolset:
+    if isinstance(item, Delegating):
+        return item.as_tool()
+    return item if isinstance(item, Toolset) and not callable(item) else as_tool(item)
 
 
 def _copy(mapping: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -51,14 +58,21 @@ def _copy(mapping: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 
 @frozen(eq=False)
-class Agent(Delegating):
+class Agent(Delegating[T_co]):
     """An inert definition. Any number of runs and runtimes may share one."""
 
     name: str
-    model: Model = field(converter=_model)
+    model: Model = field(converter=as_model)
     instructions: str | Callable[[Context], str | Awaitable[str]] = field(default="", kw_only=True)
     """Text, or a function of the context that is called before each model request."""
-    tools: tuple[Tool, ...] = field(default=(), converter=_tools, kw_only=True)
+    tools: tuple[Tool | Toolset, ...] = field(default=(), converter=_tools, kw_only=True)
+    output: TypeForm[T_co] = field(default=cast(Any, str), kw_only=True)
+    """The type of the answer."""
+    output_mode: Literal["tool", "native"] = field(default="tool", kw_only=True)
+    hooks: tuple[Hooks, ...] = field(default=(), converter=as_hooks, kw_only=True)
+    fallbacks: tuple[Model, ...] = field(default=(), converter=_models, kw_only=True)
+    """Tried in order when the model is unavailable."""
+    compaction: Compaction | None = field(default=None, kw_only=True)
     verify: Callable[..., Any] | None = field(default=None, kw_only=True)
     """Takes `ctx` and `output` by name, checks the outside world, and returns its evidence."""
     permissions: Mapping[str, str] = field(default=None, converter=_copy, kw_only=True)
@@ -73,36 +87,36 @@ class Agent(Delegating):
 
     def __attrs_post_init__(self) -> None:
         check_name("agent", self.name)
-        text = isinstance(self.instructions, str) or callable(self.instructions)
-        for option, value, valid, wanted in (
-            ("instructions", self.instructions, text, "text or a function"),
-            ("budget", self.budget, isinstance(self.budget, Budget | None), "a Budget"),
-            ("max_steps", self.max_steps, _count(self.max_steps, 1), "at least 1"),
-            ("max_tokens", self.max_tokens, _count(self.max_tokens, 1), "at least 1"),
-            ("no_progress", self.no_progress, _count(self.no_progress, 2), "at least 2"),
-            ("output_retries", self.output_retries, type(self.output_retries) is int, "a count"),
+        cap, compaction = self.model.output_cap(self.settings), self.compaction
+        is_text = isinstance(self.instructions, str) or callable(self.instructions)
+        for option, valid, wanted in (
+            ("instructions", is_text, "text or a function"),
+            ("budget", isinstance(self.budget, Budget | None), "a Budget"),
+            ("max_steps", _count(self.max_steps, 1), "at least 1"),
+            ("no_progress", _count(self.no_progress, 2), "at least 2"),
+            ("output_retries", type(self.output_retries) is int, "a count"),
+            ("output_mode", self.output_mode in ("tool", "native"), "'tool' or 'native'"),
+            ("on_tool_error", self.on_tool_error in ("fail", "report"), "'fail' or 'report'"),
             (
-                "on_tool_error",
-                self.on_tool_error,
-                self.on_tool_error in ("fail", "report"),
-                "'fail' or 'report'",
-            ),
-            (
-                "settings",
-                "stream or n",
-                not {"stream", "n"} & self.settings.keys(),
-                "for one whole reply",
+                "compaction",
+                compaction is None or isinstance(compaction, Compaction),
+                "a Compaction",
             ),
         ):
             if not valid:
-                raise DefinitionError(
-                    f"{option} of agent {self.name} must be {wanted}, not {value!r}."
-                )
-        names = [tool.spec.name for tool in self.tools]
-        if len(self.tools_by_name) < len(names):
+                self._refuse(option, wanted, getattr(self, option))
+        if not _count(cap, 1):
+            self._refuse("max_tokens", "at least 1", cap)
+        if unfit := sorted(NOT_SETTINGS & self.settings.keys()):
+            self._refuse("settings", "for one whole reply, and hold no headers", unfit[0])
+        names = [tool.spec.name for tool in self.own_tools] + [OUTPUT_TOOL] * bool(self.typed)
+        if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise DefinitionError(f"Agent {self.name} has two tools named {twice!r}.")
-        _ = self.rules, self.verifier, definitions_in(self)  # So that a mistake shows now.
+        _ = self.rules, self.verifier, self.chains, definitions_in(self)  # So a mistake shows now.
+
+    def _refuse(self, option: str, wanted: str, value: object) -> None:
+        raise DefinitionError(f"{option} of agent {self.name} must be {wanted}, not {value!r}.")
 
     @property
     def definition(self) -> Definition:
@@ -111,10 +125,6 @@ class Agent(Delegating):
     @property
     def children(self) -> list[Runnable]:
         return [tool.child for tool in self.tools if isinstance(tool, Delegation)]
-
-    @property
-    def max_tokens(self) -> Any:
-        return self.settings.get("max_completion_tokens", self.settings.get("max_tokens"))
 
     @cached_property
     def rules(self) -> Rules:
@@ -125,50 +135,112 @@ class Agent(Delegating):
         return None if self.verify is None else binder(self.verify, ["output"])
 
     @cached_property
+    def chains(self) -> Chains:
+        return Chains(self.hooks)
+
+    @cached_property
+    def typed(self) -> "Output | None":
+        if self.output in (None, str):
+            return None
+        from exagent.definitions.outputs import Output  # pydantic is slow to import.
+
+        return Output(self.output, native=self.output_mode == "native")
+
+    @cached_property
+    def own_tools(self) -> list[Tool]:
+        return [tool for tool in self.tools if isinstance(tool, Tool)]
+
+    @cached_property
+    def toolsets(self) -> list[Toolset]:
+        return [each for each in self.tools if not isinstance(each, Tool)]
+
+    @cached_property
     def tools_by_name(self) -> dict[str, Tool]:
-        return {tool.spec.name: tool for tool in self.tools}
+        return {tool.spec.name: tool for tool in self.own_tools}
 
     @cached_property
-    def specs(self) -> tuple[ToolSpec, ...]:
-        return tuple(tool.spec for tool in self.tools)
+    def request(self) -> ModelRequest:
+        """What every request of this agent has, before its messages."""
+        output, specs = self.typed, [tool.spec for tool in self.own_tools]
+        by_tool = output if output and not output.is_native else None
+        return ModelRequest(
+            messages=(),
+            instructions=normalise(self.instructions) if isinstance(self.instructions, str) else "",
+            tools=(*specs, by_tool.spec) if by_tool else tuple(specs),
+            settings=self.settings,
+            output_schema=output.spec.schema if output and output.is_native else None,
+            must_call=bool(by_tool and not by_tool.takes_text),
+        )
 
     @cached_property
-    def fixed_instructions(self) -> str:
-        return normalise(self.instructions) if isinstance(self.instructions, str) else ""
+    def summary_request(self) -> ModelRequest:
+        return ModelRequest(
+            (), instructions=(self.compaction and self.compaction.instructions) or ""
+        )
+
+    @cached_property
+    def models(self) -> tuple[Model, ...]:
+        return (self.model, *self.fallbacks)
+
+    @cached_property
+    def summarisers(self) -> tuple[Model, ...]:
+        if self.compaction is None or self.compaction.instructions is None:
+            return ()
+        return (self.compaction.model,) if self.compaction.model else self.models
 
     @property
     def policy(self) -> NodePolicy:
         """Not cached: a tool may be given its reconciler after the agent was declared."""
+        tools = {name: self._hooked(tool.policy) for name, tool in self.tools_by_name.items()}
+        return self._policy if tools == self._policy.tools else evolve(self._policy, tools=tools)
+
+    @cached_property
+    def _policy(self) -> NodePolicy:
+        model, *fallbacks = (_model_policy(model, self.request) for model in self.models)
+        chains, compaction = self.chains, self.compaction
         return NodePolicy(
-            limits=self._limits,
+            limits=limits_of(self.budget),
             max_steps=self.max_steps,
-            tools={name: tool.policy for name, tool in self.tools_by_name.items()},
-            model=self._model_policy,
+            tools={name: self._hooked(tool.policy) for name, tool in self.tools_by_name.items()},
+            model=model,
+            fallbacks=tuple(fallbacks),
             rules=self.rules,
-            computes_instructions=callable(self.instructions),
+            briefs=callable(self.instructions) or bool(chains.before_model),
+            hooked=(bool(chains.after_model), bool(chains.after_tool)),
+            output=self.typed.contract if self.typed else "",
+            compaction=None
+            if compaction is None
+            else CompactionPolicy(
+                max_messages=compaction.max_messages,
+                max_tokens=compaction.max_tokens,
+                summarisers=tuple(_model_policy(m, self.summary_request) for m in self.summarisers),
+            ),
             verifies=self.verify is not None,
             reports_errors=self.on_tool_error == "report",
             output_retries=self.output_retries,
             no_progress=self.no_progress,
         )
 
-    @cached_property
-    def _limits(self) -> Limits:
-        return limits_of(self.budget)
+    def _hooked(self, tool: ToolPolicy) -> ToolPolicy:
+        if not self.chains.version:
+            return tool
+        contract = digest([tool.contract, self.chains.version])[:32]
+        return evolve(tool, contract=contract, validate=None)
 
-    @cached_property
-    def _model_policy(self) -> ModelPolicy:
-        model = self.model
-        specs = sum(token_bound([spec.name, spec.description, spec.schema]) for spec in self.specs)
-        if self.settings:  # Such as a `response_format`, which is input too.
-            specs += token_bound(normalise(repr(self.settings)))
-        return ModelPolicy(
-            name=clip(model.name, 128),
-            effect=model.effect,
-            rates=model.price.rates if model.price else None,
-            max_tokens=self.max_tokens,
-            preamble_tokens=model.overhead_tokens + token_bound(self.fixed_instructions) + specs,
-        )
+
+def _model_policy(model: Model, request: ModelRequest) -> ModelPolicy:
+    preamble: list[object] = [[spec.name, spec.description, spec.schema] for spec in request.tools]
+    # Settings can be input too, such as a `response_format`.
+    preamble += filter(None, [request.output_schema, request.settings and repr(request.settings)])
+    tokens = sum(map(token_bound, [request.instructions, *normalise(preamble)]))
+    return ModelPolicy(
+        name=clip(model.name, 128),
+        effect=model.effect,
+        retries=model.retries,
+        rates=model.price.rates if model.price else None,
+        max_tokens=model.output_cap(request.settings),
+        preamble_tokens=model.overhead_tokens + tokens,
+    )
 
 
 def _count(value: object, least: int) -> bool:

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
+from exagent.definitions.adapting import adapt
 from exagent.definitions.signatures import is_context, label, parameters
 from exagent.values.errors import DefinitionError
 from exagent.values.normalise import Json, as_text, clip
@@ -33,7 +34,7 @@ class Arguments:
         self.names = [each.name for each in own]
         try:
             adapter = TypeAdapter[dict[str, Any]](_collector(own), config=CONFIG)
-            self.schema: Json = adapter.json_schema(schema_generator=_Untitled)
+            self.schema: Json = adapter.json_schema(schema_generator=Untitled)
         except PydanticUserError as error:
             raise DefinitionError(
                 f"A parameter of the tool {label(function)} has no JSON schema. Live objects "
@@ -56,14 +57,16 @@ class Arguments:
         try:
             values: dict[str, Any] = self._validate(to_json(args))
         except ValidationError as error:
-            problems = (
-                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()
-            )
-            raise ModelRetry(f"Invalid arguments. {'; '.join(problems)}") from None
+            raise ModelRetry(f"Invalid arguments. {problems(error)}") from None
         return values
 
 
-class _Untitled(GenerateJsonSchema):
+def problems(error: ValidationError) -> str:
+    places = ((".".join(map(str, each["loc"])), each["msg"]) for each in error.errors())
+    return "; ".join(f"{place}: {text}" if place else text for place, text in places)
+
+
+class Untitled(GenerateJsonSchema):
     """Titles only repeat the names, and cost tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
@@ -78,7 +81,9 @@ def _collector(own: list[inspect.Parameter]) -> Any:
 
     keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in own]
     collect.__dict__["__signature__"] = inspect.Signature(keywords)
-    collect.__annotations__ = {p.name: p.annotation for p in own if p.annotation is not p.empty}
+    collect.__annotations__ = {
+        p.name: adapt(p.annotation) for p in own if p.annotation is not p.empty
+    }
     return collect
 
 

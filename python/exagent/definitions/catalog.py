@@ -1,11 +1,17 @@
 """The definitions that one run is driven with."""
 
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from attrs import evolve
+
 from exagent.core.policy import Definition, NodePolicy
 from exagent.definitions.agent import Agent
 from exagent.definitions.delegation import Delegating, Runnable
 from exagent.definitions.flows import Flow
-from exagent.definitions.tools import Tool
+from exagent.definitions.tools import Tool, Toolbox, Toolset
 from exagent.definitions.tree import definitions_in
+from exagent.values.messages import OUTPUT_TOOL
 
 
 class Catalog:
@@ -14,7 +20,7 @@ class Catalog:
     def __init__(self, root: Runnable | None) -> None:
         self.root = root
         self.policy: dict[Definition, NodePolicy] = {}
-        self.agents: dict[Definition, Agent] = {}
+        self.agents: dict[Definition, Agent[Any]] = {}
         self.flows: dict[Definition, Flow] = {}
         self.tools: dict[Definition, dict[str, Tool]] = {}
         if root is not None:
@@ -26,14 +32,35 @@ class Catalog:
         for (kind, name), runnable in definitions_in(root, is_child=bool(scope)).items():
             added.append(key := (kind, scope + name))
             if isinstance(runnable, Agent):
-                self.agents[key], self.tools[key] = runnable, runnable.tools_by_name
-                self.policy[key] = runnable.policy
+                self._add_agent(key, runnable)
             elif isinstance(runnable, Flow):
                 self.flows[key], self.policy[key] = runnable, runnable.policy
             elif not isinstance(runnable, Delegating):
                 self.tools[key] = {name: runnable}
                 self.policy[key] = NodePolicy(tools={name: runnable.policy})
         return added
+
+    async def discover(
+        self, keys: Iterable[Definition], open: Callable[[Toolset], Toolbox]
+    ) -> None:
+        """Put the tools that their servers now have in place of these agents' toolsets."""
+        for key in list(keys):
+            if (agent := self.agents.get(key)) and agent.toolsets:
+                tools = dict(agent.tools_by_name)
+                for toolset in agent.toolsets:
+                    found = await open(toolset).tools({*tools, OUTPUT_TOOL})
+                    tools |= {tool.spec.name: tool for tool in found}
+                self._add_agent(key, evolve(agent, tools=tools.values()))
+
+    def _add_agent(self, key: Definition, agent: Agent[Any]) -> None:
+        self.agents[key], self.tools[key] = agent, agent.tools_by_name
+        self.policy[key] = agent.policy
+
+    def update(self, other: "Catalog") -> None:
+        self.policy |= other.policy
+        self.agents |= other.agents
+        self.flows |= other.flows
+        self.tools |= other.tools
 
     def remove(self, definitions: list[Definition]) -> None:
         for table in (self.policy, self.agents, self.flows, self.tools):

@@ -1,18 +1,21 @@
 """`as_tool`: a call that is carried out by a child node."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
 from attrs import evolve
+from typing_extensions import TypeVar
 
 from exagent.core.policy import Definition
 from exagent.definitions.tools import FunctionTool, Tool
 from exagent.values.budget import Budget
 from exagent.values.errors import ExAgentError
 
+T_co = TypeVar("T_co", covariant=True, default=Any)
 
-class Delegating:
-    """An agent or a flow."""
+
+class Delegating(Generic[T_co]):
+    """An agent or a flow, and the type of its output."""
 
     __slots__ = ()
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import update_wrapper
 from typing import (
     Any,
@@ -53,6 +53,21 @@ class Tool(Protocol):
 
     def bind_reconciler(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         """Only used if the policy has `settle_ms`."""
+
+
+@runtime_checkable
+class Toolset(Protocol):
+    """Tools that are known only once a server has been asked. It goes in an agent's `tools`."""
+
+    def open(self) -> "Toolbox":
+        """A runtime calls this once, on its event loop, and closes what it gets."""
+
+
+class Toolbox(Protocol):
+    async def tools(self, taken: Collection[str]) -> Sequence[Tool]:
+        """Asked each time a run is taken up. None may have a name that is `taken`."""
+
+    async def close(self) -> None: ...
 
 
 class Options(TypedDict, total=False):
@@ -131,7 +146,7 @@ class FunctionTool(Generic[P, R]):
 
     def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
         values = self._arguments.parse(given)
-        args = _over(given, normalise(values))
+        args = over(given, normalise(values))
         return args, self._predicate(ctx, values)() if self._predicate else self.policy.gated
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
@@ -144,7 +159,7 @@ class FunctionTool(Generic[P, R]):
 
     def _validate(self, given: Json) -> Json:
         args = normalise(self._arguments.parse(given))
-        return args if self._arguments.are_scalars else _over(given, args)
+        return args if self._arguments.are_scalars else over(given, args)
 
     def _rebuild(self, given: Json, args: Json) -> dict[str, Any]:
         """Python values whose JSON form is exactly what was stored, and shown to any approver.
@@ -159,7 +174,7 @@ class FunctionTool(Generic[P, R]):
             except ModelRetry as error:
                 problem = str(error)
             else:
-                if self._arguments.is_plain or _over(source, normalise(values)) == args:
+                if self._arguments.is_plain or over(source, normalise(values)) == args:
                     return values
         raise Outdated(f"Not called, because its stored arguments cannot be rebuilt: {problem}")
 
@@ -198,12 +213,12 @@ def check_name(kind: str, name: object) -> str:
     )
 
 
-def _over(given: Json, validated: Json) -> Json:
+def over(given: Json, validated: Json) -> Json:
     """Whatever the model sent stays in sight, even in a field that is left out when serialised."""
     if isinstance(given, dict) and isinstance(validated, dict):
-        return given | {key: _over(given.get(key), item) for key, item in validated.items()}
+        return given | {key: over(given.get(key), item) for key, item in validated.items()}
     if isinstance(given, list) and isinstance(validated, list) and len(given) == len(validated):
-        return [*map(_over, given, validated)]
+        return [*map(over, given, validated)]
     return validated
 
 

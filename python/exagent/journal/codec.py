@@ -32,6 +32,9 @@ EVENTS: dict[str, type[Event]] = {
     "wait": events.Waited,
     "resume": events.Resumed,
     "brief": events.Briefed,
+    "hook": events.Hooked,
+    "compact": events.Compacted,
+    "review": events.Reviewed,
     "object": events.Objected,
     "succeed": events.Succeeded,
     "fail": events.Failed,
@@ -124,7 +127,7 @@ _NESTED = {
     "hold": _AMOUNT,
     "cost": _AMOUNT,
     "calls": ("[*map(pack, {0})]", "tuple(map(unpack, {0}))"),
-    **dict.fromkeys(["result", "response", "question", "problem", "verdict"], _PART),
+    **dict.fromkeys(["result", "response", "question", "problem", "verdict", "instead"], _PART),
 }
 
 

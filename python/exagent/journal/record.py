@@ -1,6 +1,6 @@
 """One run's journal, as far as this process has read it: the tip of its chain, and its state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from exagent import _native
@@ -67,11 +67,15 @@ def seal(
     return append, Record(record.key, after, tip, revision)
 
 
-def catch_up(record: Record, head: Head, commits: Sequence[bytes]) -> Record:
+def catch_up(
+    record: Record, head: Head, commits: Sequence[bytes], news: list[Event] | None = None
+) -> Record:
     """Verify and fold the commits that follow the record's."""
-    batches = read(record, head, commits)
+    events: Iterable[Event] = (each for _, batch in read(record, head, commits) for each in batch)
+    if news is not None:
+        news += (events := list(events))
     try:
-        state = fold(record.state, (event for _, events in batches for event in events))
+        state = fold(record.state, events)
     except (IllegalEvent, AttributeError, LookupError, TypeError, ValueError) as error:
         raise damaged(record.key, str(error)) from error
     if not state.lifetime or (state.id, listing(state)) != (head.key.id, head.listing):

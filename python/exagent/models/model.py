@@ -1,10 +1,13 @@
 """What exagent needs of a model."""
 
-from collections.abc import Awaitable
-from typing import Protocol, runtime_checkable
+from collections.abc import Awaitable, Mapping
+from typing import Any, Protocol, runtime_checkable
 
 from exagent.models.prices import Pricing
 from exagent.values.messages import Effect, ModelRequest, ModelResponse
+
+CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+"""Any of these settings gives the output cap, whichever name the provider has for it."""
 
 
 @runtime_checkable
@@ -15,6 +18,10 @@ class Model(Protocol):
     effect: Effect = "read"
     """ "write" for a model whose server-side tools change the world."""
     timeout: float = 600
+    retries: int = 2
+    """Further requests after an outage, before a fallback is tried or the run stops."""
+    provider: str = "custom"
+    """For spans and metrics."""
     overhead_tokens: int = 0
     """The most that the provider adds to the input of a request."""
 
@@ -22,8 +29,13 @@ class Model(Protocol):
     def price(self) -> Pricing | None:
         return None
 
+    def output_cap(self, settings: Mapping[str, Any]) -> int | None:
+        """The most tokens of a response under an agent's settings, if there is a limit."""
+        return next((settings[name] for name in CAPS if name in settings), None)
+
     def respond(self, request: ModelRequest) -> ModelResponse | Awaitable[ModelResponse]:
         """Send the request once, with no retries. May be async; if not, it runs on a thread.
 
         Raise `ModelUnavailable` for an outage and `ModelError` for a request that was refused.
+        If `request.emit` is set, a model that can stream gives it the pieces as they arrive.
         """

@@ -71,6 +71,7 @@ class ListPrice:
             output_tokens=usage.output_tokens,
             cache_read_tokens=usage.cached_tokens,
             cache_write_tokens=usage.cache_write_tokens,
+            **({"cache_write_1h_tokens": long} if (long := usage.long_cache_write_tokens) else {}),
         )
         return self.model.calc_price(counts, self.provider).total_price
 
@@ -89,14 +90,14 @@ def list_price(name: str, url: str) -> ListPrice | None:
 
     def highest(*kinds: str) -> Decimal:
         rates = [Decimal(0)]
-        for rate in (getattr(period, kind) for period in periods for kind in kinds):
+        for rate in (getattr(period, kind, None) for period in periods for kind in kinds):
             if isinstance(rate, TieredPrices):
                 rates += [rate.base, *(tier.price for tier in rate.tiers)]
             elif rate is not None:
                 rates.append(rate)
         return max(rates)
 
-    input = highest("input_mtok", "cache_read_mtok", "cache_write_mtok")
+    input = highest("input_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
     rates = _rates(input, highest("output_mtok"), f"genai-prices {genai_prices.__version__}")
     return ListPrice(found.provider, found.model, rates)
 

@@ -5,18 +5,19 @@ import copy
 import os
 import threading
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from exagent.definitions.agent import Agent
-from exagent.definitions.flows import Flow
+from exagent.definitions.delegation import Delegating
 from exagent.journal import Store
 from exagent.runtime.async_runtime import AsyncRuntime, RunOptions, RuntimeOptions
+from exagent.runtime.ports import Tracing
 from exagent.runtime.stores import Location
 from exagent.values.errors import ExAgentError
 from exagent.values.runs import Run
+from exagent.values.stream import StreamEvent
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -113,6 +114,15 @@ class Runtime:
     extend = _blocking(AsyncRuntime.extend)
     prune = _blocking(AsyncRuntime.prune)
 
+    def stream(
+        self, agent: Delegating[T] | str, prompt: Any = None, **options: Unpack[RunOptions]
+    ) -> Generator[StreamEvent[T]]:
+        """As `run`, or with a run's id as `resume`, with events as they happen.
+
+        The last is `RunStopped`. Leaving early only detaches: the run goes on.
+        """
+        yield from self._thread.wait_for(lambda: self._runtime._open_stream(agent, prompt, options))
+
     @property
     def namespace(self) -> str:
         return self._runtime.namespace
@@ -136,8 +146,13 @@ class Runtime:
 
 
 def run(
-    agent: Agent | Flow, prompt: Any, *, deps: object = None, **options: Unpack[RunOptions]
-) -> Run[Any]:
+    agent: Delegating[T],
+    prompt: Any,
+    *,
+    deps: object = None,
+    tracing: Tracing | None = None,
+    **options: Unpack[RunOptions],
+) -> Run[T]:
     """Run an agent or a flow in memory. To resume a run that stops, use a `Runtime` instead."""
-    with Runtime(deps=deps) as runtime:
+    with Runtime(deps=deps, tracing=tracing) as runtime:
         return runtime.run(agent, prompt, **options)

@@ -2,6 +2,7 @@
 
 from exagent.core import State
 from exagent.core.authority import with_changes
+from exagent.definitions.schemas import SchemaCheck
 from exagent.values.errors import InvalidInput
 from exagent.values.normalise import Json, clip, normalise
 
@@ -14,15 +15,7 @@ def checked_changes(state: State, request_id: str, changes: object) -> Json:
     pending = state.pending.get(request_id)
     if pending is None or (schema := pending.raised.schema) is None:
         return changed
-
-    import jsonschema_rs
-
     args = with_changes(pending.request.args, changed, schema)
-    if errors := list(jsonschema_rs.validator_for(schema, offline=True).iter_errors(args)):
-        problems = "; ".join(
-            f"{'.'.join(map(str, each.instance_path)) or 'args'}: {each.message}" for each in errors
-        )
-        raise InvalidInput(
-            f"The arguments do not fit {pending.request.tool}. {clip(problems, 500)}"
-        )
+    if problems := SchemaCheck(schema).problems(args):
+        raise InvalidInput(f"The arguments do not fit {pending.request.tool}. {problems}")
     return changed

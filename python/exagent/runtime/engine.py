@@ -2,12 +2,12 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from exagent._native import canonical
 from exagent.core import State
@@ -22,25 +22,44 @@ from exagent.core.observations import (
 )
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import Runnable
+from exagent.definitions.tools import Toolbox, Toolset
 from exagent.journal.record import Record
 from exagent.journal.store import Head, Key, Lease, Store
-from exagent.runtime.execute import Ports
 from exagent.runtime.guests import Courier, visit
 from exagent.runtime.host import Host, invoke
 from exagent.runtime.journal import Journal
 from exagent.runtime.leases import Leases
+from exagent.runtime.narrator import Narrator
 from exagent.runtime.nursery import Nursery
 from exagent.runtime.owner import Contended, Owner
+from exagent.runtime.ports import Ports, Tracing
 from exagent.values.errors import ExAgentError, Pruned, RunBusy, RunConflict
 from exagent.values.normalise import Json, normalise
 from exagent.values.runs import FINAL
+
+T = TypeVar("T")
 
 POLL_SECONDS = 0.05
 MAX_REMEMBERED = 100_000
 
 
+@frozen
+class Caller:
+    """How whoever asked for a run wants it driven."""
+
+    wait: bool = False
+    """For a live owner, rather than raise `RunBusy`."""
+    narrator: Narrator | None = None
+    retry: bool = True
+    """Whether to try again what had stopped the run, such as an outage."""
+
+
 class Engine:
-    def __init__(self, store: Store, host: Host, lease_ms: int, deps: object) -> None:
+    def __init__(
+        self, store: Store, host: Host, lease_ms: int, deps: object, tracing: Tracing | None
+    ) -> None:
+        self.tracing = tracing
+        self._toolboxes: dict[Toolset, Toolbox] = {}
         self.store, self.host, self._lease_ms, self._deps = store, host, lease_ms, deps
         self.journal = Journal(store, host)
         self._leases = Leases(store, host, lease_ms)
@@ -59,6 +78,13 @@ class Engine:
         if self._closed:
             raise ExAgentError("This runtime is closed.")
 
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """A task that `close` cancels and waits for."""
+        task = asyncio.create_task(work)
+        self._drivers.add(task)
+        task.add_done_callback(self._drivers.discard)
+        return task
+
     async def load(self, key: Key, *, to_decide: bool = False) -> Record:
         """A run that is driven here, or was just decided on, is read on from where it was."""
         self.check_open()
@@ -72,12 +98,12 @@ class Engine:
         """What last drove this run here. Two definitions of one name may serve two tenants."""
         return self._owners[key].root if key in self._owners else self._roots.get(key)
 
-    async def start(self, key: Key, start: Start, catalog: Catalog, *, wait: bool) -> State:
+    async def start(self, key: Key, start: Start, catalog: Catalog, caller: Caller) -> State:
         """Create the run and drive it, or continue the one that has its id."""
         self.check_open()
         if await self.journal.head(key) is None:
             try:
-                return await self._own(Record(key), start, catalog, None)
+                return await self._own(Record(key), start, catalog, caller)
             except Contended:
                 pass
 
@@ -85,12 +111,12 @@ class Engine:
             _check_same(state, start)
             return catalog
 
-        return await self.resume(key, same_run, wait=wait)
+        return await self.resume(key, same_run, caller)
 
     async def resume(
-        self, key: Key, catalog_for: Callable[[State], Catalog], *, wait: bool
+        self, key: Key, catalog_for: Callable[[State], Catalog], caller: Caller
     ) -> State:
-        record, retry = Record(key), True
+        record = Record(key)
         while True:
             self.check_open()
             await self._courier.deliver(key)
@@ -99,13 +125,14 @@ class Engine:
             if record.state.status in FINAL:
                 return record.state
             try:
-                return await self._claim(head, record, catalog, retry=retry)
+                return await self._claim(head, record, catalog, caller)
             except Contended:
                 pass
             except RunBusy:
-                if not wait:
+                if not caller.wait:
                     raise
-                retry = False  # What stops the present owner was not known to the caller.
+                # What stops the present owner was not known to the caller.
+                caller = evolve(caller, retry=False)
                 await asyncio.sleep(POLL_SECONDS)
 
     async def visit(self, record: Record, observations: Sequence[GuestObservation]) -> State:
@@ -117,7 +144,7 @@ class Engine:
         while record.state.halt and record.state.status == "running":
             head, record = await self.journal.read(record)
             try:  # If the owner is gone, nobody else would close it.
-                return await self._claim(head, record, Catalog(None), retry=False)
+                return await self._claim(head, record, Catalog(None), Caller(retry=False))
             except Contended:
                 pass
             except RunBusy:
@@ -149,6 +176,7 @@ class Engine:
             await asyncio.wait(self._stragglers)
         await self._finish_deliveries()
         try:
+            await asyncio.gather(*(box.close() for box in self._toolboxes.values()))
             # A straggler that was cancelled may have left its thread at work.
             if self._process and not any(task.cancelled() for task in self._stragglers):
                 self.store.leave(self._process, cleanly=self._courier.is_idle)
@@ -159,7 +187,7 @@ class Engine:
         while self._courier.tasks:
             await asyncio.wait(list(self._courier.tasks.values()))
 
-    async def _claim(self, head: Head, record: Record, catalog: Catalog, *, retry: bool) -> State:
+    async def _claim(self, head: Head, record: Record, catalog: Catalog, caller: Caller) -> State:
         state, expired_lease = record.state, None
         dead = await self._dead_owners(state)
         if state.status == "running" and state.owner not in dead:
@@ -170,8 +198,8 @@ class Engine:
                 )
             expired_lease = head.lease_until
         # The time is read after the proofs, since it will stand for when those owners had ended.
-        claim = Claim(self.host.time(), "", retry, head.lease_until, dead)
-        return await self._own(record, claim, catalog, expired_lease)
+        claim = Claim(self.host.time(), "", caller.retry, head.lease_until, dead)
+        return await self._own(record, claim, catalog, caller, expired_lease)
 
     async def _dead_owners(self, state: State) -> frozenset[str]:
         doubts = (doubt for job in state.jobs.values() for doubt in job.doubts)
@@ -185,28 +213,40 @@ class Engine:
         )
 
     async def _own(
-        self, record: Record, opening: Start | Claim, catalog: Catalog, expired_lease: int | None
+        self,
+        record: Record,
+        opening: Start | Claim,
+        catalog: Catalog,
+        caller: Caller,
+        expired_lease: int | None = None,
     ) -> State:
         known = opening if isinstance(opening, Start) else record.state
         deps = await self._deps_for(known.context) if catalog.policy else None
+        if not record.state.halt:
+            await catalog.discover(catalog.agents, self._toolbox)
         self.check_open()
         self._process = self._process or self.store.enter()
         name, key = f"{self._process}/{self.host.random(6).hex()}", record.key
-        ports = Ports(self.host, catalog, key.id, known.context, deps, Nursery(catalog, self.host))
+        opening = evolve(opening, at=self.host.time(), owner=name)
+        trace = self.tracing.begin(key.id, catalog, known.trace) if self.tracing else None
+        if trace and isinstance(opening, Start):
+            opening = evolve(opening, trace=trace.parent)
+        nursery = Nursery(catalog, self.host, self._toolbox)
+        ports = Ports(
+            self.host, catalog, key.id, known.context, deps, nursery, caller.narrator, trace
+        )
         lease = Lease(key, known.lifetime, name, self._lease_ms)
         owner = Owner(self.journal, ports, record, lease, partial(self._report, key, name))
-        opening = evolve(opening, at=self.host.time(), owner=name)
         # A task of its own, so that closing the runtime cancels no task of the user's.
-        driver = asyncio.create_task(self._drive(owner, opening, expired_lease))
-        self._drivers.add(driver)
-        driver.add_done_callback(self._drivers.discard)
+        driver = self.spawn(self._drive(owner, opening, expired_lease))
+        if trace:
+            driver.add_done_callback(lambda _: trace.end(owner.record.state, _error_of(driver)))
         try:
             await driver
         except asyncio.CancelledError:
             if delivery := self._courier.tasks.get(key):
                 await asyncio.wait([delivery], timeout=5)
-            caller = asyncio.current_task()
-            if caller and not caller.cancelling():
+            if (task := asyncio.current_task()) and not task.cancelling():
                 raise ExAgentError(
                     f"The runtime was closed. Resume run {key.id!r} later."
                 ) from None
@@ -250,10 +290,19 @@ class Engine:
     def _report(self, key: Key, owner: str, finished: Finished) -> None:
         self._courier.send(key, Report(self.host.time(), owner, finished))
 
+    def _toolbox(self, toolset: Toolset) -> Toolbox:
+        if toolset not in self._toolboxes:
+            self._toolboxes[toolset] = toolset.open()
+        return self._toolboxes[toolset]
+
     async def _deps_for(self, context: Json) -> object:
         deps: Any = self._deps
         is_factory = inspect.isroutine(deps) or isinstance(deps, type | partial)
         return await invoke(deps, normalise(context)) if is_factory else deps
+
+
+def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
+    return asyncio.CancelledError() if task.cancelled() else task.exception()
 
 
 def _check_same(state: State, start: Start) -> None:

@@ -3,21 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Awaitable
-from functools import partial
-from inspect import isawaitable
-from typing import Any, TypeAlias
 
-from attrs import Factory, frozen
+from attrs import evolve
 
 from exagent.core.ledger import Amount
-from exagent.core.observations import (
-    Evaluated,
-    Finished,
-    Instructed,
-    Validated,
-    Validation,
-)
-from exagent.core.results import Crashed, NotFoundDone, Refused, Responded, Result, Suspended
+from exagent.core.observations import Finished
+from exagent.core.results import Crashed, NotFoundDone, Responded, Result, Suspended
 from exagent.core.work import (
     Attempt,
     CallModel,
@@ -26,75 +17,70 @@ from exagent.core.work import (
     CallVerifier,
     Computation,
     EffectWork,
-    Evaluate,
-    Instruct,
-    Validate,
-    Work,
 )
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.context import Context
-from exagent.definitions.flows import Outputs
-from exagent.definitions.tools import Tool
+from exagent.models import Model
 from exagent.runtime import intake
-from exagent.runtime.host import Host, invoke
-from exagent.runtime.nursery import Nursery, Suspension
-from exagent.values.errors import DefinitionError, InvalidInput
-from exagent.values.messages import ModelRequest, ToolCall
+from exagent.runtime.computations import CALLBACK_SECONDS, compute, pass_on_shutdown
+from exagent.runtime.host import invoke
+from exagent.runtime.nursery import Suspension
+from exagent.runtime.ports import Answer, Ports
+from exagent.values.errors import DefinitionError
+from exagent.values.messages import OUTPUT_TOOL, Emit, ModelRequest
 from exagent.values.money import to_pico
-from exagent.values.normalise import Json, clip, copy_json, normalise
+from exagent.values.normalise import clip
 from exagent.values.signals import NOT_DONE, Done, ModelRetry
-
-Answer: TypeAlias = Finished | Validated | Instructed | Evaluated
-
-CALLBACK_SECONDS = 300
 
 logger = logging.getLogger("exagent")
 
 
-@frozen
-class Ports:
-    """What the work of one run may use."""
-
-    host: Host
-    catalog: Catalog
-    run_id: str
-    context: Json
-    deps: object
-    nursery: Nursery
-    interrupted: dict[asyncio.Task[Any] | None, Result] = Factory(dict)
-    """Tasks that their owner has cancelled, with the result that each must then give."""
-
-    def ctx(self, work: Work | None = None) -> Context:
-        context = copy_json(self.context) if self.context else {}
-        key = work.key if isinstance(work, Attempt) else ""
-        answers = work.answers if type(work) is CallVerifier else ()
-        spawn = partial(self.nursery.run, work) if type(work) is CallTool else None
-        return Context(self.run_id, context, self.deps, key, answers, spawn)
-
-
 def execute(work: EffectWork | Computation, ports: Ports) -> Awaitable[Answer]:
     """Whatever the user's code does, this gives an observation."""
-    match work:
-        case CallModel() | CallTool() | CallReconciler() | CallVerifier():
-            return _attempt(work, ports)
-        case Validate():
-            return _validate(work, ports)
-        case Instruct():
-            return _instruct(work, ports)
-        case Evaluate():
-            return _evaluate(work, ports)
+    return _attempt(work, ports) if isinstance(work, Attempt) else compute(work, ports)
 
 
 def timeout_of(work: EffectWork | Computation, catalog: Catalog) -> float | None:
     match work:
         case CallModel():
-            return catalog.agents[work.definition].model.timeout
+            return model_of(work, catalog).timeout
         case CallTool() | CallReconciler():
             return catalog.tools[work.definition][work.call.name].timeout
         case CallVerifier():
             return CALLBACK_SECONDS
-        case Validate() | Instruct() | Evaluate():
-            return None  # They change nothing, so each simply gives up by itself.
+        case _:
+            return None  # A computation gives up by itself.
+
+
+def model_of(work: CallModel, catalog: Catalog) -> Model:
+    agent = catalog.agents[work.definition]
+    return (agent.summarisers if work.summarises else agent.models)[work.choice]
+
+
+def request_of(work: CallModel, catalog: Catalog, emit: Emit | None = None) -> ModelRequest:
+    agent = catalog.agents[work.definition]
+    base = agent.summary_request if work.summarises else agent.request
+    if brief := work.brief:
+        offered = (*(brief.tools or ()), OUTPUT_TOOL)
+        settings = {**base.settings, **(brief.settings or {})}
+        base = evolve(
+            base,
+            instructions=brief.instructions or "",
+            tools=tuple(t for t in base.tools if brief.tools is None or t.name in offered),
+            settings={key: value for key, value in settings.items() if value is not None},
+        )
+    return ModelRequest(
+        work.messages,
+        work.step,
+        base.instructions,
+        base.tools,
+        work.cap,
+        base.settings,
+        work.input_bound,
+        base.output_schema,
+        base.must_call,
+        emit,
+    )
 
 
 async def _attempt(work: EffectWork, ports: Ports) -> Finished:
@@ -113,28 +99,21 @@ async def _attempt(work: EffectWork, ports: Ports) -> Finished:
 
 
 async def _call_model(work: CallModel, ports: Ports) -> tuple[Result, Amount | None]:
-    agent = ports.catalog.agents[work.definition]
-    request = ModelRequest(
-        work.messages,
-        work.step,
-        agent.fixed_instructions if work.instructions is None else work.instructions,
-        agent.specs,
-        work.cap,
-        agent.settings,
-        work.input_bound,
-    )
-    response = await invoke(agent.model.respond, request)
-    return Responded(intake.response(response)), intake.usage(response.usage, agent.model.price)
+    model = model_of(work, ports.catalog)
+    emit = ports.narrator.deltas(work.job) if ports.narrator else None
+    response = await invoke(model.respond, request_of(work, ports.catalog, emit))
+    return Responded(intake.response(response)), intake.usage(response.usage, model.price)
 
 
 async def _call(
     work: CallTool | CallReconciler | CallVerifier, ctx: Context, ports: Ports
 ) -> Result:
     if isinstance(work, CallVerifier):
-        verifier = ports.catalog.agents[work.definition].verifier
-        if verifier is None:
-            raise DefinitionError(f"{work.definition[1]} has no verifier.")
-        evidence = await invoke(verifier(ctx, {"output": work.output}))
+        agent = ports.catalog.agents[work.definition]
+        if agent.verifier is None:
+            raise DefinitionError(f"{agent.name} has no verifier.")
+        output = agent.typed.load(work.output) if agent.typed else work.output
+        evidence = await invoke(agent.verifier(ctx, {"output": output}))
         if evidence is False:
             raise ModelRetry("The answer did not pass verification.")
         return intake.value(evidence)
@@ -152,7 +131,7 @@ async def _call(
 def _failure(error: BaseException, work: EffectWork, ports: Ports) -> Result:
     if not isinstance(error, GeneratorExit) and asyncio.current_task() in ports.interrupted:
         return ports.interrupted[asyncio.current_task()]
-    _pass_on_shutdown(error)
+    pass_on_shutdown(error)
     if isinstance(error, Suspension) or (
         isinstance(error, BaseExceptionGroup) and error.subgroup(Suspension)
     ):
@@ -162,64 +141,3 @@ def _failure(error: BaseException, work: EffectWork, ports: Ports) -> Result:
         name = work.call.name if isinstance(work, CallTool | CallReconciler) else work.definition[1]
         logger.error("In run %r, %s raised an exception", ports.run_id, name, exc_info=error)
     return result
-
-
-async def _validate(work: Validate, ports: Ports) -> Validated:
-    tools = ports.catalog.tools[work.definition]
-    calls = [await _check(job, call, tools[call.name], ports) for job, call in work.calls]
-    return Validated(ports.host.time(), work.node, tuple(calls))
-
-
-async def _check(job: int, call: ToolCall, tool: Tool, ports: Ports) -> Validation:
-    try:
-        async with asyncio.timeout(tool.timeout):
-            args, gated = await invoke(tool.check, ports.ctx(), call.args)
-            gated = await gated if isawaitable(gated) else gated
-        return Validation(job, call.args, args, bool(gated))
-    except InvalidInput as error:
-        return Validation(job, call.args, problem=_refusal(ModelRetry(str(error))))
-    except BaseException as error:
-        return Validation(job, call.args, problem=_refusal(error))
-
-
-async def _instruct(work: Instruct, ports: Ports) -> Instructed:
-    instructions = ports.catalog.agents[work.definition].instructions
-    try:
-        if callable(instructions):
-            async with asyncio.timeout(CALLBACK_SECONDS):
-                instructions = await invoke(instructions, ports.ctx())
-        if not isinstance(instructions, str):
-            raise TypeError(f"instructions must be text, not {type(instructions).__name__}")
-    except BaseException as error:
-        return Instructed(ports.host.time(), work.node, _refusal(error))
-    return Instructed(ports.host.time(), work.node, normalise(instructions))
-
-
-async def _evaluate(work: Evaluate, ports: Ports) -> Evaluated:
-    flow = ports.catalog.flows[work.definition]
-    values = [copy_json(each) for each in work.args]  # Copies, which it may change.
-    if flow.kind == "pipeline":
-        values[1] = Outputs(values[1])
-    try:
-        function = flow.functions[work.turn if flow.kind == "pipeline" else None]
-        async with asyncio.timeout(CALLBACK_SECONDS):
-            returned = await invoke(function(ports.ctx(), values))
-        value = bool(returned) if flow.kind == "loop" else normalise(returned)
-    except BaseException as error:
-        value = _refusal(error)
-    return Evaluated(ports.host.time(), work.node, work.turn, value)
-
-
-def _refusal(error: BaseException) -> Refused:
-    _pass_on_shutdown(error)
-    return intake.refusal(error)
-
-
-def _pass_on_shutdown(error: BaseException) -> None:
-    """The user's code may raise anything, even `CancelledError`. Our own end is not its failure."""
-    if isinstance(error, GeneratorExit | KeyboardInterrupt):
-        raise error
-    if isinstance(error, asyncio.CancelledError):
-        task = asyncio.current_task()
-        if task and task.cancelling():
-            raise error

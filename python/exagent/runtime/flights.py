@@ -11,8 +11,9 @@ from attrs import define
 from exagent.core.observations import Finished
 from exagent.core.results import Crashed
 from exagent.core.work import Attempt, CallTool, Computation, EffectWork
-from exagent.runtime.execute import Answer, Ports, execute, timeout_of
+from exagent.runtime.execute import execute, timeout_of
 from exagent.runtime.host import waits_for_thread
+from exagent.runtime.ports import Answer, Ports
 
 GRACE_SECONDS = 1
 """How long a cancelled coroutine may take to end before it counts as still running."""
@@ -58,7 +59,8 @@ class Flights:
         return list(self._tasks.values())
 
     async def _fly(self, flight: Flight) -> None:
-        answer = await execute(flight.work, self._ports)
+        coming, trace = execute(flight.work, self._ports), self._ports.trace
+        answer = await (trace.follow(flight.work, coming) if trace else coming)
         if task := self._tasks.pop(flight, None):
             self._ports.interrupted.pop(task, None)
         if type(flight.work) is CallTool:

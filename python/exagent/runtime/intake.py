@@ -15,13 +15,16 @@ from exagent.values.money import to_pico
 from exagent.values.normalise import Json, as_text, clip, normalise
 from exagent.values.runs import Question
 from exagent.values.signals import (
+    ContextOverflow,
     Impossible,
     ModelError,
     ModelRetry,
     ModelUnavailable,
     NeedsHuman,
     Outdated,
+    Reported,
     SafetyViolation,
+    StaleReasoning,
     ToolFailed,
 )
 
@@ -46,7 +49,9 @@ def failure(error: BaseException, *, from_model: bool) -> Result:
             _text(error), bool(error.transient), round(wait * 1000), bool(error.sent)
         )
     if isinstance(error, ModelError) and from_model:
-        return Refused("failed", _text(error))
+        if isinstance(error, ContextOverflow):
+            return Refused("overflow", _text(error))
+        return Refused("stale" if isinstance(error, StaleReasoning) else "failed", _text(error))
     if isinstance(error, NeedsHuman) and not from_model:
         parts = map(_stored, (error.options, error.risk, error.cost, error.action))
         return Asked(Question(normalise(str(error)), *parts))
@@ -62,6 +67,8 @@ def refusal(error: BaseException) -> Refused:
             return Refused("retry", _text(error))
         case Outdated():
             return Refused("outdated", _text(error))
+        case Reported():
+            return Refused("reported", _text(error))
         case ToolFailed():
             return Refused("failed", _text(error))
         case Impossible():
@@ -69,7 +76,7 @@ def refusal(error: BaseException) -> Refused:
         case SafetyViolation():
             return Refused("unsafe", _text(error))
         case _:
-            logger.error("A predicate, validator or instructions function raised", exc_info=error)
+            logger.error("A hook, validator or other pure function raised", exc_info=error)
             return Refused("failed", _typed_text(error))
 
 
@@ -77,7 +84,10 @@ def response(reply: ModelResponse) -> ModelResponse:
     if not isinstance(reply, ModelResponse) or reply.finish not in FINISHES:
         raise TypeError(f"a model returns a ModelResponse, not {clip(repr(reply), 100)}")
     calls = tuple(map(_call, reply.calls))
-    return ModelResponse(as_text(normalise(reply.content or "")), calls, reply.finish)
+    content, thinking = as_text(normalise(reply.content or "")), reply.thinking
+    thinking = as_text(normalise(thinking)) if thinking else ""
+    native = None if reply.native is None else normalise(reply.native)
+    return ModelResponse(content, calls, reply.finish, None, thinking, native)
 
 
 def usage(reported: Usage | None, price: Pricing | None) -> Amount | None:

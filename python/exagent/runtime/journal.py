@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
+from exagent.core.events import Event
 from exagent.journal.record import Record, catch_up, damaged
 from exagent.journal.store import Append, Head, Key, Lease, Reply, Store
 from exagent.runtime.group import Group
@@ -51,15 +52,15 @@ class Journal:
     async def head(self, key: Key) -> Head | None:
         return await self._insist(self._lookups, key)
 
-    async def read(self, record: Record) -> tuple[Head, Record]:
-        """The record with every commit that it lacks."""
+    async def read(self, record: Record, news: list[Event] | None = None) -> tuple[Head, Record]:
+        """The record with every commit that it lacks. Their events are added to `news`."""
 
         def read() -> tuple[Head, Record]:
             found = self.store.read(record.key, record.revision)
             if found is None:
                 error = Pruned if record.revision else NotFound
                 raise error(f"There is no run {record.key.id!r}.")
-            return found[0], catch_up(record, *found)
+            return found[0], catch_up(record, *found, news)
 
         return await self.ask(read)
 

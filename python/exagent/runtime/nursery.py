@@ -12,8 +12,10 @@ from exagent.core import State
 from exagent.core.observations import Child, Spawn
 from exagent.core.policy import Definition
 from exagent.core.work import Attempt, CallTool, Continue, Refuse, Suspend
+from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.flows import StepLike, as_runnable
+from exagent.definitions.tools import Toolbox, Toolset
 from exagent.definitions.tree import identify
 from exagent.runtime.host import Host
 from exagent.values.errors import DefinitionError, RunError
@@ -37,8 +39,8 @@ class Waits:
 
 
 class Nursery:
-    def __init__(self, catalog: Catalog, host: Host) -> None:
-        self._catalog, self._host = catalog, host
+    def __init__(self, catalog: Catalog, host: Host, open: Callable[[Toolset], Toolbox]) -> None:
+        self._catalog, self._host, self._open = catalog, host, open
         self._waits: dict[tuple[int, int], Waits] = {}
         self._scopes: dict[str, list[Definition]] = {}
         self.deliver: Callable[[Spawn], None] | None = None
@@ -57,18 +59,27 @@ class Nursery:
             waits.uses[key := digest([definition, stored])[:8]] += 1
             key += f"#{waits.uses[key]}" if waits.uses[key] > 1 else ""
         key = name("The key", str(key))
+        scope = _scope(work.job, key)
+        if scope not in self._scopes and not waits.suspended:
+            # Apart, so that the owner never finds an agent that still lacks its servers' tools.
+            brought = Catalog(None)
+            await brought.discover(keys := brought.add(runnable, scope), self._open)
+            self._scopes[scope] = keys
+            self._catalog.update(brought)
         if waits.suspended or self.deliver is None:
             raise Suspension
-        scope = _scope(work.job, key)
-        if scope not in self._scopes:
-            self._scopes[scope] = self._catalog.add(runnable, scope)
         loop = asyncio.get_running_loop()
         waits.since = waits.since if waits.futures else loop.time()
         waits.futures.append((key, future := loop.create_future()))
         if not waits.unsent:  # So that those of one `gather` go together.
             loop.call_soon(self._send, work, waits)
         waits.unsent.append(Child(key, definition, scope, stored))
-        return await future
+        output = await future
+        return (
+            runnable.typed.load(output)
+            if isinstance(runnable, Agent) and runnable.typed
+            else output
+        )
 
     def _send(self, work: CallTool, waits: Waits) -> None:
         children, waits.unsent = tuple(waits.unsent), []

@@ -5,9 +5,11 @@ import re
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeAlias, TypeVar, cast, get_args
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, get_args
 
-from exagent.core import view
+from attrs import evolve
+
+from exagent.core import State, view
 from exagent.core.events import Tick
 from exagent.core.ledger import limits_of
 from exagent.core.observations import Cancel, Decide, Extend
@@ -25,6 +27,9 @@ from exagent.values.normalise import clip, name, normalise
 from exagent.values.runs import FINAL, Entry, Request, RequestKind, Run, RunInfo, Status, moment
 from exagent.values.signals import NOT_DONE, Done, NotDone
 
+if TYPE_CHECKING:
+    from exagent.definitions.outputs import Output
+
 Authorize: TypeAlias = Callable[[str, str, Run[Any]], bool | Awaitable[bool]]
 
 T = TypeVar("T")
@@ -36,10 +41,11 @@ class Operator:
     def __init__(self, engine: Engine, namespace: str, authorize: Authorize | None) -> None:
         self._engine, self._authorize = engine, authorize
         self.namespace = name("A namespace", namespace)
+        self._outputs: dict[tuple[str, str], Output] = {}
 
     async def get(self, run_id: str) -> Run[Any]:
         """The run as it is stored, with its chain verified."""
-        return view((await self._engine.load(self._key(run_id))).state)
+        return self._view((await self._engine.load(self._key(run_id))).state)
 
     async def runs(
         self,
@@ -136,7 +142,7 @@ class Operator:
         """Start nothing more. A live owner first waits for what is in flight, and records it."""
         record = await self._open_run(self._key(run_id), by, "cancel")
         cancel = Cancel(self._engine.host.time(), name("by", by), _reason(reason))
-        return view(await self._engine.visit(record, [cancel]))
+        return self._view(await self._engine.visit(record, [cancel]))
 
     async def extend(
         self, run_id: str, budget: Budget, *, by: str, node: str | None = None
@@ -151,7 +157,7 @@ class Operator:
         extend = Extend(
             self._engine.host.time(), limits_of(budget), name("by", by), node and node.strip()
         )
-        return view(await self._engine.visit(record, [extend]))
+        return self._view(await self._engine.visit(record, [extend]))
 
     async def prune(
         self,
@@ -192,6 +198,14 @@ class Operator:
             pruned += [head.key.id for head, gone in zip(page, removed, strict=True) if gone]
         return pruned
 
+    def _view(self, state: State) -> Run[Any]:
+        """With a typed output rebuilt, if its agent is at hand."""
+        run, root = view(state), state.root
+        output = self._outputs.get((root.name, root.output_contract))
+        if output is None or run.status != "succeeded":
+            return run
+        return evolve(run, output=output.load(root.output))
+
     def _key(self, run_id: str) -> Key:
         return Key(self.namespace, name("A run id", run_id))
 
@@ -222,7 +236,7 @@ class Operator:
 
     async def _decide(self, record: Record, id: str, verdict: Verdict, by: str) -> Run[Any]:
         decide = Decide(self._engine.host.time(), id, verdict, name("by", by))
-        return view(await self._engine.visit(record, [decide]))
+        return self._view(await self._engine.visit(record, [decide]))
 
 
 def _info(head: Head) -> RunInfo:

@@ -16,24 +16,22 @@ from typing import Any, TypeAlias
 from exagent.core import State, transition
 from exagent.core.events import Event
 from exagent.core.observations import (
+    Answered,
     Claim,
-    Evaluated,
     Finished,
-    Instructed,
     OwnerObservation,
     Start,
     Time,
-    Validated,
     Wake,
 )
 from exagent.core.results import NotStarted
 from exagent.core.work import Attempt, Computation, Continue, EffectWork, Refuse, Signal, Suspend
 from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import Append, Lease, Reply
-from exagent.runtime.execute import Ports
 from exagent.runtime.flights import Flights
 from exagent.runtime.journal import Journal
 from exagent.runtime.leases import Tenure
+from exagent.runtime.ports import Ports
 from exagent.values.errors import LeaseLost
 
 PROMPT_MS = 100
@@ -66,6 +64,8 @@ class Owner:
         self.tenure = Tenure(lease, self._loop, self.notify)
         self._flights, self._nursery = Flights(ports, self._deliver), ports.nursery
         self._nursery.deliver = self._deliver
+        self._watchers = [each.committed for each in (ports.narrator, ports.trace) if each]
+        self._sent: list[Event] = []
 
         self._inbox: deque[OwnerObservation] = deque()
         # Kept until they are committed, so that after a lost race they can be decided on again.
@@ -156,7 +156,7 @@ class Owner:
         while inbox and state.bytes < full and (state.status == "running" or not events):
             observation = inbox.popleft()
             self._uncommitted.append(observation)
-            if self._computing and isinstance(observation, Validated | Instructed | Evaluated):
+            if self._computing and isinstance(observation, Answered):
                 self._computing.discard(observation.node)
             decided, work, self._alarm, state = transition(state, observation, self._policy)
             events += decided
@@ -171,6 +171,7 @@ class Owner:
 
     def _send(self, events: list[Event], state: State) -> None:
         append, after = seal(self.record, events, state, self._writer)
+        self._sent = events
         if not self.tenure.revision:
             append = append._replace(expired_lease=self._expired_lease)
         self._journal.appends.send(
@@ -194,6 +195,8 @@ class Owner:
     def _committed(self, after: Record, sent: Time) -> None:
         if not self.tenure.revision:
             self._writer = self._writer._replace(fence=after.state.fence)
+        for watcher in self._watchers:
+            watcher(self.record.state, self._sent, after.state)
         self.record, self.tenure.revision, self.tenure.renewed = after, after.revision, sent.steady
         self._uncommitted.clear()
 
@@ -223,12 +226,15 @@ class Owner:
 
     async def _catch_up(self) -> None:
         self._has_news = False
-        _, record = await self._journal.read(self.record)
+        news: list[Event] = []
+        _, record = await self._journal.read(self.record, news)
         if record.state.owner != self.tenure.lease.owner:
             raise LeaseLost(
                 f"Run {record.key.id!r} was taken over after this process stopped renewing its "
                 "lease. It starts nothing more here: use get() or resume(wait=True) to follow it."
             )
+        for watcher in self._watchers:
+            watcher(self.record.state, news, record.state)
         self.record, self.tenure.revision = record, record.revision
         self._inbox.append(Wake(self._host.time()))
 

@@ -1,8 +1,10 @@
 """Models that answer from a function or a script."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeAlias
 
+from exagent.core.tokens import BYTES_PER_TOKEN
 from exagent.models import Model
 from exagent.models.prices import Pricing
 from exagent.runtime.host import invoke
@@ -12,14 +14,14 @@ from exagent.values.signals import ModelError
 
 Reply: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | ModelResponse
 
-BYTES_PER_TOKEN = 4
 CALL_TOKENS = 16
 
 
 class FunctionModel(Model):
     """Answers with what `function(request)` returns: text, calls, or a whole `ModelResponse`.
 
-    Usage is estimated, except that a `ModelResponse` brings its own, or is unknown.
+    Usage is estimated, except that a `ModelResponse` brings its own, or is unknown. In a stream,
+    text arrives a word at a time.
     """
 
     def __init__(
@@ -49,6 +51,9 @@ class FunctionModel(Model):
                 text += part
             else:
                 raise ModelError(f"A reply is text, a ToolCall or a list of them, not {reply!r}.")
+        if request.emit:
+            for word in re.findall(r"\s*\S+|\s+", text):
+                request.emit.text(word)
         output = len(text) // BYTES_PER_TOKEN + CALL_TOKENS * len(calls) + 1
         usage = Usage(
             input_tokens=request.input_bound // BYTES_PER_TOKEN,

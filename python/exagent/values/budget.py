@@ -65,6 +65,8 @@ class Usage:
     output_tokens: int = 0
     cached_tokens: int = 0
     cache_write_tokens: int = 0
+    long_cache_write_tokens: int = 0
+    """Those of the written tokens that are kept for an hour. Only a price reads this."""
     accuracy: Accuracy = "reported"
     """The worst among the requests. An unknown one is counted at its reservation."""
     usd: Decimal | None = None

@@ -21,6 +21,10 @@ class DefinitionChanged(ExAgentError):
     """This code lacks something that the stored run needs. Nothing was changed."""
 
 
+class ToolsUnavailable(ExAgentError):
+    """A tool server could not be reached, so the run was not taken up. Nothing was changed."""
+
+
 class NotFound(ExAgentError, LookupError):
     """There is no such run, request or database."""
 

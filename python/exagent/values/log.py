@@ -1,7 +1,7 @@
 """An immutable sequence that grows in constant time."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar, overload
 
 T = TypeVar("T")
@@ -47,3 +47,26 @@ class Log(Sequence[T]):
 
     def __repr__(self) -> str:
         return repr(list(self))
+
+
+class Joined(Sequence[T]):
+    """The first `length` items of one sequence and then all of another, without copying either."""
+
+    def __init__(self, first: Sequence[T], length: int, second: Sequence[T]) -> None:
+        self._first, self._length, self._second = first, length, second
+
+    def __len__(self) -> int:
+        return self._length + len(self._second)
+
+    def __iter__(self) -> Iterator[T]:
+        return chain(islice(self._first, self._length), self._second)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        index = range(len(self))[index]
+        return self._first[index] if index < self._length else self._second[index - self._length]

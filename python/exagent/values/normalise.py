@@ -12,6 +12,7 @@ import attrs
 
 from exagent._native import canonical
 from exagent.values.errors import InvalidInput
+from exagent.values.files import MARK, File
 
 # Loose on purpose: a recursive union would make users narrow every value that they read.
 Json: TypeAlias = Any
@@ -40,20 +41,24 @@ def normalise(value: object, depth: int = 0) -> Json:
         result = {}
         for key, item in value.items():
             text = key if type(key) is str and key.isascii() else as_text(normalise(key))
-            result[text] = normalise(item, depth + 1)
+            result[f"{text}_" if text == MARK else text] = normalise(item, depth + 1)
         if len(result) != len(value):
             raise InvalidInput("two keys of a mapping are the same once they are text")
         return result
     if isinstance(value, (list, tuple)):
         return [normalise(item, depth + 1) for item in value]
+    if isinstance(value, File):
+        return {key: normalise(item) for key, item in value.to_json().items()}
     if isinstance(value, Set):
         return sorted((normalise(item, depth + 1) for item in value), key=canonical)
     return normalise(_simplify(value), depth + 1)
 
 
 def copy_json(value: Json) -> Json:
-    """For handing stored data to code that may change it."""
+    """For handing stored data to code that may change it. Files come back as `File`."""
     if type(value) is dict:
+        if MARK in value:
+            return File.from_json(value)
         return {key: copy_json(item) for key, item in value.items()}
     return [*map(copy_json, value)] if type(value) is list else value
 
@@ -63,6 +68,32 @@ def as_text(value: Json) -> str:
     if isinstance(value, str):
         return value
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def parts_of(value: Json) -> list[str | File]:
+    """A value as texts and files. A file inside a structure is named there, and follows it."""
+    if type(value) is str:
+        return [value]
+    if MARK not in (text := as_text(value)):
+        return [text]
+    items = value if type(value) is list else [value]
+    if all(type(item) is str or (type(item) is dict and MARK in item) for item in items):
+        return [*map(copy_json, items)]
+    files: list[File] = []
+
+    def name_file(file: File) -> str:
+        files.append(file)
+        return f"file {len(files)}: {file}"
+
+    text = json.dumps(
+        copy_json(value), ensure_ascii=False, separators=(",", ":"), default=name_file
+    )
+    return [text, *files]
+
+
+def text_of(value: Json) -> str:
+    """With each file only named."""
+    return "\n".join(map(str, parts_of(value)))
 
 
 def clip(text: str, size: int) -> str:

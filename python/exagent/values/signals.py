@@ -24,6 +24,10 @@ class Outdated(ToolFailed):
     """A validator no longer gives the arguments that were stored, so the tool was not called."""
 
 
+class Reported(ToolFailed):
+    """The model is told of this failure, whatever the agent's `on_tool_error`."""
+
+
 class Impossible(ExAgentError):
     """The task cannot be done. The node fails, and `evidence` is stored."""
 
@@ -54,6 +58,14 @@ class NeedsHuman(ExAgentError):
 
 class ModelError(ExAgentError):
     """The provider refused this request and would refuse it again. The node fails."""
+
+
+class ContextOverflow(ModelError):
+    """The request is too long for the model. With a compaction, a shorter one is tried."""
+
+
+class StaleReasoning(ModelError):
+    """The provider no longer accepts the reasoning in the history. It is then left out."""
 
 
 class ModelUnavailable(ExAgentError):

@@ -1,0 +1,141 @@
+"""An agent's model request: compaction, briefing, the choice of model, and the reservation."""
+
+from collections.abc import Sequence
+
+from exagent._native import measure
+from exagent.core import attempts, compaction, room
+from exagent.core.admission import DEFAULT_CAP, compute, output_cap
+from exagent.core.draft import Draft
+from exagent.core.events import Briefed, ModelIntent
+from exagent.core.ledger import Amount
+from exagent.core.life_cycle import error_of
+from exagent.core.observations import Instructed
+from exagent.core.policy import ModelPolicy, NodePolicy
+from exagent.core.results import Crashed, Refused, Responded, Unavailable
+from exagent.core.state import Job, Node
+from exagent.core.tokens import token_bound
+from exagent.core.work import CallModel, Instruct
+from exagent.values.errors import DefinitionError
+from exagent.values.messages import Message
+
+MAX_STRIKES = 3
+CUT_OFF = {
+    "length": "The response reached the output limit. Raise `max_tokens` in the agent's settings.",
+    "filter": "The provider's content filter stopped the response.",
+    "dropped": "The response ended early.",
+}
+
+
+def advance(draft: Draft, node: Node, job: Job, policy: NodePolicy) -> None:
+    if policy.model is None:
+        raise DefinitionError(f"the policy of agent {node.name!r} has no model")
+    summarisers = policy.compaction.summarisers if policy.compaction else ()
+    summarises = bool(summarisers and node.window and node.summarised < node.window.start)
+    models = summarisers if summarises else (policy.model, *policy.fallbacks)
+    tried, last = job.prompt, job.last
+    choice = min(tried.choice, len(models) - 1) if tried and tried.summarises == summarises else 0
+    standing = attempts.standing(job, models[choice].effect, models[choice].retries)
+    if standing == "due":
+        if not _gone_astray(draft, node, policy):
+            _request(draft, node, job, policy, models, choice, summarises)
+    elif standing == "flying":
+        pass
+    elif standing == "unknown":
+        attempts.stay_uncertain(draft, job)
+    elif isinstance(last, Unavailable | Crashed) and choice + 1 < len(models):
+        if not _gone_astray(draft, node, policy):
+            _request(draft, node, job, policy, models, choice + 1, summarises)
+    elif isinstance(last, Unavailable):
+        wait = max(last.retry_after_ms, attempts.LONGEST_WAIT_MS)
+        if last.transient and job.last_at + wait > draft.state.now:
+            draft.wake_at(job.last_at + wait)
+        draft.stall("needs_human", "model_unavailable", error_of(last))
+    elif isinstance(last, Responded):
+        said = last.response.content if last.response.finish == "filter" else ""
+        attempts.fail(draft, node, "cut_off", f"{CUT_OFF[last.response.finish]} {said}".strip())
+    elif not (isinstance(last, Refused) and last.why in ("overflow", "stale")):
+        attempts.fail_for(draft, node, job, "model_error")
+    elif summarises and job.overflows < compaction.MAX_OVERFLOWS and last.why == "overflow":
+        if not _gone_astray(draft, node, policy):  # With less of each message.
+            _request(draft, node, job, policy, models, choice, summarises)
+    elif compaction.recover(draft, node, policy, last, may_shrink=not summarises):
+        advance(draft, draft.state.nodes[node.id], draft.state.jobs[job.id], policy)
+
+
+def record_instructions(draft: Draft, instructed: Instructed) -> None:
+    state, text = draft.state, instructed.instructions
+    node = state.nodes[instructed.node]
+    if node.status != "open" or node.briefed or state.halt:
+        return
+    if isinstance(text, Refused):
+        attempts.fail_with(draft, node, text, "hook_error")
+        return
+    is_new = node.brief is None or text != node.brief.instructions
+    brief = Briefed(node.id, text if is_new else None, instructed.tools, instructed.settings)
+    if (size := measure(brief)) > state.slot:
+        detail = f"The instructions take {size} bytes, and the slot is {state.slot}."
+        attempts.fail(draft, node, "hook_error", detail)
+    elif room.has(state, size + room.CLOSE):
+        draft.emit(brief)
+
+
+def _gone_astray(draft: Draft, node: Node, policy: NodePolicy) -> bool:
+    for tool, strikes in node.strikes.items():
+        if strikes >= MAX_STRIKES:
+            last = next(each[3] for each in node.last_turn if each[0] == tool)
+            detail = f"{tool} was called wrongly {strikes} times in a row: {last}"
+            attempts.fail(draft, node, "validation_error", detail)
+            return True
+    if policy.no_progress and node.repeats >= policy.no_progress:
+        detail = f"The same calls gave the same results {node.repeats} turns running."
+        draft.stall("needs_human", "no_progress", detail)
+        return True
+    if node.max_steps is not None and node.steps >= max(node.max_steps, draft.state.step_floor):
+        detail = f"{draft.state.path(node)} has used {node.steps} steps, which is its max_steps."
+        draft.stall("exhausted", "step_budget", detail)
+        return True
+    return False
+
+
+def _request(
+    draft: Draft,
+    node: Node,
+    job: Job,
+    policy: NodePolicy,
+    models: Sequence[ModelPolicy],
+    choice: int,
+    summarises: bool,
+) -> None:
+    state, model, brief = draft.state, models[choice], None
+    messages: Sequence[Message]
+    if summarises:
+        messages = [compaction.transcript(node, policy, job.overflows)]
+        bound = token_bound(messages[0].content)
+    elif policy.compaction and compaction.ask_if_due(draft, node, job, policy):
+        return
+    else:
+        messages, bound = compaction.shown(node, policy), node.history_tokens
+        if policy.briefs:
+            if not (node.briefed and (brief := node.brief)):
+                compute(draft, Instruct(node.definition, node.id, messages, node.responses))
+                return
+            bound += token_bound(brief.instructions) + token_bound(brief.settings)
+    bound += model.preamble_tokens
+    cap, lowered_for = output_cap(state, node, job, model, bound)
+    output, rates, effect = cap or DEFAULT_CAP, model.rates, model.effect
+    price = bound * rates.input + output * rates.output if rates else 0
+    hold = Amount(1, 1, 0, 0, bound, output, 0, 0, price, 0, 0, 0 if rates else 1)
+    falls_back = job.prompt is not None and choice > job.prompt.choice
+    if attempts.may_start(draft, node, job, hold, effect, at_once=falls_back):
+        attempt, version, who = (
+            job.attempts + 1,
+            rates.version if rates else None,
+            (choice, summarises),
+        )
+        draft.emit(
+            ModelIntent(job.id, attempt, effect, hold, model.name, version, cap, lowered_for, *who)
+        )
+        request = (messages, node.responses, brief, cap, bound, *who)
+        draft.work.append(
+            CallModel(node.definition, job.id, attempt, effect, state.key(job), *request)
+        )

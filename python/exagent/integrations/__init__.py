@@ -1,0 +1,1 @@
+"""Other systems, each behind an extra of the same name, and plugged into a port."""

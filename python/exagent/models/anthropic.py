@@ -1,0 +1,262 @@
+"""Anthropic's Messages API."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, Unpack
+
+from exagent._native import digest
+from exagent.core.admission import DEFAULT_CAP
+from exagent.models import wire
+from exagent.models.failures import inner_failure
+from exagent.models.http_model import HttpModel, ModelOptions, Service
+from exagent.values.budget import Usage
+from exagent.values.files import PDF, File
+from exagent.values.messages import (
+    Emit,
+    Finish,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+)
+from exagent.values.normalise import Json
+from exagent.values.signals import ModelUnavailable
+
+FINISH: dict[str, Finish] = {
+    "end_turn": "stop",
+    "tool_use": "stop",
+    "stop_sequence": "stop",
+    "pause_turn": "pause",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "filter",
+}
+LEAST_THINKING = 1024
+CACHE = {"type": "ephemeral"}
+
+
+class Anthropic(HttpModel):
+    """With `cache`, each request reuses the last one's prefix, at a tenth of the price."""
+
+    sdk, client_class, path = "anthropic", "AsyncAnthropic", "/v1/messages"
+    service = Service("anthropic", "ANTHROPIC", "https://api.anthropic.com")
+    overhead_tokens = 1024
+    """It explains tools to the model in a prompt of its own."""
+
+    def __init__(self, name: str, *, cache: bool = True, **options: Unpack[ModelOptions]) -> None:
+        if url := options.get("base_url"):  # The SDK adds the version itself.
+            options["base_url"] = url.strip().rstrip("/").removesuffix("/v1")
+        super().__init__(name, **options)
+        self._cache = cache
+
+    def output_cap(self, settings: Mapping[str, Any]) -> int:
+        """The API wants one, and counts thinking towards it."""
+        thinking = self.settings_with(settings).get("thinking") or {}
+        return super().output_cap(settings) or DEFAULT_CAP + int(thinking.get("budget_tokens", 0))
+
+    def encode(self, request: ModelRequest, *, stream: bool) -> bytes:
+        cap = request.max_tokens or self.output_cap(request.settings)
+        body = _settings(wire.body_of(self.settings_with(request.settings)), cap)
+        body |= {"model": self.name, "max_tokens": cap, "stream": stream}
+        if self._cache:
+            body.setdefault("cache_control", CACHE)
+        if request.instructions.strip():
+            # A mark of its own lets other runs reuse the tools and the instructions.
+            marked = {"cache_control": body["cache_control"]} if self._cache else {}
+            body["system"] = [{"type": "text", "text": request.instructions, **marked}]
+        functions = [
+            {"name": each.name, "description": each.description, "input_schema": each.schema}
+            for each in request.tools
+        ]
+        # `must_call` is not forced: thinking forbids that, and newer models refuse it outright.
+        if tools := [*functions, *body.pop("tools", ())]:
+            body["tools"] = tools
+        else:
+            body.pop("tool_choice", None)
+        if request.output_schema:
+            from anthropic import transform_schema
+
+            format = {"type": "json_schema", "schema": transform_schema(request.output_schema)}
+            body["output_config"] = {**body.get("output_config", {}), "format": format}
+        turns = (
+            b'{"role":"%b","content":[%b]}' % (role, b",".join([blocks for _, blocks in turn]))
+            for role, turn in groupby(self._encodings.of(request.messages), itemgetter(0))
+        )
+        return wire.with_array(body, "messages", turns)
+
+    def decode(self, reply: Json) -> ModelResponse:
+        if error := reply.get("error"):
+            raise inner_failure(error, has_begun=False)
+        texts, thoughts, calls, layout = [], [], [], []
+        for block in reply["content"]:
+            if block["type"] == "text":
+                texts.append(block["text"])
+                cited = {"citations": block["citations"]} if block.get("citations") else {}
+                layout.append({"block": cited, "length": len(block["text"])})
+            elif block["type"] == "tool_use":
+                calls.append(ToolCall(block["name"], block["input"], block["id"]))
+                layout.append({"block": {}, "call": True})
+            else:  # Thinking, signed or redacted, and what a server-side tool did.
+                thoughts += [block["thinking"]] if block.get("thinking") else []
+                layout.append({"block": block})
+        if (finish := FINISH.get(reason := reply["stop_reason"])) is None:
+            raise ModelUnavailable(f"The response stopped with {reason}.", sent=True)
+        is_plain = not any(entry["block"] for entry in layout)
+        native = None if is_plain else {"to": self.origin, "data": layout}
+        usage, thinking = _usage(reply.get("usage") or {}), "\n\n".join(thoughts)
+        return ModelResponse("".join(texts), tuple(calls), finish, usage, thinking, native)
+
+    def assembler(self, emit: Emit | None) -> "MessageStream":
+        return MessageStream(emit)
+
+    @cached_property
+    def _encodings(self) -> wire.Encodings[tuple[bytes, bytes]]:
+        return wire.Encodings(
+            lambda message: (
+                b"assistant" if isinstance(message, ModelResponse) else b"user",
+                wire.items(self._blocks(message)),
+            )
+        )
+
+    def _blocks(self, message: Message) -> Iterator[Json]:
+        match message:
+            case UserMessage():
+                yield from map(_part, wire.parts(message))
+            case ToolResult(call_id, _, status):
+                content = [*map(_part, wire.parts(message))]
+                result = {"type": "tool_result", "tool_use_id": _id(call_id), "content": content}
+                yield result if status == "succeeded" else result | {"is_error": True}
+            case ModelResponse():
+                layout = wire.native_for(self.origin, message)
+                for block, filling in wire.weave(layout, message):
+                    if isinstance(filling, ToolCall):
+                        name, args = wire.legal(filling)
+                        yield {
+                            "type": "tool_use",
+                            "id": _id(filling.id),
+                            "name": name,
+                            "input": args,
+                        }
+                    elif filling is not None:
+                        yield {"type": "text", "text": filling, **block}
+                    else:
+                        yield block
+                is_paused = layout and message.finish == "pause"
+                if not (message.content.strip() or message.calls or is_paused):
+                    yield _part(wire.EMPTY)
+
+
+class MessageStream:
+    def __init__(self, emit: Emit | None) -> None:
+        self._emit = emit
+        self._message: Json = {}
+        self._blocks: dict[int, Json] = {}
+        self._pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
+        self._calls: dict[int, int] = {}
+        self._has_stopped = False
+
+    def feed(self, event: Json) -> None:
+        match event.get("type"):
+            case "content_block_delta":
+                self._take(event["index"], event["delta"])
+            case "content_block_start":
+                self._blocks[event["index"]] = block = event["content_block"]
+                if block["type"] == "tool_use":
+                    self._calls[event["index"]] = len(self._calls)
+                elif block.get("text") and self._emit:
+                    self._emit.text(block["text"])
+            case "message_start":
+                self._message = event["message"]
+            case "message_delta":  # Its counts are totals so far, and may leave some out.
+                counts = {k: v for k, v in (event.get("usage") or {}).items() if v is not None}
+                self._message |= event["delta"]
+                self._message["usage"] = (self._message.get("usage") or {}) | counts
+            case "message_stop":
+                self._has_stopped = True
+            case "error" | None:
+                raise inner_failure(event.get("error") or event, has_begun=bool(self._blocks))
+            case _:
+                pass
+
+    def reply(self, *, said_done: bool) -> Json | None:
+        if not self._has_stopped:
+            return None
+        for (index, field), pieces in self._pieces.items():
+            block, text = self._blocks[index], "".join(pieces)
+            if field != "partial_json":
+                block[field] = (block.get(field) or "") + text
+            elif text:  # A call's own arguments are read later, where broken ones are answered.
+                is_whole = (
+                    block["type"] != "tool_use" and self._message["stop_reason"] != "max_tokens"
+                )
+                block["input"] = json.loads(text) if is_whole else text
+        return self._message | {"content": list(self._blocks.values())}
+
+    def _take(self, index: int, delta: Json) -> None:
+        if "citation" in delta:
+            block = self._blocks[index]
+            block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
+        for field in delta.keys() & {"text", "thinking", "signature", "partial_json"}:
+            self._pieces[index, field].append(text := delta[field])
+            if self._emit is None or not text:
+                continue
+            if field == "text":
+                self._emit.text(text)
+            elif field == "thinking":
+                self._emit.thinking(text)
+            elif field == "partial_json" and index in self._calls:
+                self._emit.arguments(self._calls[index], self._blocks[index]["name"], text)
+
+
+def _settings(body: dict[str, Json], cap: int) -> dict[str, Json]:
+    """Under Anthropic's names for them, so that one agent's settings serve its fallbacks too."""
+    if stop := body.pop("stop", None):
+        body["stop_sequences"] = [stop] if isinstance(stop, str) else stop
+    if effort := body.pop("reasoning_effort", None):
+        body["output_config"] = {"effort": effort, **body.get("output_config", {})}
+    if isinstance(choice := body.get("tool_choice"), str):
+        body["tool_choice"] = {"type": "any" if choice == "required" else choice}
+    if body.pop("parallel_tool_calls", True) is False:
+        choice = body.get("tool_choice", {"type": "auto"})
+        body["tool_choice"] = choice | {"disable_parallel_tool_use": True}
+    if (body.get("thinking") or {}).get("budget_tokens", 0) >= cap:  # The budget has lowered it.
+        less = {**body["thinking"], "budget_tokens": cap // 2}
+        body["thinking"] = less if cap // 2 >= LEAST_THINKING else {"type": "disabled"}
+    return body
+
+
+def _id(call_id: str) -> str:
+    """Another provider's id may have characters that this one refuses."""
+    return call_id if re.fullmatch(r"[a-zA-Z0-9_-]+", call_id) else digest(call_id)[:24]
+
+
+def _part(part: str | File) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    inline = {"type": "base64", "media_type": part.media_type, "data": part.base64}
+    source = {"type": "url", "url": part.url} if part.url else inline
+    return {"type": "document" if part.media_type == PDF else "image", "source": source}
+
+
+def _usage(usage: Json) -> Usage | None:
+    """Anthropic's input is only what was neither read from the cache nor written to it."""
+    fresh, output = usage.get("input_tokens"), usage.get("output_tokens")
+    read = usage.get("cache_read_input_tokens") or 0
+    written = usage.get("cache_creation_input_tokens") or 0
+    if fresh is None or output is None or not fresh + read + written:
+        return None
+    for_an_hour = (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0
+    return Usage(
+        input_tokens=fresh + read + written,
+        output_tokens=output,
+        cached_tokens=read,
+        cache_write_tokens=written,
+        long_cache_write_tokens=for_an_hour,
+    )

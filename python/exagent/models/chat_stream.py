@@ -1,0 +1,141 @@
+"""Assembles a Chat Completions stream, in the several ways that servers cut one up."""
+
+from collections import defaultdict
+
+from attrs import Factory, define
+
+from exagent.models.failures import inner_failure
+from exagent.values.messages import Emit
+from exagent.values.normalise import Json, as_text
+
+THINKING = ("reasoning_content", "reasoning")
+
+
+def split_content(content: Json) -> tuple[str, str]:
+    """The text and the thinking. Mistral sends both as a list of parts."""
+    if not isinstance(content, list):
+        return as_text(content or ""), ""
+    thoughts = (split_content(part["thinking"])[0] for part in content if "thinking" in part)
+    return "".join(part["text"] for part in content if part["type"] == "text"), "".join(thoughts)
+
+
+@define
+class _Call:
+    number: int
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = Factory(list)
+    signature: Json = None
+
+
+class ChatStream:
+    def __init__(self, emit: Emit | None) -> None:
+        self._emit = emit
+        self._texts: defaultdict[str, list[str]] = defaultdict(list)
+        self._calls: list[_Call] = []
+        self._by_index: dict[int | None, _Call] = {}
+        self._details: list[Json] = []
+        self._extra: Json = None
+        self._reason: str | None = None
+        self._usage: Json = None
+
+    def feed(self, event: Json) -> None:
+        if error := event.get("error"):
+            raise inner_failure(error, has_begun=bool(self._texts or self._calls))
+        # Gemini repeats its running total on every chunk. Groq once had it only under its own key.
+        self._usage = event.get("usage") or event.get("x_groq", {}).get("usage") or self._usage
+        for choice in event.get("choices") or ():  # Azure begins, and OpenAI ends, with none.
+            if error := choice.get("error"):
+                raise inner_failure(error, has_begun=True)
+            self._reason = choice.get("finish_reason") or self._reason
+            for field, value in (choice.get("delta") or {}).items():
+                if value:
+                    self._take(field, value, choice["delta"])
+
+    def reply(self, *, said_done: bool) -> Json | None:
+        """A few servers leave out `[DONE]`. After the reason and the usage, nothing can come."""
+        if not (self._reason and (said_done or self._usage)):
+            return None
+        message: Json = {field: "".join(pieces) for field, pieces in self._texts.items()}
+        if thought := message.pop("thinking", ""):
+            text = {"type": "text", "text": message.get("content", "")}
+            message["content"] = [{"type": "thinking", "thinking": thought}, text]
+        message |= {"reasoning_details": self._details, "extra_content": self._extra}
+        message["tool_calls"] = [
+            {
+                "id": call.id,
+                "function": {"name": call.name, "arguments": "".join(call.arguments)},
+                "extra_content": call.signature,
+            }
+            for call in self._calls
+        ]
+        return {
+            "choices": [{"message": message, "finish_reason": self._reason}],
+            "usage": self._usage,
+        }
+
+    def _take(self, field: str, value: Json, delta: Json) -> None:
+        if field == "content":
+            text, thought = (value, "") if type(value) is str else split_content(value)
+            if thought:
+                self._think("thinking", thought, show=True)
+            if text:
+                self._texts[field].append(text)
+                if self._emit:
+                    self._emit.text(text)
+        elif field in THINKING:  # Some send the same under both names.
+            self._think(field, value, show=field == THINKING[0] or not delta.get(THINKING[0]))
+        elif field == "tool_calls":
+            for piece in value:
+                self._take_call(piece)
+        elif field == "reasoning_details":
+            for detail in value:
+                self._take_detail(detail)
+        elif field == "refusal":
+            self._texts[field].append(value)
+        elif field == "extra_content":
+            self._extra = value
+
+    def _think(self, field: str, text: str, *, show: bool) -> None:
+        self._texts[field].append(text)
+        if self._emit and show:
+            self._emit.thinking(text)
+
+    def _take_call(self, piece: Json) -> None:
+        function, index, id = piece.get("function") or {}, piece.get("index"), piece.get("id")
+        name, arguments = function.get("name"), function.get("arguments")
+        call = self._by_index.get(index)
+        if call is None or _is_another(call, id, name, arguments):
+            call = _Call(len(self._calls))
+            self._calls.append(call)
+        self._by_index[index] = self._by_index[None] = call
+        call.id, call.name = call.id or id or "", call.name or name or ""
+        call.signature = piece.get("extra_content") or call.signature
+        if text := as_text(arguments or ""):
+            call.arguments.append(text)
+            if self._emit:
+                self._emit.arguments(call.number, call.name, text)
+
+    def _take_detail(self, detail: Json) -> None:
+        """OpenRouter cuts a block of reasoning into pieces, and signs it in the last."""
+        last = self._details[-1] if self._details else {}
+        same = all(last.get(key) == detail.get(key) for key in ("type", "index"))
+        if not same or "data" in detail or last.get("signature"):
+            self._details.append(detail)
+            return
+        for key, value in detail.items():
+            if value:
+                last[key] = (last.get(key) or "") + value if key in ("text", "summary") else value
+
+
+def _is_another(call: _Call, id: str | None, name: str | None, arguments: Json) -> bool:
+    """Gemini gives its calls no index, or all the same one, and sometimes no id either.
+
+    Other servers repeat the name, or make up a new id, on every piece of one call.
+    """
+    if not (name and call.name):
+        return False
+    if name != call.name or (id and call.id and id != call.id):
+        return True
+    has_ended = bool(call.arguments) and call.arguments[-1].rstrip().endswith("}")
+    return has_ended and as_text(arguments or "").lstrip().startswith("{")

@@ -1,0 +1,201 @@
+"""OpenAI's Responses API. Every request carries the whole history, and nothing is stored there."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from exagent.models import wire
+from exagent.models.failures import inner_failure
+from exagent.models.http_model import HttpModel
+from exagent.models.openai_chat import OPENAI
+from exagent.values.budget import Usage
+from exagent.values.files import PDF, File
+from exagent.values.messages import (
+    Emit,
+    Finish,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+)
+from exagent.values.normalise import Json, as_text
+from exagent.values.signals import ModelUnavailable
+
+INCOMPLETE: dict[str, Finish] = {"max_output_tokens": "length", "content_filter": "filter"}
+NO_REASONING = ("gpt-3", "gpt-4", "chatgpt")
+"""These refuse to be asked for encrypted reasoning."""
+
+
+class OpenAIResponses(HttpModel):
+    sdk, client_class, path, service = "openai", "AsyncOpenAI", "/responses", OPENAI
+
+    def encode(self, request: ModelRequest, *, stream: bool) -> bytes:
+        body = wire.body_of({"store": False} | self.settings_with(request.settings))
+        body |= {"model": self.name, "stream": stream}
+        if not self.name.startswith(NO_REASONING):
+            body["include"] = sorted({*body.get("include", ()), "reasoning.encrypted_content"})
+        if effort := body.pop("reasoning_effort", None):
+            body["reasoning"] = {"effort": effort, **body.get("reasoning", {})}
+        if request.instructions:
+            body["instructions"] = request.instructions
+        if request.max_tokens is not None:
+            body["max_output_tokens"] = request.max_tokens
+        functions = [
+            {"type": "function", "name": each.name, "description": each.description}
+            | {"parameters": each.schema, "strict": False}  # Strict would require every argument.
+            for each in request.tools
+        ]
+        if tools := [*functions, *body.pop("tools", ())]:
+            body["tools"] = tools
+        else:
+            body = {key: value for key, value in body.items() if key not in wire.NEED_TOOLS}
+        if request.must_call:
+            body.setdefault("tool_choice", "required")
+        if request.output_schema:
+            format = {"type": "json_schema", **wire.json_schema_format(request.output_schema)}
+            body["text"] = {**body.get("text", {}), "format": format}
+        return wire.with_array(body, "input", self._encodings.of(request.messages))
+
+    def decode(self, reply: Json) -> ModelResponse:
+        if error := reply.get("error"):
+            raise inner_failure(error, has_begun=bool(reply.get("output")))
+        finish: Finish | None = "stop"
+        if (status := reply.get("status")) not in (None, "completed", "complete"):
+            reason = (reply.get("incomplete_details") or {}).get("reason")
+            if (finish := INCOMPLETE.get(reason or "")) is None:
+                raise ModelUnavailable(f"The response is {status} ({reason}).", sent=True)
+        texts, calls = [], []
+        thoughts: list[str] = []
+        layout: list[Json] = []
+        for item in reply["output"]:
+            parts = item.get("content") or ()
+            if item["type"] == "message":
+                if any(part["type"] == "refusal" for part in parts):
+                    finish = "filter"
+                texts.append("".join(p.get("text") or p.get("refusal") or "" for p in parts))
+                block = {key: item[key] for key in ("id", "phase") if item.get(key)}
+                layout.append({"block": block, "length": len(texts[-1])})
+            elif item["type"] == "function_call":
+                calls.append(ToolCall(item["name"], item["arguments"], item.get("call_id") or ""))
+                layout.append({"block": {"id": item["id"]} if item.get("id") else {}, "call": True})
+            else:  # Reasoning, and what a server-side tool did.
+                if item["type"] == "reasoning":
+                    thoughts += (part["text"] for part in (*(item.get("summary") or ()), *parts))
+                layout.append({"block": item})
+        is_plain = all(
+            entry.keys() & {"length", "call"} and "phase" not in entry["block"] for entry in layout
+        )
+        native = None if is_plain else {"to": self.origin, "data": layout}
+        usage, thinking = _usage(reply.get("usage") or {}), "\n\n".join(thoughts)
+        return ModelResponse(
+            "".join(texts), tuple(calls), finish or "stop", usage, thinking, native
+        )
+
+    def assembler(self, emit: Emit | None) -> "ResponsesStream":
+        return ResponsesStream(emit)
+
+    @cached_property
+    def _encodings(self) -> wire.Encodings[bytes]:
+        return wire.Encodings(lambda message: wire.items(self._items(message)))
+
+    def _items(self, message: Message) -> Iterator[Json]:
+        match message:
+            case UserMessage():
+                yield {"role": "user", "content": _content(wire.parts(message))}
+            case ToolResult(call_id):
+                output = _content(wire.parts(message))
+                yield {"type": "function_call_output", "call_id": call_id, "output": output}
+            case ModelResponse() if not (message.content.strip() or message.calls):
+                yield _said({}, wire.EMPTY)  # Reasoning that nothing follows is refused.
+            case ModelResponse():
+                for block, filling in wire.weave(wire.native_for(self.origin, message), message):
+                    if isinstance(filling, ToolCall):
+                        name, args = wire.legal(filling)
+                        call = {"call_id": filling.id, "name": name, "arguments": as_text(args)}
+                        yield {"type": "function_call", **block, **call}
+                    elif filling is not None:
+                        yield _said(block, filling)
+                    elif _stands_alone(block):
+                        yield block
+
+
+class ResponsesStream:
+    def __init__(self, emit: Emit | None) -> None:
+        self._emit = emit
+        self._items: list[Json] = []
+        self._tools: list[str] = []
+        self._has_begun = False
+        self._reply: Json = None
+
+    def feed(self, event: Json) -> None:
+        match event.get("type"):
+            case "response.output_text.delta" if self._emit:
+                self._emit.text(event["delta"])
+            case "response.reasoning_text.delta" | "response.reasoning_summary_text.delta" if (
+                self._emit
+            ):
+                self._emit.thinking(event["delta"])
+            case "response.function_call_arguments.delta" if self._emit and self._tools:
+                self._emit.arguments(len(self._tools) - 1, self._tools[-1], event["delta"])
+            case "response.output_item.added":
+                self._has_begun = True
+                if event["item"]["type"] == "function_call":
+                    self._tools.append(event["item"]["name"])
+            case "response.output_item.done":
+                self._items.append(event["item"])
+            case "response.completed" | "response.incomplete" | "response.failed":
+                self._reply = event["response"]
+                self._reply["output"] = self._reply.get("output") or self._items
+            case "error" | None:
+                raise inner_failure(event.get("error") or event, has_begun=self._has_begun)
+            case _:
+                pass
+
+    def reply(self, *, said_done: bool) -> Json | None:
+        return self._reply
+
+
+def _stands_alone(block: Json) -> bool:
+    """With nothing stored, reasoning that has only its id is refused as not found."""
+    return block["type"] != "reasoning" or bool(
+        block.get("encrypted_content") or block.get("content")
+    )
+
+
+def _said(block: Json, text: str) -> Json:
+    part = {"type": "output_text", "text": text, "annotations": []}
+    return {
+        "type": "message",
+        "role": "assistant",
+        "status": "completed",
+        **block,
+        "content": [part],
+    }
+
+
+def _content(parts: list[str | File]) -> Json:
+    return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else [*map(_part, parts)]
+
+
+def _part(part: str | File) -> Json:
+    if isinstance(part, str):
+        return {"type": "input_text", "text": part}
+    if part.media_type != PDF:
+        return {"type": "input_image", "image_url": wire.data_url(part), "detail": "auto"}
+    if part.url:
+        return {"type": "input_file", "file_url": part.url}
+    name = part.name or "document.pdf"
+    return {"type": "input_file", "filename": name, "file_data": wire.data_url(part)}
+
+
+def _usage(usage: Json) -> Usage | None:
+    if not usage.get("input_tokens") or usage.get("output_tokens") is None:
+        return None
+    details = usage.get("input_tokens_details") or {}
+    return Usage(
+        input_tokens=usage["input_tokens"],
+        output_tokens=usage["output_tokens"],
+        cached_tokens=details.get("cached_tokens") or 0,
+        cache_write_tokens=details.get("cache_write_tokens") or 0,
+    )

@@ -1,0 +1,84 @@
+"""A queue from any thread to one reader, who may be async or blocking. Writers never wait."""
+
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Feed(Generic[T]):
+    """Once `limit` items wait, `shrink` is given them, and must bring them to far fewer."""
+
+    def __init__(self, limit: int, shrink: Callable[[list[T]], list[T]]) -> None:
+        self._limit = self._least_limit = limit
+        self._shrink = shrink
+        self._lock = threading.Lock()
+        self._items: list[T] = []
+        self._wake: Callable[[], object] | None = None
+        self._error: BaseException | None = None
+        self.has_ended = False
+
+    def put(self, item: T) -> None:
+        with self._lock:
+            if self.has_ended:
+                return
+            if len(self._items) >= self._limit:
+                self._items = self._shrink(self._items)
+                self._limit = max(self._least_limit, 2 * len(self._items))
+            self._items.append(item)
+            wake, self._wake = self._wake, None
+        if wake:
+            wake()
+
+    def end(self, error: BaseException | None = None) -> None:
+        """The reader gets what waits, and then the error."""
+        with self._lock:
+            if not self.has_ended:
+                self.has_ended, self._error = True, error
+            wake, self._wake = self._wake, None
+        if wake:
+            wake()
+
+    async def __aiter__(self) -> AsyncGenerator[T]:
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(ready.set)
+
+        try:
+            while (items := self._take(wake)) is not None:
+                for item in items:
+                    yield item
+                if not items:
+                    await ready.wait()
+                    ready.clear()
+        finally:
+            self._detach()
+
+    def __iter__(self) -> Generator[T]:
+        ready = threading.Semaphore(0)
+        try:
+            while (items := self._take(ready.release)) is not None:
+                yield from items
+                if not items:
+                    ready.acquire()
+        finally:
+            self._detach()
+
+    def _take(self, wake: Callable[[], object]) -> list[T] | None:
+        with self._lock:
+            items, self._items = self._items, []
+            if items or not self.has_ended:
+                self._wake = None if items else wake
+                return items
+        if self._error:
+            raise self._error
+        return None
+
+    def _detach(self) -> None:
+        """Without the lock, since the garbage collector may call this from anywhere."""
+        self.has_ended, self._items = True, []

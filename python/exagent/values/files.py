@@ -1,0 +1,114 @@
+"""Images and documents, as parts of a prompt or of a tool's result."""
+
+import base64
+import mimetypes
+import os
+import re
+from pathlib import Path
+from typing import Any, Self
+
+from attrs import field, frozen
+
+from exagent.values.errors import InvalidInput
+
+MARK = "exagent:file"
+"""The key that makes a stored object a file. `normalise` lets no other mapping keep it."""
+
+IMAGES = ("image/gif", "image/jpeg", "image/png", "image/webp")
+PDF = "application/pdf"
+IMAGE_TOKENS = 6000
+PAGE_TOKENS = 8000
+PAGE_BYTES = 20_000
+"""Stands for a page where a PDF's own count is compressed."""
+URL_PAGES = 10
+
+
+def _media_type(text: str) -> str:
+    cleaned = str(text).partition(";")[0].strip().lower()
+    return "image/jpeg" if cleaned == "image/jpg" else cleaned
+
+
+@frozen
+class File:
+    """An image, a PDF or a text. With a `url` and no `data`, the provider fetches it."""
+
+    data: bytes = field(repr=False)
+    media_type: str = field(converter=_media_type)
+    name: str = field(default="", kw_only=True)
+    url: str = field(default="", kw_only=True)
+    tokens: int = field(kw_only=True, repr=False)
+    """What a budget reserves for it. Only the provider knows the true count."""
+
+    @tokens.default
+    def _estimate(self) -> int:
+        if self.media_type in IMAGES or not isinstance(self.data, bytes):
+            return IMAGE_TOKENS
+        if self.media_type != PDF:
+            return len(self.data)
+        pages = len(re.findall(rb"/Type\s*/Page\b", self.data))
+        return PAGE_TOKENS * (URL_PAGES if self.url else pages or 1 + len(self.data) // PAGE_BYTES)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.data, bytes) or bool(self.data) == bool(self.url):
+            raise InvalidInput("A File needs its bytes, which are not empty, or else a url.")
+        if not (self.media_type in (*IMAGES, PDF) or (self.is_text and self.data)):
+            raise InvalidInput(
+                "A File is a PNG, JPEG, GIF or WebP image, a PDF or the bytes of a text, "
+                f"not {self.media_type or 'of unknown type'} ({self.name or 'unnamed'})."
+            )
+        if type(self.tokens) is not int or not 0 <= self.tokens < 2**40:
+            raise InvalidInput(f"File.tokens must be a whole number, not {self.tokens!r}.")
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str], media_type: str = "", **options: Any) -> Self:
+        """The media type is told from the extension, unless it is given."""
+        path = Path(path).expanduser()
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise InvalidInput(f"Cannot read {path}: {error.strerror}.") from None
+        return cls(data, media_type or _guess(path.name), **{"name": path.name, **options})
+
+    @classmethod
+    def from_url(cls, url: str, media_type: str = "", **options: Any) -> Self:
+        if not re.match(r"https?://", url := url.strip(), re.I):
+            raise InvalidInput(f"A file's url starts with http:// or https://, not {url[:80]!r}.")
+        return cls(b"", media_type or _guess(re.split("[?#]", url)[0]), url=url, **options)
+
+    @property
+    def is_text(self) -> bool:
+        return self.media_type.startswith("text/") or self.media_type == "application/json"
+
+    @property
+    def base64(self) -> str:
+        return base64.b64encode(self.data).decode()
+
+    def __str__(self) -> str:
+        return f"[{self.media_type} {self.name}".strip() + "]"
+
+    def to_json(self) -> dict[str, Any]:
+        about = {"name": str(self.name), "url": self.url, "tokens": self.tokens}
+        return {MARK: self.media_type, **about, "data": self.base64}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        about = {key: stored[key] for key in ("name", "url", "tokens")}
+        return cls(base64.b64decode(stored["data"]), stored[MARK], **about)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> Any:
+        """So that a flow can hand a file to a tool."""
+        from pydantic_core import core_schema
+
+        def read(stored: dict[str, Any]) -> File:
+            if MARK not in stored:
+                raise ValueError("only a flow's input or an earlier step can supply a file")
+            return cls.from_json(stored)
+
+        return core_schema.no_info_after_validator_function(read, core_schema.dict_schema())
+
+
+def _guess(name: str) -> str:
+    # Python's own table has neither of these before 3.13.
+    missing = {".webp": "image/webp", ".md": "text/markdown"}
+    return mimetypes.guess_type(name)[0] or missing.get(Path(name).suffix.lower(), "")
