@@ -4,10 +4,11 @@ import pytest
 from hypothesis import Phase, settings
 
 from exagent import Runtime
-from exagent.journal import MemoryStore, SQLiteStore
 from exagent.journal.audit import audit_store
+from exagent.runtime.stores import open_store
 from tests.support.app import App
 from tests.support.provider import Provider
+from tests.support.servers import Postgres
 from tests.support.wire import FORMATS
 
 _phases = [Phase.generate] if os.environ.get("NO_SHRINKING") else list(Phase)
@@ -27,10 +28,26 @@ def assert_sound(store):
     assert [(key, problem) for key, problem in audit_store(store) if problem] == []
 
 
-@pytest.fixture(params=["memory", "sqlite"])
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def location(request, tmp_path):
+    """Of a database that processes can share."""
+    is_sqlite = request.param == "sqlite"
+    return str(tmp_path / "runs.db") if is_sqlite else request.getfixturevalue("postgres").url()
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
 def store(request, tmp_path):
     """Whatever a test leaves in it must pass every invariant."""
-    store = MemoryStore() if request.param == "memory" else SQLiteStore(tmp_path / "runs.db")
+    if request.param == "postgres":
+        store = open_store(request.getfixturevalue("postgres").url())
+    else:
+        store = open_store(tmp_path / "runs.db" if request.param == "sqlite" else None)
     yield store
     assert_sound(store)
     store.close()
@@ -45,6 +62,13 @@ def rt(store):
 @pytest.fixture
 def app(tmp_path):
     with App(tmp_path) as app:
+        yield app
+        assert_sound(app.store)
+
+
+@pytest.fixture
+def shared_app(tmp_path, location):
+    with App(tmp_path, location) as app:
         yield app
         assert_sound(app.store)
 

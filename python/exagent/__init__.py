@@ -17,7 +17,9 @@ from exagent.values.errors import (
     NewerFormat,
     NotAuthorized,
     NotFound,
+    OutOfTurn,
     Pruned,
+    QueueFull,
     RunBusy,
     RunConflict,
     RunError,
@@ -66,6 +68,12 @@ from exagent.values.stream import (
 )
 
 if TYPE_CHECKING:
+    from exagent.async_runtime import AsyncRuntime
+    from exagent.blocking import Conversation, Runtime, Session, run
+    from exagent.coordination.conversation import AsyncConversation
+    from exagent.coordination.participants import Participant
+    from exagent.coordination.policies import Initiative, RoundRobin, Supervisor, TurnPolicy
+    from exagent.coordination.session import AsyncSession
     from exagent.definitions.agent import Agent
     from exagent.definitions.compaction import Compaction, Summariser, Window
     from exagent.definitions.context import Context
@@ -73,9 +81,8 @@ if TYPE_CHECKING:
     from exagent.definitions.hooks import Hooks
     from exagent.definitions.tools import Tool, tool
     from exagent.integrations.mcp import MCP
-    from exagent.journal import Store
+    from exagent.journal import PubSub, Store
     from exagent.models import Model, Price
-    from exagent.runtime import AsyncRuntime, Runtime, run
 else:
     # Loaded on first use, so that `exagent.core` brings in neither asyncio nor a database.
     _HOMES = {
@@ -92,9 +99,15 @@ else:
         "Store": "journal",
         "Model": "models",
         "Price": "models",
-        "AsyncRuntime": "runtime",
-        "Runtime": "runtime",
-        "run": "runtime",
+        "PubSub": "journal",
+        "AsyncRuntime": "async_runtime",
+        **dict.fromkeys(["Conversation", "Runtime", "Session", "run"], "blocking"),
+        "AsyncConversation": "coordination.conversation",
+        "AsyncSession": "coordination.session",
+        "Participant": "coordination.participants",
+        **dict.fromkeys(
+            ["Initiative", "RoundRobin", "Supervisor", "TurnPolicy"], "coordination.policies"
+        ),
     }
 
     def __getattr__(name):
@@ -116,11 +129,14 @@ __all__ = [
     "AlreadyDecided",
     "AnswerRejected",
     "ArgumentsDelta",
+    "AsyncConversation",
     "AsyncRuntime",
+    "AsyncSession",
     "Budget",
     "Compaction",
     "Context",
     "ContextOverflow",
+    "Conversation",
     "CorruptJournal",
     "DefinitionChanged",
     "DefinitionError",
@@ -131,6 +147,7 @@ __all__ = [
     "ForeignDatabase",
     "Hooks",
     "Impossible",
+    "Initiative",
     "InvalidInput",
     "LeaseLost",
     "Loop",
@@ -150,12 +167,17 @@ __all__ = [
     "NodeStarted",
     "NotAuthorized",
     "NotFound",
+    "OutOfTurn",
     "Parallel",
+    "Participant",
     "Pipeline",
     "Price",
     "Pruned",
+    "PubSub",
+    "QueueFull",
     "Request",
     "RequestRaised",
+    "RoundRobin",
     "Router",
     "Run",
     "RunBusy",
@@ -164,6 +186,7 @@ __all__ = [
     "RunStopped",
     "Runtime",
     "SafetyViolation",
+    "Session",
     "Step",
     "Store",
     "StoreBusy",
@@ -171,6 +194,7 @@ __all__ = [
     "StoreUnavailable",
     "StreamEvent",
     "Summariser",
+    "Supervisor",
     "TextDelta",
     "ThinkingDelta",
     "Tool",
@@ -181,6 +205,7 @@ __all__ = [
     "ToolSpec",
     "ToolStarted",
     "ToolsUnavailable",
+    "TurnPolicy",
     "UnknownPrice",
     "Usage",
     "UserMessage",

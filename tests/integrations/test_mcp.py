@@ -205,3 +205,17 @@ def test_a_server_that_cannot_be_used_is_named_and_nothing_is_stored(server):
         assert (rt.runs(), "hunter2" in str(raised.value)) == ([], False)
     with pytest.raises(DefinitionError, match="effects maps"):
         MCP(server, effects={"*": "safe"})
+
+
+def test_a_glob_may_have_the_prefix_and_must_match_and_errors_may_be_distrusted(tmp_path):
+    shop = Shop(tmp_path, "stdio")
+    with Runtime() as rt:
+        gated = shop.mcp(prefix="shop_", approval="shop_refund")
+        assert (
+            rt.run(scripted([ToolCall("shop_refund", {"cents": 1})], gated), "Go").reason
+            == "approval"
+        )
+        with pytest.raises(DefinitionError, match="'refnd' matches no tool"):
+            rt.run(scripted([], shop.mcp(approval="refnd")), "Go")
+        wary = scripted([ToolCall("decline")], shop.mcp(trust_errors=False))
+        assert (rt.run(wary, "Go").status, shop.lines("ledger")) == ("uncertain", [])

@@ -1,4 +1,9 @@
+from contextlib import closing
+
+import pytest
+
 from exagent.journal import MemoryStore, SQLiteStore
+from exagent.journal.postgres import PostgresStore
 from exagent.journal.record import GUEST
 from exagent.testing.conformance import Chain, StoreConformance
 
@@ -26,3 +31,22 @@ class TestSQLiteStore(StoreConformance):
         assert store.is_dead(process)
         (store.path.parent / "runs.db-owners" / process).unlink()
         assert not store.is_dead(process)
+
+
+class TestPostgresStore(StoreConformance):
+    @pytest.fixture(autouse=True)
+    def _server(self, postgres):
+        self.url = postgres.url()
+
+    def make_store(self, clock, folder):
+        return PostgresStore(self.url, clock=clock)
+
+    def test_a_remembered_head_is_checked_by_the_server(self, store):
+        chain = Chain()
+        store.append([chain.add()])
+        outdated = chain.draft(GUEST, nonce=3)
+        with closing(self.make_store(store.now, None)) as other:
+            other.append([chain.add(GUEST, nonce=2)])
+            assert store.append([outdated, chain.add()]) == ["revision", "committed"]
+            other.remove(other.heads([chain.key]), forget=False)
+        assert store.append([chain.add()]) == ["lifetime"]

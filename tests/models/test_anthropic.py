@@ -84,3 +84,11 @@ def test_no_tool_runs_after_a_stop_reason_that_disowns_the_response(provider):
         provider.replies.append(Raw({"content": call, "stop_reason": reason, "usage": USAGE}))
         run = exagent.run(Agent("a", provider.model("Anthropic", retries=0), tools=[pay]), "Go")
         assert (run.status in ("failed", "needs_human"), run.usage.tool_calls) == (True, 0)
+
+
+def test_a_type_that_its_own_format_would_empty_is_refused(provider):
+    agent = Agent("a", provider.model("Anthropic"), output=dict[str, int], output_mode="native")
+    assert ("output_mode='tool'" in exagent.run(agent, "Go").detail, provider.requests) == (
+        True,
+        [],
+    )

@@ -2,6 +2,7 @@
 
 import json
 from decimal import Decimal
+from functools import partial
 
 import openai
 import pytest
@@ -102,9 +103,12 @@ def test_settings_and_the_cap_are_sent_under_the_names_that_the_server_knows():
 
 
 def test_the_users_own_client_is_used_without_its_retries(provider):
-    provider.replies += [error(500), Say("Hi")]
-    client = openai.AsyncAzureOpenAI(
-        azure_endpoint=provider.url, api_key="azure-key", api_version="2025-01-01"
+    provider.replies += [error(500), Say("Hi"), Say("Again")]
+    client = partial(
+        openai.AsyncAzureOpenAI,
+        azure_endpoint=provider.url,
+        api_key="azure-key",
+        api_version="2025-01-01",
     )
     agent = Agent("a", OpenAIChat("deployed", client=client, retries=0))
     with exagent.Runtime() as rt:
@@ -113,6 +117,7 @@ def test_the_users_own_client_is_used_without_its_retries(provider):
             1,
         )
         assert rt.resume("r").output == "Hi"
+    assert exagent.run(agent, "Go").output == "Again"
     assert provider.headers[1]["api-key"] == "azure-key"
 
 

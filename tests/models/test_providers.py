@@ -250,7 +250,10 @@ def test_the_key_in_the_environment_goes_only_to_the_url_in_the_environment(
 ):
     provider.replies += [Say("Hi")] * 2
     monkeypatch.setenv(f"{variable}_API_KEY", KEY)
-    monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", KEY)
+    for name in ("ANTHROPIC_AUTH_TOKEN", "OPENAI_ORG_ID"):
+        monkeypatch.setenv(name, KEY)
+    for sdk in ("OPENAI", "ANTHROPIC"):
+        monkeypatch.setenv(f"{sdk}_CUSTOM_HEADERS", f"Authorization: Bearer {KEY}\nX-Gate: {KEY}")
     kind = type(Agent("a", f"{prefix}:m").model)
     exagent.run(Agent("a", kind("m", base_url=provider.url)), "Go")
     monkeypatch.setenv(f"{variable}_BASE_URL", provider.url)

@@ -7,6 +7,7 @@ from exagent import (
     Budget,
     Compaction,
     ContextOverflow,
+    ModelResponse,
     Summariser,
     ToolCall,
     Window,
@@ -125,3 +126,10 @@ def test_a_compaction_of_ones_own_cannot_part_a_call_from_its_result(rt, kept, r
             return kept
 
     assert rt.run(worker([], calls=3, compaction=Own()), "Go").reason == reason
+
+
+def test_an_empty_summary_is_asked_for_again_and_a_cut_one_is_used(rt):
+    replies, requests = iter([ModelResponse(" "), ModelResponse("most of it", finish="length")]), []
+    compaction = Summariser(FunctionModel(lambda request: next(replies)), messages=5)
+    assert rt.run(worker(requests, turns=3, compaction=compaction), "Go").output == "done"
+    assert requests[-1][1].content.endswith("most of it")

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from exagent import Agent, Budget, ModelError, ModelUnavailable, Price, ToolCall, UnknownPrice
@@ -53,3 +55,36 @@ def test_a_fallback_is_admitted_at_its_own_price(rt):
     assert (run.reason, asked) == ("cost_budget", ["a"])
     with pytest.raises(UnknownPrice, match="'b'"):
         rt.run(agent(None), "Go", budget=Budget(usd=1))
+
+
+def test_a_fallback_that_refuses_leaves_the_run_resumable(rt):
+    asked, down, refusal = (
+        [],
+        ModelUnavailable("down", retry_after=100),
+        ModelError("unknown model"),
+    )
+    fallbacks = [model("b", asked, refusal), model("c", asked, refusal)]
+    run = rt.run(Agent("x", model("a", asked, down), fallbacks=fallbacks), "Go", id="r")
+    assert (run.reason, asked, "alarm" in rt.events("r")[-1].data) == (
+        "model_unavailable",
+        ["a", "b", "c"],
+        True,
+    )
+
+
+def test_a_model_that_never_finishes_is_an_outage(rt):
+    async def trickle(request):
+        await asyncio.Event().wait()
+
+    slow = FunctionModel(trickle)
+    slow.timeout, slow.retries = 0.01, 0
+    run = rt.run(Agent("x", slow), "Go")
+    assert (run.reason, run.usage.accuracy) == ("model_unavailable", "unknown")
+
+
+def test_a_forced_tool_choice_holds_for_the_first_step_only(rt):
+    def obey(request):
+        return ToolCall("missing") if request.settings.get("tool_choice") else "done"
+
+    run = rt.run(Agent("x", FunctionModel(obey), settings={"tool_choice": "required"}), "Go")
+    assert (run.output, run.usage.steps) == ("done", 2)

@@ -25,6 +25,7 @@ def test_a_file_is_read_from_a_path_or_named_by_a_url(tmp_path):
         (lambda: File(b"", "image/png"), "not empty"),
         (lambda: File("text", "image/png"), "needs its bytes"),
         (lambda: File(b"x", "audio/wav"), "not audio/wav"),
+        (lambda: File("Zürich".encode("cp1252"), "text/csv"), "not UTF-8"),
         (lambda: File.from_url("file:///etc/hosts"), "starts with http"),
     ],
 )

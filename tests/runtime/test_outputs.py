@@ -5,6 +5,7 @@ from datetime import date
 from decimal import Decimal
 from enum import Enum
 from typing import Annotated, Literal, NotRequired, TypedDict
+from uuid import UUID, uuid4
 
 import attrs
 import pytest
@@ -13,6 +14,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PlainSerializer,
     SecretStr,
     computed_field,
     field_validator,
@@ -160,6 +162,57 @@ def test_an_accepted_output_is_never_checked_again(store):
             run = rt.run(agent, "Go", id="r")
             assert (run.output.cents, run.output.tag, checked) == (200, "#a", [2])
     assert results(run)[0] == ("validation_error", "Unlucky.")
+
+
+class Auto(BaseModel):
+    cents: int
+
+    @field_validator("cents")
+    @classmethod
+    def is_small(cls, cents):
+        if cents > 100:
+            raise ValueError("too much")
+        return cents
+
+
+class Manual(BaseModel):
+    cents: int
+
+
+class Lossy(BaseModel):
+    id: UUID = Field(default_factory=uuid4)
+    cents: Annotated[int, PlainSerializer(lambda cents: cents // 100)]
+    password: SecretStr = SecretStr("")
+
+
+@dataclasses.dataclass(eq=False)
+class Scaled:
+    cents: int
+    id: UUID = dataclasses.field(default_factory=uuid4)
+
+    def __post_init__(self):
+        self.cents *= 100
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply", "expected"),
+    [
+        (Auto | Manual, final(response={"cents": 500}), (Manual, 500)),
+        (Lossy, final(cents=4000, password="pw"), (Lossy, 4000)),
+        (Scaled, final(cents=1), (Scaled, 100)),
+    ],
+)
+def test_an_output_that_its_json_does_not_describe_still_comes_back(rt, kind, reply, expected):
+    live, stored = (rt.run(scripted([reply], output=kind), "Go", id="r").output for _ in range(2))
+    assert ((type(live), live.cents), vars(live)) == (expected, vars(stored))
+    assert kind is not Lossy or live.password.get_secret_value() == "pw"
+
+
+def test_an_invalid_structure_is_not_taken_for_the_text_of_a_union(rt):
+    script = ['{"response": {"x": -1}}', '{"response": {"x": 1}}']
+    assert rt.run(scripted(script, output=Point | str, output_mode="native"), "Go").output == Point(
+        1
+    )
 
 
 def test_a_verifier_a_tool_and_a_later_step_get_the_output(rt):

@@ -126,6 +126,11 @@ def test_every_call_finishes_once_even_if_it_never_started(rt):
     finished = [each.result for each in events if type(each) is ToolFinished]
     assert sorted(finished, key=lambda result: result.call_id) == list(events[-1].run.messages[2:5])
     assert ToolStarted not in map(type, events)
+    typed = scripted(
+        [[ToolCall("pay"), ToolCall("final_result", {"response": 1})]], pay, output=int
+    )
+    finished = [each.result.status for each in rt.stream(typed, "Go") if type(each) is ToolFinished]
+    assert finished == ["not_executed", "succeeded"]
 
 
 def test_leaving_a_stream_only_detaches(rt):

@@ -6,7 +6,8 @@ import sys
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from tests.simulation.world import PAUSES, World
+from tests.simulation.stage import PAUSES
+from tests.simulation.world import World
 
 drivers, choices = st.integers(0, 1), st.integers(0, 7)
 seeds = st.integers(0, 2**32)

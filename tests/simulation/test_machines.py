@@ -26,9 +26,12 @@ RARE = [
 ]
 
 
-@pytest.mark.parametrize(("store", "examples"), [("memory", 150), ("sqlite", 40)])
+@pytest.mark.parametrize(("store", "examples"), [("memory", 150), ("sqlite", 40), ("postgres", 20)])
 @pytest.mark.parametrize("worlds", [agent_worlds, tree_worlds])
-def test_every_invariant_holds_at_every_step_and_every_run_settles(worlds, store, examples):
+def test_every_invariant_holds_at_every_step_and_every_run_settles(
+    request, worlds, store, examples
+):
+    store = request.getfixturevalue(store) if store == "postgres" else store
     explore(machine_for(worlds(store)), examples)
 
 

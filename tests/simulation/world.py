@@ -2,10 +2,6 @@
 
 import asyncio
 import random
-import tempfile
-from collections import Counter
-from pathlib import Path
-from typing import ClassVar
 
 from exagent import (
     NOT_DONE,
@@ -17,37 +13,28 @@ from exagent import (
     RunBusy,
     StoreUnavailable,
 )
-from exagent.journal import MemoryStore, SQLiteStore
+from exagent.journal.postgres import PostgresStore
 from exagent.journal.store import Key
 from exagent.values.runs import FINAL
 from tests.simulation.bank import Bank
-from tests.simulation.machine import LEASE, Clock, Process
+from tests.simulation.machine import LEASE, Process
+from tests.simulation.stage import PAUSES, Stage
 from tests.simulation.witness import Witness
 
 KEY = Key("default", "r")
 OPERATOR = 2
 REFUSALS = (AlreadyDecided, InvalidInput, MayStillLand, NotFound, RunBusy, StoreUnavailable)
-PAUSES = [0.001, 0.2, 1, 6, 11, LEASE + 1, 70, 700]
 
 
-class World:
+class World(Stage):
     """Processes 0 and 1 drive the run, and process 2 operates. A subclass says what runs."""
-
-    reached: ClassVar = Counter()
-    """What has happened in all worlds so far, to show that rare branches are reached."""
 
     daring = ("force",) * 3
     charges = ()
 
     def __init__(self, store, seed):
-        self.clock, self.ids, self.dice = Clock(), random.Random(0), random.Random(seed)
-        self._folder = tempfile.TemporaryDirectory() if store == "sqlite" else None
-        if self._folder:
-            self.store = SQLiteStore(Path(self._folder.name, "runs.db"), clock=self.clock)
-        else:
-            self.store = MemoryStore(clock=self.clock)
+        super().__init__(store, seed)
         self.witness, self.bank = Witness(self, KEY), Bank(self)
-        self.calm = False
         self.versions = [0, 0, 0]
         self.processes = [Process(number, self) for number in range(3)]
         self.tasks = [None, None, None]
@@ -62,47 +49,20 @@ class World:
     def more_budget(self):
         raise NotImplementedError
 
-    def note(self, what, process=None, **facts):
-        """Told of everything that happens, in order."""
-
     # Steps
 
     @property
     def state(self):
         return self.witness.state
 
-    def calls(self):
-        return [call for each in self.processes if not each.frozen for call in each.calls]
+    def executed(self, call):
+        self.witness.executed(call)
 
-    def submitted(self, call):
-        for append in call.appends:
-            self.note("sent", call.process, append=append)
+    def time_passed(self):
+        self.bank.time_passed()
 
-    def step(self, choice, fault=None, *, whole=True):
-        """Take one waiting call through its next half, or through both."""
-        if not (calls := self.calls()):
-            return
-        call = calls[choice % len(calls)]
-        if call.ending is None:
-            if fault == "lost_request" and call.appends:
-                self._lose(call, fault)
-            else:
-                call.run()
-                self.witness.executed(call)
-            if not whole:
-                self.check()
-                return
-        if fault == "lost_ack" and call.appends and call.ending[1] is None:
-            self._lose(call, fault)
-        for append, reply in call.replies():
-            self.note("acknowledged", call.process, append=append, reply=reply)
-        call.answer()
-        self.check()
-
-    def flush(self):
-        """Finish the store's calls, and leave the tools' threads where they are."""
-        while waiting := [n for n, call in enumerate(self.calls()) if call.kind == "store"]:
-            self.step(waiting[0])
+    def is_waited_for(self):
+        return any(self.tasks)
 
     def drive(self, number):
         process = self.processes[number]
@@ -126,20 +86,6 @@ class World:
         self.processes[number], self.tasks[number] = Process(number, self), None
         self.check()
 
-    def freeze(self, number, frozen):
-        self.processes[number].frozen = frozen
-        if not frozen:
-            self.processes[number].work()
-        self.check()
-
-    def wait(self, seconds):
-        self.clock.ms += round(seconds * 1000)
-        self.bank.time_passed()
-        for process in self.processes:
-            if not process.frozen:
-                process.beat()
-        self.check()
-
     def look(self, choice):
         """The operator reads a request, and what the outside world says of it now."""
         if requests := sorted(self.state.pending):
@@ -160,9 +106,8 @@ class World:
             outcome = Done(self.bank.value()) if finding else NOT_DONE
             if how == "force" and not finding:
                 self.bank.forced.add(request.idempotency_key)
-            self._call(
-                OPERATOR, lambda: rt.resolve(request.id, outcome, by=by, force=how == "force")
-            )
+            force = how in ("force", "certain")
+            self._call(OPERATOR, lambda: rt.resolve(request.id, outcome, by=by, force=force))
         elif how in ("deny", "stop"):
             reason = "no" * 2000
             self._call(
@@ -218,17 +163,19 @@ class World:
         for number in range(3):
             self.freeze(number, False)
         for _ in range(400):
-            self._run_dry()
+            self.run_dry()
             if self.state.status in FINAL and not self.state.pending:
                 return self.witness.finish()
             self.look(0)
-            self.decide()
-            self._run_dry()
+            # Nothing runs now. Where the store cannot prove that, the operator vouches for it,
+            # and the write must still land only once.
+            self.decide("certain" if isinstance(self.store, PostgresStore) else "approve")
+            self.run_dry()
             if self.state.status == "exhausted":
                 self.extend()
-                self._run_dry()
+                self.run_dry()
             self.wait(LEASE + 1)
-            self._run_dry()
+            self.run_dry()
             self.drive(0)
         raise AssertionError(f"live: the run never settled: {self.state}")
 
@@ -247,35 +194,11 @@ class World:
         self.witness.check()
 
     def close(self):
-        for process in self.processes:
-            process.kill()
+        super().close()
         for task in filter(None, self.tasks):
             task.cancelled() or task.exception()
-        self.store.close()
-        if self._folder:
-            self._folder.cleanup()
 
     def _call(self, number, coroutine):
         if self.tasks[number] is None and not self.processes[number].frozen:
             self.tasks[number] = self.processes[number].start(coroutine())
             self.check()
-
-    def _lose(self, call, fault):
-        self.reached[fault] += 1
-        for append in call.appends:
-            self.note(fault, call.process, append=append)
-        call.lose()
-
-    def _run_dry(self):
-        """Until no call waits, no task is left and no timer is near."""
-        for _ in range(5000):
-            timers = [time for each in self.processes if (time := each.loop.next_timer())]
-            if self.calls():
-                self.step(0)
-            elif timers and min(timers) < self.clock.ms + 2000:
-                self.wait(max(1, min(timers) - self.clock.ms) / 1000)
-            elif any(self.tasks):
-                self.wait(1)
-            else:
-                return
-        raise AssertionError(f"live: a call never returned: {self.state}")

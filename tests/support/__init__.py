@@ -35,9 +35,13 @@ def until(condition, seconds=60):
 
 def require(program):
     """A user's machine may lack it. CI may not."""
-    if shutil.which(program) is None:
+    debians = [*map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"))[::-1]), "/usr/sbin"]
+    if (
+        path := shutil.which(program, path=os.pathsep.join([os.environ["PATH"], *debians]))
+    ) is None:
         assert not os.environ.get("CI"), f"{program} must be installed in CI"
         pytest.skip(f"{program} is not installed")
+    return path
 
 
 def shared(folder):

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 from exagent import Runtime
-from exagent.journal import SQLiteStore
+from exagent.runtime.stores import open_store
 from tests.support import until
 
 RUN = "rt.run(agent, 'go', id='r')"
@@ -25,9 +25,9 @@ class Process(subprocess.Popen):
 
 
 class App:
-    def __init__(self, folder):
-        self.folder, self.db = folder, folder / "runs.db"
-        self.store = SQLiteStore(self.db)
+    def __init__(self, folder, db=None):
+        self.folder, self.db = folder, db or folder / "runs.db"
+        self.store = open_store(self.db)
         self.operator = Runtime(self.store)
         self._processes = []
 
@@ -35,8 +35,9 @@ class App:
         """The source defines `agent`, and may use the names in `child.py` and in `exagent`."""
         (self.folder / "app.py").write_text(textwrap.dedent(source))
 
-    def start(self, expression=RUN, lease=30):
-        command = [sys.executable, Path(__file__).with_name("child.py"), expression, str(lease)]
+    def start(self, expression=RUN, lease=30, db=None):
+        child = Path(__file__).with_name("child.py")
+        command = [sys.executable, child, expression, str(lease), db or self.db]
         pipe = subprocess.PIPE
         self._processes.append(
             Process(command, cwd=self.folder, stdout=pipe, stderr=pipe, text=True)

@@ -42,12 +42,12 @@ def wait_for(name):
         time.sleep(0.005)
 
 
-def main(expression, lease):
+def main(expression, lease, db):
     names = {"__name__": "app", **globals()}
     names |= {name: getattr(exagent, name) for name in exagent.__all__}
     names |= {"ScriptedModel": testing.ScriptedModel, "FunctionModel": testing.FunctionModel}
     exec(compile(Path("app.py").read_text(), str(Path("app.py").resolve()), "exec"), names)
-    with exagent.Runtime("runs.db", agents=[names["agent"]], lease=float(lease)) as rt:
+    with exagent.Runtime(db, agents=[names["agent"]], lease=float(lease)) as rt:
         try:
             result = eval(expression, names | {"rt": rt})
         except exagent.ExAgentError as error:

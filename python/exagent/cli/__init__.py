@@ -2,14 +2,18 @@
 
 import click
 
-from exagent.cli import deciding, reading, running
+from exagent.cli import chat, deciding, housekeeping, reading, running, watching
 from exagent.cli.common import remember_shared_options
 
 __all__ = ["main"]
 
 
 @click.group(
-    commands=[*reading.COMMANDS, *deciding.COMMANDS, *running.COMMANDS],
+    commands=[
+        each
+        for module in (reading, watching, deciding, running, chat, housekeeping)
+        for each in module.COMMANDS
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="exagent-runtime")

@@ -7,19 +7,23 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar, Unpack
 
 import click
 
+from exagent.async_runtime import RuntimeOptions
+from exagent.blocking import Runtime
 from exagent.cli.render import safe
 from exagent.journal import Store
-from exagent.runtime import Runtime
-from exagent.runtime.async_runtime import RuntimeOptions
 from exagent.runtime.stores import open_store
 from exagent.values.errors import ExAgentError
 from exagent.values.normalise import Json
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+STOPPED, UNSUCCESSFUL = 3, 4
+"""Exit codes. 0 is success, 1 an error and 2 a mistake in the command line."""
 
 
 def _remember(ctx: click.Context, option: click.Parameter, value: object) -> None:
@@ -33,7 +37,9 @@ def remember_shared_options(command: F) -> F:
     for option in (
         click.option("--json", is_flag=True, help="Print JSON.", **shared),
         click.option("--namespace", help="Default: EXAGENT_NAMESPACE, or 'default'.", **shared),
-        click.option("--db", metavar="PATH", help="The database. Default: EXAGENT_DB.", **shared),
+        click.option(
+            "--db", metavar="PATH|URL", help="The database. Default: EXAGENT_DB.", **shared
+        ),
     ):
         command = option(command)
     return command
@@ -48,9 +54,9 @@ def setting(name: str) -> Any:
 
 
 @contextmanager
-def store(*, create: bool = False) -> Iterator[Store]:
+def store(*, create: bool = False, default: str | None = None) -> Iterator[Store]:
     """The database. Within this context, an exagent error ends the command with its message."""
-    location = setting("db") or os.environ.get("EXAGENT_DB")
+    location = setting("db") or os.environ.get("EXAGENT_DB") or default
     if not location:
         raise click.UsageError("Name the database with --db or EXAGENT_DB.")
     handler = logging.StreamHandler()
@@ -66,9 +72,11 @@ def store(*, create: bool = False) -> Iterator[Store]:
 
 
 @contextmanager
-def runtime(*, create: bool = False, **options: Unpack[RuntimeOptions]) -> Iterator[Runtime]:
+def runtime(
+    *, create: bool = False, default: str | None = None, **options: Unpack[RuntimeOptions]
+) -> Iterator[Runtime]:
     options["namespace"] = setting("namespace") or os.environ.get("EXAGENT_NAMESPACE") or "default"
-    with store(create=create) as opened, Runtime(opened, **options) as rt:
+    with store(create=create, default=default) as opened, Runtime(opened, **options) as rt:
         yield rt
 
 
@@ -97,6 +105,18 @@ def count(text: str) -> int:
         return int(text.replace(",", "") if grouped else text)
     except ValueError:
         raise ValueError(f"{text!r} is not a whole number") from None
+
+
+def duration(text: str) -> timedelta:
+    units = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+    match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d+)?)\s*([a-z]+)\s*", text.lower())
+    if not (
+        match
+        and match[2] != "ms"
+        and units.get(match[2][0], "-").startswith(match[2].removesuffix("s"))
+    ):
+        raise ValueError(f"{text!r} is not a time such as 30d, 12h or 0s")
+    return timedelta(**{units[match[2][0]]: float(match[1])})
 
 
 def budget_options(function: F) -> F:

@@ -67,7 +67,7 @@ def verify() -> None:
     with store() as opened:
         if setting("namespace") not in (None, *opened.namespaces()):
             raise NotFound(f"There is no namespace {setting('namespace')!r}.")
-        for key, problem in audit_store(opened, setting("namespace")):
+        for key, problem in render.progress(audit_store(opened, setting("namespace")), "Verifying"):
             checked += 1
             if problem:
                 problems.append({"namespace": key.namespace, "run": key.id, "problem": problem})

@@ -1,13 +1,15 @@
 """Prints runs and requests. Stored text is only ever shown as text."""
 
 import json
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Generator, Iterable, Sequence, Sized
 from datetime import datetime
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import attrs
 import click
 from rich.console import Console
+from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
@@ -23,8 +25,12 @@ NEXT = {
     "question": "exagent answer {0} VALUE",
     "uncertain": "exagent resolve {0} --done VALUE   or   --not-done",
 }
+RUN_HEADERS = ["run", "agent", "status", "reason", "pending", "updated"]
 TREE_HEADERS = ["node", "status", "time", "tokens", "cost", ""]
 PREVIEW_BYTES = 400
+PROGRESS_SECONDS = 5
+
+T = TypeVar("T")
 
 Rows: TypeAlias = Sequence[Sequence[str | Text]]
 
@@ -36,12 +42,32 @@ def safe(text: str, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else json.dumps(c)[1:-1] for c in text)
 
 
+def progress(items: Iterable[T], doing: str) -> Generator[T]:
+    """A bar on a terminal. Elsewhere, a line every few seconds. Both go to standard error."""
+    console, due = Console(stderr=True), time.monotonic() + PROGRESS_SECONDS
+    if console.is_terminal:
+        yield from track(items, doing, console=console, transient=True)
+        return
+    for count, item in enumerate(items):
+        if time.monotonic() > due:
+            click.echo(
+                f"{doing}: {count:,}" + (f" of {len(items):,}" if isinstance(items, Sized) else ""),
+                err=True,
+            )
+            due = time.monotonic() + PROGRESS_SECONDS
+        yield item
+
+
 def print_json(value: object) -> None:
     click.echo(json.dumps(_plain(value), indent=2))
 
 
 def print_runs(runs: Sequence[RunInfo]) -> None:
-    rows: list[list[str | Text]] = [
+    print_table(RUN_HEADERS, run_rows(runs))
+
+
+def run_rows(runs: Sequence[RunInfo]) -> Rows:
+    return [
         [
             r.id,
             r.name,
@@ -52,10 +78,9 @@ def print_runs(runs: Sequence[RunInfo]) -> None:
         ]
         for r in runs
     ]
-    print_table(["run", "agent", "status", "reason", "pending", "updated"], rows)
 
 
-def print_requests(requests: Iterable[Request]) -> None:
+def print_requests(requests: Iterable[Request], *, advise: bool = True) -> None:
     """Nothing is shortened here: an approver must see the whole call."""
     for request in requests:
         question = attrs.asdict(request.question) if request.question else {}
@@ -67,7 +92,7 @@ def print_requests(requests: Iterable[Request]) -> None:
             "question" if question else "note": question.pop("text", request.detail),
             **{name: _json(value) for name, value in question.items() if value not in (None, [])},
             "key": request.idempotency_key if request.kind == "uncertain" else None,
-            "next": NEXT[request.kind].format(request.id),
+            "next": advise and NEXT[request.kind].format(request.id),
         }
         rows = [[name, value] for name, value in fields.items() if value]
         print_table([], [[Text(request.kind, "bold yellow"), Text(request.id, "bold")], *rows])
@@ -105,6 +130,16 @@ def print_events(entries: Sequence[Entry]) -> None:
         for e in entries
     ]
     print_table(["#", "commit", "event", ""], rows)
+
+
+def print_change(run: RunInfo, *, as_json: bool) -> None:
+    (row,) = run_rows([run])
+    click.echo(json.dumps(_plain(run)) if as_json else "  ".join(_text(c).plain for c in row if c))
+
+
+def print_event(entry: Entry, *, as_json: bool) -> None:
+    line = f"{entry.number:>4}  {_when(entry.at)}  {entry.type:<9}  {_fields(entry.data)}"
+    click.echo(json.dumps(_plain(entry)) if as_json else safe(clip(line, PREVIEW_BYTES)))
 
 
 def print_table(headers: Sequence[str], rows: Rows) -> None:

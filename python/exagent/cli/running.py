@@ -1,28 +1,36 @@
 """Commands that import an agent and drive it."""
 
-import pkgutil
+import logging
 import secrets
 import sys
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
-from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from exagent.cli import render
-from exagent.cli.common import budget_options, command, json_object, json_or_text, runtime, setting
+from exagent.cli.common import (
+    STOPPED,
+    UNSUCCESSFUL,
+    budget_options,
+    command,
+    json_object,
+    json_or_text,
+    runtime,
+    setting,
+)
+from exagent.cli.loading import deps_option, load, runnable, runnables, targets_argument
 from exagent.cli.tree import live_progress, tree_rows
+from exagent.core.forecast import Finding
 from exagent.definitions.agent import Agent
-from exagent.definitions.delegation import Delegating, Runnable
-from exagent.definitions.tools import Tool
+from exagent.definitions.delegation import Delegating
+from exagent.definitions.tree import identify
 from exagent.values.budget import Budget
+from exagent.values.errors import CorruptJournal, NewerFormat, NotFound
 from exagent.values.normalise import Json
-from exagent.values.runs import FINAL, Run
+from exagent.values.runs import FINAL, Run, Status
 
-STOPPED, UNSUCCESSFUL = 3, 4
-"""Exit codes. 0 is success, 1 an error and 2 a mistake in the command line."""
-
-deps_option = click.option("--deps", metavar="MODULE:OBJECT", help="A value, or a factory of one.")
 wait_option = click.option("--wait", is_flag=True, help="Wait if the run has a live owner.")
 
 
@@ -31,15 +39,23 @@ wait_option = click.option("--wait", is_flag=True, help="Wait if the run has a l
 @click.argument("prompt")
 @click.option("--id", help="A known id continues its run.")
 @click.option("--context", type=json_object, metavar="JSON")
+@click.option("--submit", is_flag=True, help="Only store it, for a worker.")
 @deps_option
 @wait_option
 @budget_options
 def run(
-    target: str, prompt: str, id: str | None, context: Json, deps: str, wait: bool, **limits: Any
+    target: str,
+    prompt: str,
+    id: str | None,
+    context: Json,
+    submit: bool,
+    deps: str,
+    wait: bool,
+    **limits: Any,
 ) -> None:
     """Run an agent, a flow or a tool on PROMPT. This may create the database."""
     with _keep_stdout_for_json():
-        root = _runnable(target)
+        root = runnable(target)
         try:
             is_tool = not isinstance(root, Delegating)
             read = str if isinstance(root, Agent) else json_object if is_tool else json_or_text
@@ -48,12 +64,12 @@ def run(
             raise click.BadParameter(str(error), param_hint="PROMPT") from None
         id = f"run-{secrets.token_hex(8)}" if id is None else id
         with (
-            runtime(create=True, deps=deps and _load(deps)) as rt,
+            runtime(create=True, deps=deps and load(deps)) as rt,
             live_progress(lambda: rt.get(id)),
         ):
-            start: Any = rt.call if is_tool else rt.run
+            start: Any = rt.submit if submit else rt.call if is_tool else rt.run
             result = start(root, input, id=id, context=context, budget=Budget(**limits), wait=wait)
-    _finish(result)
+    _finish(result, expected="ready" if submit else None)
 
 
 @command
@@ -65,45 +81,76 @@ def resume(target: str, run_id: str, deps: str, wait: bool) -> None:
     """Continue a stored run."""
     with (
         _keep_stdout_for_json(),
-        runtime(agents=[_runnable(target)], deps=deps and _load(deps)) as rt,
+        runtime(agents=[runnable(target)], deps=deps and load(deps)) as rt,
         live_progress(lambda: rt.get(run_id)),
     ):
         result = rt.resume(run_id, wait=wait)
     _finish(result)
 
 
+@command
+@targets_argument
+@click.option("--concurrency", type=click.IntRange(1), default=10, show_default=True)
+@click.option("--until-idle", is_flag=True, help="Exit when there is nothing left to take.")
+@click.option(
+    "--grace", type=click.FloatRange(0), default=30, show_default=True, help="Seconds to drain for."
+)
+@click.option("--lease", type=float, default=30, show_default=True, help="Seconds.")
+@deps_option
+def worker(targets: list[str], lease: float, deps: str, **options: Any) -> None:
+    """Drive these agents' runs and conversations until SIGTERM or Ctrl-C."""
+    agents = runnables(targets)
+    with runtime(create=True, agents=agents, lease=lease, deps=deps and load(deps)) as rt:
+        logging.getLogger("exagent").setLevel(logging.INFO)
+        names = ", ".join(identify(each)[1] for each in agents)
+        click.echo(render.safe(f"Working for {names} in the namespace {rt.namespace}."), err=True)
+        click.echo(f"Stopped, after moving runs on {rt.work(**options)} times.", err=True)
+
+
+@command
+@targets_argument
+def check(targets: list[str]) -> None:
+    """Say which open runs this code would refuse (exit 4), or deny or ask about again (exit 3)."""
+    with _keep_stdout_for_json():
+        agents = runnables(targets)
+    names, findings, checked = {identify(each)[1] for each in agents}, [], 0
+    with runtime(agents=agents) as rt:
+        runs = rt.runs(status=[each for each in get_args(Status) if each not in FINAL], limit=None)
+        others = Counter(run.name for run in runs if run.name not in names)
+        for run in render.progress([run for run in runs if run.name in names], "Checking"):
+            try:
+                found = rt.check(run.id)
+            except (CorruptJournal, NewerFormat) as error:
+                found = [Finding("refused", str(error))]
+            except NotFound:  # It has ended and been pruned meanwhile.
+                continue
+            findings += [{"run": run.id, **each._asdict()} for each in found]
+            checked += 1
+    if setting("json"):
+        render.print_json({"checked": checked, "findings": findings, "others": dict(others)})
+    else:
+        if findings:
+            render.print_table(["run", "finding", ""], [list(each.values()) for each in findings])
+        click.echo(f"Checked {checked} open runs: {len(findings) or 'no'} findings.")
+        for name, count in others.items():
+            click.echo(
+                render.safe(f"Not checked: {count} open runs of {name}, which was not named.")
+            )
+    if findings:
+        sys.exit(UNSUCCESSFUL if any(each["kind"] == "refused" for each in findings) else STOPPED)
+
+
 def _keep_stdout_for_json() -> AbstractContextManager[object]:
     return redirect_stdout(sys.stderr) if setting("json") else nullcontext()
 
 
-def _load(target: str) -> object:
-    module, _, name = target.strip().partition(":")
-    if not module or not name:
-        raise click.UsageError(f"Name it as module:object, such as app:support, not {target!r}.")
-    folder = Path.cwd()
-    if module.endswith(".py"):
-        folder, module = Path(module).resolve().parent, Path(module).stem
-    sys.path.insert(0, str(folder))
-    try:
-        return pkgutil.resolve_name(f"{module}:{name}")
-    except (AttributeError, ImportError, ValueError) as error:
-        raise click.ClickException(f"Cannot load {target}: {error}") from None
-
-
-def _runnable(target: str) -> Runnable:
-    found = _load(target)
-    if not isinstance(found, Delegating | Tool):
-        raise click.ClickException(f"{target} is a {type(found).__name__}, and cannot be run.")
-    return found
-
-
-def _finish(result: Run[Any]) -> None:
+def _finish(result: Run[Any], expected: str | None = None) -> None:
     if setting("json"):
         render.print_json(result)
     else:
         render.print_run(result, tree_rows(result))
-    if result.status != "succeeded":
+    if result.status not in ("succeeded", expected):
         sys.exit(UNSUCCESSFUL if result.status in FINAL else STOPPED)
 
 
-COMMANDS = [run, resume]
+COMMANDS = [run, resume, worker, check]

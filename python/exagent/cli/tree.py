@@ -65,7 +65,7 @@ def live_progress(read: Callable[[], Run[Any]]) -> Iterator[None]:
                 usage = run.usage
                 table = as_table(TREE_HEADERS, tree_rows(run))
                 table.caption = safe(
-                    f"{run.id}: {usage.steps} steps, {usage.tool_calls} tool calls"
+                    f"{run.id}: {run.status}, {usage.steps} steps, {usage.tool_calls} tool calls"
                 )
                 live.update(table, refresh=True)
             pause = max(0.2, 20 * (time.monotonic() - started))  # Leave the run its processor.

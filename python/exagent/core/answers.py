@@ -8,7 +8,7 @@ from exagent.core.events import Intent, Objected
 from exagent.core.ledger import ONE_SLOT
 from exagent.core.life_cycle import error_of
 from exagent.core.policy import NodePolicy
-from exagent.core.results import Refused
+from exagent.core.results import Accepted, Refused
 from exagent.core.state import Job, Node
 from exagent.core.turns import output_call
 from exagent.core.work import CallVerifier, Parse
@@ -29,11 +29,11 @@ def advance(draft: Draft, node: Node, job: Job, policy: NodePolicy) -> None:
         _verify(draft, node, job, policy, node.computed.value if node.computed else text)
 
 
-def record_output(draft: Draft, node: Node, policy: NodePolicy, output: Json | Refused) -> None:
+def record_output(draft: Draft, node: Node, policy: NodePolicy, output: Accepted | Refused) -> None:
     if node.computed:
         return
     if not isinstance(output, Refused):
-        attempts.store_computed(draft, node, output)
+        attempts.store_computed(draft, node, output.value, output.recipe)
     elif output.why == "retry":
         _object(draft, node, policy, output.error)
     else:
@@ -46,8 +46,9 @@ def _verify(draft: Draft, node: Node, job: Job, policy: NodePolicy, output: Json
             if attempts.may_start(draft, node, job, ONE_SLOT, "read"):
                 attempt, key = job.attempts + 1, draft.state.key(job)
                 draft.emit(Intent(job.id, attempt, "read", ONE_SLOT))
+                about = (output, node.recipe, job.answers)
                 draft.work.append(
-                    CallVerifier(node.definition, job.id, attempt, "read", key, output, job.answers)
+                    CallVerifier(node.definition, job.id, attempt, "read", key, *about)
                 )
         case "flying":
             pass

@@ -141,14 +141,14 @@ def fail_with(draft: Draft, node: Node, refusal: Refused, reason: str) -> None:
     fail(draft, node, "impossible" if refusal.why == "impossible" else reason, refusal.error)
 
 
-def store_computed(draft: Draft, node: Node, value: Json) -> None:
+def store_computed(draft: Draft, node: Node, value: Json, recipe: Json = None) -> None:
     """If it does not fit for now, it is computed again later."""
     state = draft.state
-    if (size := measure(value)) > state.slot:
+    if (size := measure(value if recipe is None else [value, recipe])) > state.slot:
         detail = f"A computed value takes {size} bytes, and the slot is {state.slot}."
         fail(draft, node, "result_omitted", detail)
     elif room.has(state, size + room.CLOSE):
-        draft.emit(Computed(node.id, value))
+        draft.emit(Computed(node.id, value, recipe))
 
 
 def _worth_retrying(job: Job, retries: int) -> bool:

@@ -70,6 +70,8 @@ def _lack(state: State, node: Node, policy: Policy) -> str | None:
     known = policy.get(node.definition)
     if known is None:
         return f"the {node.kind} {node.name!r}, which this runtime was not given"
+    if len(known.past) < node.past:
+        return f"the earlier messages of the conversation {state.parent!r}"
     for job in state.batch(node):
         if job.done:
             continue

@@ -41,6 +41,8 @@ class Created:
     slot: int
     trace: str | None = None
     """The W3C `traceparent` that later owners' spans descend from."""
+    parent: str | None = None
+    """The conversation or session that it is a turn of."""
 
 
 @frozen
@@ -136,6 +138,7 @@ class Computed:
 
     node: int
     value: Json
+    recipe: Json = None
 
 
 @frozen
@@ -188,6 +191,34 @@ class Compacted:
     """The responses before this go without their reasoning."""
     tokens: int
     """An upper bound for what is shown, but for any summary."""
+
+
+@frozen
+class Recalled:
+    """The root's history goes on from `past` messages of a conversation, which other runs hold."""
+
+    node: int
+    past: int
+    tokens: int
+    counted_tokens: int
+    summary: str
+    summarised: int
+
+
+@frozen
+class Steered:
+    """A message for the root, to join its history before its next request."""
+
+    node: int
+    id: str
+    content: Json
+
+
+@frozen
+class Heard:
+    """Those messages join it now."""
+
+    node: int
 
 
 @frozen
@@ -332,6 +363,9 @@ class Decided:
 RunEvent: TypeAlias = Tick | Created | Claimed | Recovered | Halted | Extended | Stopped | Shaped
 NodeEvent: TypeAlias = (
     Opened
+    | Recalled
+    | Steered
+    | Heard
     | Briefed
     | Hooked
     | Compacted

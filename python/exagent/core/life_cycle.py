@@ -103,6 +103,7 @@ def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> N
     else:
         job.last, job.last_at = result, state.now
         job.failures += isinstance(result, Crashed | Unavailable)
+        job.had_outage |= type(result) is Unavailable and result.transient
         job.overflows += type(result) is Refused and result.why == "overflow"
         if intent.effect != "read" and inconclusive(result):
             ended = state.now if has_ended(result) else None

@@ -1,8 +1,10 @@
 """Advances an agent or a tool node as far as it can go without waiting."""
 
-from exagent.core import answers, attempts, compaction, hooks, prompts
+from exagent.core import answers, attempts, compaction, hooks, prompts, room
+from exagent.core.admission import admit_bytes
 from exagent.core.calls import advance_calls
 from exagent.core.draft import Draft
+from exagent.core.events import Heard
 from exagent.core.observations import Evaluated
 from exagent.core.policy import NodePolicy
 from exagent.core.results import Omitted
@@ -24,6 +26,9 @@ def advance(draft: Draft, node: Node, policy: NodePolicy) -> None:
             advance_calls(draft, node, policy)
         elif first.held:
             hooks.inspect_held(draft, node, [first])
+        elif node.inbox and not (first.intent or first.doubts or first.request or first.done):
+            if admit_bytes(draft, room.CLOSE):
+                draft.emit(Heard(node.id))
         elif first.kind == "model":
             prompts.advance(draft, node, first, policy)
         else:

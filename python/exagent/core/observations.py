@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 from attrs import Factory, frozen
 
-from exagent.core.events import NodeKind
+from exagent.core.events import Compacted, NodeKind, Recalled
 from exagent.core.ledger import Amount, Limits
 from exagent.core.results import Refused, Responded, Result, Returned, Verdict
 from exagent.values.normalise import Json
@@ -22,10 +22,13 @@ class Time(NamedTuple):
 
 @frozen
 class Start:
-    """Create a run and own it. `lifetime` is 24 random hex digits; `owner` is never reused."""
+    """Create a run and own it. `lifetime` is 24 random hex digits; `owner` is never reused.
+
+    With no `owner`, anybody may send this, and the run is left `ready`.
+    """
 
     at: Time
-    owner: str
+    owner: str | None
     id: str
     lifetime: str
     kind: NodeKind
@@ -35,6 +38,8 @@ class Start:
     limits: Limits = Factory(dict)
     deadline: int | None = None
     trace: str | None = None
+    parent: str | None = None
+    recalls: tuple[Compacted | Recalled, ...] = ()
 
 
 @frozen
@@ -158,6 +163,13 @@ class Extend:
 
 
 @frozen
+class Steer:
+    at: Time
+    id: str
+    content: Json
+
+
+@frozen
 class Report:
     """An attempt that `owner` started has finished, and it owns the run no longer."""
 
@@ -184,5 +196,5 @@ class Bury:
 
 Answered: TypeAlias = Validated | Instructed | Inspected | Evaluated
 OwnerObservation: TypeAlias = Start | Claim | Wake | Finished | Answered | Spawn
-GuestObservation: TypeAlias = Decide | Cancel | Extend | Report | Release | Bury
+GuestObservation: TypeAlias = Decide | Cancel | Extend | Steer | Report | Release | Bury
 Observation: TypeAlias = OwnerObservation | GuestObservation

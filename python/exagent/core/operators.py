@@ -6,9 +6,9 @@ from exagent._native import canonical, measure
 from exagent.core import room
 from exagent.core.admission import in_units
 from exagent.core.draft import Draft
-from exagent.core.events import Decided, Extended, Halted
+from exagent.core.events import Decided, Extended, Halted, Steered
 from exagent.core.ledger import Limits
-from exagent.core.observations import Cancel, Decide, Extend
+from exagent.core.observations import Cancel, Decide, Extend, Steer
 from exagent.core.results import Answer, Approve, Deny, Landed, NotLanded, Verdict
 from exagent.core.state import ROOT, Node, Pending, State
 from exagent.values.errors import (
@@ -57,6 +57,16 @@ def decide(draft: Draft, decision: Decide) -> None:
 
 def cancel(draft: Draft, request: Cancel) -> None:
     halt(draft, "cancelled", f"Cancelled by {request.by}. {request.reason}", request.by)
+
+
+def steer(draft: Draft, request: Steer) -> None:
+    """A message that comes too late, or does not fit, is left to its conversation's next turn."""
+    state, root = draft.state, draft.state.root
+    is_known = request.id in (*root.heard, *(message.id for message in root.inbox))
+    is_open = root.status == "open" and state.status not in FINAL and not state.halt
+    event = Steered(ROOT, request.id, request.content)
+    if is_open and not is_known and room.has(state, measure(event) + room.CLOSE):
+        draft.emit(event)
 
 
 def halt(draft: Draft, reason: str, detail: str, by: str | None = None) -> None:

@@ -47,11 +47,12 @@ def advance(draft: Draft, node: Node, job: Job, policy: NodePolicy) -> None:
             _request(draft, node, job, policy, models, choice + 1, summarises)
     elif isinstance(last, Unavailable):
         wait = max(last.retry_after_ms, attempts.LONGEST_WAIT_MS)
-        if last.transient and job.last_at + wait > draft.state.now:
+        if job.had_outage and job.last_at + wait > draft.state.now:
             draft.wake_at(job.last_at + wait)
         draft.stall("needs_human", "model_unavailable", error_of(last))
     elif isinstance(last, Responded):
-        said = last.response.content if last.response.finish == "filter" else ""
+        is_shown = last.response.finish == "filter" and not node.hooked[0]
+        said = last.response.content if is_shown else ""
         attempts.fail(draft, node, "cut_off", f"{CUT_OFF[last.response.finish]} {said}".strip())
     elif not (isinstance(last, Refused) and last.why in ("overflow", "stale")):
         attempts.fail_for(draft, node, job, "model_error")

@@ -25,6 +25,7 @@ from exagent.core.events import (
     Extended,
     Failed,
     Halted,
+    Heard,
     Hooked,
     Intent,
     Late,
@@ -34,10 +35,12 @@ from exagent.core.events import (
     Outcome,
     Paused,
     Raised,
+    Recalled,
     Recovered,
     Resumed,
     Reviewed,
     Shaped,
+    Steered,
     Stopped,
     Succeeded,
     Tick,
@@ -46,7 +49,7 @@ from exagent.core.events import (
 from exagent.core.reduce_job import reduce_job
 from exagent.core.results import Refused, Unavailable
 from exagent.core.state import ROOT, State
-from exagent.core.tokens import token_bound
+from exagent.core.tokens import message_bound, token_bound
 from exagent.values.errors import IllegalEvent
 from exagent.values.runs import FINAL
 
@@ -89,7 +92,7 @@ def apply(edit: Edit, event: Event) -> None:
         case Created():
             state.id, state.lifetime, state.context = event.id, event.lifetime, event.context
             state.deadline, state.byte_limit = event.deadline, event.byte_limit
-            state.slot, state.trace = event.slot, event.trace
+            state.slot, state.trace, state.parent = event.slot, event.trace, event.parent
         case Claimed() | Recovered():
             _claim(edit, event)
         case Halted():
@@ -141,7 +144,7 @@ def _give_another_chance(edit: Edit) -> None:
     for job in edit.state.all_jobs():
         if isinstance(job.last, Unavailable):
             job = edit.job(job.id)
-            job.last, job.failures, job.prompt = None, 0, None
+            job.last, job.failures, job.prompt, job.had_outage = None, 0, None, False
         if job.kind == "model" and edit.state.status == "needs_human":
             edit.node(job.node).repeats = 0
 
@@ -183,6 +186,14 @@ def _node(edit: Edit, event: NodeEvent) -> None:
                 job.last, job.overflows = None, 0
             node.window, node.counted_tokens = event, 0
             node.history_tokens = event.tokens + token_bound(node.summary)
+        case Recalled() if len(node.history) == 1 and not node.past:
+            node.past, node.summary, node.summarised = event.past, event.summary, event.summarised
+            node.history_tokens = event.tokens + message_bound(node.history[0])
+            node.counted_tokens = event.counted_tokens
+        case Steered() if node.kind == "agent":
+            node.inbox += (event,)
+        case Heard() if node.inbox:
+            turns.hear(edit, node)
         case Objected():
             turns.reject(edit, node, event.objection)
         case Computed():

@@ -108,6 +108,14 @@ def has_ended(result: Result) -> bool:
 
 
 @frozen
+class Accepted:
+    """A valid output. Where its JSON alone cannot rebuild it, validating `recipe` does."""
+
+    value: Json
+    recipe: Json = None
+
+
+@frozen
 class Approve:
     args: Json = None
     """The arguments that the approver changed."""

@@ -25,6 +25,7 @@ from exagent.core.events import (
     NodeKind,
     Raised,
     Rules,
+    Steered,
 )
 from exagent.core.ledger import ZERO, Amount, Limits
 from exagent.core.results import Refused, Result
@@ -104,6 +105,8 @@ class Job:
     prompt: ModelIntent | None = None
     """The latest, since a person last asked for another try."""
     overflows: int = 0
+    had_outage: bool = False
+    """Some model was down in a way that time may mend."""
 
     @property
     def unknown(self) -> list[Doubt]:
@@ -169,6 +172,8 @@ class Node:
     """For responses, and for results."""
     past: int = 0
     """How many messages of a conversation come before its history."""
+    inbox: tuple[Steered, ...] = ()
+    heard: tuple[str, ...] = ()
     window: Compacted | None = None
     summary: str = ""
     summarised: int = 0
@@ -199,6 +204,11 @@ class Node:
         return self.kind, self.scope + self.name
 
     @property
+    def recipe(self) -> Json:
+        """For rebuilding a typed output."""
+        return self.computed.recipe if self.computed else None
+
+    @property
     def label(self) -> str:
         return self.name if self.key in (None, self.name) else f"{self.name}[{self.key}]"
 
@@ -218,6 +228,7 @@ class State:
     context: Json = None
     deadline: int | None = None
     trace: str | None = None
+    parent: str | None = None
     status: Status = "ready"
     reason: str | None = None
     detail: str = ""

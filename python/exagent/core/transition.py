@@ -29,6 +29,7 @@ from exagent.core.observations import (
     Report,
     Spawn,
     Start,
+    Steer,
     Validated,
     Wake,
 )
@@ -75,12 +76,14 @@ def transition(state: State, observation: Observation, policy: Policy) -> Decisi
             return _proceed(draft, ROOT)
         case Start():
             _start(draft, observation)
+            if observation.owner is None:
+                return draft.decision(as_owner=False)
             return _proceed(draft, ROOT)
         case Claim():
             return _claim(draft, observation)
         case Release():
             return _release(state, observation)
-        case Decide() | Cancel() | Extend() | Report() | Bury():
+        case Decide() | Cancel() | Extend() | Steer() | Report() | Bury():
             return _visit(draft, observation)
 
 
@@ -119,14 +122,17 @@ def _start(draft: Draft, start: Start) -> None:
     if (size := measure(start.input) + measure(start.context)) > MAX_SLOT:
         raise InvalidInput(f"The input and context take {size} bytes; the limit is {MAX_SLOT}.")
     about = (start.id, start.lifetime, start.context, start.deadline)
-    draft.emit(Created(*about, byte_limit, slot, start.trace))
+    draft.emit(Created(*about, byte_limit, slot, start.trace, start.parent))
     for shaped in list(new_shapes(state, draft.policy, (start.kind, start.name), "")):
         draft.emit(shaped)
     authority = (limits, root.max_steps, root.rules, root.flow.width if root.flow else 0)
     draft.emit(
         Opened(ROOT, None, start.kind, start.name, start.input, *authority, output=root.output)
     )
-    draft.emit(Claimed(start.owner, start.at.steady, retry=False))
+    for event in start.recalls:
+        draft.emit(event)
+    if start.owner is not None:
+        draft.emit(Claimed(start.owner, start.at.steady, retry=False))
     if not room.has(state, 0):
         least = state.bytes + state.room + room.FLOOR + room.DECISION
         raise InvalidInput(f"Storing and closing this run takes {least} bytes, not {byte_limit}.")
@@ -167,7 +173,7 @@ def _release(state: State, release: Release) -> Decision:
     return draft.decision(as_owner=False)
 
 
-def _visit(draft: Draft, observation: Decide | Cancel | Extend | Report | Bury) -> Decision:
+def _visit(draft: Draft, observation: Decide | Cancel | Extend | Steer | Report | Bury) -> Decision:
     """Record what somebody other than the owner has to say. This starts no work."""
     state = draft.state
     match observation:
@@ -177,6 +183,8 @@ def _visit(draft: Draft, observation: Decide | Cancel | Extend | Report | Bury) 
             operators.cancel(draft, observation)
         case Extend():
             operators.extend(draft, observation)
+        case Steer():
+            operators.steer(draft, observation)
         case Report():
             outcomes.record(draft, observation.finished, observation.owner)
         case Bury():

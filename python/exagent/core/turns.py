@@ -61,6 +61,16 @@ def reject(edit: Edit, node: Node, objection: str) -> None:
         _next_batch(edit, node, edit.state.batch(node), "model", [None])
 
 
+def hear(edit: Edit, node: Node) -> None:
+    _answer_output_call(node, "not_executed", "Not accepted, because the user has said more.")
+    for message in node.inbox:
+        _append(node, UserMessage(message.content))
+    node.heard += tuple(message.id for message in node.inbox)
+    node.inbox = ()
+    node.computed, node.briefed, node.repeats = None, False, 0
+    _next_batch(edit, node, edit.state.batch(node), "model", [None])
+
+
 def output_call(node: Node) -> ToolCall | None:
     """The first in the latest message, if that is a response that has one."""
     if node.output_contract and type(last := node.history[-1]) is ModelResponse:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, overload
 
+from exagent.core.ledger import Amount
 from exagent.core.state import ROOT, Node, State
 from exagent.core.turns import open_results
 from exagent.core.waiting import requests_ahead, stop_for
@@ -18,6 +19,7 @@ def view(state: State) -> Run[Any]:
     return Run(
         id=state.id,
         name=root.name,
+        parent=state.parent,
         status=state.status,
         reason=state.reason,
         detail=state.detail,
@@ -99,7 +101,10 @@ def _messages(state: State, node: Node) -> tuple[Message, ...]:
 
 
 def _usage(state: State, node: Node) -> Usage:
-    spent = node.spent
+    return usage_of(node.spent, state.elapsed(node), state.bytes if node.id == ROOT else 0)
+
+
+def usage_of(spent: Amount, milliseconds: int, bytes: int) -> Usage:
     return Usage(
         input_tokens=spent.input_tokens,
         output_tokens=spent.output_tokens,
@@ -110,6 +115,6 @@ def _usage(state: State, node: Node) -> Usage:
         steps=spent.steps,
         tool_calls=spent.tool_calls,
         effects=spent.effects,
-        seconds=state.elapsed(node) / 1000,
-        bytes=state.bytes if node.id == ROOT else 0,
+        seconds=milliseconds / 1000,
+        bytes=bytes,
     )

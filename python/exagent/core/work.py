@@ -52,6 +52,7 @@ class CallReconciler(Attempt):
 @frozen
 class CallVerifier(Attempt):
     output: Json
+    recipe: Json
     answers: tuple[Json, ...]
 
 
@@ -85,7 +86,7 @@ class Inspect:
 
 @frozen
 class Parse:
-    """Validate an answer, which is text or a call, and answer `Evaluated`. `turn` is its job."""
+    """Validate an answer, which is text or a call, and answer `Evaluated` with `Accepted`."""
 
     definition: Definition
     node: int

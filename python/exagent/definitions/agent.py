@@ -21,6 +21,7 @@ from exagent.definitions.signatures import Binder, binder
 from exagent.definitions.tools import Tool, Toolset, as_tool, check_name
 from exagent.definitions.tree import definitions_in
 from exagent.models import Model
+from exagent.models.model import CAPS
 from exagent.models.names import as_model
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionError
@@ -174,9 +175,9 @@ class Agent(Delegating[T_co]):
 
     @cached_property
     def summary_request(self) -> ModelRequest:
-        return ModelRequest(
-            (), instructions=(self.compaction and self.compaction.instructions) or ""
-        )
+        compaction, is_own = self.compaction, self.summarisers == self.models
+        caps = {name: cap for name, cap in self.settings.items() if name in CAPS and is_own}
+        return ModelRequest((), 0, (compaction and compaction.instructions) or "", settings=caps)
 
     @cached_property
     def models(self) -> tuple[Model, ...]:

@@ -1,6 +1,6 @@
 """The definitions that one run is driven with."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from attrs import evolve
@@ -11,7 +11,7 @@ from exagent.definitions.delegation import Delegating, Runnable
 from exagent.definitions.flows import Flow
 from exagent.definitions.tools import Tool, Toolbox, Toolset
 from exagent.definitions.tree import definitions_in
-from exagent.values.messages import OUTPUT_TOOL
+from exagent.values.messages import OUTPUT_TOOL, Message
 
 
 class Catalog:
@@ -23,6 +23,8 @@ class Catalog:
         self.agents: dict[Definition, Agent[Any]] = {}
         self.flows: dict[Definition, Flow] = {}
         self.tools: dict[Definition, dict[str, Tool]] = {}
+        self.call_ids: Container[str] = ()
+        """Those in the earlier messages of a conversation."""
         if root is not None:
             self.add(root, "")
 
@@ -54,7 +56,11 @@ class Catalog:
 
     def _add_agent(self, key: Definition, agent: Agent[Any]) -> None:
         self.agents[key], self.tools[key] = agent, agent.tools_by_name
-        self.policy[key] = agent.policy
+        past = self.policy[key].past if key in self.policy else ()
+        self.policy[key] = evolve(agent.policy, past=past) if past else agent.policy
+
+    def recall(self, key: Definition, past: Sequence[Message], call_ids: Container[str]) -> None:
+        self.policy[key], self.call_ids = evolve(self.policy[key], past=past), call_ids
 
     def update(self, other: "Catalog") -> None:
         self.policy |= other.policy

@@ -1,19 +1,21 @@
 """An agent's output type: its schema, its validation, and its way back from stored JSON."""
 
+import copy
 import json
 import re
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator, to_json
 
 from exagent._native import digest
+from exagent.core.results import Accepted
 from exagent.definitions.adapting import Unchecked, adapt
 from exagent.definitions.arguments import CONFIG, Untitled, problems
 from exagent.definitions.tools import over
-from exagent.values.errors import DefinitionError
+from exagent.values.errors import DefinitionChanged, DefinitionError, InvalidInput
 from exagent.values.messages import OUTPUT_TOOL, ToolCall, ToolSpec
 from exagent.values.normalise import Json, as_text, clip, normalise
 from exagent.values.signals import ModelRetry
@@ -43,33 +45,57 @@ class Output:
             schema = {"type": "object", **properties, **definitions}
         self.spec = ToolSpec(OUTPUT_TOOL, DESCRIPTION, schema)
 
-    def accept(self, answer: str | ToolCall) -> Json:
+    def accept(self, answer: str | ToolCall) -> Accepted:
         """What to store of a valid answer. Raises `ModelRetry`."""
+        if self.takes_text and isinstance(answer, str) and not self._is_structured(answer):
+            return Accepted(answer)
         try:
-            given = self._read(answer)
-            value = self._validator.validate_json(to_json(given))
-        except (ModelRetry, ValidationError) as error:
-            if self.takes_text and isinstance(answer, str):
-                return answer
-            if isinstance(error, ModelRetry):
-                raise
+            value = self._validator.validate_json(to_json(given := self._read(answer)))
+        except ValidationError as error:
             raise ModelRetry(f"The answer is not valid. {problems(error)}") from None
-        # The validated form, unless a serialiser of the user's has made it unreadable.
-        loadable = []
-        for stored in (normalise(value), over(given, normalise(value)), given):
+        if self._loads_as(value, stored := normalise(value)):
+            return Accepted(stored)
+        # A serialiser, an initialiser or a union hides something, so the validators must run again:
+        # on what was given, with any defaults that were generated.
+        for recipe in (over(stored, given), given):
             with suppress(Exception):
-                if self.load(stored) == value:
-                    return stored
-                loadable.append(stored)
-        return loadable[0] if loadable else given
+                again = self.load(stored, recipe)
+                if again == value or (_has_no_eq(value) and normalise(again) == stored):
+                    return Accepted(stored, recipe)
+        raise TypeError(f"{self._type!r} cannot be stored: it validates differently each time")
 
-    def load(self, stored: Json) -> Any:
-        """An accepted output is not checked again, unless only its validators can rebuild it."""
-        data = to_json(stored)
+    def dump(self, value: object) -> Json:
+        """For a value of the program's own. Raises `InvalidInput` unless it would come back."""
+        stored = normalise(value)
         try:
-            return self._unchecked.validate_json(data, by_name=True)
-        except ValidationError:
-            return self._validator.validate_json(data)
+            self._validator.validate_json(to_json(stored), by_name=True, extra="ignore")
+        except (ModelRetry, ValidationError) as error:
+            why = problems(error) if isinstance(error, ValidationError) else error
+            raise InvalidInput(f"It is no valid {self._type.__name__}. {why}") from None
+        if isinstance(value, self._type) and normalise(self.load(stored)) != stored:
+            raise InvalidInput(
+                f"This {self._type.__name__} would not come back from JSON as it is."
+            )
+        return stored
+
+    def load(self, stored: Json, recipe: Json = None) -> Any:
+        """Without the user's validators, unless there is a recipe for them."""
+        try:
+            if recipe is not None:
+                return self._validator.validate_json(to_json(recipe), by_name=True)
+            return self._unchecked.validate_json(to_json(stored), by_name=True)
+        except (ModelRetry, ValueError) as error:
+            raise DefinitionChanged(f"The stored value is no {self._type!r} now: {error}") from None
+
+    def _loads_as(self, value: object, stored: Json) -> bool:
+        with suppress(Exception):
+            return bool(self.load(stored) == value)
+        return False
+
+    def _is_structured(self, text: str) -> bool:
+        with suppress(RecursionError, ValueError):
+            return isinstance(given := json.loads(text), dict) and given.keys() == {WRAPPER}
+        return False
 
     def _read(self, answer: str | ToolCall) -> Json:
         if isinstance(answer, ToolCall):
@@ -93,6 +119,16 @@ class Output:
     def _unchecked(self) -> SchemaValidator:
         schema = _without_checks(_adapter(adapt(self._type, checked=False)).core_schema)
         return SchemaValidator(schema, {"val_json_bytes": "base64"}, _use_prebuilt=False)
+
+
+def _has_no_eq(value: object) -> bool:
+    """Or holds something that has none: then not even a copy of it is equal."""
+    return copy.deepcopy(value) != value
+
+
+@lru_cache(maxsize=256)
+def output_for(type: type) -> Output:
+    return Output(type, native=False)
 
 
 def _adapter(type: Any) -> TypeAdapter[Any]:

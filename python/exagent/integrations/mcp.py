@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from typing import get_args
@@ -52,7 +52,7 @@ def _approval(approval: bool | str | Sequence[str]) -> tuple[str, ...]:
 class MCP:
     """Goes in an agent's `tools`. Each runtime connects when it first needs to, and closes it.
 
-    Globs are matched against the server's own names for its tools.
+    Globs are matched against the server's own name for each tool, with and without the prefix.
     """
 
     server: str | tuple[str, ...] = field(converter=_server, repr=False)
@@ -63,6 +63,8 @@ class MCP:
     """Where `effects` is silent, believe the server's `readOnlyHint` and `idempotentHint`."""
     approval: tuple[str, ...] = field(default=False, converter=_approval, kw_only=True)
     include: tuple[str, ...] = field(default="*", converter=_globs, kw_only=True)
+    trust_errors: bool = field(default=True, kw_only=True)
+    """Tell the model of an `isError` result. If False, it counts as an exception in the tool."""
     timeout: float | None = field(default=300, kw_only=True)
     env: Mapping[str, str] | None = field(default=None, kw_only=True, repr=False)
     """For a command, which inherits only a few variables such as `PATH` and `HOME`."""
@@ -92,6 +94,11 @@ class MCP:
 
         return Server(self)
 
+    def matches(self, tool: str, globs: Iterable[str]) -> list[str]:
+        names = {tool.lower(), (self.prefix + tool).lower()}
+        names |= {legal(name) for name in names}
+        return [glob for glob in globs if any(fnmatchcase(name, glob) for name in names)]
 
-def matches(name: str, globs: Sequence[str]) -> list[str]:
-    return [glob for glob in globs if fnmatchcase(name.lower(), glob)]
+
+def legal(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_"

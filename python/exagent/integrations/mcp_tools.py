@@ -3,7 +3,6 @@
 import base64
 import json
 import logging
-import re
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from exagent._native import digest
 from exagent.core.policy import ToolPolicy
 from exagent.definitions.context import Context
 from exagent.definitions.schemas import SchemaCheck
-from exagent.integrations.mcp import MCP, matches
+from exagent.integrations.mcp import MCP, legal
 from exagent.integrations.mcp_link import Link, describe
 from exagent.values.errors import DefinitionError, InvalidInput, ToolsUnavailable
 from exagent.values.files import File
@@ -25,6 +24,7 @@ from exagent.values.normalise import Json, as_text, clip, normalise
 from exagent.values.signals import ModelRetry, Outdated, Reported, ToolFailed
 
 NOT_CARRIED_OUT = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.HEADER_MISMATCH)
+IN_PART = "It may have taken effect even so. Unless this says otherwise, check before trying again."
 KEY = "exagent/idempotency-key"
 
 logger = logging.getLogger("exagent")
@@ -36,11 +36,16 @@ class Server:
 
     async def tools(self, taken: Collection[str]) -> list["RemoteTool"]:
         config, (_, listed) = self._config, await self._link.listing()
-        wanted = {each.name: each for each in listed if matches(each.name, config.include)}
+        wanted = {each.name: each for each in listed if config.matches(each.name, config.include)}
+        # A slip in `approval` would let a write run unasked.
+        for glob in {*config.approval, *config.include} - {"*"}:
+            if not any(config.matches(each.name, [glob]) for each in listed):
+                known = clip(", ".join(each.name for each in listed), 500)
+                raise DefinitionError(f"{glob!r} matches no tool of {config.label}: {known}.")
         names, tools = set(taken), []
         # Those whose names are legal keep them, in whatever order the server lists its tools.
-        for remote in sorted(wanted, key=lambda name: (_legal(name) != name, name)):
-            name = _legal(config.prefix + remote)
+        for remote in sorted(wanted, key=lambda name: (legal(name) != name, name)):
+            name = legal(config.prefix + remote)
             if name in names or len(name) > 64:
                 name = f"{name[:55]}_{digest([config.prefix, remote, name in taken])[:8]}"
             while name in names:
@@ -60,19 +65,27 @@ class RemoteTool:
     def __init__(self, config: MCP, link: Link, listed: types.Tool, name: str) -> None:
         self._link, self._listed, self.timeout = link, listed, config.timeout
         schema = {"type": "object", "properties": {}} | normalise(listed.input_schema)
+        self._trusts_errors = config.trust_errors
         self._check = SchemaCheck(schema)
         self.spec = ToolSpec(name, normalise(listed.description or listed.title or ""), schema)
-        effect, gated = _effect(config, listed), bool(matches(listed.name, config.approval))
+        effect, gated = _effect(config, listed), bool(config.matches(listed.name, config.approval))
         own = config.prefix + listed.name
         # Its code cannot be seen, so an approval is bound to its server and to all that it says.
-        said = [config.server, normalise(listed.name), self.spec.description, schema]
+        said = [
+            config.server,
+            config.env,
+            config.cwd,
+            normalise(listed.name),
+            self.spec.description,
+            schema,
+        ]
         self.policy = ToolPolicy(
             contract=digest(normalise([said, effect, gated]))[:32],
             schema=schema,
             effect=effect,
             validate=self._validate,
             gated=gated,
-            aliases=tuple({own, _legal(own)} - {name}),
+            aliases=tuple({own, legal(own)} - {name}),
         )
 
     def check(self, ctx: Context, given: Json) -> tuple[Json, bool]:
@@ -123,16 +136,15 @@ class RemoteTool:
             raise Reported("The tool asks for more input, which this client cannot give.")
         parts = [*map(_part, result.content)]
         if result.is_error:
-            raise Reported("\n".join(map(str, parts)) or "The tool reported an error.")
+            said = clip("\n".join(map(str, parts)), 1800) or "The tool reported an error."
+            if not self._trusts_errors:
+                raise RuntimeError(said)
+            raise Reported(f"{said}\n{IN_PART}" if self.policy.effect == "write" else said)
         return _value(parts, result.structured_content)
 
 
-def _legal(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_"
-
-
 def _effect(config: MCP, listed: types.Tool) -> Effect:
-    if found := matches(listed.name, list(config.effects)):
+    if found := config.matches(listed.name, config.effects):
         return config.effects[found[-1]]
     if not (config.trust_hints and (hints := listed.annotations)):
         return "write"
@@ -142,8 +154,12 @@ def _effect(config: MCP, listed: types.Tool) -> Effect:
 def _value(parts: list[str | File], structured: Json) -> object:
     """Structured content repeats the text, as a rule. It is added only where it says more."""
     texts = [part for part in parts if isinstance(part, str)]
-    if structured is None or len(texts) < len(parts):
-        return "\n".join(texts) if len(texts) == len(parts) else parts
+    files = [part for part in parts if isinstance(part, File)]
+    if structured is None:
+        return parts if files else "\n".join(texts)
+    if files:
+        is_said = structured in map(_json_or_text, texts)
+        return parts if is_said else [*parts, as_text(structured)]
     # The official SDKs put any value but an object under this key.
     is_wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
     value = structured["result"] if is_wrapped else structured

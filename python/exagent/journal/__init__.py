@@ -1,7 +1,8 @@
 """Commits, the `Store` protocol, and the memory and SQLite stores."""
 
 from exagent.journal.memory import MemoryStore
+from exagent.journal.pubsub import MemoryPubSub, PubSub
 from exagent.journal.sqlite import SQLiteStore
 from exagent.journal.store import Store
 
-__all__ = ["MemoryStore", "SQLiteStore", "Store"]
+__all__ = ["MemoryPubSub", "MemoryStore", "PubSub", "SQLiteStore", "Store"]

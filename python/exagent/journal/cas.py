@@ -4,6 +4,10 @@ from typing import cast
 
 from exagent._native import Refused, admit
 from exagent.journal.store import PRUNED, Append, Head, Lease, Reply
+from exagent.values.runs import FINAL
+
+TURN_GRACE_MS = 2000
+"""How long whoever opens a turn has to create its run, before a worker does."""
 
 
 def append(
@@ -51,3 +55,16 @@ def renew(head: Head | None, lease: Lease, now: int) -> Head | None:
 
 def tombstone(head: Head) -> Head:
     return head._replace(listing=head.listing._replace(status=PRUNED, reason=None))
+
+
+def is_due(head: Head, linked: Head | None, now: int, *, owner_is_dead: bool) -> bool:
+    """Whether a worker should look at it. `linked` is a conversation's open run, if that exists."""
+    listing = head.listing
+    if now < head.taken_until:
+        return False
+    if listing.status == "running":
+        return owner_is_dead or head.lease_until <= now
+    if listing.status == "busy":  # Its run is yet to be created, or to be consumed.
+        is_open = linked is not None and linked.listing.status not in FINAL
+        return not is_open and head.updated_at + TURN_GRACE_MS <= now
+    return listing.status == "ready" or (listing.alarm is not None and listing.alarm <= now)

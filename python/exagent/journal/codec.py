@@ -8,7 +8,7 @@ import attrs
 import cbor2
 
 from exagent._native import digest
-from exagent.core import events, results
+from exagent.core import conversation, events, purse, results, session
 from exagent.core.events import Event
 from exagent.core.ledger import Amount
 from exagent.values.messages import ModelResponse, ToolCall
@@ -32,6 +32,9 @@ EVENTS: dict[str, type[Event]] = {
     "wait": events.Waited,
     "resume": events.Resumed,
     "brief": events.Briefed,
+    "recall": events.Recalled,
+    "steer": events.Steered,
+    "hear": events.Heard,
     "hook": events.Hooked,
     "compact": events.Compacted,
     "review": events.Reviewed,
@@ -47,6 +50,29 @@ EVENTS: dict[str, type[Event]] = {
     "close": events.Closed,
     "raise": events.Raised,
     "decide": events.Decided,
+}
+_SHARED: dict[str, type] = {
+    "tick": events.Tick,
+    "fund": purse.Funded,
+    "park": purse.Parked,
+    "consume": purse.Consumed,
+}
+CONVERSATION_EVENTS = _SHARED | {
+    "begin": conversation.Begun,
+    "queue": conversation.Queued,
+    "turn": conversation.Turned,
+    "reset": conversation.Reset,
+}
+SESSION_EVENTS = _SHARED | {
+    "convene": session.Convened,
+    "join": session.Joined,
+    "leave": session.Left,
+    "act": session.Acted,
+    "update": session.Updated,
+    "say": session.Said,
+    "pass": session.Passed,
+    "cue": session.Cued,
+    "switch": session.Switched,
 }
 PARTS: dict[str, type] = {
     "returned": results.Returned,
@@ -70,7 +96,7 @@ PARTS: dict[str, type] = {
     "question": Question,
     "request": Request,
 }
-NAMES = {cls: name for name, cls in (EVENTS | PARTS).items()}
+NAMES = {cls: name for name, cls in (EVENTS | CONVERSATION_EVENTS | SESSION_EVENTS | PARTS).items()}
 
 
 def pack(item: Any) -> Json:
@@ -81,13 +107,13 @@ def unpack(packed: Json, table: dict[str, Any] = PARTS) -> Any:
     return _UNPACKERS[table[packed[0]]](*packed)
 
 
-def encode(batch: Iterable[Event]) -> bytes:
+def encode(batch: Iterable[object]) -> bytes:
     return cbor2.dumps([_PACKERS[type(event)](event) for event in batch])
 
 
-def decode(body: bytes) -> list[Event]:
+def decode(body: bytes, table: dict[str, Any] = EVENTS) -> list[Any]:
     """Only for a body that Rust has validated."""
-    return [unpack(packed, EVENTS) for packed in cbor2.loads(body)]
+    return [unpack(packed, table) for packed in cbor2.loads(body)]
 
 
 def encode_request(request: Request) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 from exagent.journal import cas
+from exagent.journal.pubsub import MemoryPubSub, PubSub
 from exagent.journal.store import (
     PRUNED,
     Append,
@@ -15,6 +16,8 @@ from exagent.journal.store import (
     RequestQuery,
     RequestRow,
     RunQuery,
+    Whole,
+    WorkQuery,
     wall_clock,
 )
 from exagent.values.errors import NotFound
@@ -25,6 +28,7 @@ class MemoryStore:
 
     def __init__(self, *, clock: Callable[[], int] = wall_clock) -> None:
         self._clock = clock
+        self.pubsub: PubSub = MemoryPubSub()
         self._lock = threading.Lock()
         self._heads: dict[Key, Head] = {}
         self._commits: dict[Key, list[bytes]] = {}
@@ -93,6 +97,36 @@ class MemoryStore:
             ]
         return sorted(rows)[: query.limit]
 
+    def take(self, query: WorkQuery) -> list[Head]:
+        def is_wanted(head: Head) -> bool:
+            key, listing = head.key, head.listing
+            if key.namespace != query.namespace or listing.name not in query.names:
+                return False
+            linked = self._heads.get(Key(key.namespace, listing.link or ""))
+            is_dead = self.is_dead((listing.owner or "").partition("/")[0])
+            return key.id not in query.skip and cas.is_due(head, linked, now, owner_is_dead=is_dead)
+
+        with self._lock:
+            now = self._clock()
+            due = islice(filter(is_wanted, self._heads.values()), query.limit)
+            heads = [head._replace(taken_until=now + query.hold_ms) for head in due]
+            self._heads.update((head.key, head) for head in heads)
+            return heads
+
+    def restore(self, records: Sequence[Whole]) -> list[bool]:
+        with self._lock:
+            return [self._restore(*record) for record in records]
+
+    def _restore(
+        self, head: Head, commits: Sequence[bytes], requests: Sequence[RequestRow]
+    ) -> bool:
+        if (key := head.key) in self._heads:
+            return False
+        self._heads[key], self._commits[key] = head, list(commits)
+        self._lifetimes[key.namespace, head.listing.lifetime] = key
+        self._requests.update((row.id, (key, row)) for row in requests)
+        return True
+
     def namespaces(self) -> list[str]:
         with self._lock:
             return sorted({key.namespace for key in self._heads})
@@ -135,6 +169,7 @@ def _matches(head: Head, query: RunQuery) -> bool:
     status = head.listing.status
     return (
         head.key.namespace == query.namespace
+        and query.kind in (None, head.listing.kind)
         and query.name in (None, head.listing.name)
         and (status in query.statuses if query.statuses else status != PRUNED)
     )

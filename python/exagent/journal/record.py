@@ -1,29 +1,36 @@
-"""One run's journal, as far as this process has read it: the tip of its chain, and its state."""
+"""One journal, as far as this process has read it: the tip of its chain, and its state."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, cast
+
+from typing_extensions import TypeVar
 
 from exagent import _native
-from exagent.core import EMPTY, State, fold
+from exagent.core import EMPTY, State
 from exagent.core.events import Event
 from exagent.journal import codec
-from exagent.journal.store import PRUNED, Append, Head, Key, Listing, RequestRow
+from exagent.journal.kinds import KINDS, AnyState, Kind, kind_of, run_listing
+from exagent.journal.store import PRUNED, Append, Head, Key, RequestRow
 from exagent.values.errors import (
     CorruptJournal,
     IllegalEvent,
     InvariantViolated,
     NewerFormat,
     Pruned,
+    RunConflict,
     StoreError,
 )
 from exagent.values.runs import Request
 
+S = TypeVar("S", bound=AnyState, default=State)
+
 OWNER, CLAIM, GUEST = range(3)
+NO_LIMIT = 2**62
 
 
-class Record(NamedTuple):
+class Record(NamedTuple, Generic[S]):
     key: Key
-    state: State = EMPTY
+    state: S = cast(Any, EMPTY)
     tip: bytes = b""
     revision: int = 0
 
@@ -56,7 +63,7 @@ def seal(
     append = Append(record.key, revision, commit, None, lease_ms)
     if role != OWNER or after.status != "running" or after.pending is not before.pending:
         append = append._replace(
-            listing=listing(after),
+            listing=run_listing(after),
             raised=tuple(
                 request_row(pending.request)
                 for id, pending in after.pending.items()
@@ -67,29 +74,47 @@ def seal(
     return append, Record(record.key, after, tip, revision)
 
 
+def seal_unowned(
+    record: Record[S], events: Sequence[object], nonce: int
+) -> tuple[Append, Record[S]]:
+    """For a conversation or a session, which everybody writes to as a guest."""
+    kind, revision = kind_of(record.state), record.revision + 1
+    after = kind.fold(record.state, events)
+    tip = record.tip or _native.origin(after.lifetime)
+    commit, tip = _native.seal(tip, (GUEST, 0, nonce), codec.encode(events), NO_LIMIT, 0)
+    append = Append(record.key, revision, commit, kind.listing(after))
+    return append, Record(record.key, after, tip, revision)
+
+
 def catch_up(
-    record: Record, head: Head, commits: Sequence[bytes], news: list[Event] | None = None
-) -> Record:
+    record: Record[S], head: Head, commits: Sequence[bytes], news: list[Any] | None = None
+) -> Record[S]:
     """Verify and fold the commits that follow the record's."""
-    events: Iterable[Event] = (each for _, batch in read(record, head, commits) for each in batch)
+    key, kind = record.key, kind_of(record.state)
+    batches = read(key, record.state.lifetime, record.tip, record.revision, head, commits)
+    if kind_in(head) is not kind:
+        raise RunConflict(f"{key.id!r} is a {head.listing.kind}, not a {kind.name}.")
+    events: Iterable[Any] = (each for _, batch in batches for each in batch)
     if news is not None:
         news += (events := list(events))
     try:
-        state = fold(record.state, events)
+        state = kind.fold(record.state, events)
     except (IllegalEvent, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise damaged(record.key, str(error)) from error
-    if not state.lifetime or (state.id, listing(state)) != (head.key.id, head.listing):
-        raise damaged(record.key, "its head does not agree with its commits")
-    return Record(record.key, state, head.tip, head.revision)
+        raise damaged(key, str(error)) from error
+    if not state.lifetime or (state.id, kind.listing(state)) != (head.key.id, head.listing):
+        raise damaged(key, "its head does not agree with its commits")
+    return Record(key, state, head.tip, head.revision)
 
 
-def read(record: Record, head: Head, commits: Sequence[bytes]) -> Iterator[tuple[int, list[Event]]]:
-    """The events of each commit. The whole chain is verified before the first is decoded."""
-    key = record.key
-    if head.listing.status == PRUNED or record.state.lifetime not in ("", head.listing.lifetime):
-        raise Pruned(f"Run {key.id!r} was pruned. Use a new id to run it again.")
+def read(
+    key: Key, lifetime: str, tip: bytes, revision: int, head: Head, commits: Sequence[bytes]
+) -> Iterator[tuple[int, list[Any]]]:
+    """The events of each commit after `tip`. The whole chain is verified before any is decoded."""
+    if head.listing.status == PRUNED or lifetime not in ("", head.listing.lifetime):
+        what = head.listing.kind.capitalize()
+        raise Pruned(f"{what} {key.id!r} was pruned. Use a new id to run it again.")
     try:
-        tip, bodies = _native.verify(record.tip or _native.origin(head.listing.lifetime), commits)
+        tip, bodies = _native.verify(tip or _native.origin(head.listing.lifetime), commits)
     except _native.Refused as refusal:
         code, why = refusal.args
         if code == "newer":
@@ -97,25 +122,29 @@ def read(record: Record, head: Head, commits: Sequence[bytes]) -> Iterator[tuple
         raise damaged(key, why) from None
     except TypeError as error:
         raise damaged(key, "a commit is not stored as bytes") from error
-    if tip != head.tip or record.revision + len(bodies) != head.revision:
-        found = record.revision + len(bodies)
+    if tip != head.tip or revision + len(bodies) != head.revision:
+        found = revision + len(bodies)
         raise damaged(key, f"its {found} commits do not end at its head, revision {head.revision}")
-    return ((n, _decode(key, n, body)) for n, body in enumerate(bodies, record.revision + 1))
+    table = kind_in(head).events
+    return ((n, _decode(key, n, body, table)) for n, body in enumerate(bodies, revision + 1))
 
 
-def _decode(key: Key, revision: int, body: bytes) -> list[Event]:
+def kind_in(head: Head) -> Kind[Any]:
+    if head.listing.kind not in KINDS:
+        raise damaged(head.key, "its head is of no known kind")
+    return KINDS[head.listing.kind]
+
+
+def _decode(key: Key, revision: int, body: bytes, table: dict[str, Any]) -> list[Any]:
     try:
-        return codec.decode(body)
+        return codec.decode(body, table)
     except Exception as error:
         raise damaged(key, f"commit {revision} has an unknown event ({error!r})") from error
 
 
-def listing(state: State) -> Listing:
-    owner = state.owner if state.status == "running" else None
-    pending = len(state.pending)
-    return Listing(
-        state.lifetime, state.root.name, state.status, state.reason, pending, state.alarm, owner
-    )
+def request_rows(state: AnyState) -> list[RequestRow]:
+    pending = state.pending.values() if isinstance(state, State) else ()
+    return sorted(request_row(each.request) for each in pending)
 
 
 def request_row(request: Request) -> RequestRow:
@@ -133,4 +162,4 @@ def request_from(row: RequestRow) -> Request:
 
 
 def damaged(key: Key, why: str) -> StoreError:
-    return CorruptJournal(f"The journal of run {key.id!r} is damaged: {why}. Restore a backup.")
+    return CorruptJournal(f"The journal of {key.id!r} is damaged: {why}. Restore a backup.")

@@ -1,14 +1,18 @@
 """A store in one SQLite file, for any number of processes on one machine."""
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import apsw
+
 from exagent.journal import cas
 from exagent.journal.presence import Presence
+from exagent.journal.pubsub import MemoryPubSub, PubSub
 from exagent.journal.sqlite_file import Transactions, named_errors
-from exagent.journal.sqlite_rows import Appender, fetch, head_of, update
+from exagent.journal.sqlite_rows import Appender, fetch, insert, update
 from exagent.journal.store import (
     PRUNED,
     Append,
@@ -19,9 +23,30 @@ from exagent.journal.store import (
     RequestQuery,
     RequestRow,
     RunQuery,
+    Whole,
+    WorkQuery,
+    head_of,
     wall_clock,
 )
 from exagent.values.errors import NotFound
+
+PROCESS = "substr(owner, 1, instr(owner, '/') - 1)"
+OWNERS = f"SELECT DISTINCT {PROCESS} FROM heads WHERE namespace = ? AND status = 'running'"
+WANTED = """
+SELECT * FROM heads AS h WHERE namespace = :namespace AND taken_until <= :now
+AND name IN (SELECT value FROM json_each(:names)) AND id NOT IN (SELECT value FROM json_each(:skip))
+AND %s LIMIT :limit
+"""
+# The cases of `cas.is_due`, each of which reads one range of an index.
+DUE = (
+    "status = 'ready' ORDER BY number",
+    "alarm <= :now ORDER BY alarm",
+    "status = 'running' "
+    f"AND (lease_until <= :now OR {PROCESS} IN (SELECT value FROM json_each(:dead)))",
+    f"status = 'busy' AND updated_at + {cas.TURN_GRACE_MS} <= :now AND NOT EXISTS ("
+    "SELECT 1 FROM heads WHERE namespace = h.namespace AND id = h.link "
+    "AND +status NOT IN ('succeeded', 'failed', 'cancelled'))",
+)
 
 
 class SQLiteStore:
@@ -38,6 +63,7 @@ class SQLiteStore:
     ) -> None:
         self.path = Path(path).expanduser().resolve()
         self._clock = clock
+        self.pubsub: PubSub = MemoryPubSub()
         self._presence = Presence(self.path.with_name(f"{self.path.name}-owners"))
         self._appender = Appender()
         # Readers have a connection of their own, so that they never wait for a sync.
@@ -90,8 +116,9 @@ class SQLiteStore:
             for test, status in tests:
                 rows += db.execute(
                     f"SELECT * FROM heads WHERE namespace = ? AND status {test} ? AND number < ? "
-                    "AND name = coalesce(?, name) ORDER BY number DESC LIMIT coalesce(?, -1)",
-                    (query.namespace, status, below, query.name, query.limit),
+                    "AND name = coalesce(?, name) AND kind = coalesce(?, kind) "
+                    "ORDER BY number DESC LIMIT coalesce(?, -1)",
+                    (query.namespace, status, below, query.name, query.kind, query.limit),
                 ).fetchall()
         return [head_of(row) for row in sorted(rows, reverse=True)[: query.limit]]
 
@@ -105,6 +132,39 @@ class SQLiteStore:
                 query._asdict(),
             ).fetchall()
         return [RequestRow(*row) for row in rows]
+
+    def take(self, query: WorkQuery) -> list[Head]:
+        with self._reading as db:  # An idle worker takes no lock.
+            if not self._due(db, query._replace(limit=1)):
+                return []
+        with self._writing as db:
+            self._appender.forget()
+            taken = []
+            for number, before in self._due(db, query):
+                taken.append(before._replace(taken_until=self._clock() + query.hold_ms))
+                update(db, number, before, taken[-1])
+            return taken
+
+    def _due(self, db: apsw.Cursor, query: WorkQuery) -> list[tuple[int, Head]]:
+        owners = db.execute(OWNERS, [query.namespace]).fetchall()
+        dead = [name for (name,) in owners if isinstance(name, str) and self.is_dead(name)]
+        lists = {"names": query.names, "skip": query.skip, "dead": dead}
+        values = query._asdict() | {key: json.dumps(each) for key, each in lists.items()}
+        rows: dict[int, Head] = {}
+        for test in DUE:
+            found: list[Any] = db.execute(WANTED % test, values | {"now": self._clock()}).fetchall()
+            rows |= {row[0]: head_of(row) for row in found}
+        return sorted(rows.items())[: query.limit]
+
+    def restore(self, records: Sequence[Whole]) -> list[bool]:
+        restored = []
+        with self._writing as db:
+            self._appender.forget()
+            for record in records:
+                restored.append(fetch(db, record.head.key)[1] is None)
+                if restored[-1]:
+                    insert(db, record)
+        return restored
 
     def namespaces(self) -> list[str]:
         with self._reading as db:

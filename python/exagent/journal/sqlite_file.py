@@ -27,24 +27,28 @@ CREATE TABLE heads (
     namespace TEXT NOT NULL,
     id TEXT NOT NULL,
     lifetime TEXT NOT NULL,
+    kind TEXT NOT NULL,
     name TEXT NOT NULL,
     status TEXT NOT NULL,
     reason TEXT,
     pending INTEGER NOT NULL,
     alarm INTEGER,
     owner TEXT,
+    link TEXT,
     created_at INTEGER NOT NULL,
     tip BLOB NOT NULL,
     revision INTEGER NOT NULL,
     fence INTEGER NOT NULL,
     lease_until INTEGER NOT NULL,
     guest_until INTEGER NOT NULL,
-    updated_at INTEGER NOT NULL
+    updated_at INTEGER NOT NULL,
+    taken_until INTEGER NOT NULL
 ) STRICT;
 CREATE UNIQUE INDEX heads_by_id ON heads (namespace, id);
 CREATE INDEX heads_by_lifetime ON heads (lifetime);
 CREATE INDEX heads_by_age ON heads (namespace);
 CREATE INDEX heads_by_status ON heads (namespace, status);
+CREATE INDEX heads_by_alarm ON heads (namespace, alarm) WHERE alarm IS NOT NULL;
 
 -- A first commit repeats its run's key, so that a lost head is not taken for a run never started.
 CREATE TABLE commits (

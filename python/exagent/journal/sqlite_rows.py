@@ -6,17 +6,15 @@ from typing import Any
 import apsw
 
 from exagent.journal import cas
-from exagent.journal.store import Append, Head, Key, Listing, Reply
+from exagent.journal.store import Append, Head, Key, Listing, Reply, Whole, head_of
 
-INSERT_HEAD = f"INSERT INTO heads VALUES (NULL{', ?' * 16})"
+INSERT_HEAD = f"INSERT INTO heads VALUES (NULL{', ?' * 19})"
+INSERT_COMMIT = "INSERT INTO commits VALUES (?, ?, ?, ?)"
+INSERT_REQUEST = "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?)"
 # Two statements, because SQLite rewrites the index entries of every column that is named.
 MOVE_HEAD = f"UPDATE heads SET {' = ?, '.join(Head._fields[3:])} = ? WHERE number = ?"
-LIST_HEAD = f"UPDATE heads SET {' = ?, '.join(Listing._fields[2:])} = ? WHERE number = ?"
+LIST_HEAD = f"UPDATE heads SET {' = ?, '.join(Listing._fields[3:])} = ? WHERE number = ?"
 MAX_REMEMBERED = 12_000
-
-
-def head_of(row: Any) -> Head:
-    return Head(Key(*row[1:3]), Listing(*row[3:10]), *row[10:])
 
 
 def fetch(db: apsw.Cursor, key: Key) -> tuple[int, Head | None]:
@@ -25,14 +23,23 @@ def fetch(db: apsw.Cursor, key: Key) -> tuple[int, Head | None]:
         return row[0], head_of(row)
     if db.execute("SELECT count(*) FROM commits WHERE origin = ?", [_origin(key)]).get:
         # Commits without a head. This one passes no check, so the run is damaged and not new.
-        return 0, Head(key, Listing("", "", "", None, 0, None, None), 0, b"", 0, 0, 0, 0, 0)
+        return 0, Head(key, Listing("", "run", "", "", None, 0, None, None), 0, b"", 0, 0, 0, 0, 0)
     return 0, None
 
 
 def update(db: apsw.Cursor, number: int, before: Head, head: Head) -> None:
     db.execute(MOVE_HEAD, (*head[3:], number))
     if head.listing is not before.listing:
-        db.execute(LIST_HEAD, (*head.listing[2:], number))
+        db.execute(LIST_HEAD, (*head.listing[3:], number))
+
+
+def insert(db: apsw.Cursor, record: Whole) -> None:
+    head = record.head
+    db.execute(INSERT_HEAD, (*head.key, *head.listing, *head[2:]))
+    number, origin = db.connection.last_insert_rowid(), _origin(head.key)
+    commits = enumerate(record.commits, 1)
+    db.executemany(INSERT_COMMIT, [(number, n, origin if n == 1 else None, c) for n, c in commits])
+    db.executemany(INSERT_REQUEST, [(*head.key, *request) for request in record.requests])
 
 
 def _origin(key: Key) -> str:
@@ -79,17 +86,17 @@ class Appender:
         else:
             self._moves.append((*head[3:], number))
             if head.listing is not before.listing:
-                db.execute(LIST_HEAD, (*head.listing[2:], number))
+                db.execute(LIST_HEAD, (*head.listing[3:], number))
         self._heads[key] = number, head
         if reply == "committed":
             self._commits.append((number, revision, None if before else _origin(key), entry.commit))
             for id in entry.ended:
                 db.execute("DELETE FROM requests WHERE namespace = ? AND id = ?", (key[0], id))
             for request in entry.raised:
-                db.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?)", (*key, *request))
+                db.execute(INSERT_REQUEST, (*key, *request))
         return reply
 
     def _flush(self, db: apsw.Cursor) -> None:
         db.executemany(MOVE_HEAD, self._moves)
-        db.executemany("INSERT INTO commits VALUES (?, ?, ?, ?)", self._commits)
+        db.executemany(INSERT_COMMIT, self._commits)
         self._moves, self._commits = [], []

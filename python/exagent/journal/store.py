@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from exagent.journal.pubsub import PubSub
 
 PRUNED = "pruned"
 """The status of a tombstone."""
@@ -31,15 +33,18 @@ class Key(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """What a run's state says about it, for finding it without folding it."""
+    """What a record's state says about it, for finding it without folding it."""
 
     lifetime: str
+    kind: str
     name: str
     status: str
     reason: str | None
     pending: int
     alarm: int | None
     owner: str | None
+    link: str | None = None
+    """For a run, what it is a turn of. For a conversation or a session, its open run."""
 
 
 class Head(NamedTuple):
@@ -54,6 +59,13 @@ class Head(NamedTuple):
     lease_until: int
     guest_until: int
     updated_at: int
+    taken_until: int = 0
+    """Until then, or until its next commit, `take` gives it to no other worker."""
+
+
+def head_of(row: Sequence[Any]) -> Head:
+    """From a table's columns, in the order of the fields, after one column of its own."""
+    return Head(Key(*row[1:3]), Listing(*row[3:12]), *row[12:])
 
 
 class RequestRow(NamedTuple):
@@ -95,6 +107,24 @@ class RunQuery(NamedTuple):
     after: str | None = None
     """The id of the last run of the previous page."""
     limit: int | None = None
+    kind: str | None = "run"
+
+
+class WorkQuery(NamedTuple):
+    namespace: str
+    names: tuple[str, ...]
+    limit: int
+    hold_ms: int
+    skip: tuple[str, ...] = ()
+    """Ids that the worker has already, or cannot drive."""
+
+
+class Whole(NamedTuple):
+    """A record, or a tombstone, as it moves between stores."""
+
+    head: Head
+    commits: Sequence[bytes]
+    requests: Sequence[RequestRow]
 
 
 class RequestQuery(NamedTuple):
@@ -116,6 +146,8 @@ class Store(Protocol):
 
     blocking: bool
     """Whether calls may wait, and so must be kept off the event loop."""
+    pubsub: PubSub
+    """For telling those who share the store that it has changed."""
 
     def append(self, appends: Sequence[Append]) -> list[Reply]:
         """Apply `cas.append` to each in order, in one transaction, and sync it before returning."""
@@ -134,6 +166,12 @@ class Store(Protocol):
     def runs(self, query: RunQuery) -> list[Head]: ...
 
     def requests(self, query: RequestQuery) -> list[RequestRow]: ...
+
+    def take(self, query: WorkQuery) -> list[Head]:
+        """Up to `limit` records that `cas.is_due`, oldest first, each marked as taken."""
+
+    def restore(self, records: Sequence[Whole]) -> list[bool]:
+        """Store each as it is, in order, unless its key is in use."""
 
     def namespaces(self) -> list[str]: ...
 

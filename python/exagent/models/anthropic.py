@@ -27,7 +27,7 @@ from exagent.values.messages import (
     UserMessage,
 )
 from exagent.values.normalise import Json
-from exagent.values.signals import ModelUnavailable
+from exagent.values.signals import ModelError, ModelUnavailable
 
 FINISH: dict[str, Finish] = {
     "end_turn": "stop",
@@ -47,6 +47,7 @@ class Anthropic(HttpModel):
 
     sdk, client_class, path = "anthropic", "AsyncAnthropic", "/v1/messages"
     service = Service("anthropic", "ANTHROPIC", "https://api.anthropic.com")
+    key_header = ("x-api-key", "")
     overhead_tokens = 1024
     """It explains tools to the model in a prompt of its own."""
 
@@ -83,6 +84,10 @@ class Anthropic(HttpModel):
         if request.output_schema:
             from anthropic import transform_schema
 
+            if wire.strict(request.output_schema) is None:  # It would force a dict to be empty.
+                raise ModelError(
+                    "Anthropic's own format has no dict, tuple or Any: use output_mode='tool'."
+                )
             format = {"type": "json_schema", "schema": transform_schema(request.output_schema)}
             body["output_config"] = {**body.get("output_config", {}), "format": format}
         turns = (
@@ -220,11 +225,14 @@ def _settings(body: dict[str, Json], cap: int) -> dict[str, Json]:
     if stop := body.pop("stop", None):
         body["stop_sequences"] = [stop] if isinstance(stop, str) else stop
     if effort := body.pop("reasoning_effort", None):
+        effort = "low" if effort in ("none", "minimal") else effort
         body["output_config"] = {"effort": effort, **body.get("output_config", {})}
     if isinstance(choice := body.get("tool_choice"), str):
         body["tool_choice"] = {"type": "any" if choice == "required" else choice}
-    if body.pop("parallel_tool_calls", True) is False:
-        choice = body.get("tool_choice", {"type": "auto"})
+    elif choice and choice["type"] == "function":
+        body["tool_choice"] = {"type": "tool", "name": choice.get("function", choice)["name"]}
+    choice = body.get("tool_choice") or {"type": "auto"}
+    if body.pop("parallel_tool_calls", True) is False and choice["type"] != "none":
         body["tool_choice"] = choice | {"disable_parallel_tool_use": True}
     if (body.get("thinking") or {}).get("budget_tokens", 0) >= cap:  # The budget has lowered it.
         less = {**body["thinking"], "budget_tokens": cap // 2}

@@ -7,7 +7,7 @@ event. So requests go through their `post`, as bytes, and replies are read as pl
 import asyncio
 import json
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing
 from functools import cached_property
 from importlib import import_module
@@ -51,8 +51,8 @@ class ModelOptions(TypedDict, total=False):
     headers: Mapping[str, str]
     stream: bool
     """Always, or never. By default a request is streamed when somebody watches it."""
-    client: Any
-    """An async client of the SDK's, such as `AsyncAzureOpenAI`, to use in place of our own."""
+    client: Callable[[], Any]
+    """Makes an async client of the SDK's, such as `AsyncAzureOpenAI`: one for each event loop."""
 
 
 class HttpModel(Model):
@@ -60,6 +60,7 @@ class HttpModel(Model):
     """The package, which is also the name of the extra."""
     client_class: ClassVar[str]
     path: ClassVar[str]
+    key_header: ClassVar = ("authorization", "Bearer ")
     service: Service
     overhead_tokens = 512
 
@@ -74,6 +75,9 @@ class HttpModel(Model):
             raise DefinitionError(f"{kind} has no option {min(unknown)!r}.")
         if url is not None and urlsplit(url.strip()).scheme not in ("http", "https"):
             raise DefinitionError(f"base_url must start with http:// or https://, not {url!r}.")
+        if not callable(options.get("client", type)):
+            raise DefinitionError("client is a function that makes one: client=lambda: Async...().")
+        self._sample = options["client"]() if "client" in options else None
         self.name, self._options, self.provider = name.strip(), options, self.service.name
         self.effect, self.timeout = options.get("effect", "read"), options.get("timeout", 600)
         self.retries = options.get("retries", 2)
@@ -98,8 +102,7 @@ class HttpModel(Model):
 
     @property
     def url(self) -> str:
-        client = self._options.get("client")
-        given = str(client.base_url) if client else self._options.get("base_url")
+        given = str(self._sample.base_url) if self._sample else self._options.get("base_url")
         return (given or self._default_url).strip().rstrip("/")
 
     @cached_property
@@ -118,7 +121,7 @@ class HttpModel(Model):
         try:
             return await self._respond(request)
         except (ModelError, ModelUnavailable) as error:
-            client_key = getattr(self._options.get("client"), "api_key", None)
+            client_key = getattr(self._sample, "api_key", None)
             for secret in (self._key, client_key, *self._options.get("headers", {}).values()):
                 # Some servers echo it. A shorter one is only a placeholder.
                 if isinstance(secret, str) and len(secret := secret.split(" ")[-1]) >= 8:
@@ -131,9 +134,12 @@ class HttpModel(Model):
         return url.strip().rstrip("/") or self.service.url
 
     @property
+    def _is_default(self) -> bool:
+        return self.url in (self.service.url, self._default_url)
+
+    @property
     def _key(self) -> str:
-        is_default = self.url in (self.service.url, self._default_url)
-        found = os.environ.get(f"{self.service.prefix}_API_KEY", "") if is_default else ""
+        found = os.environ.get(f"{self.service.prefix}_API_KEY", "") if self._is_default else ""
         return (self._options.get("api_key") or found).strip()
 
     async def _respond(self, request: ModelRequest) -> ModelResponse:
@@ -181,11 +187,9 @@ class HttpModel(Model):
 
     async def _client(self) -> Any:
         """A client's connections belong to one event loop, and one model may serve several."""
-        if given := self._options.get("client"):
-            return given.with_options(max_retries=0, default_headers=self._options.get("headers"))
         loop = asyncio.get_running_loop()
         if loop not in self._clients:
-            if not self._key and self.url == self.service.url:
+            if not (self._key or self._sample) and self.url == self.service.url:
                 advice = f"Set {self.service.prefix}_API_KEY, or pass api_key= to the model."
                 raise ModelUnavailable(f"There is no API key. {advice}", transient=False)
             keeper = self._keep_client(loop)
@@ -194,17 +198,29 @@ class HttpModel(Model):
 
     async def _keep_client(self, loop: asyncio.AbstractEventLoop) -> AsyncIterator[Any]:
         """A generator, because asyncio finalises those when their loop shuts down."""
-        sdk = import_module(self.sdk)
-        client = getattr(sdk, self.client_class)(
-            base_url=self.url,
-            api_key=self._key or "none",
-            default_headers=self._options.get("headers"),
-            max_retries=0,
-            # Just under the runtime's own timeout, so that a hang counts as an outage.
-            timeout=sdk.Timeout(self.timeout * 0.95, connect=min(10, self.timeout / 2)),
-        )
+        sdk, headers = import_module(self.sdk), self._options.get("headers", {})
+        terms = {"max_retries": 0, "timeout": sdk.Timeout(None, connect=min(10, self.timeout / 2))}
+        if "client" in self._options:
+            client = self._options["client"]().with_options(default_headers=headers, **terms)
+        else:
+            headers = {**self._withheld(sdk), **headers}
+            client = getattr(sdk, self.client_class)(
+                base_url=self.url, api_key=self._key or "none", default_headers=headers, **terms
+            )
         try:
             yield client
         finally:
             self._clients.pop(loop, None)
             await client.close()
+
+    def _withheld(self, sdk: Any) -> dict[str, Any]:
+        """The SDK adds headers from the environment. Like its key, they are for its provider."""
+        if self._is_default and self.service.name == self.sdk:
+            return {}
+        lines = os.environ.get(f"{self.sdk.upper()}_CUSTOM_HEADERS", "").splitlines()
+        names = [line.partition(":")[0].strip() for line in lines if ":" in line]
+        header, scheme = self.key_header
+        return {
+            name: scheme + (self._key or "none") if name.lower() == header else sdk.Omit()
+            for name in (*names, "OpenAI-Organization", "OpenAI-Project")
+        }

@@ -65,7 +65,7 @@ def parts(message: UserMessage | ToolResult) -> list[str | File]:
     found: list[str | File] = []
     for part in message.parts:
         if isinstance(part, File) and part.is_text:
-            part = f"{part}\n{part.data.decode('utf-8-sig', 'replace')}"
+            part = f"{part}\n{part.data.decode('utf-8-sig')}"
         if isinstance(part, File) or part.strip():
             found.append(part)
     if isinstance(message, ToolResult) and message.status != "succeeded":

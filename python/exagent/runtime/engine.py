@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 from attrs import evolve, frozen
 
 from exagent._native import canonical
-from exagent.core import State
+from exagent.core import EMPTY, State, transition
+from exagent.core.events import Event
 from exagent.core.observations import (
     Bury,
+    Cancel,
     Claim,
     Finished,
     GuestObservation,
@@ -20,14 +22,16 @@ from exagent.core.observations import (
     Report,
     Start,
 )
+from exagent.core.policy import Policy
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import Runnable
 from exagent.definitions.tools import Toolbox, Toolset
-from exagent.journal.record import Record
-from exagent.journal.store import Head, Key, Lease, Store
+from exagent.journal.record import Record, Writer, seal
+from exagent.journal.store import Head, Key, Lease
 from exagent.runtime.guests import Courier, visit
 from exagent.runtime.host import Host, invoke
 from exagent.runtime.journal import Journal
+from exagent.runtime.known import Known
 from exagent.runtime.leases import Leases
 from exagent.runtime.narrator import Narrator
 from exagent.runtime.nursery import Nursery
@@ -40,7 +44,6 @@ from exagent.values.runs import FINAL
 T = TypeVar("T")
 
 POLL_SECONDS = 0.05
-MAX_REMEMBERED = 100_000
 
 
 @frozen
@@ -52,30 +55,38 @@ class Caller:
     narrator: Narrator | None = None
     retry: bool = True
     """Whether to try again what had stopped the run, such as an outage."""
+    draining: asyncio.Event | None = None
+    """See `Engine.drain`."""
 
 
 class Engine:
     def __init__(
-        self, store: Store, host: Host, lease_ms: int, deps: object, tracing: Tracing | None
+        self,
+        journal: Journal,
+        host: Host,
+        known: Known,
+        lease_ms: int,
+        deps: object,
+        tracing: Tracing | None,
     ) -> None:
-        self.tracing = tracing
+        store = journal.store
+        self.journal, self.store, self.host, self.known = journal, store, host, known
+        self._lease_ms, self._deps, self._tracing = lease_ms, deps, tracing
         self._toolboxes: dict[Toolset, Toolbox] = {}
-        self.store, self.host, self._lease_ms, self._deps = store, host, lease_ms, deps
-        self.journal = Journal(store, host)
         self._leases = Leases(store, host, lease_ms)
         self._courier = Courier(self.journal, host)
         self._process: str | None = None
         self._drivers: set[asyncio.Task[Any]] = set()
         self._stragglers: set[asyncio.Task[Any]] = set()
         self._owners: dict[Key, Owner] = {}
-        self._roots: dict[Key, Runnable] = {}
+        self._callers: dict[Owner, Caller] = {}
         self._recent: Record | None = None
-        self._closed = False
+        self.is_closed = False
         self.lingering: asyncio.Task[None] | None = None
         """After `close`: waits for writes that still run, records them, and only then lets go."""
 
     def check_open(self) -> None:
-        if self._closed:
+        if self.is_closed:
             raise ExAgentError("This runtime is closed.")
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -94,34 +105,59 @@ class Engine:
                 return (await self.journal.read(known))[1]
         return (await self.journal.read(Record(key)))[1]
 
-    def root_of(self, key: Key) -> Runnable | None:
-        """What last drove this run here. Two definitions of one name may serve two tenants."""
-        return self._owners[key].root if key in self._owners else self._roots.get(key)
+    async def load_all(self, keys: Sequence[Key]) -> list[State]:
+        return await self.journal.ask(
+            lambda: [self.journal.read_now(Record(key))[1].state for key in keys]
+        )
 
-    async def start(self, key: Key, start: Start, catalog: Catalog, caller: Caller) -> State:
-        """Create the run and drive it, or continue the one that has its id."""
+    def root_of(self, key: Key, state: State) -> Runnable | None:
+        owner = self._owners.get(key)
+        return (owner and owner.root) or self.known.root(key, state.root.definition)
+
+    async def start(
+        self, key: Key, start: Start, catalog: Catalog, caller: Caller, *, is_new: bool = False
+    ) -> State:
+        """Create the run and drive it, or continue the one that has its id. `is_new` is a guess."""
         self.check_open()
-        if await self.journal.head(key) is None:
-            try:
+        if is_new or await self.journal.head(key) is None:
+            with suppress(Contended):
                 return await self._own(Record(key), start, catalog, caller)
-            except Contended:
-                pass
 
-        def same_run(state: State) -> Catalog:
-            _check_same(state, start)
+        async def same_run(state: State) -> Catalog:
+            check_same(state, start)
             return catalog
 
         return await self.resume(key, same_run, caller)
 
+    async def submit(self, key: Key, start: Start, policy: Policy, *then: Cancel) -> Record | None:
+        """Create the run with no owner. None if its id is in use."""
+        self.check_open()
+        start = evolve(start, trace=self._tracing.current() if self._tracing else None)
+        state, events = EMPTY, list[Event]()
+        observations: list[Start | Cancel] = [start, *then]
+        for observation in observations:
+            decided, _, _, state = transition(state, observation, policy)
+            events += decided
+        append, record = seal(
+            Record(key), events, state, Writer(int.from_bytes(self.host.random(8)))
+        )
+        return record if await self.journal.commit(append) in ("committed", "replayed") else None
+
+    def drain(self, flag: asyncio.Event) -> None:
+        """The runs of callers with this flag are left `ready` as soon as nothing is in flight."""
+        for owner, caller in list(self._callers.items()):
+            if caller.draining is flag:
+                owner.drain()
+
     async def resume(
-        self, key: Key, catalog_for: Callable[[State], Catalog], caller: Caller
+        self, key: Key, catalog_for: Callable[[State], Awaitable[Catalog]], caller: Caller
     ) -> State:
         record = Record(key)
         while True:
             self.check_open()
             await self._courier.deliver(key)
             head, record = await self.journal.read(record)
-            catalog = catalog_for(record.state)
+            catalog = await catalog_for(record.state)
             if record.state.status in FINAL:
                 return record.state
             try:
@@ -158,9 +194,9 @@ class Engine:
 
     async def close(self, release: Callable[[], None]) -> None:
         """Leave every run resumable. `release` is called once the store is no longer needed."""
-        if self._closed:
+        if self.is_closed:
             return
-        self._closed, self._courier.persistent = True, False
+        self.is_closed, self._courier.persistent = True, False
         if drivers := self._drivers - {asyncio.current_task()}:
             for driver in drivers:
                 driver.cancel()
@@ -223,12 +259,12 @@ class Engine:
         known = opening if isinstance(opening, Start) else record.state
         deps = await self._deps_for(known.context) if catalog.policy else None
         if not record.state.halt:
-            await catalog.discover(catalog.agents, self._toolbox)
+            await self.discover(catalog)
         self.check_open()
         self._process = self._process or self.store.enter()
         name, key = f"{self._process}/{self.host.random(6).hex()}", record.key
         opening = evolve(opening, at=self.host.time(), owner=name)
-        trace = self.tracing.begin(key.id, catalog, known.trace) if self.tracing else None
+        trace = self._tracing.begin(key.id, catalog, known.trace) if self._tracing else None
         if trace and isinstance(opening, Start):
             opening = evolve(opening, trace=trace.parent)
         nursery = Nursery(catalog, self.host, self._toolbox)
@@ -238,7 +274,7 @@ class Engine:
         lease = Lease(key, known.lifetime, name, self._lease_ms)
         owner = Owner(self.journal, ports, record, lease, partial(self._report, key, name))
         # A task of its own, so that closing the runtime cancels no task of the user's.
-        driver = self.spawn(self._drive(owner, opening, expired_lease))
+        driver = self.spawn(self._drive(owner, opening, caller, expired_lease))
         if trace:
             driver.add_done_callback(lambda _: trace.end(owner.record.state, _error_of(driver)))
         try:
@@ -251,37 +287,40 @@ class Engine:
                     f"The runtime was closed. Resume run {key.id!r} later."
                 ) from None
             raise
+        if owner.record.state.status == "running":  # It was drained.
+            await self._courier.deliver(key)
+            return (await self.journal.read(owner.record))[1].state
         return owner.record.state
 
-    async def _drive(self, owner: Owner, opening: Start | Claim, expired_lease: int | None) -> None:
+    async def _drive(
+        self, owner: Owner, opening: Start | Claim, caller: Caller, expired_lease: int | None
+    ) -> None:
+        name, self._callers[owner] = owner.tenure.lease.owner, caller
         self._leases.add(owner.tenure)
         self._owners.setdefault(owner.record.key, owner)
         # Even a claim that was never acknowledged may have landed.
         may_own, accepted = True, False
         try:
-            await owner.drive(opening, expired_lease)
-            may_own, accepted = False, True
+            await owner.drive(
+                opening, expired_lease, draining=bool(caller.draining and caller.draining.is_set())
+            )
+            may_own, accepted = owner.record.state.status == "running", True
         except Contended:
             may_own = False
             raise
         finally:
-            self._leases.remove(opening.owner)
+            self._leases.remove(name)
+            del self._callers[owner]
             if self._owners.get(owner.record.key) is owner:
                 del self._owners[owner.record.key]
             if owner.tenure.revision or accepted:
-                self._remember(owner)
+                is_over = owner.record.state.status in FINAL
+                self.known.remember(owner.record.key, None if is_over else owner.root)
             for task in owner.leave():
                 self._stragglers.add(task)
                 task.add_done_callback(self._forget_straggler)
             if may_own:
-                self._courier.send(owner.record.key, Release(self.host.time(), opening.owner))
-
-    def _remember(self, owner: Owner) -> None:
-        self._roots.pop(owner.record.key, None)
-        if owner.root and owner.record.state.status not in FINAL:
-            self._roots[owner.record.key] = owner.root
-            if len(self._roots) > MAX_REMEMBERED:
-                del self._roots[next(iter(self._roots))]
+                self._courier.send(owner.record.key, Release(self.host.time(), name))
 
     def _forget_straggler(self, task: asyncio.Task[Any]) -> None:
         if not task.cancelled():
@@ -295,6 +334,9 @@ class Engine:
             self._toolboxes[toolset] = toolset.open()
         return self._toolboxes[toolset]
 
+    async def discover(self, catalog: Catalog) -> None:
+        await catalog.discover(catalog.agents, self._toolbox)
+
     async def _deps_for(self, context: Json) -> object:
         deps: Any = self._deps
         is_factory = inspect.isroutine(deps) or isinstance(deps, type | partial)
@@ -305,7 +347,7 @@ def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
     return asyncio.CancelledError() if task.cancelled() else task.exception()
 
 
-def _check_same(state: State, start: Start) -> None:
+def check_same(state: State, start: Start) -> None:
     root = state.root
     for what, stored, given in (
         (start.kind, [root.kind, root.name], [start.kind, start.name]),

@@ -8,7 +8,7 @@ from attrs import evolve
 
 from exagent.core.ledger import Amount
 from exagent.core.observations import Finished
-from exagent.core.results import Crashed, NotFoundDone, Responded, Result, Suspended
+from exagent.core.results import Crashed, NotFoundDone, Responded, Result, Suspended, Unavailable
 from exagent.core.work import (
     Attempt,
     CallModel,
@@ -29,8 +29,16 @@ from exagent.runtime.ports import Answer, Ports
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import OUTPUT_TOOL, Emit, ModelRequest
 from exagent.values.money import to_pico
-from exagent.values.normalise import clip
-from exagent.values.signals import NOT_DONE, Done, ModelRetry
+from exagent.values.normalise import Json, clip
+from exagent.values.signals import (
+    NOT_DONE,
+    ContextOverflow,
+    Done,
+    ModelError,
+    ModelRetry,
+    ModelUnavailable,
+    StaleReasoning,
+)
 
 logger = logging.getLogger("exagent")
 
@@ -60,6 +68,8 @@ def model_of(work: CallModel, catalog: Catalog) -> Model:
 def request_of(work: CallModel, catalog: Catalog, emit: Emit | None = None) -> ModelRequest:
     agent = catalog.agents[work.definition]
     base = agent.summary_request if work.summarises else agent.request
+    if work.step and _forces_a_call(base.settings.get("tool_choice")):  # Or it could never answer.
+        base = evolve(base, settings={k: v for k, v in base.settings.items() if k != "tool_choice"})
     if brief := work.brief:
         offered = (*(brief.tools or ()), OUTPUT_TOOL)
         settings = {**base.settings, **(brief.settings or {})}
@@ -83,6 +93,11 @@ def request_of(work: CallModel, catalog: Catalog, emit: Emit | None = None) -> M
     )
 
 
+def _forces_a_call(choice: Json) -> bool:
+    kind = choice.get("type") if isinstance(choice, dict) else choice
+    return kind not in (None, "auto", "none", "allowed_tools")
+
+
 async def _attempt(work: EffectWork, ports: Ports) -> Finished:
     ctx, used = None, None
     try:
@@ -101,8 +116,22 @@ async def _attempt(work: EffectWork, ports: Ports) -> Finished:
 async def _call_model(work: CallModel, ports: Ports) -> tuple[Result, Amount | None]:
     model = model_of(work, ports.catalog)
     emit = ports.narrator.deltas(work.job) if ports.narrator else None
-    response = await invoke(model.respond, request_of(work, ports.catalog, emit))
-    return Responded(intake.response(response)), intake.usage(response.usage, model.price)
+    try:
+        reply = await invoke(model.respond, request_of(work, ports.catalog, emit))
+    except ModelError as error:
+        if not work.choice or isinstance(error, ContextOverflow | StaleReasoning):
+            raise
+        # The first model has not refused it, so the run can still go on when that one is back.
+        raise ModelUnavailable(f"The fallback {model.name}: {error}", transient=False) from None
+    response, used = (
+        intake.response(reply, ports.catalog.call_ids),
+        intake.usage(reply.usage, model.price),
+    )
+    if work.summarises and not response.content.strip():
+        return Unavailable(f"The summary by {model.name} is empty.", True, 0, sent=True), used
+    if work.summarises and response.finish == "length":  # Most of a summary is better than none.
+        response = evolve(response, finish="stop")
+    return Responded(response), used
 
 
 async def _call(
@@ -112,7 +141,7 @@ async def _call(
         agent = ports.catalog.agents[work.definition]
         if agent.verifier is None:
             raise DefinitionError(f"{agent.name} has no verifier.")
-        output = agent.typed.load(work.output) if agent.typed else work.output
+        output = agent.typed.load(work.output, work.recipe) if agent.typed else work.output
         evidence = await invoke(agent.verifier(ctx, {"output": output}))
         if evidence is False:
             raise ModelRetry("The answer did not pass verification.")

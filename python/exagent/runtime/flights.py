@@ -9,8 +9,8 @@ from typing import Any
 from attrs import define
 
 from exagent.core.observations import Finished
-from exagent.core.results import Crashed
-from exagent.core.work import Attempt, CallTool, Computation, EffectWork
+from exagent.core.results import Crashed, Unavailable
+from exagent.core.work import Attempt, CallModel, CallTool, Computation, EffectWork
 from exagent.runtime.execute import execute, timeout_of
 from exagent.runtime.host import waits_for_thread
 from exagent.runtime.ports import Answer, Ports
@@ -95,5 +95,6 @@ class Flights:
             self._deliver(Finished(now, work.job, work.attempt, Crashed(error, ended=False)))
         else:
             flight.deadline = self._loop.time() + GRACE_SECONDS
-            self._ports.interrupted[task] = Crashed(error, ended=True)
+            outage, crash = Unavailable(error, True, 0, sent=True), Crashed(error, ended=True)
+            self._ports.interrupted[task] = outage if isinstance(work, CallModel) else crash
             task.cancel()

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from collections.abc import Container
 from typing import get_args
 
 from exagent.core.ledger import Amount
@@ -80,10 +81,11 @@ def refusal(error: BaseException) -> Refused:
             return Refused("failed", _typed_text(error))
 
 
-def response(reply: ModelResponse) -> ModelResponse:
+def response(reply: ModelResponse, used_ids: Container[str] = ()) -> ModelResponse:
+    """A call loses an id that is in `used_ids`, and the core then gives it a new one."""
     if not isinstance(reply, ModelResponse) or reply.finish not in FINISHES:
         raise TypeError(f"a model returns a ModelResponse, not {clip(repr(reply), 100)}")
-    calls = tuple(map(_call, reply.calls))
+    calls = tuple([_call(call, used_ids) for call in reply.calls])
     content, thinking = as_text(normalise(reply.content or "")), reply.thinking
     thinking = as_text(normalise(thinking)) if thinking else ""
     native = None if reply.native is None else normalise(reply.native)
@@ -112,8 +114,9 @@ def usage(reported: Usage | None, price: Pricing | None) -> Amount | None:
     )
 
 
-def _call(call: ToolCall) -> ToolCall:
-    return ToolCall(clip(str(call.name), 128), _arguments(call.args), clip(str(call.id or ""), 512))
+def _call(call: ToolCall, used_ids: Container[str]) -> ToolCall:
+    id = clip(str(call.id or ""), 512)
+    return ToolCall(clip(str(call.name), 128), _arguments(call.args), "" if id in used_ids else id)
 
 
 def _arguments(args: object) -> Json:

@@ -2,18 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
-from exagent.core.events import Event
+from exagent.journal.kinds import AnyState, kind_of
+from exagent.journal.pubsub import HINT, PubSub
 from exagent.journal.record import Record, catch_up, damaged
 from exagent.journal.store import Append, Head, Key, Lease, Reply, Store
 from exagent.runtime.group import Group
 from exagent.runtime.host import Host, on_thread
 from exagent.values.errors import NewerFormat, NotFound, Pruned, StoreUnavailable
 
-A = TypeVar("A")
 T = TypeVar("T")
+S = TypeVar("S", bound=AnyState)
 
 PATIENCE_MS = 15_000
 """How long a commit is sent again before the caller is told that the store is unavailable."""
@@ -21,12 +23,29 @@ PATIENCE_MS = 15_000
 logger = logging.getLogger("exagent")
 
 
+def topic_of(key: Key) -> str:
+    return f"{HINT}{key.namespace}\n{key.id}"
+
+
+def work_topic(namespace: str) -> str:
+    return f"{HINT}{namespace}"
+
+
 class Journal:
-    def __init__(self, store: Store, host: Host) -> None:
-        self.store, self._host = store, host
-        self.appends = Group(store.append, host, store.blocking)
+    def __init__(self, store: Store, host: Host, pubsub: PubSub) -> None:
+        self.store, self._host, self.pubsub = store, host, pubsub
+        self.appends = Group(self.append, host, store.blocking)
         self._renewals = Group(store.renew, host, store.blocking)
         self._lookups = Group(store.heads, host, store.blocking)
+
+    def append(self, appends: Sequence[Append]) -> list[Reply]:
+        """Blocks. Afterwards it hints to followers and workers, who need not know the replies."""
+        replies, publish = self.store.append(appends), self.pubsub.publish
+        for entry in appends:
+            publish(topic_of(entry.key), entry.revision)
+            if entry.listing and entry.listing.status == "ready":
+                publish(work_topic(entry.key.namespace), None)
+        return replies
 
     async def ask(self, question: Callable[[], T]) -> T:
         """Make a call that uses the store."""
@@ -36,10 +55,10 @@ class Journal:
 
     async def commit(self, append: Append) -> Reply:
         """Send the same bytes until the store has said what became of them."""
-        reply = await self._insist(self.appends, append)
+        reply = await self._insist(partial(self.appends.ask, append))
         while reply == "yield":
             await asyncio.sleep(0.005)
-            reply = await self._insist(self.appends, append)
+            reply = await self._insist(partial(self.appends.ask, append))
         if reply in ("corrupt", "receipt"):
             raise damaged(append.key, f"the store refused commit {append.revision} ({reply})")
         if reply == "newer":
@@ -47,28 +66,30 @@ class Journal:
         return reply
 
     async def renew(self, lease: Lease) -> int | None:
-        return await self._insist(self._renewals, lease)
+        return await self._insist(partial(self._renewals.ask, lease))
 
     async def head(self, key: Key) -> Head | None:
-        return await self._insist(self._lookups, key)
+        return await self._insist(partial(self._lookups.ask, key))
 
-    async def read(self, record: Record, news: list[Event] | None = None) -> tuple[Head, Record]:
+    async def read(
+        self, record: Record[S], news: list[Any] | None = None
+    ) -> tuple[Head, Record[S]]:
         """The record with every commit that it lacks. Their events are added to `news`."""
+        return await self._insist(partial(self.ask, partial(self.read_now, record, news)))
 
-        def read() -> tuple[Head, Record]:
-            found = self.store.read(record.key, record.revision)
-            if found is None:
-                error = Pruned if record.revision else NotFound
-                raise error(f"There is no run {record.key.id!r}.")
-            return found[0], catch_up(record, *found, news)
+    def read_now(self, record: Record[S], news: list[Any] | None = None) -> tuple[Head, Record[S]]:
+        """Blocks."""
+        found = self.store.read(record.key, record.revision)
+        if found is None:
+            error = Pruned if record.revision else NotFound
+            raise error(f"There is no {kind_of(record.state).name} {record.key.id!r}.")
+        return found[0], catch_up(record, *found, news)
 
-        return await self.ask(read)
-
-    async def _insist(self, group: Group[A, T], item: A) -> T:
+    async def _insist(self, attempt: Callable[[], Awaitable[T]]) -> T:
         give_up, pause = None, 0.005
         while True:
             try:
-                return await group.ask(item)
+                return await attempt()
             except StoreUnavailable as error:
                 now = self._host.time().steady
                 if give_up is None:

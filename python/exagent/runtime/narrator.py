@@ -10,6 +10,7 @@ from exagent.core import State, reduce
 from exagent.core.events import (
     Event,
     Failed,
+    Heard,
     Intent,
     JobEvent,
     ModelIntent,
@@ -21,8 +22,9 @@ from exagent.core.events import (
 )
 from exagent.core.life_cycle import error_of
 from exagent.core.results import Responded
-from exagent.core.state import ROOT, Job
-from exagent.runtime.feed import Feed
+from exagent.core.state import ROOT, Job, Node
+from exagent.core.turns import output_call
+from exagent.values.feed import Feed
 from exagent.values.messages import ModelResponse, ToolResult
 from exagent.values.normalise import copy_json, normalise
 from exagent.values.stream import (
@@ -94,6 +96,8 @@ class Narrator:
                 self.feed.put(told)
 
     def _tell(self, before: State, event: Event, after: State) -> Iterator[Progress]:
+        if isinstance(event, Objected | Heard | Succeeded | Failed):
+            yield from _with_the_output_call(before.nodes[event.node], after)
         if isinstance(event, JobEvent):
             yield from self._of_job(before, before.jobs[event.job], event, after)
         elif isinstance(event, Objected):
@@ -137,7 +141,7 @@ class Narrator:
         if response.content and said != response.content:
             yield TextDelta(path, response.content)
         self._deltas.pop(job, None)
-        yield ModelReplied(path, response)
+        yield ModelReplied(path, evolve(response, native=None))
 
     def _void(self, job: int, reason: str) -> Iterator[Voided]:
         deltas = self._deltas.pop(job)
@@ -161,6 +165,13 @@ def _finished(before: State, job: Job, after: State) -> Iterator[ToolFinished]:
     result = now.result if now else job.id in batch and node.history[job.id - batch.stop]
     if type(result) is ToolResult:
         yield ToolFinished(after.path(node), result)
+
+
+def _with_the_output_call(node: Node, after: State) -> Iterator[ToolFinished]:
+    """That call and its siblings are no jobs. They get their results when the answer is judged."""
+    for message in after.nodes[node.id].history[len(node.history) :] if output_call(node) else ():
+        if type(message) is ToolResult:
+            yield ToolFinished(after.path(node), message)
 
 
 def _joined(events: list[StreamEvent[Any]]) -> list[StreamEvent[Any]]:

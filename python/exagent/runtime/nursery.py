@@ -11,6 +11,7 @@ from exagent._native import digest
 from exagent.core import State
 from exagent.core.observations import Child, Spawn
 from exagent.core.policy import Definition
+from exagent.core.state import Node
 from exagent.core.work import Attempt, CallTool, Continue, Refuse, Suspend
 from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
@@ -19,7 +20,7 @@ from exagent.definitions.tools import Toolbox, Toolset
 from exagent.definitions.tree import identify
 from exagent.runtime.host import Host
 from exagent.values.errors import DefinitionError, RunError
-from exagent.values.normalise import Json, copy_json, name, normalise
+from exagent.values.normalise import copy_json, name, normalise
 
 
 class Suspension(BaseException):
@@ -30,7 +31,7 @@ class Suspension(BaseException):
 class Waits:
     """Of one attempt."""
 
-    futures: list[tuple[str, asyncio.Future[Json]]] = Factory(list)
+    futures: list[tuple[str, asyncio.Future[Node]]] = Factory(list)
     unsent: list[Child] = Factory(list)
     uses: Counter[str] = Factory(Counter)
     seconds: float = 0
@@ -74,12 +75,10 @@ class Nursery:
         if not waits.unsent:  # So that those of one `gather` go together.
             loop.call_soon(self._send, work, waits)
         waits.unsent.append(Child(key, definition, scope, stored))
-        output = await future
-        return (
-            runnable.typed.load(output)
-            if isinstance(runnable, Agent) and runnable.typed
-            else output
-        )
+        node = await future
+        if isinstance(runnable, Agent) and runnable.typed:
+            return runnable.typed.load(node.output, node.recipe)
+        return copy_json(node.output)
 
     def _send(self, work: CallTool, waits: Waits) -> None:
         children, waits.unsent = tuple(waits.unsent), []
@@ -105,7 +104,7 @@ class Nursery:
                 left.append((key, future))
                 continue
             elif node.status == "succeeded":
-                future.set_result(copy_json(node.output))
+                future.set_result(node)
             else:
                 future.set_exception(
                     RunError(f"{node.label} failed ({node.reason}): {node.detail}")

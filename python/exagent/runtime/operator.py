@@ -2,50 +2,43 @@
 
 import math
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from contextlib import aclosing
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, get_args
+from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args, overload
 
-from attrs import evolve
-
-from exagent.core import State, view
-from exagent.core.events import Tick
+from exagent.core import view
 from exagent.core.ledger import limits_of
 from exagent.core.observations import Cancel, Decide, Extend
 from exagent.core.results import Answer, Approve, Deny, Landed, NotLanded, Verdict
 from exagent.core.room import ERROR_TEXT
-from exagent.journal import codec
-from exagent.journal.record import Record, read, request_from
-from exagent.journal.store import PRUNED, Head, Key, RequestQuery, RunQuery
+from exagent.journal.record import Record, request_from
+from exagent.journal.store import Head, Key, RequestQuery, RunQuery
 from exagent.runtime.edits import checked_changes
 from exagent.runtime.engine import Engine
+from exagent.runtime.following import Cursor
 from exagent.runtime.host import invoke
+from exagent.runtime.pruning import Pruner
 from exagent.values.budget import Budget
 from exagent.values.errors import InvalidInput, NotAuthorized, NotFound
 from exagent.values.normalise import clip, name, normalise
-from exagent.values.runs import FINAL, Entry, Request, RequestKind, Run, RunInfo, Status, moment
+from exagent.values.runs import Entry, Request, RequestKind, Run, RunInfo, Status, moment
 from exagent.values.signals import NOT_DONE, Done, NotDone
-
-if TYPE_CHECKING:
-    from exagent.definitions.outputs import Output
 
 Authorize: TypeAlias = Callable[[str, str, Run[Any]], bool | Awaitable[bool]]
 
 T = TypeVar("T")
-
-PRUNE_PAGE = 200
 
 
 class Operator:
     def __init__(self, engine: Engine, namespace: str, authorize: Authorize | None) -> None:
         self._engine, self._authorize = engine, authorize
         self.namespace = name("A namespace", namespace)
-        self._outputs: dict[tuple[str, str], Output] = {}
 
     async def get(self, run_id: str) -> Run[Any]:
         """The run as it is stored, with its chain verified."""
-        return self._view((await self._engine.load(self._key(run_id))).state)
+        return self._engine.known.view((await self._engine.load(self._key(run_id))).state)
 
     async def runs(
         self,
@@ -85,21 +78,21 @@ class Operator:
             await self._head(run_id)  # A mistyped id is not a run with nothing pending.
         return [request_from(row) for row in rows]
 
-    async def events(self, run_id: str, *, after: int = 0) -> list[Entry]:
-        """The journal's events, numbered from 1 without gaps."""
-        found = await self._ask(self._engine.store.read, self._key(run_id))
-        if found is None:
-            raise NotFound(f"There is no run {run_id!r}.")
-        head, commits = found
-        entries, number, at = [], 0, 0
-        for revision, events in read(Record(head.key), head, commits):
-            for event in events:
-                if isinstance(event, Tick):
-                    at = event.wall
-                elif (number := number + 1) > (after or 0):
-                    data = codec.describe(event)
-                    entries.append(Entry(number, revision, moment(at), data.pop("type"), data))
-        return entries
+    @overload
+    def events(
+        self, id: str, *, after: int | str | None = 0, follow: Literal[False] = False
+    ) -> Coroutine[Any, Any, list[Entry]]: ...
+    @overload
+    def events(
+        self, id: str, *, after: int | str | None = 0, follow: Literal[True]
+    ) -> AsyncGenerator[Entry]: ...
+    def events(self, id: str, *, after: int | str | None = 0, follow: bool = False) -> Any:
+        """The events of a run, a conversation or a session, numbered from 1 without gaps.
+
+        With `follow`, an iterator that also waits for new ones, until there can be no more.
+        """
+        cursor = Cursor(self._engine, self._key(id), after)
+        return _one_by_one(cursor.follow()) if follow else cursor.read()
 
     async def approve(
         self, request_id: str, *, by: str, args: dict[str, Any] | None = None
@@ -142,7 +135,7 @@ class Operator:
         """Start nothing more. A live owner first waits for what is in flight, and records it."""
         record = await self._open_run(self._key(run_id), by, "cancel")
         cancel = Cancel(self._engine.host.time(), name("by", by), _reason(reason))
-        return self._view(await self._engine.visit(record, [cancel]))
+        return self._engine.known.view(await self._engine.visit(record, [cancel]))
 
     async def extend(
         self, run_id: str, budget: Budget, *, by: str, node: str | None = None
@@ -157,7 +150,7 @@ class Operator:
         extend = Extend(
             self._engine.host.time(), limits_of(budget), name("by", by), node and node.strip()
         )
-        return self._view(await self._engine.visit(record, [extend]))
+        return self._engine.known.view(await self._engine.visit(record, [extend]))
 
     async def prune(
         self,
@@ -166,45 +159,29 @@ class Operator:
         older_than: timedelta = timedelta(0),
         forget: bool = False,
         by: str = "",
+        progress: Callable[[int], object] | None = None,
     ) -> list[str]:
-        """Remove the final runs that have nothing pending, or just one. Gives their ids.
+        """Remove the final runs that have nothing pending, and closed sessions. Gives their ids.
 
-        A tombstone keeps each id from being run again. `forget` removes tombstones too. `by` is
+        A run stays while a conversation's history has it. An idle conversation goes only by its id.
+        A tombstone keeps each id from being run again, and `forget` removes those too. `by` is
         needed only for `authorize`.
         """
         if not isinstance(older_than, timedelta):
             raise InvalidInput(f"older_than must be a timedelta, not {older_than!r}.")
-        store = self._engine.store
-        statuses = (*sorted(FINAL), *([PRUNED] if forget else []))
-        if run_id is None:
-            heads = await self._ask(store.runs, RunQuery(self.namespace, statuses))
-        else:
-            heads = [await self._head(run_id)]
-        newest = await self._ask(store.now) - math.ceil(older_than.total_seconds() * 1000)
-        heads = [
-            head
-            for head in heads
-            if head.listing.status in statuses
-            and not head.listing.pending
-            and head.updated_at <= newest
-        ]
-        for head in heads if self._authorize else ():
-            if head.listing.status != PRUNED:
-                await self._open_run(head.key, by, "prune")
-        pruned = []
-        for start in range(0, len(heads), PRUNE_PAGE):
-            page = heads[start : start + PRUNE_PAGE]
-            removed = await self._ask(partial(store.remove, forget=forget), page)
-            pruned += [head.key.id for head, gone in zip(page, removed, strict=True) if gone]
+        journal = self._engine.journal
+        head = None if run_id is None else await self._head(run_id)
+        newest = await self._ask(journal.store.now) - math.ceil(older_than.total_seconds() * 1000)
+        check = partial(self._open_run, by=by, action="prune") if self._authorize else None
+        pruner = Pruner(journal, newest, forget, check)
+        if head:
+            return await pruner.one(head)
+        pruned: list[str] = []
+        async for ids in pruner.all(self.namespace):
+            pruned += ids
+            if progress:
+                progress(len(pruned))
         return pruned
-
-    def _view(self, state: State) -> Run[Any]:
-        """With a typed output rebuilt, if its agent is at hand."""
-        run, root = view(state), state.root
-        output = self._outputs.get((root.name, root.output_contract))
-        if output is None or run.status != "succeeded":
-            return run
-        return evolve(run, output=output.load(root.output))
 
     def _key(self, run_id: str) -> Key:
         return Key(self.namespace, name("A run id", run_id))
@@ -236,11 +213,18 @@ class Operator:
 
     async def _decide(self, record: Record, id: str, verdict: Verdict, by: str) -> Run[Any]:
         decide = Decide(self._engine.host.time(), id, verdict, name("by", by))
-        return self._view(await self._engine.visit(record, [decide]))
+        return self._engine.known.view(await self._engine.visit(record, [decide]))
+
+
+async def _one_by_one(batches: AsyncGenerator[list[Entry]]) -> AsyncGenerator[Entry]:
+    async with aclosing(batches):
+        async for batch in batches:
+            for entry in batch:
+                yield entry
 
 
 def _info(head: Head) -> RunInfo:
-    _, agent, status, reason, pending, *_ = head.listing
+    _, _, agent, status, reason, pending, *_ = head.listing
     times = moment(head.created_at), moment(head.updated_at)
     return RunInfo(head.key.id, agent, cast(Status, status), reason, pending, *times)
 

@@ -66,6 +66,7 @@ class Owner:
         self._nursery.deliver = self._deliver
         self._watchers = [each.committed for each in (ports.narrator, ports.trace) if each]
         self._sent: list[Event] = []
+        self._held_back: list[EffectWork] | None = None
 
         self._inbox: deque[OwnerObservation] = deque()
         # Kept until they are committed, so that after a lost race they can be decided on again.
@@ -80,8 +81,10 @@ class Owner:
         self._expired_lease: int | None = None
         self._busy = self._has_news = self._has_left = False
 
-    async def drive(self, opening: Start | Claim, expired_lease: int | None) -> None:
-        self._expired_lease = expired_lease
+    async def drive(
+        self, opening: Start | Claim, expired_lease: int | None, *, draining: bool
+    ) -> None:
+        self._expired_lease, self._held_back = expired_lease, [] if draining else None
         self._deliver(opening)
         while chore := await self._chore:
             self._chore = self._loop.create_future()
@@ -94,12 +97,19 @@ class Owner:
         if not self._busy:
             self._carry_on()
 
+    def drain(self) -> None:
+        """Start no more effects, and stop driving once those in flight are recorded."""
+        self._held_back = self._held_back or []
+        if not self._busy:
+            self._carry_on()
+
     def leave(self) -> list[asyncio.Task[Any]]:
         """Hand over what was not committed or not started. Gives the writes that still run."""
         self._has_left = True
         if self._timer:
             self._timer.cancel()
-        for observation in (*self._uncommitted, *self._inbox, *self._not_started(self._effects)):
+        unstarted = self._not_started([*self._effects, *(self._held_back or ())])
+        for observation in (*self._uncommitted, *self._inbox, *unstarted):
             if isinstance(observation, Finished):
                 self._report(observation)
         going_on = self._flights.abandon()
@@ -143,11 +153,16 @@ class Owner:
                 self._send(events, state)
             else:  # The claim found nothing to do.
                 self._chore.set_result(None)
+        elif self._held_back is not None and len(self._held_back) >= self._slots():
+            self._chore.set_result(None)
         else:
             self._busy = False
             if self._alarm or self._timer:
                 self._set_timer()
         return False
+
+    def _slots(self) -> int:
+        return self.record.state.root.held.slots
 
     def _decide(self) -> tuple[list[Event], State]:
         state, inbox = self.record.state, self._inbox
@@ -245,6 +260,8 @@ class Owner:
             late = state.deadline is not None and self._host.time().wall >= state.deadline
             if state.halt or late:
                 self._inbox.extend(self._not_started(effects))
+            elif self._held_back is not None:
+                self._held_back += effects
             else:
                 for effect in effects:
                     self._flights.start(effect)

@@ -13,8 +13,10 @@ from typing import Any
 import pytest
 
 from exagent import _native
+from exagent.blocking import Runtime
 from exagent.definitions.tools import tool
 from exagent.journal.audit import audit_store
+from exagent.journal.cas import TURN_GRACE_MS
 from exagent.journal.record import CLAIM, GUEST, OWNER
 from exagent.journal.store import (
     PRUNED,
@@ -27,8 +29,9 @@ from exagent.journal.store import (
     RequestRow,
     RunQuery,
     Store,
+    Whole,
+    WorkQuery,
 )
-from exagent.runtime import Runtime
 from exagent.testing.faults import FaultyStore
 
 LEASE_MS = 1000
@@ -39,7 +42,7 @@ class Chain:
 
     def __init__(self, number: int = 1, id: str = "run", namespace: str = "default") -> None:
         self.key, self.lifetime = Key(namespace, id), f"{number:024x}"
-        self.listing = Listing(self.lifetime, "agent", "running", None, 0, None, "owner")
+        self.listing = Listing(self.lifetime, "run", "agent", "running", None, 0, None, "owner")
         self.tip, self.revision, self.fence = _native.origin(self.lifetime), 0, 0
 
     def draft(
@@ -201,6 +204,60 @@ class StoreConformance:
         assert store.runs(RunQuery("default")) == []
         assert store.remove(store.runs(RunQuery("default", (PRUNED,))), forget=True) == [True]
         assert store.append([chain.add(), Chain(2).add()]) == ["lifetime", "committed"]
+
+    def test_a_worker_takes_what_is_due_and_holds_it_for_a_while(self, store: Store) -> None:
+        def add(id: str, status: str, **listed: Any) -> Chain:
+            chain = Chain(len(chains) + 1, id)
+            owner = "owner" if status == "running" else None
+            chain.listing = chain.listing._replace(status=status, owner=owner, **listed)
+            store.append([chain.add()])
+            chains.append(chain)
+            return chain
+
+        def taken(**changes: Any) -> list[str]:
+            query = WorkQuery("default", ("agent",), 100, 10**6)._replace(**changes)
+            return [head.key.id for head in store.take(query)]
+
+        chains: list[Chain] = []
+        ready = add("ready", "ready")
+        for id, status in (("also", "ready"), ("running", "running"), ("over", "failed")):
+            add(id, status)
+        add("foreign", "ready", name="other")
+        add("waits", "needs_human")
+        add("rings", "needs_human", alarm=self.now + 10)
+        for run in ("waits", "over", "unborn"):
+            add(f"talk {run}", "busy", kind="conversation", link=run)
+        assert (taken(namespace="x"), taken(limit=1), taken(skip=("also",))) == ([], ["ready"], [])
+        assert (taken(hold_ms=LEASE_MS), taken()) == (["also"], [])
+        self.now += 10
+        store.append([ready.add(GUEST, nonce=2)])
+        assert taken() == ["ready", "rings"]
+        self.now += TURN_GRACE_MS
+        assert taken() == ["also", "running", "talk over", "talk unborn"]
+
+    def test_racing_workers_take_nothing_twice(self, store: Store) -> None:
+        chains = [Chain(n, str(n)) for n in range(1, 65)]
+        store.append(
+            [c.add(listing=c.listing._replace(status="ready", owner=None)) for c in chains]
+        )
+        with ThreadPoolExecutor(4) as pool:
+            batches = list(pool.map(store.take, [WorkQuery("default", ("agent",), 4, 1000)] * 40))
+        assert sorted(head.key for batch in batches for head in batch) == sorted(
+            c.key for c in chains
+        )
+
+    def test_a_record_is_restored_as_it_was_and_replaces_nothing(self, store: Store) -> None:
+        chain, request = Chain(), RequestRow("a", "approval", None, b"\0")
+        commits = [chain.add().commit for _ in range(3)]
+        head = Head(chain.key, chain.listing, 5, chain.tip, 3, 1, 6, 0, 7)
+        buried = head._replace(
+            key=Key("default", "gone"), listing=head.listing._replace(status=PRUNED)
+        )
+        records = [Whole(head, commits, [request]), Whole(buried, [], []), Whole(head, [], [])]
+        assert store.restore(records) == [True, True, False]
+        assert (store.read(chain.key), store.read(buried.key)) == ((head, commits), (buried, []))
+        assert store.requests(RequestQuery("default", "run")) == [request]
+        assert store.append([chain.add()]) == ["committed"]
 
     def test_nobody_is_declared_dead_without_proof(self, store: Store) -> None:
         first, second = store.enter(), store.enter()

@@ -25,7 +25,7 @@ class FaultyStore:
         self._store, self._faults = store, dict(faults)
         self._seen: set[bytes] = set()
         self._lock = threading.Lock()
-        self.blocking = store.blocking
+        self.blocking, self.pubsub = store.blocking, store.pubsub
         self.injected: list[Fault] = []
         self.crashed = False
         self.has_left = threading.Event()

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, Unpack, get_args
 
+from exagent.blocking import Runtime
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import Delegating, Runnable
 from exagent.journal import MemoryStore
 from exagent.journal.audit import audit_run
 from exagent.journal.store import Key
-from exagent.runtime import Runtime
-from exagent.runtime.async_runtime import RunOptions
+from exagent.runtime.starts import RunOptions
 from exagent.testing.clock import TestClock
 from exagent.testing.faults import Fault, FaultyStore, SimulatedCrash
 from exagent.values.errors import ExAgentError

@@ -45,6 +45,16 @@ class LeaseLost(RunBusy):
     """Another owner took the run over while this one was driving it."""
 
 
+class QueueFull(ExAgentError):
+    """A conversation has as many messages waiting as it may. This one was not taken."""
+
+    reason = "capacity_budget"
+
+
+class OutOfTurn(ExAgentError):
+    """It is not this participant's turn, or the session is paused or closed. Nothing changed."""
+
+
 class RunError(ExAgentError):
     """The output of a run that has not succeeded was asked for."""
 

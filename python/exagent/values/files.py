@@ -56,6 +56,8 @@ class File:
                 "A File is a PNG, JPEG, GIF or WebP image, a PDF or the bytes of a text, "
                 f"not {self.media_type or 'of unknown type'} ({self.name or 'unnamed'})."
             )
+        if self.is_text and self.data.decode(errors="ignore").encode() != self.data:
+            raise InvalidInput(f"The text {self.name or 'file'} is not UTF-8. Convert it first.")
         if type(self.tokens) is not int or not 0 <= self.tokens < 2**40:
             raise InvalidInput(f"File.tokens must be a whole number, not {self.tokens!r}.")
 

@@ -110,6 +110,8 @@ class Run(Generic[T_co]):
 
     id: str
     name: str
+    parent: str | None
+    """The conversation or session that it is a turn of."""
     status: Status
     reason: str | None
     detail: str

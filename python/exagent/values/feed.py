@@ -43,21 +43,27 @@ class Feed(Generic[T]):
             wake()
 
     async def __aiter__(self) -> AsyncGenerator[T]:
+        try:
+            while (items := await self.batch()) is not None:
+                for item in items:
+                    yield item
+        finally:
+            self._detach()
+
+    async def batch(self, seconds: float | None = None) -> list[T] | None:
+        """All that waits, as soon as anything does or `seconds` have passed. None at the end."""
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(ready.set)
 
-        try:
-            while (items := self._take(wake)) is not None:
-                for item in items:
-                    yield item
-                if not items:
-                    await ready.wait()
-                    ready.clear()
-        finally:
-            self._detach()
+        if (items := self._take(wake)) != []:
+            return items
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await ready.wait()
+        return self._take(lambda: None)
 
     def __iter__(self) -> Generator[T]:
         ready = threading.Semaphore(0)

@@ -1,0 +1,300 @@
+"""`AsyncRuntime`: runs, conversations, sessions and a worker, on one store."""
+
+import asyncio
+import copy
+import math
+import os
+import signal
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from contextlib import aclosing
+from functools import partial
+from typing import Any, Self, TypedDict, TypeVar, Unpack
+
+from exagent.coordination.book import Shelf
+from exagent.coordination.conversation import AsyncConversation, ConversationOptions
+from exagent.coordination.dialogue import Dialogue
+from exagent.coordination.session import NO_STATE, AsyncSession, Minutes, SessionOptions
+from exagent.core import State
+from exagent.core.compatibility import check_output
+from exagent.core.forecast import Finding, forecast
+from exagent.definitions.agent import Agent
+from exagent.definitions.catalog import Catalog
+from exagent.definitions.delegation import Delegating, Runnable
+from exagent.definitions.flows import as_runnable
+from exagent.definitions.tools import Tool
+from exagent.definitions.tree import identify
+from exagent.journal import PubSub, Store
+from exagent.journal.store import Head, Key, WorkQuery
+from exagent.runtime.engine import Caller, Engine, check_same
+from exagent.runtime.host import CURRENT_HOST
+from exagent.runtime.journal import Journal
+from exagent.runtime.known import Known
+from exagent.runtime.narrator import Narrator
+from exagent.runtime.operator import Authorize, Operator
+from exagent.runtime.ports import Tracing
+from exagent.runtime.starts import RunOptions, check_keys, checked_input, new_lifetime, new_start
+from exagent.runtime.stores import Location, open_store
+from exagent.runtime.streams import open_stream
+from exagent.runtime.worker import HOLD_MS, Flag, Worker, stop_signals
+from exagent.values.errors import DefinitionChanged, InvalidInput
+from exagent.values.feed import Feed
+from exagent.values.normalise import name
+from exagent.values.runs import FINAL, Run
+from exagent.values.stream import StreamEvent
+
+T = TypeVar("T")
+
+
+class RuntimeOptions(TypedDict, total=False):
+    agents: Iterable[Runnable | Callable[..., Any]]
+    """The agents, flows and tools whose runs it can resume, besides those that it has driven."""
+    namespace: str
+    lease: float
+    """Seconds after which a silent owner may be taken over; 30."""
+    deps: object
+    """What tools see as `ctx.deps`, or a function or class that makes it from a run's context."""
+    authorize: Authorize | None
+    """Called with actor, action and run before an operator's call, which needs a true answer."""
+    tracing: Tracing | None
+    """Such as `exagent.integrations.otel.OpenTelemetry()`."""
+    pubsub: PubSub | None
+    """Where followers and workers hear of commits, if not through the store's own."""
+
+
+class WorkOptions(TypedDict, total=False):
+    concurrency: int
+    """How many runs and conversations it drives at once; 10."""
+    until_idle: bool
+    """Return when nothing is left that it could take now."""
+    stop: Flag | None
+    """An event that ends it, as SIGTERM and cancelling its task do."""
+    grace: float
+    """How long it then waits for effects in flight; 30 seconds."""
+    poll: float
+    """Seconds between looks at the store, when no hint comes; 0.5."""
+
+
+class AsyncRuntime(Operator):
+    """`store` is a path, a `sqlite:` or `postgresql:` URL, or a `Store`. With none: memory."""
+
+    def __init__(self, store: Store | Location = None, **options: Unpack[RuntimeOptions]) -> None:
+        check_keys("Runtime", options, RuntimeOptions.__optional_keys__)
+        lease = options.get("lease", 30)
+        if type(lease) not in (int, float) or not 0.01 <= lease <= 86_400:
+            raise InvalidInput(f"lease must be from 0.01 to 86400 seconds, not {lease!r}.")
+        namespace = name("A namespace", options.get("namespace", "default"))
+        known, host = Known(options.get("agents", ())), CURRENT_HOST.get()
+        if store is None or isinstance(store, str | os.PathLike):
+            store = open_store(store)
+            self._release: Callable[[], None] | None = store.close
+        elif not hasattr(store, "blocking"):
+            raise InvalidInput(f"The store is a path, a URL or a Store, not {store!r}.")
+        else:
+            self._release = lambda: None  # Whoever opened it closes it.
+        self.pubsub = options.get("pubsub") or store.pubsub
+        journal, deps, tracing = (
+            Journal(store, host, self.pubsub),
+            options.get("deps"),
+            options.get("tracing"),
+        )
+        engine = Engine(journal, host, known, math.ceil(lease * 1000), deps, tracing)
+        super().__init__(engine, namespace, options.get("authorize"))
+        self._shelf = Shelf(engine)
+
+    async def run(self, agent: Delegating[T], prompt: Any, **options: Unpack[RunOptions]) -> Run[T]:
+        """Drive a run until it is final, or stops for a person or for its budget.
+
+        An agent's prompt is text, or a list of texts and files. A flow takes any value that can be
+        stored.
+        """
+        return await self._start(_agent_or_flow(agent), prompt, options, None)
+
+    async def stream(
+        self, agent: Delegating[T] | str, prompt: Any = None, **options: Unpack[RunOptions]
+    ) -> AsyncGenerator[StreamEvent[T]]:
+        """As `run`, or with a run's id as `resume`, with events as they happen.
+
+        The last is `RunStopped`. Leaving early only detaches: the run goes on.
+        """
+        async with aclosing(aiter(await self._open_stream(agent, prompt, options))) as events:
+            async for event in events:
+                yield event
+
+    async def call(
+        self,
+        tool: Tool | Callable[..., Any],
+        args: Mapping[str, Any] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Run[Any]:
+        """A run of one tool call, for programs with a loop of their own."""
+        if isinstance(tool, Delegating):
+            raise InvalidInput("call takes a tool and a dict of its arguments.")
+        return await self._start(as_runnable(tool), args, options, None)
+
+    async def submit(
+        self, agent: Runnable | Callable[..., Any], prompt: Any, **options: Unpack[RunOptions]
+    ) -> Run[Any]:
+        """Store a `ready` run of an agent, flow or tool, for a worker. A known id gives its run."""
+        engine, root = self._engine, as_runnable(agent)
+        start = new_start(engine.host, identify(root), checked_input(root, prompt), options)
+        key = Key(self.namespace, start.id)
+        record = await engine.submit(key, start, Catalog(root).policy) or await engine.load(key)
+        check_same(record.state, start)
+        engine.known.meet(root)
+        engine.known.remember(key, None if record.state.status in FINAL else root)
+        return engine.known.view(record.state)
+
+    async def resume(self, run_id: str, *, wait: bool = False) -> Run[Any]:
+        """Continue a stored run with today's code. A final run is only returned."""
+        return await self._resume(self._key(run_id), Caller(wait))
+
+    async def advance(self, run_id: str) -> Run[Any]:
+        """`resume` for a scheduler. It waits for a live owner, and like a worker it tries a stopped
+        run again only at its alarm, so it may be called any number of times."""
+        head = await self._head(run_id)
+        alarm, now = head.listing.alarm, self._engine.host.time().wall
+        is_due = head.listing.status != "ready" and alarm is not None and alarm <= now
+        return await self._resume(head.key, Caller(wait=True, retry=is_due))
+
+    async def work(self, **options: Unpack[WorkOptions]) -> int:
+        """Drive the ready, due and abandoned runs of `agents`, and their conversations' queues.
+
+        When it is stopped it records what is in flight, and leaves each run `ready`. Gives how many
+        times it moved a run or a conversation on.
+        """
+        with stop_signals(signal.SIGTERM) as signalled:
+            return await self._work(signalled, options)
+
+    async def check(self, run_id: str) -> list[Finding]:
+        """What `resume` would refuse, deny or ask about again. This changes nothing."""
+        key = self._key(run_id)
+        state = (await self._engine.load(key)).state
+        if state.status in FINAL:
+            return []
+        catalog = await self._catalog_for(key, state, [])
+        await self._engine.discover(catalog)
+        return list(forecast(state, catalog.policy))
+
+    def conversation(
+        self, agent: Agent[T], id: str | None = None, **options: Unpack[ConversationOptions]
+    ) -> AsyncConversation[T]:
+        """The conversation with this id, which begins when it is first used."""
+        key = self._key(f"chat-{new_lifetime(self._engine.host)}" if id is None else id)
+        return AsyncConversation(self._shelf.book(Dialogue, key), agent, **options)
+
+    def session(
+        self,
+        id: str | None = None,
+        *,
+        state: T = NO_STATE,
+        **options: Unpack[SessionOptions],
+    ) -> AsyncSession[T]:
+        """The session with this id. `state` is what it begins with, and gives its type."""
+        key = self._key(f"session-{new_lifetime(self._engine.host)}" if id is None else id)
+        return AsyncSession(self._shelf.book(Minutes, key), state, **options)
+
+    def scoped(self, namespace: str) -> Self:
+        """This runtime, in another namespace. Closing that one does nothing."""
+        scoped = copy.copy(self)
+        scoped.namespace, scoped._release = name("A namespace", namespace), None
+        return scoped
+
+    async def close(self, *, grace: float = 10) -> None:
+        """Leave runs `ready` to resume. Writes in flight get `grace` seconds to be recorded."""
+        if self._release:
+            await self._engine.close(self._release)
+            if self._engine.lingering and grace:
+                await asyncio.wait([self._engine.lingering], timeout=grace)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _start(
+        self, root: Runnable, given: object, options: RunOptions, narrator: Narrator | None
+    ) -> Run[Any]:
+        engine, catalog, definition = self._engine, Catalog(root), identify(root)
+        start = new_start(engine.host, definition, checked_input(root, given), options)
+        key, caller = Key(self.namespace, start.id), Caller(options.get("wait", False), narrator)
+        engine.known.meet(root)
+        state = await engine.start(key, start, catalog, caller, is_new=options.get("id") is None)
+        if state.status == "succeeded":  # Its output would not be of the type that is promised.
+            check_output(state, state.root, catalog.policy[definition])
+        return engine.known.view(state)
+
+    async def _open_stream(
+        self, agent: Delegating[Any] | str, prompt: Any, options: RunOptions
+    ) -> Feed[StreamEvent[Any]]:
+        if not isinstance(agent, str):
+            return open_stream(
+                self._engine, partial(self._start, _agent_or_flow(agent), prompt, options)
+            )
+        if prompt is not None or options.keys() - {"wait"}:
+            raise InvalidInput("With a run's id, stream takes no prompt, and no option but wait.")
+        key, wait = self._key(agent), options.get("wait", False)
+        return open_stream(self._engine, lambda narrator: self._resume(key, Caller(wait, narrator)))
+
+    async def _resume(self, key: Key, caller: Caller) -> Run[Any]:
+        """A turn of a conversation gets its history, and gives its result back."""
+        dialogues: list[Dialogue] = []
+        state = await self._engine.resume(
+            key, partial(self._catalog_for, key, found=dialogues), caller
+        )
+        for book in dialogues[-1:]:
+            await book.conclude(state)
+        return self._engine.known.view(state)
+
+    async def _catalog_for(self, key: Key, state: State, found: list[Dialogue]) -> Catalog:
+        root = self._engine.root_of(key, state)
+        if state.parent is None or not (book := await self._dialogue_of(key, state)):
+            return Catalog(root)
+        found.append(book)
+        root = root or self._engine.known.root(book.key, state.root.definition)
+        return await book.catalog(root, book.state) if isinstance(root, Agent) else Catalog(None)
+
+    async def _dialogue_of(self, key: Key, run: State) -> Dialogue | None:
+        """The conversation that has this run as its open turn."""
+        parent = Key(key.namespace, run.parent or "")
+        head = await self._engine.journal.head(parent)
+        if head is None or (head.listing.kind, head.listing.link) != ("conversation", run.id):
+            return None
+        book = self._shelf.book(Dialogue, parent)
+        return book if (await book.refresh()).run == run.id else None
+
+    async def _work(self, signalled: Flag, options: WorkOptions) -> int:
+        check_keys("work", options, WorkOptions.__optional_keys__)
+        self._engine.check_open()
+        names = tuple({name for _, name in self._engine.known.given})
+        concurrency, poll = options.get("concurrency", 10), options.get("poll", 0.5)
+        if not names:
+            raise InvalidInput("A worker drives the runtime's `agents`, and this one has none.")
+        if not (type(concurrency) is int and concurrency > 0 and poll > 0):
+            raise InvalidInput("A worker's concurrency and poll must be above 0.")
+        worker = Worker(
+            self._engine, WorkQuery(self.namespace, names, concurrency, HOLD_MS), self._attend
+        )
+        stops = [signalled, *filter(None, [options.get("stop")])]
+        await worker.run(
+            stops, poll, options.get("grace", 30), until_idle=options.get("until_idle", False)
+        )
+        return worker.driven
+
+    async def _attend(self, head: Head, caller: Caller) -> None:
+        if head.listing.kind == "run":
+            await self._resume(head.key, caller)
+            return
+        book = self._shelf.book(Dialogue, head.key)
+        agent = self._engine.known.root(head.key, ("agent", (await book.refresh()).agent))
+        if not isinstance(agent, Agent):
+            raise DefinitionChanged(
+                f"Conversation {head.key.id!r} needs the agent {head.listing.name!r}."
+            )
+        await book.answer(agent, caller)
+
+
+def _agent_or_flow(root: object) -> Delegating[Any]:
+    if not isinstance(root, Delegating):
+        raise InvalidInput(f"run takes an agent or a flow, not {root!r}. For a tool, use call.")
+    return root

@@ -1,0 +1,144 @@
+"""`chat`: a conversation in the terminal."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from exagent.blocking import Conversation, Runtime
+from exagent.cli import render
+from exagent.cli.common import (
+    STOPPED,
+    budget_options,
+    by_option,
+    command,
+    json_object,
+    json_or_text,
+    runtime,
+)
+from exagent.cli.loading import deps_option, load, runnable
+from exagent.definitions.agent import Agent
+from exagent.values.budget import Budget
+from exagent.values.errors import ExAgentError, StoreError
+from exagent.values.normalise import Json, as_text, clip, normalise
+from exagent.values.runs import FINAL, Request, Run
+from exagent.values.stream import (
+    ModelReplied,
+    RunStopped,
+    StreamEvent,
+    TextDelta,
+    ToolStarted,
+    Voided,
+)
+
+HELP = "/abort ends a turn that waits, /resume tries it again, /reset forgets, /quit leaves."
+
+
+@command
+@click.argument("target", metavar="MODULE:OBJECT")
+@click.option("--id", help="A known id continues its conversation.")
+@click.option("--context", type=json_object, metavar="JSON")
+@deps_option
+@by_option
+@budget_options
+def chat(target: str, id: str | None, context: Json, deps: str, by: str, **limits: Any) -> None:
+    """Talk to an agent. With no database, nothing is kept. The limits are for the whole of it."""
+    if not isinstance(agent := runnable(target), Agent):
+        raise click.ClickException(f"{target} is no Agent, so it cannot hold a conversation.")
+    turn_budget = Budget(bytes=limits.pop("bytes"))
+    with runtime(create=True, default=":memory:", deps=deps and load(deps)) as rt:
+        terms = {"context": context, "budget": Budget(**limits), "turn_budget": turn_budget}
+        talk = _Talk(rt, rt.conversation(agent, id, **terms), by)
+        _note(f"Conversation {talk.conversation.id}. {HELP}")
+        with suppress(EOFError, KeyboardInterrupt):
+            talk.take("/resume")
+            while (line := _read("> ")).lower() not in ("/quit", "/exit"):
+                talk.take(line)
+        is_waiting = talk.conversation.get().status != "idle"
+    sys.exit(STOPPED if is_waiting else 0)
+
+
+class _Talk:
+    def __init__(self, rt: Runtime, conversation: Conversation[Any], by: str) -> None:
+        self._rt, self.conversation, self._by = rt, conversation, by
+
+    def take(self, line: str) -> None:
+        try:
+            if line.lower() == "/reset":
+                self.conversation.reset(by=self._by)
+                _note("The history is forgotten.")
+            elif line.lower() == "/abort":
+                self.conversation.abort(by=self._by)
+                self._answer(None)
+            elif line.lower() == "/resume":
+                self._answer(None)
+            elif line.startswith("/") and line[1:].isalpha():
+                _note(HELP)
+            elif line:
+                self._answer(line)
+        except KeyboardInterrupt:
+            _note("\nAborting. What is in flight is still recorded.")
+            self.conversation.abort(by=self._by)
+        except ExAgentError as error:
+            if isinstance(error, StoreError) or line == "/resume":
+                raise
+            _note(f"{type(error).__name__}: {error}")
+
+    def _answer(self, message: str | None) -> None:
+        while run := _show(self.conversation.stream(message)):
+            if run.status in FINAL or not run.pending:
+                if run.status != "succeeded":
+                    _note(f"The turn is {run.status} ({run.reason}). {run.detail}")
+                return
+            for request in run.pending:
+                self._decide(request)
+            if run.status == "uncertain":
+                return
+            message = None
+
+    def _decide(self, request: Request) -> None:
+        render.print_requests([request], advise=request.kind == "uncertain")
+        if request.kind == "question":
+            self._rt.answer(request.id, json_or_text(_read("Your answer: ")), by=self._by)
+        elif request.kind == "uncertain":
+            _note("Resolve that from a shell, and then /resume.")
+        elif (reply := _read("Approve? [y/N, or why not] ")).lower() in ("y", "yes"):
+            self._rt.approve(request.id, by=self._by)
+        else:
+            reason = "" if reply.lower() in ("n", "no") else reply
+            self._rt.deny(request.id, by=self._by, reason=reason)
+
+
+def _show(events: Iterable[StreamEvent[Any]]) -> Run[Any] | None:
+    """Only the agent's own words. Its children's work shows as calls."""
+    run: Run[Any] | None = None
+    for event in events:
+        match event:
+            case TextDelta(path, text) if "/" not in path:
+                click.echo(render.safe(text, keep="\n\t"), nl=False)
+            case ModelReplied(path, response) if "/" not in path and response.content:
+                click.echo()
+            case Voided(path, reason) if "/" not in path:
+                _note(f"\n(Disregard that. {reason})")
+            case ToolStarted(path, call):
+                _note(clip(f"[{path}: {call.name} {as_text(normalise(call.args))}]", 200))
+            case RunStopped():
+                run = event.run
+                if run.status == "succeeded" and not isinstance(run.output, str):
+                    click.echo(render.safe(as_text(normalise(run.output))))
+            case _:
+                pass
+    return run
+
+
+def _read(prompt: str) -> str:
+    return input(prompt if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
+
+
+def _note(text: str) -> None:
+    click.secho(render.safe(text, keep="\n"), dim=True, err=True)
+
+
+COMMANDS = [chat]

@@ -1,0 +1,100 @@
+"""What conversations and sessions both do with the run that they have open."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from attrs import evolve
+
+from exagent._native import canonical
+from exagent.coordination.book import Book
+from exagent.core import State
+from exagent.core.conversation import ConversationState
+from exagent.core.observations import Cancel, Extend, Start
+from exagent.core.policy import Definition, NodePolicy
+from exagent.core.purse import Funded, funded, parked
+from exagent.core.session import SessionState
+from exagent.definitions.catalog import Catalog
+from exagent.journal.store import Key
+from exagent.runtime.engine import Caller, Engine
+from exagent.runtime.starts import checked_context, checked_limits, new_lifetime
+from exagent.values.budget import Budget
+from exagent.values.errors import NotFound, RunConflict
+from exagent.values.messages import Message
+from exagent.values.normalise import Json, name
+from exagent.values.runs import FINAL
+
+Parent = ConversationState | SessionState
+
+
+class Terms(TypedDict, total=False):
+    """These are stored when the record is created."""
+
+    context: Mapping[str, Any] | None
+    """Every run's. If it is given again, it must be the same."""
+    budget: Budget | None
+    """For all its turns together."""
+    turn_budget: Budget | None
+
+
+def funds_of(terms: Terms, by: str | None = None) -> Funded:
+    return funded(checked_limits(terms.get("budget")), checked_limits(terms.get("turn_budget")), by)
+
+
+def check_context(parent: Parent, terms: Terms) -> None:
+    given = terms.get("context")
+    if given is not None and canonical(checked_context(given)) != canonical(parent.context):
+        raise RunConflict(f"{parent.id!r} already exists with another context. Use a new id.")
+
+
+def start_of(engine: Engine, parent: Parent, definition: Definition, input: Json) -> Start:
+    ids = (parent.run or "", new_lifetime(engine.host))
+    terms = (parent.context, parent.purse.next_limits)
+    return Start(engine.host.time(), None, *ids, *definition, input, *terms, parent=parent.id)
+
+
+async def stop(
+    engine: Engine, key: Key, start: Start, by: str, reason: str, past: Sequence[Message] = ()
+) -> State:
+    """Cancel the run, and wait until it is final.
+
+    If it does not exist yet it is created as cancelled, so that whoever was about to cannot.
+    """
+
+    async def no_code(_: State) -> Catalog:
+        return Catalog(None)
+
+    cancel, bare = (
+        Cancel(engine.host.time(), by, reason),
+        {(start.kind, start.name): NodePolicy(past=past)},
+    )
+    if created := await engine.submit(key, evolve(start, limits={}), bare, cancel):
+        return created.state
+    await engine.visit(await engine.load(key), [cancel])
+    return await engine.resume(key, no_code, Caller(wait=True, retry=False))
+
+
+async def park(book: Book[Any], run: State) -> None:
+    """Tell those who follow the parent that its run waits."""
+    event = parked(run)
+    if run.status not in ("ready", "running"):
+        await book.change(lambda now: [event] * (now.run == run.id and now.parked != event))
+
+
+async def extend(book: Book[Any], terms: Terms, by: str) -> None:
+    """The open run gets its share. If a crash comes between the two, extending again mends it."""
+    more, engine = funds_of(terms, name("by", by)), book.engine
+
+    def decide(parent: Parent) -> list[Funded]:
+        if not parent.lifetime:
+            raise NotFound(f"There is no {book.kind.name} {book.key.id!r}.")
+        funds, old = parent.purse.raised(more), parent.purse.funds
+        return [] if evolve(funds, by=old.by) == old else [funds]
+
+    parent: Parent = await book.change(decide)
+    key = Key(book.key.namespace, parent.run or "")
+    if parent.run and await engine.journal.head(key):
+        record = await engine.load(key)
+        has = record.state.root.limits | {"bytes": record.state.byte_limit}
+        raised = {f: n for f, n in parent.purse.next_limits.items() if n > has.get(f, n)}
+        if raised and record.state.status not in FINAL:
+            await engine.visit(record, [Extend(engine.host.time(), raised, by)])

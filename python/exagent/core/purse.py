@@ -1,0 +1,106 @@
+"""The budget of a conversation or a session: one for its lifetime, and one for each of its runs."""
+
+from attrs import Factory, evolve, frozen
+
+from exagent.core.admission import in_units
+from exagent.core.ledger import DIMENSIONS, ZERO, Amount, Limits
+from exagent.core.state import State
+from exagent.core.views import usage_of
+from exagent.values.budget import Usage
+from exagent.values.errors import InvalidInput
+
+
+@frozen
+class Funded:
+    """The limits from here on."""
+
+    limits: Limits
+    turn_limits: Limits
+    by: str | None = None
+
+
+@frozen
+class Consumed:
+    """A final run's result has been taken, and its cost counted. This happens once for each."""
+
+    run: str
+    status: str
+    cost: Amount
+    milliseconds: int
+    bytes: int
+    messages: int = 0
+    """How many it adds to a conversation's history."""
+    heard: list[str] = Factory(list)
+    """The ids of the steering messages that it took in."""
+
+
+@frozen
+class Parked:
+    """The open run waits for a person or for budget. `fence` tells one stop from the next."""
+
+    run: str
+    status: str
+    reason: str | None
+    fence: int
+
+
+@frozen
+class Purse:
+    funds: Funded = Funded({}, {})
+    spent: Amount = ZERO
+    milliseconds: int = 0
+    bytes: int = 0
+
+    @property
+    def usage(self) -> Usage:
+        return usage_of(self.spent, self.milliseconds, self.bytes)
+
+    @property
+    def next_limits(self) -> Limits:
+        """One run is open at a time, so it may have all that is left."""
+        limits = dict(self.funds.turn_limits)
+        for field, total in self.funds.limits.items():
+            used = self.milliseconds if field == "seconds" else DIMENSIONS[field].read(self.spent)
+            limits[field] = max(0, min(total - used, limits.get(field, total)))
+        return limits
+
+    def after(self, run: Consumed) -> "Purse":
+        spent, time = self.spent.plus(run.cost), self.milliseconds + run.milliseconds
+        return Purse(self.funds, spent, time, self.bytes + run.bytes)
+
+    def raised(self, more: Funded) -> Funded:
+        """As for a run, these are new totals, and what has no limit is not given one."""
+        limits = _raised(self.funds.limits, more.limits)
+        return evolve(
+            more, limits=limits, turn_limits=_raised(self.funds.turn_limits, more.turn_limits)
+        )
+
+
+def funded(limits: Limits, turn_limits: Limits, by: str | None = None) -> Funded:
+    if limits.keys() - DIMENSIONS.keys():
+        raise InvalidInput("bytes and slot limit one turn: put them in turn_budget.")
+    return Funded(limits, turn_limits, by)
+
+
+def consumed(run: State, messages: int = 0) -> Consumed:
+    root = run.root
+    return Consumed(run.id, run.status, root.spent, run.active, run.bytes, messages, [*root.heard])
+
+
+def parked(run: State) -> Parked:
+    return Parked(run.id, run.status, run.reason, run.fence)
+
+
+def run_id(parent: str, lifetime: str, number: int) -> str:
+    """It fits an id's 256 bytes, and is no other record's, even one that had the parent's id."""
+    return f"{parent.encode()[:200].decode(errors='ignore')}/{lifetime[-12:]}/{number}"
+
+
+def _raised(limits: Limits, totals: Limits) -> Limits:
+    for field in totals.keys() & limits.keys():
+        if totals[field] < limits[field]:
+            raise InvalidInput(
+                f"{field}={in_units(field, totals[field])} is below the present "
+                f"{in_units(field, limits[field])}. Give the new total, not an increment."
+            )
+    return {field: totals.get(field, limit) for field, limit in limits.items()}

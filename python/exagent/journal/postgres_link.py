@@ -1,0 +1,174 @@
+"""Connections to PostgreSQL: the URL, the pool, the first look at the schema, and errors."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg_pool import ConnectionPool, PoolTimeout
+
+from exagent._native import FORMAT
+from exagent.journal import postgres_sql
+from exagent.values.errors import (
+    CorruptJournal,
+    InvalidInput,
+    NewerFormat,
+    NotFound,
+    StoreBusy,
+    StoreError,
+    StoreUnavailable,
+)
+
+T = TypeVar("T")
+
+WAIT_SECONDS = 5
+DEFAULTS = {
+    "application_name": "exagent",
+    "connect_timeout": 10,
+    # So that a server that has vanished is noticed within about the default lease.
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 25_000,
+}
+FIRST_LOOK = """
+SELECT to_regnamespace(%(schema)s) IS NOT NULL, EXISTS (
+    SELECT FROM pg_class JOIN pg_namespace AS n ON relnamespace = n.oid
+    WHERE nspname = %(name)s AND relname = 'exagent_format'
+)
+"""
+
+
+class Link:
+    def __init__(self, url: str, schema: str | None, connections: int, *, create: bool) -> None:
+        url, named = _without_schema(
+            re.sub(r"^[a-z]+(\+\w+)?:", "postgresql:", url.strip(), flags=re.I)
+        )
+        self.schema = (schema or named or "exagent").strip()
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,62}", self.schema):
+            raise InvalidInput(f"A schema's name is letters, digits and _, not {self.schema!r}.")
+        self._options = DEFAULTS | _parse(url) | {"client_encoding": "utf8"}
+        where = (self._options.get(part, "") for part in ("host", "port", "dbname"))
+        self.label = "PostgreSQL at {}:{}/{}".format(*where)
+        self._in_schema = cache(lambda text: text.replace("$.", f'"{self.schema}".').encode())
+        with self._named_errors(), self.connect() as db:
+            self._prepare(db, create)
+        self._pool = ConnectionPool(
+            kwargs=self._arguments,
+            min_size=1,
+            max_size=connections,
+            timeout=WAIT_SECONDS,
+            reconnect_timeout=1,  # Callers try again by themselves, and sooner than it would.
+            num_workers=1,
+            open=True,
+        )
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        """No prepared statements, which a pooler in transaction mode would lose."""
+        return {**self._options, "autocommit": True, "prepare_threshold": None}
+
+    def connect(self) -> psycopg.Connection[Any]:
+        return psycopg.connect(**self._arguments)
+
+    def rows(self, statement: str, values: Any = None) -> list[Any]:
+        text = self._in_schema(statement)
+        return self.use(lambda db: db.execute(text, values, binary=True).fetchall())
+
+    def many(self, statement: str, each: list[Any]) -> list[Any]:
+        """The first row of each, from one transaction."""
+
+        def run(db: psycopg.Connection[Any]) -> list[Any]:
+            cursor = db.cursor()
+            with db.transaction():
+                db.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+                cursor.executemany(self._in_schema(statement), each, returning=True)
+            return [cursor.fetchone() for _ in cursor.results()]
+
+        return self.use(run) if each else []
+
+    def use(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
+        """Every statement is safe to repeat, so one whose connection has broken gets a new one."""
+        with self._named_errors():
+            try:
+                return self._use(work)
+            except psycopg.OperationalError as error:
+                if isinstance(error, PoolTimeout | psycopg.errors.LockNotAvailable):
+                    raise
+            self._pool.drain()
+            return self._use(work)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _use(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
+        db = self._pool.getconn()
+        try:
+            return work(db)
+        finally:
+            self._pool.putconn(db)
+
+    def _prepare(self, db: psycopg.Connection[Any], create: bool) -> None:
+        names = {"schema": f'"{self.schema}"', "name": self.schema}
+        if not db.execute(FIRST_LOOK, names).fetchall()[0][1]:
+            if not create:
+                raise NotFound(f"{self.label} has no exagent tables in the schema {self.schema}.")
+            with db.transaction():
+                db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+                db.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+                db.execute("SELECT pg_advisory_xact_lock(hashtext(%(schema)s))", names)
+                has_schema, has_tables = db.execute(FIRST_LOOK, names).fetchall()[0]
+                if not has_tables:  # Another process may have got here first.
+                    if not has_schema:
+                        db.execute(f'CREATE SCHEMA "{self.schema}"'.encode())
+                    db.execute(self._in_schema(postgres_sql.SCHEMA))
+        ((format,),) = db.execute(self._in_schema("SELECT max(format) FROM $.exagent_format"))
+        if (format or 0) > FORMAT:
+            raise NewerFormat(f"{self.label} has format {format}; this exagent reads {FORMAT}.")
+
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.Error as error:
+            text = " ".join(str(error).split())
+            if password := self._options.get("password"):
+                text = re.sub(rf"(?<!\w){re.escape(str(password))}(?!\w)", "[password]", text)
+            raise _kind_of(error)(f"{self.label}: {text}") from None
+
+
+def _kind_of(error: psycopg.Error) -> type[StoreError]:
+    match error:
+        case psycopg.errors.LockNotAvailable():
+            return StoreBusy
+        case psycopg.errors.InsufficientPrivilege():
+            return StoreError
+        case psycopg.IntegrityError() | psycopg.ProgrammingError() | psycopg.errors.DataCorrupted():
+            return CorruptJournal
+        case _:
+            return StoreUnavailable
+
+
+def _without_schema(url: str) -> tuple[str, str | None]:
+    address, _, query = url.partition("?")
+    kept = [part for part in query.split("&") if part and not part.startswith("schema=")]
+    return address + "?" * bool(kept) + "&".join(kept), dict(parse_qsl(query)).get("schema")
+
+
+def _parse(url: str) -> dict[str, Any]:
+    """An error says nothing of the URL: any part of a malformed one may be its password."""
+    try:
+        options = conninfo_to_dict(url)
+    except (psycopg.Error, ValueError):
+        options = None
+    shown = [str(options.get(part, "")) for part in ("host", "port", "dbname")] if options else []
+    if options is None or "@" in "".join(shown) or not re.fullmatch(r"[\d,]*", "".join(shown[1:2])):
+        raise InvalidInput(
+            "The PostgreSQL URL is malformed. It is postgresql://user:password@host:port/database, "
+            "with any of @ / ? : % in the password written as %40 %2F %3F %3A %25."
+        )
+    return options

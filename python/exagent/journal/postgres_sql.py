@@ -1,0 +1,221 @@
+"""The tables and statements of the PostgreSQL store. `$.` stands for its schema.
+
+Every write is one statement in a transaction of its own. So no lock is held while a client thinks,
+or is frozen, and a pooler may hand out any connection for each.
+"""
+
+from exagent._native import FORMAT
+from exagent.journal.cas import TURN_GRACE_MS
+from exagent.journal.store import Head, Listing
+
+NOW = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
+HEAD = ", ".join(["namespace", "id", *Listing._fields, *Head._fields[2:]])
+
+SCHEMA = f"""
+CREATE TABLE $.exagent_format AS SELECT {FORMAT} AS format;
+
+CREATE TABLE $.exagent_heads (
+    number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    namespace text COLLATE "C" NOT NULL,
+    id text COLLATE "C" NOT NULL,
+    lifetime text COLLATE "C" NOT NULL,
+    kind text NOT NULL,
+    name text NOT NULL,
+    status text COLLATE "C" NOT NULL,
+    reason text,
+    pending bigint NOT NULL,
+    alarm bigint,
+    owner text,
+    link text COLLATE "C",
+    created_at bigint NOT NULL,
+    tip bytea NOT NULL,
+    revision bigint NOT NULL,
+    fence bigint NOT NULL,
+    lease_until bigint NOT NULL,
+    guest_until bigint NOT NULL,
+    updated_at bigint NOT NULL,
+    taken_until bigint NOT NULL,
+    UNIQUE (namespace, id)
+) WITH (fillfactor = 80);
+CREATE INDEX ON $.exagent_heads (lifetime);
+CREATE INDEX ON $.exagent_heads (namespace, number);
+CREATE INDEX ON $.exagent_heads (namespace, status, number);
+CREATE INDEX ON $.exagent_heads (namespace, alarm) WHERE alarm IS NOT NULL;
+
+CREATE TABLE $.exagent_commits (
+    head bigint REFERENCES $.exagent_heads,
+    revision bigint,
+    bytes bytea NOT NULL,
+    PRIMARY KEY (head, revision)
+);
+
+CREATE TABLE $.exagent_requests (
+    namespace text COLLATE "C",
+    run text COLLATE "C" NOT NULL,
+    id text COLLATE "C",
+    kind text NOT NULL,
+    tool text,
+    body bytea NOT NULL,
+    PRIMARY KEY (namespace, id)
+);
+CREATE INDEX ON $.exagent_requests (namespace, run, id);
+
+-- Makes each change if its head is still as the client saw it, and gives the numbers of the others.
+-- The changes come in the order of their keys. `bytes` holds their commits, end to end.
+CREATE FUNCTION $.exagent_swap(changes json, bytes bytea, OUT missed int[], OUT now bigint)
+LANGUAGE plpgsql SET lock_timeout = '5s' SET enable_seqscan = off AS $body$
+DECLARE
+    c record;
+    head bigint;
+BEGIN
+    IF current_setting('synchronous_commit') = 'off' THEN
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
+    missed := '{{}}';
+    FOR c IN SELECT * FROM json_to_recordset(changes) AS (
+        n int, ns text, id text, was text, lease bigint, guest bigint, tip text, revision bigint,
+        fence bigint, until bigint, at bigint, start int, size int, listing json, ended text[],
+        raised json
+    ) LOOP
+        IF c.tip IS NULL THEN
+            UPDATE $.exagent_heads SET guest_until = c.guest WHERE namespace = c.ns AND id = c.id;
+            CONTINUE;
+        ELSIF c.was IS NULL THEN
+            INSERT INTO $.exagent_heads ({HEAD}) SELECT
+                c.ns, c.id, {", ".join(f"l.{field}" for field in Listing._fields)},
+                c.at, decode(c.tip, 'hex'), c.revision, c.fence, c.until, 0, c.at, 0
+            FROM json_populate_record(NULL::$.exagent_heads, c.listing) AS l
+            ON CONFLICT DO NOTHING RETURNING number INTO head;
+        ELSE
+            UPDATE $.exagent_heads SET tip = decode(c.tip, 'hex'), revision = c.revision,
+                fence = c.fence, lease_until = c.until, guest_until = 0, updated_at = c.at,
+                taken_until = 0
+            WHERE namespace = c.ns AND id = c.id
+                AND (tip, lease_until, guest_until, status = 'pruned')
+                IS NOT DISTINCT FROM (decode(c.was, 'hex'), c.lease, c.guest, false)
+            RETURNING number INTO head;
+            IF head IS NOT NULL AND c.listing IS NOT NULL THEN
+                UPDATE $.exagent_heads AS h SET
+                    {", ".join(f"{field} = l.{field}" for field in Listing._fields[3:])}
+                FROM json_populate_record(NULL::$.exagent_heads, c.listing) AS l
+                WHERE h.number = head;
+            END IF;
+        END IF;
+        IF head IS NULL THEN
+            missed := missed || c.n;
+            CONTINUE;
+        END IF;
+        INSERT INTO $.exagent_commits VALUES (head, c.revision, substr(bytes, c.start, c.size));
+        IF c.ended IS NOT NULL THEN
+            DELETE FROM $.exagent_requests WHERE namespace = c.ns AND id = ANY (c.ended);
+            INSERT INTO $.exagent_requests
+            SELECT c.ns, c.id, r ->> 0, r ->> 1, r ->> 2, decode(r ->> 3, 'hex')
+            FROM json_array_elements(c.raised) AS r;
+        END IF;
+    END LOOP;
+    now := {NOW};
+END
+$body$;
+"""
+
+SWAP = "SELECT * FROM $.exagent_swap(%s::json, %b)"
+
+KEYS = "unnest(%b::text[], %b::text[], %b::bigint[]) WITH ORDINALITY AS k (ns, key, wanted, n)"
+HEADS = f"""
+SELECT n, (SELECT bytes FROM $.exagent_commits WHERE head = number AND revision = wanted), {HEAD}
+FROM {KEYS}, LATERAL (SELECT * FROM $.exagent_heads WHERE (namespace, id) = (ns, key) LIMIT 1) AS h
+"""
+
+# One statement is one snapshot. The head comes first, with no commit.
+READ = f"""
+WITH h AS (SELECT * FROM $.exagent_heads WHERE namespace = %(namespace)s AND id = %(id)s)
+SELECT 0 AS revision, NULL, (
+    SELECT json_agg(r) FROM (SELECT {HEAD.replace("tip", "encode(tip, 'hex') AS tip")} FROM h) AS r
+)
+UNION ALL
+SELECT revision, bytes, NULL FROM $.exagent_commits
+WHERE head = (SELECT number FROM h) AND revision > %(after)s
+ORDER BY revision
+"""
+
+RENEW = f"""
+WITH locked AS (
+    SELECT number, n, ms FROM json_to_recordset(%(leases)s::json)
+        AS l (n int, ns text, key text, life text, who text, ms bigint),
+    LATERAL (
+        SELECT number FROM $.exagent_heads
+        WHERE (namespace, id, lifetime, owner) = (ns, key, life, who) FOR NO KEY UPDATE
+    ) AS h
+)
+UPDATE $.exagent_heads AS h SET lease_until = coalesce(%(now)s, {NOW}) + ms FROM locked
+WHERE h.number = locked.number RETURNING n, {HEAD}
+"""
+
+FIND = "SELECT id FROM $.exagent_heads WHERE lifetime = %s AND namespace || '' = %s"
+NUMBER = "SELECT number FROM $.exagent_heads WHERE namespace = %s AND id = %s"
+RUNS = f"""
+SELECT number, {HEAD} FROM $.exagent_heads
+WHERE namespace = %(namespace)s AND status {{test}} %(status)s AND number < %(below)s
+AND (%(name)s::text IS NULL OR name = %(name)s) AND (%(kind)s::text IS NULL OR kind = %(kind)s)
+ORDER BY number DESC LIMIT %(limit)s
+"""
+REQUESTS = """
+SELECT id, kind, tool, body FROM $.exagent_requests
+WHERE namespace = %(namespace)s AND id > %(after)s AND (%(run)s::text IS NULL OR run = %(run)s)
+AND (%(kind)s::text IS NULL OR kind = %(kind)s) AND (%(tool)s::text IS NULL OR tool = %(tool)s)
+ORDER BY id LIMIT %(limit)s
+"""
+NAMESPACES = "SELECT DISTINCT namespace FROM $.exagent_heads ORDER BY 1"
+
+# The cases of `cas.is_due`, each of which reads one range of an index.
+_DUE = (
+    "status = 'ready' ORDER BY number",
+    "alarm <= %(now)s ORDER BY alarm",
+    "status = 'running' AND lease_until <= %(now)s",
+    f"""status = 'busy' AND updated_at + {TURN_GRACE_MS} <= %(now)s AND coalesce((
+        SELECT status IN ('succeeded', 'failed', 'cancelled') FROM $.exagent_heads
+        WHERE namespace = h.namespace AND id = h.link
+    ), true)""",
+)
+_WANTED = """SELECT number FROM (
+    SELECT number FROM $.exagent_heads AS h WHERE namespace = %(namespace)s
+    AND taken_until <= %(now)s AND name = ANY (%(names)s) AND id <> ALL (%(skip)s::text[]) AND {}
+    LIMIT %(limit)s FOR NO KEY UPDATE SKIP LOCKED
+) AS due"""
+TAKE = f"""
+UPDATE $.exagent_heads SET taken_until = %(now)s + %(hold_ms)s WHERE number = ANY (ARRAY(
+    {" UNION ".join(map(_WANTED.format, _DUE))} ORDER BY number LIMIT %(limit)s
+)) RETURNING number, {HEAD}
+"""
+
+REMOVE = """
+WITH locked AS (
+    SELECT number, n FROM unnest(%(ns)b::text[], %(ids)b::text[], %(tips)b::bytea[])
+        WITH ORDINALITY AS k (ns, key, was, n),
+    LATERAL (
+        SELECT number FROM $.exagent_heads WHERE (namespace, id, tip) = (ns, key, was) FOR UPDATE
+    ) AS h
+), emptied AS (
+    DELETE FROM $.exagent_commits WHERE head = ANY (ARRAY(SELECT number FROM locked))
+), gone AS (
+    {} WHERE number = ANY (ARRAY(SELECT number FROM locked))
+)
+SELECT n FROM locked
+"""
+FORGET = REMOVE.format("DELETE FROM $.exagent_heads")
+BURY = REMOVE.format("UPDATE $.exagent_heads SET status = 'pruned', reason = NULL")
+
+RESTORE = f"""
+WITH head AS (
+    INSERT INTO $.exagent_heads ({HEAD}) VALUES ({", ".join(["%s"] * len(HEAD.split(",")))})
+    ON CONFLICT DO NOTHING RETURNING number, namespace, id
+), commits AS (
+    INSERT INTO $.exagent_commits
+    SELECT number, n, bytes FROM head, unnest(%b::bytea[]) WITH ORDINALITY AS c (bytes, n)
+), requests AS (
+    INSERT INTO $.exagent_requests
+    SELECT namespace, id, r ->> 0, r ->> 1, r ->> 2, decode(r ->> 3, 'hex')
+    FROM head, json_array_elements(%s::json) AS r
+)
+SELECT count(*) FROM head
+"""

@@ -1,0 +1,71 @@
+"""Publishing to topics. A message may be lost, so exagent uses one only to look sooner."""
+
+import threading
+from typing import Protocol, Self
+
+from exagent.values.feed import Feed
+from exagent.values.normalise import Json
+
+BUFFER = 1024
+HINT = "exagent\n"
+"""Begins the topics on which a runtime says that it has committed."""
+
+
+class Subscription(Feed[Json]):
+    """Iterate over it, blocking or async. Of `buffer` waiting messages, the older half is lost."""
+
+    def __init__(self, hub: "MemoryPubSub", topic: str, buffer: int) -> None:
+        super().__init__(max(1, buffer), self._drop)
+        self._hub, self.topic = hub, topic
+        self.dropped = 0
+
+    def close(self) -> None:
+        self._hub.unsubscribe(self)
+        self.end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _drop(self, messages: list[Json]) -> list[Json]:
+        kept = messages[(len(messages) + 1) // 2 :]
+        self.dropped += len(messages) - len(kept)
+        return kept
+
+
+class PubSub(Protocol):
+    """For another transport, subclass `MemoryPubSub`, and call its `publish` with what arrives."""
+
+    def publish(self, topic: str, message: Json) -> None:
+        """From any thread. It never waits and never raises."""
+
+    def subscribe(self, topic: str, *, buffer: int = BUFFER) -> Subscription: ...
+
+
+class MemoryPubSub:
+    """Within one process."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._topics: dict[str, frozenset[Subscription]] = {}
+
+    def publish(self, topic: str, message: Json) -> None:
+        for subscription in self._topics.get(topic, ()):
+            if subscription.has_ended:  # Its reader has left without closing it.
+                self.unsubscribe(subscription)
+            subscription.put(message)
+
+    def subscribe(self, topic: str, *, buffer: int = BUFFER) -> Subscription:
+        subscription = Subscription(self, topic, buffer)
+        with self._lock:
+            self._topics[topic] = self._topics.get(topic, frozenset()) | {subscription}
+        return subscription
+
+    def unsubscribe(self, subscription: Subscription) -> None:
+        with self._lock:
+            if others := self._topics.get(subscription.topic, frozenset()) - {subscription}:
+                self._topics[subscription.topic] = others
+            else:
+                self._topics.pop(subscription.topic, None)

@@ -1,0 +1,294 @@
+"""A conversation, and a session, that two processes compete for. Callers overlap freely."""
+
+import asyncio
+import random
+from collections import Counter
+from itertools import count, pairwise
+
+from exagent import (
+    Agent,
+    Done,
+    ExAgentError,
+    ModelError,
+    OutOfTurn,
+    Participant,
+    QueueFull,
+    StoreUnavailable,
+    ToolCall,
+    Window,
+    tool,
+)
+from exagent.core import EMPTY
+from exagent.core.invariants import check_pairs
+from exagent.journal.audit import audit_store
+from exagent.runtime.host import invoke
+from exagent.testing import FunctionModel
+from exagent.values.errors import AlreadyDecided, InvalidInput, InvariantViolated, NotFound, RunBusy
+from tests.simulation.machine import LEASE, Process
+from tests.simulation.stage import PAUSES, Stage
+
+REFUSALS = (AlreadyDecided, InvalidInput, NotFound, OutOfTurn, QueueFull, RunBusy, StoreUnavailable)
+
+
+class Talk(Stage):
+    def __init__(self, store, seed):
+        super().__init__(store, seed)
+        self.paid, self.problems, self.tasks, self.numbers = Counter(), [], [], count()
+
+        @tool(approval=seed % 2 == 0)
+        def pay(reference: str):
+            self.paid[reference] += 1
+
+        window = Window(messages=5) if seed % 3 == 0 else None
+        self.agent = Agent("agent", FunctionModel(self._model), tools=[pay], compaction=window)
+        self.processes = [Process(number, self, agents=[self.agent]) for number in range(2)]
+
+    def start(self, number, call, then=lambda result: None):
+        """`then` hears of the answer, which is when the caller may rely on it."""
+        if not (process := self.processes[number]).frozen and len(self.tasks) < 6:
+            self.tasks.append((process.start(call(process.rt)), process, then))
+            self.check()
+
+    def crash(self, number):
+        self.processes[number].kill()
+        self.processes[number] = Process(number, self, agents=[self.agent])
+        self.check()
+
+    def operate(self, number):
+        async def decide(rt):
+            for request in await rt.pending():
+                if request.kind == "approval":
+                    await rt.approve(request.id, by="ops")
+                else:
+                    await rt.resolve(request.id, Done(), by="ops")
+
+        self.start(number, decide)
+
+    def storm(self, steps, seed):
+        dice = random.Random(seed)
+        for _ in range(steps):
+            number, choice, busy = dice.randrange(2), dice.randrange(8), bool(self.calls())
+            fault = dice.choice(["lost_request", "lost_ack"])
+            weights, moves = zip(
+                (70 * busy, (self.step, choice)),
+                (20 * busy, (self.half_step, choice)),
+                (5 * busy, (self.step, choice, fault)),
+                (4, (self.wait, dice.choice(PAUSES))),
+                (1.2, (self.crash, number)),
+                (0.7, (self.freeze, number, True)),
+                (2, (self.freeze, number, False)),
+                (3, (self.operate, number)),
+                (14, (self.act, number, dice.choice(self.actions))),
+                strict=True,
+            )
+            ((move, *arguments),) = dice.choices(moves, weights)
+            move(*arguments)
+
+    def half_step(self, choice):
+        self.step(choice, whole=False)
+
+    def ask(self, call):
+        """With the faults over."""
+        answers = []
+        self.run_dry()
+        self.start(0, call, answers.append)
+        self.run_dry()
+        return answers[0]
+
+    def settle(self):
+        self.calm = True
+        for number in range(2):
+            self.freeze(number, False)
+        for _ in range(100):
+            self.run_dry()
+            self.wait(LEASE + 1)
+            self.operate(0)
+            if self.ask(self.finish):
+                break
+        else:
+            raise AssertionError("live: it never settled")
+        assert [found for found in audit_store(self.store) if found[1]] == []
+        assert set(self.paid.values()) <= {1}, "at-most-once"
+        events = self.ask(lambda rt: rt.events("it"))
+        runs = {
+            run.id: self.ask(lambda rt, id=run.id: rt.get(id))
+            for run in self.ask(lambda rt: rt.runs(limit=None))
+        }
+        taken = [event.data["run"] for event in events if event.type == "consume"]
+        assert sorted(taken) == sorted(runs), "each run is consumed once"
+        usage = self.ask(lambda rt: self.handle(rt).get()).usage
+        assert usage.tokens == sum(run.usage.tokens for run in runs.values())
+        self.reached.update(f"run {run.status}" for run in runs.values())
+        self.judge([runs[id] for id in taken], events)
+
+    def executed(self, call):
+        self.reached.update(f"reply {reply}" for _, reply in call.replies())
+
+    def is_waited_for(self):
+        return bool(self.tasks)
+
+    def check(self):
+        self.reached["steps"] += 1
+        assert not self.problems, self.problems
+        for entry in [each for each in self.tasks if each[0].done()]:
+            self.tasks.remove(entry)
+            task, process, then = entry
+            try:
+                then(task.result())
+            except REFUSALS as refusal:
+                self.reached[type(refusal).__name__] += 1
+            except (asyncio.CancelledError, ExAgentError):
+                if not process.dead:
+                    raise
+
+    def close(self):
+        super().close()
+        for task, *_ in self.tasks:
+            task.cancelled() or task.exception()
+
+    async def _model(self, request):
+        try:
+            check_pairs(EMPTY, request.messages)
+        except InvariantViolated as violation:
+            self.problems.append(violation)
+        roll = await invoke(self.dice.random)
+        if roll < 0.05:
+            raise ModelError("refused")
+        unique = f"r{next(self.numbers)}"
+        return (
+            ToolCall("pay", {"reference": unique}, "same")
+            if roll < 0.4 and not request.step
+            else unique
+        )
+
+
+class ChatWorld(Talk):
+    actions = (
+        "chat",
+        "chat",
+        "send",
+        "send",
+        "steer",
+        "steer",
+        "again",
+        "resume",
+        "work",
+        "abort",
+        "reset",
+    )
+
+    def __init__(self, store, seed):
+        super().__init__(store, seed)
+        self.sent, self.accepted = {}, []
+
+    def handle(self, rt):
+        return rt.conversation(self.agent, "it", queue=4)
+
+    def act(self, number, action):
+        if action == "work":
+            self.start(number, lambda rt: rt.work(until_idle=True))
+        elif action in ("resume", "abort", "reset"):
+            self.start(number, lambda rt: getattr(self.handle(rt), action)())
+        elif action != "again" or self.sent:
+            id = (
+                self.dice.choice(list(self.sent)) if action == "again" else f"m{next(self.numbers)}"
+            )
+            how, _ = self.sent.setdefault(id, (action, list(self.accepted)))
+            self.start(
+                number,
+                lambda rt: getattr(self.handle(rt), how)(id, id=id),
+                lambda _: self.accepted.append(id),
+            )
+
+    async def finish(self, rt):
+        """Only a worker goes on with it, so nothing is left that needs its sender."""
+        await rt.work(until_idle=True)
+        return (await self.handle(rt).get()).status == "idle"
+
+    def judge(self, runs, events):
+        said = [m.content for run in runs for m in run.messages if m.role == "user"]
+        assert len(said) == len(set(said)), "no message is answered twice"
+        assert set(self.accepted) <= set(said), "no accepted message is lost"
+        for id in said:
+            how, earlier = self.sent[id]
+            self.reached["heard"] += id not in [run.messages[0].content for run in runs]
+            for other in earlier if how != "steer" else ():
+                assert said.index(other) <= said.index(id), "turns keep their order"
+        check_pairs(EMPTY, self.ask(lambda rt: self.handle(rt).history()))
+
+
+class SessionWorld(Talk):
+    actions = (
+        *["take_turn", "run_agents"] * 4,
+        "update_state",
+        "again",
+        "handoff",
+        "join",
+        "leave",
+        "pause",
+        "resume",
+        "resume",
+    )
+
+    def __init__(self, store, seed):
+        super().__init__(store, seed)
+        self.bot = Participant(self.agent, apply=lambda log, output: [*log, ["agent", output]])
+        self.sent, self.accepted = {}, set()
+
+    def handle(self, rt):
+        return rt.session("it", participants=["a", self.bot, "b"], state=[])
+
+    def act(self, number, action):
+        who = self.dice.choice(["a", "b", "agent"])
+        if action in ("take_turn", "update_state", "again"):
+            id = (
+                self.dice.choice(list(self.sent))
+                if action == "again" and self.sent
+                else f"m{next(self.numbers)}"
+            )
+            how, by = self.sent.setdefault(id, (action.replace("again", "take_turn"), who))
+            calls = count()
+
+            def change(log):
+                if next(calls):
+                    self.problems.append("a change function was run again")
+                log.append([by, id])
+
+            self.start(
+                number,
+                lambda rt: getattr(self.handle(rt), how)(by, change, id=id),
+                lambda _: self.accepted.add(id),
+            )
+        else:
+            arguments = {
+                "handoff": [who, "agent"],
+                "join": [self.bot if who == "agent" else who],
+                "leave": [who],
+            }
+            options = {"max_turns": 2} if action == "run_agents" else {}
+            self.start(
+                number,
+                lambda rt: getattr(self.handle(rt), action)(*arguments.get(action, ()), **options),
+            )
+
+    async def finish(self, rt):
+        session = self.handle(rt)
+        await session.resume()
+        await session.run_agents(max_turns=1)
+        return (await session.get()).run_id is None
+
+    def judge(self, runs, events):
+        log = self.ask(lambda rt: self.handle(rt).get()).state
+        ids = [id for _, id in log]
+        assert (len(ids), self.accepted - set(ids)) == (len(set(ids)), set()), "each action once"
+        outputs = {run.output for run in runs if run.status == "succeeded"}
+        assert set(ids) <= outputs | self.sent.keys()
+        self.reached["applied"] += len(outputs & set(ids))
+        current, is_open, states = None, True, [[]]
+        for event in events:
+            current = event.data.get("to") if event.type == "pass" else current
+            is_open = event.data["status"] == "open" if event.type == "switch" else is_open
+            if event.type == "update":
+                assert (event.data["state"][-1][0], is_open) == (current, True), "in turn"
+                states.append(event.data["state"])
+        assert all(after[:-1] == before for before, after in pairwise(states)), "no lost update"
