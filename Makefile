@@ -5,7 +5,7 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 SETUP := .venv/installed
 RUST := Cargo.toml $(wildcard rust/*.rs rust/*/*.rs)
 
-.PHONY: demo test test-live lint format bench spec soak mutants
+.PHONY: demo test test-live lint format bench spec soak mutants chaos
 
 demo: $(SETUP)
 	$(BIN)/python examples/refund_demo.py
@@ -22,6 +22,10 @@ spec: $(SETUP)
 STEPS ?= 1000000
 soak: $(SETUP)
 	$(BIN)/python -m tests.simulation.soak $(STEPS)
+
+RUNS ?= 2000
+chaos: $(SETUP)
+	$(BIN)/python -m tests.chaos.storm $(RUNS)
 
 mutants: $(SETUP)
 	$(BIN)/python -m specs.mutants

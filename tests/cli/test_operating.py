@@ -1,0 +1,189 @@
+"""The commands for a fleet, and `chat`, each in a real process."""
+
+import json
+import signal
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from exagent import Pruned, Runtime
+from exagent.runtime.stores import open_store
+from tests.support import scripted, until
+
+APP = """
+from exagent import Agent, NeedsHuman, ToolCall, tool
+from exagent.testing import FunctionModel
+
+@tool(approval=True)
+def pay(cents: int):
+    with open("ledger", "a") as ledger:
+        print(cents * 1, file=ledger)
+    return "paid"
+
+@tool
+def ask():
+    raise NeedsHuman("Which colour?")
+
+def model(request):
+    last = request.messages[-1]
+    if last.role == "user" and last.content in ("pay", "ask"):
+        return ToolCall(last.content, {"cents": 40} if last.content == "pay" else {})
+    return f"{len(request.messages)}: {last.text}"
+
+agent = Agent("agent", FunctionModel(model), tools=[pay, ask])
+agents = [agent, pay]
+"""
+
+
+class Shell:
+    def __init__(self, folder):
+        self.folder, self.db = folder, str(folder / "runs.db")
+        self.deploy(APP)
+
+    def deploy(self, source):
+        (self.folder / "app.py").write_text(source)
+
+    def start(self, *arguments, db=None):
+        command = [sys.executable, "-B", "-m", "exagent", "--db", db or self.db, *arguments]
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        return subprocess.Popen(command, cwd=self.folder, text=True, **pipes)
+
+    def __call__(self, *arguments, exits=0, typed="", db=None):
+        process = self.start(*arguments, db=db)
+        out, self.err = process.communicate(typed)
+        assert process.returncode == exits, out + self.err
+        return out
+
+    def approve_all(self, db=None):
+        with Runtime(db or self.db) as rt:
+            for request in rt.pending():
+                rt.approve(request.id, by="ops")
+
+    @property
+    def ledger(self):
+        path = self.folder / "ledger"
+        return path.read_text().split() if path.exists() else []
+
+
+@pytest.fixture
+def sh(tmp_path):
+    return Shell(tmp_path)
+
+
+def test_chat_streams_asks_inline_and_goes_on_another_day(sh):
+    typed = "\ufeffhi \x1b[2J\r\n\npay\n Y \npay\ntoo much\nask\nblue\npay\n"
+    out = sh("chat", "app:agent", "--id", "c", typed=typed, exits=3)
+    replies = [line for line in out.splitlines() if line[:1].isdigit()]
+    assert (replies[0], replies[1], replies[3]) == ("1: hi \\u001b[2J", "5: paid", "13: blue")
+    assert ("denied this call: too much" in replies[2], '{"cents": 40}' in out) == (True, True)
+    out = sh("chat", "app:agent", "--id", "c", typed="yes\n/reset\nagain\n/quit\nunread\n")
+    assert (out.splitlines()[-2:], sh.ledger) == (["17: paid", "1: again"], ["40", "40"])
+
+
+def test_a_worker_serves_submitted_runs_until_sigterm_and_watch_follows(sh, location):
+    sh.db = location
+    sh("run", "app:agent", "pay", "--id", "r", "--submit")
+    worker, one, every = (
+        sh.start("worker", "app:agents"),
+        sh.start("watch", "r", "--json"),
+        sh.start("watch"),
+    )
+    with worker, one, every:
+        try:
+            until(lambda: "needs_human" in every.stdout.readline())
+            sh.approve_all()
+            until(lambda: "succeeded" in every.stdout.readline())
+        finally:
+            every.send_signal(signal.SIGINT)
+            worker.terminate()
+        events = [*map(json.loads, one.stdout)]
+        assert "r is succeeded" in worker.stderr.read()
+    assert [each["number"] for each in events] == list(range(1, len(events) + 1))
+    assert ([each.returncode for each in (worker, one, every)], sh.ledger) == ([0, 0, 0], ["40"])
+
+
+def test_check_says_what_a_deploy_would_do_and_changes_nothing(sh):
+    sh("run", "app:agent", "pay", "--id", "approved", exits=3)
+    sh.approve_all()
+    sh("run", "app:pay", '{"cents": 1}', "--id", "call", exits=3)
+    before = sh("export")
+    assert "1 open runs of pay, which was not named" in sh("check", "app:agent")
+    for change, exits, kinds in (
+        (("* 1,", "* 100,"), 3, {"approved": "asks_again", "call": "asks_again"}),
+        (("ask])", "ask], permissions={'pay': 'deny'})"), 3, {"approved": "denied"}),
+        (("[pay, ask]", "[ask]"), 4, {"approved": "refused"}),
+    ):
+        sh.deploy(APP.replace(*change))
+        report = json.loads(sh("check", "app:agents", "--json", exits=exits))
+        assert {each["run"]: each["kind"] for each in report["findings"]} == kinds
+    assert sh("export") == before
+
+
+def test_prune_needs_an_age_or_an_id(sh):
+    sh("run", "app:agent", "hi", "--id", "done")
+    sh("run", "app:agent", "pay", "--id", "waits", exits=3)
+    sh("prune", exits=2)
+    sh("prune", "--older-than", "5ms", exits=2)
+    sh("prune", "waits", exits=1)
+    assert sh("prune", "--older-than", " 2 Days") == "Pruned 0.\n"
+    assert json.loads(sh("prune", "--older-than", "0s", "--json")) == {"pruned": ["done"]}
+
+
+def test_everything_moves_from_sqlite_to_postgresql_and_goes_on_there(sh, postgres):
+    url = postgres.url()
+    sh("run", "app:agent", "hi", "--id", "pruned")
+    sh("prune", "pruned")
+    sh("run", "app:agent", "pay", "--id", "waits", "--namespace", "zoë", exits=3)
+    sh("chat", "app:agent", "--id", "c", typed="hi\npay\n", exits=3)
+    with Runtime(sh.db) as rt:
+        rt.session("s", participants="ab").take_turn("a", {"n": 1})
+    sh("export", "all.jsonl")
+    assert "Only one copy may ever run" in sh.err
+    sh("export", "all.jsonl", exits=1)
+    assert "Imported 6 records" in sh("import", "all.jsonl", db=url)
+    assert sorted(sh("export", db=url).splitlines()) == sorted(sh("export").splitlines())
+    sh.approve_all(url)
+    sh("worker", "app:agent", "--until-idle", db=url)
+    assert "6 were here already" in sh("import", "-", typed=sh("export"), db=url)
+    sh("verify", db=url)
+    with Runtime(url) as rt:
+        assert (rt.get(rt.runs()[0].id).output, rt.session("s").get().state) == (
+            "5: paid",
+            {"n": 1},
+        )
+        assert (len(rt.scoped("zoë").pending()), sh.ledger) == (1, ["40"])
+        with pytest.raises(Pruned):
+            rt.run(scripted([]), "hi", id="pruned")
+
+
+def test_an_export_is_read_however_it_was_saved_and_a_damaged_one_imports_nothing(sh):
+    for id in "ab":
+        sh("run", "app:agent", "hi", "--id", id)
+    header, first, second, count = lines = sh("export").splitlines()
+    flipped = second.replace('"commits": ["ZXhq', '"commits": ["ZXhr')
+    for damaged in (
+        [header, first, second],
+        [header, first, count],
+        [header, first, flipped, count],
+        ["[]"],
+        [],
+    ):
+        sh("import", "-", typed="\n".join(damaged), db="new.db", exits=1)
+        assert "export" in sh.err
+    with closing(open_store(sh.folder / "new.db")) as store:
+        assert store.namespaces() == []
+    sh("run", "app:agent", "another", "--id", "b", db="new.db")
+    (sh.folder / "saved").write_bytes(("\ufeff" + " \r\n\r\n".join(lines)).encode())
+    report = json.loads(sh("import", "saved", "--json", db="new.db", exits=1))
+    assert report == {"imported": 1, "present": 0, "conflicts": ["default/b"]}
+
+
+def test_an_export_refuses_while_a_run_is_driven(sh):
+    def look():
+        sh("export", exits=1)
+        return "Stop the workers" in sh.err and len(sh("export", "--live").splitlines())
+
+    with Runtime(sh.db) as rt:
+        assert rt.call(look).output == 3

@@ -1,0 +1,222 @@
+"""Many machines: PostgreSQL, a pooler, a network that fails, and workers that are signalled."""
+
+import signal
+import socket
+import socketserver
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import pytest
+
+from exagent import (
+    ExAgentError,
+    NewerFormat,
+    NotFound,
+    Pruned,
+    Runtime,
+    ToolCall,
+    tool,
+)
+from exagent.journal.postgres import PostgresStore
+from tests.conftest import assert_sound
+from tests.support import free_port, results, scripted, until
+from tests.support.app import App
+from tests.support.servers import PASSWORD, PgBouncer
+
+
+class Wire(socketserver.ThreadingTCPServer):
+    """Stands between a client and the test's PostgreSQL. It can cut all, or swallow one answer."""
+
+    daemon_threads = True
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), Relay)
+        self.target, self.sockets, self.swallow_after, self.swallowed = port, [], None, 0
+
+    def cut(self):
+        for each in self.sockets:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+
+class Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        wire, self.is_doomed = self.server, False
+        with socket.create_connection(("127.0.0.1", wire.target)) as server, suppress(OSError):
+            wire.sockets += [self.request, server]
+            threading.Thread(target=self.answer, args=[server], daemon=True).start()
+            while data := self.request.recv(65536):
+                if wire.swallow_after and wire.swallow_after in data:
+                    wire.swallow_after, self.is_doomed = None, True
+                server.sendall(data)
+
+    def answer(self, server):
+        with suppress(OSError):
+            while data := server.recv(65536):
+                if not self.is_doomed:
+                    self.request.sendall(data)
+                elif data.endswith(b"Z\0\0\0\5I"):  # Ready again, so the commit is done.
+                    self.server.swallowed += 1
+                    self.server.cut()
+
+
+@contextmanager
+def wire_to(postgres):
+    with Wire(postgres.port) as wire:
+        threading.Thread(target=wire.serve_forever, args=[0.01], daemon=True).start()
+        yield wire
+        wire.shutdown()
+        wire.cut()
+
+
+@pytest.mark.parametrize("lost", [b"intent", b"the receipt"])
+def test_the_connection_drops_during_a_tool_and_just_after_a_commit(postgres, lost):
+    paid = []
+
+    @tool
+    def pay():
+        paid.append(1)
+        wire.cut()
+        return "the receipt"
+
+    with wire_to(postgres) as wire, Runtime(postgres.url(wire.server_address[1])) as rt:
+        wire.swallow_after = lost
+        run = rt.run(scripted([ToolCall("pay"), "ok"], pay), "Go", id="r")
+        assert (run.output, paid, results(run), wire.swallowed) == (
+            "ok",
+            [1],
+            [("succeeded", "the receipt")],
+            1,
+        )
+        assert [each.type for each in rt.events("r")].count("outcome") == 3
+        assert_sound(rt._inner._engine.store)
+
+
+PAYING = """
+    @tool
+    def pay(ctx: Context):
+        log(ctx.run_id)
+        if ctx.run_id == "slow":
+            first_time("started")
+            wait_for("go")
+
+    agent = Agent("agent", ScriptedModel([ToolCall("pay"), "ok"]), tools=[pay])
+"""
+
+
+def test_through_pgbouncer_every_run_finishes_with_one_owner(postgres, tmp_path):
+    with PgBouncer(postgres) as pooler, App(tmp_path, postgres.url(pooler.port)) as app:
+        app.deploy(PAYING)
+        workers = [app.start("rt.work(poll=0.05)") for _ in range(3)]
+        ids = [app.operator.submit(scripted([]), "Go", id=str(n)).id for n in range(150)]
+        until(lambda: len(app.operator.runs(status="succeeded", limit=None)) == len(ids))
+        for worker in workers:
+            worker.terminate()
+        assert sorted(app.ledger) == sorted(ids)
+        owners = [[e.type for e in app.operator.events(id) if "owner" in e.data] for id in ids]
+        assert owners == [["claim"]] * len(ids)
+        assert_sound(app.store)
+
+
+def test_prune_takes_only_what_is_final_and_settled(rt):
+    def lose():
+        raise OSError
+
+    gate, lost = tool(lambda: 1, name="gate", approval=True), tool(lose)
+    rt.call(tool(lambda: 1, name="fine"), id="finished")
+    for id, called in (
+        ("waiting", gate),
+        ("uncertain", lost),
+        ("cancelled in doubt", lost),
+        ("cancelled", gate),
+    ):
+        rt.call(called, id=id)
+    rt.submit(gate, {}, id="ready")
+    for id in ("cancelled in doubt", "cancelled"):
+        rt.cancel(id, by="ops")
+    assert (rt.prune(older_than=timedelta(hours=1)), sorted(rt.prune())) == (
+        [],
+        ["cancelled", "finished"],
+    )
+    assert sorted(run.id for run in rt.runs()) == [
+        "cancelled in doubt",
+        "ready",
+        "uncertain",
+        "waiting",
+    ]
+    with pytest.raises(Pruned):
+        rt.submit(gate, {}, id="cancelled")
+
+
+def test_sigterm_drains_a_worker_and_another_goes_on_at_once(shared_app):
+    app = shared_app
+    app.deploy(PAYING)
+    app.operator.submit(scripted([]), "Go", id="slow")
+    worker = app.start("rt.work()", lease=3600)
+    app.wait_for("started")
+    worker.send_signal(signal.SIGTERM)
+    threading.Timer(0.5, app.signal, ["go"]).start()
+    assert (worker.result(), app.operator.get("slow").status, app.operator.pending()) == (
+        "1",
+        "ready",
+        [],
+    )
+    app.run("rt.work(until_idle=True)")
+    assert (app.operator.get("slow").output, app.ledger) == ("ok", ["slow"])
+
+
+def test_a_killed_workers_run_is_taken_over_and_its_write_is_not_repeated(shared_app):
+    app = shared_app
+    app.deploy(PAYING)
+    app.operator.submit(scripted([]), "Go", id="slow")
+    doomed = app.start("rt.work()", lease=1)
+    app.wait_for("started")
+    doomed.kill()
+    app.start("rt.work(poll=0.05)")
+    assert (until(app.operator.pending)[0].kind, app.ledger) == ("uncertain", ["slow"])
+
+
+def test_many_at_once_make_the_tables_in_the_schema_of_their_choice(postgres):
+    url = postgres.address + "?connect_timeout=20&schema=Agents_1"
+    with ThreadPoolExecutor(8) as pool:
+        for store in pool.map(PostgresStore, [url] * 8):
+            store.close()
+    tables = postgres.sql("SELECT count(*) FROM pg_tables WHERE schemaname = 'Agents_1'")
+    postgres.sql('UPDATE "Agents_1".exagent_format SET format = 2')
+    assert tables == [(4,)]
+    with pytest.raises(NewerFormat):
+        Runtime(url.replace("postgresql:", " POSTGRES:"))
+    with pytest.raises(NotFound, match="no exagent tables"):
+        PostgresStore(postgres.url(), create=False)
+
+
+def test_commits_are_synced_even_if_the_server_is_set_not_to(postgres):
+    url, schema = postgres.url().split("?schema=")
+    with Runtime(f"{url}?options=-csynchronous_commit%3Doff&schema={schema}") as rt:
+        postgres.sql(
+            f"ALTER TABLE {schema}.exagent_commits ADD synced text "
+            "DEFAULT current_setting('synchronous_commit')"
+        )
+        rt.run(scripted(["ok"]), "Go")
+    assert postgres.sql(f"SELECT DISTINCT synced FROM {schema}.exagent_commits") == [("on",)]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://exagent:{0}x@127.0.0.1:{1}/postgres",
+        "postgresql://exagent:{0}@127.0.0.1:{2}/postgres",
+        "postgresql://exagent:{0}@127.0.0.1:{1}/absent",
+        "postgresql://exagent:{0}%zz@127.0.0.1:{1}/postgres",
+        "postgresql://exagent:{0}@{0}@127.0.0.1:{1}/postgres",
+        "postgresql://exagent:{0}/{0}@127.0.0.1:{1}/postgres",
+        "postgresql://exagent@127.0.0.1:{1}/postgres?password={0}&sslmode=sometimes",
+        "host=127.0.0.1 port={1} password={0}",
+    ],
+)
+def test_no_error_has_the_password(postgres, caplog, url):
+    with pytest.raises(ExAgentError) as raised:
+        Runtime(url.format(PASSWORD, postgres.port, free_port()))
+    assert PASSWORD not in str(raised.getrepr(style="native")) + caplog.text
