@@ -18,8 +18,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, TypedDict
 
-from bench.workload import require_durable
-
 Once = Iterator[Callable[[str], object]]
 """Runs the flow under this id, and gives its result."""
 
@@ -47,9 +45,10 @@ def exagent(database: Path, shape: str, size: int, width: int) -> Once:
 
 @contextmanager
 def langgraph(database: Path, shape: str, size: int, width: int) -> Once:
-    from langgraph.checkpoint.sqlite import SqliteSaver
     from langgraph.graph import END, START, StateGraph
     from langgraph.types import Send
+
+    from bench.drivers.langgraph_loop import sqlite_saver
 
     class State(TypedDict):
         n: int
@@ -71,9 +70,7 @@ def langgraph(database: Path, shape: str, size: int, width: int) -> Once:
         state = graph.invoke({"n": 0}, config, durability="sync")
         return state["n" if shape == "pipeline" else "results"]
 
-    with SqliteSaver.from_conn_string(str(database)) as saver:
-        saver.setup()
-        require_durable(saver.conn)
+    with sqlite_saver(database) as saver:
         graph = builder.compile(saver)
         yield once
 

@@ -68,11 +68,12 @@ def main() -> None:
     parser.add_argument("--payload", type=int, default=1024, help="bytes in each tool result")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--count-syncs", action="store_true", help="exagent only")
+    parser.add_argument("--postgres", metavar="URL", help="of an empty database")
     args = parser.parse_args()
 
     syncs = count_syncs() if args.count_syncs else [0]
     with tempfile.TemporaryDirectory() as folder:
-        work = Workload(Path(folder, "store.db"), 3, args.concurrency, args.payload)
+        work = Workload(Path(folder, "store.db"), 3, args.concurrency, args.payload, args.postgres)
         with pkgutil.resolve_name(DRIVERS[args.driver])(work) as batch:
             timed(work, batch)
             work.turns, before, syncs[0] = args.turns, stored_bytes(work.database), 0

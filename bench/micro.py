@@ -7,6 +7,7 @@ import random
 import orjson
 import pytest
 
+from bench.drivers.floor import raw_journal
 from bench.drivers.ours import agent
 from bench.workload import Workload
 from exagent import AsyncRuntime, _native
@@ -91,3 +92,16 @@ def test_append_to_sqlite(benchmark, journal, bodies, tmp_path):
 
     assert set(benchmark.pedantic(store.append, setup=next_group, rounds=200)) == {"committed"}
     store.close()
+
+
+@pytest.mark.benchmark(group="100 validated appends in one transaction")
+def test_raw_sqlite(benchmark, bodies, tmp_path):
+    """The same bytes as rows, with no head and no check."""
+    revisions = itertools.count(1)
+
+    def next_group():
+        revision = next(revisions)
+        return [[str(n) for n in range(100)], revision, [bytes(69) + bodies[revision]] * 100], {}
+
+    with raw_journal(tmp_path / "raw.db") as commit:
+        benchmark.pedantic(commit, setup=next_group, rounds=200)

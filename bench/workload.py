@@ -24,6 +24,10 @@ class Workload:
     turns: int
     concurrency: int
     payload: int
+    postgres: str | None = None
+    """If set, the durable runtimes use this and not the file."""
+    resumes: bool = False
+    before_answer: Callable[[], None] = lambda: None
     tool_calls: Counter[str] = field(default_factory=Counter)
 
     def tool(self, run: str, turn: int) -> str:
@@ -32,7 +36,10 @@ class Workload:
 
     def model(self, results_seen: int, last_result: str) -> str | None:
         """The final answer, or None to ask for another tool call."""
-        return None if results_seen < self.turns else f"done:{results_seen}:{last_result[:16]}"
+        if results_seen < self.turns:
+            return None
+        self.before_answer()
+        return f"done:{results_seen}:{last_result[:16]}"
 
     def check(self, run: str, answer: str) -> None:
         expected = f"done:{self.turns}:{self._text(run, self.turns - 1)[:16]}"

@@ -6,6 +6,7 @@ DRIVERS = {
     "exagent-memory": "bench.drivers.ours:in_memory",
     "dbos": "bench.drivers.dbos_loop:durable",
     "langgraph-delta": "bench.drivers.langgraph_loop:delta",
+    "langgraph-nosnap": "bench.drivers.langgraph_loop:without_snapshots",
     "langgraph-memory": "bench.drivers.langgraph_loop:in_memory",
     "raw-sqlite": "bench.drivers.floor:two_commits",
 }

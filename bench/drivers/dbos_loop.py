@@ -35,19 +35,19 @@ def durable(work: Workload) -> Iterator[Batch]:
         with SetWorkflowID(run):
             return loop(run)
 
-    with launched(work.database), on_threads(work, one) as batch:
+    with launched(work.database, work.postgres), on_threads(work, one) as batch:
         yield batch
 
 
 @contextmanager
-def launched(database: Path) -> Iterator[None]:
+def launched(database: Path, postgres: str | None = None) -> Iterator[None]:
     # DBOS leaves the journal mode alone, and is faster in WAL, which sticks to the file.
     with closing(sqlite3.connect(database)) as connection:
         connection.execute("PRAGMA journal_mode=WAL")
     instance = DBOS(
         config={
             "name": "peers",
-            "system_database_url": f"sqlite:///{database}",
+            "system_database_url": postgres or f"sqlite:///{database}",
             "application_version": "1",
             "enable_otlp": False,
             "log_level": "ERROR",
@@ -56,7 +56,8 @@ def launched(database: Path) -> Iterator[None]:
     DBOS.launch()
     try:
         with closing(instance._sys_db.engine.raw_connection()) as raw:
-            require_durable(raw.driver_connection)
+            if postgres is None:
+                require_durable(raw.driver_connection)
         yield
     finally:
         DBOS.destroy()

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, TypedDict
 
 from langgraph.channels.delta import DeltaChannel
@@ -12,16 +13,27 @@ from langgraph.graph import END, START, StateGraph
 from bench.workload import Batch, Workload, on_threads, require_durable
 
 
-@contextmanager
-def delta(work: Workload) -> Iterator[Batch]:
-    def extend_all(state: list, writes: list[list]) -> list:
-        return state + [message for write in writes for message in write]
+def extend_all(state: list, writes: list[list]) -> list:
+    return state + [message for write in writes for message in write]
 
-    with SqliteSaver.from_conn_string(str(work.database)) as saver:
+
+@contextmanager
+def sqlite_saver(database: Path) -> Iterator[SqliteSaver]:
+    with SqliteSaver.from_conn_string(str(database)) as saver:
         saver.setup()
         require_durable(saver.conn)
-        with _graph(work, DeltaChannel(extend_all), saver) as batch:
-            yield batch
+        yield saver
+
+
+@contextmanager
+def delta(work: Workload, **options: int) -> Iterator[Batch]:
+    channel = DeltaChannel(extend_all, **options)
+    with sqlite_saver(work.database) as saver, _graph(work, channel, saver) as batch:
+        yield batch
+
+
+def without_snapshots(work: Workload):
+    return delta(work, snapshot_frequency=10**9)
 
 
 def in_memory(work: Workload):
@@ -55,7 +67,7 @@ def _graph(work: Workload, channel, saver: SqliteSaver | None):
 
     def one(run: str) -> str:
         config = {"configurable": {"thread_id": run}, "recursion_limit": 10**6}
-        start = {"messages": [{"kind": "user", "content": run}]}
+        start = None if work.resumes else {"messages": [{"kind": "user", "content": run}]}
         state = graph.invoke(start, config, durability="sync" if saver else None)
         return state["messages"][-1]["content"]
 

@@ -20,7 +20,7 @@ def agent(work: Workload, fetch) -> Agent:
 
 
 @contextmanager
-def _on_async_runtime(work: Workload, database: Path | None) -> Iterator[Batch]:
+def _on_async_runtime(work: Workload, database: str | Path | None) -> Iterator[Batch]:
     async def fetch(run: str, turn: int) -> str:
         return work.tool(run, turn)
 
@@ -34,7 +34,7 @@ def _on_async_runtime(work: Workload, database: Path | None) -> Iterator[Batch]:
 
 
 def asynchronous(work: Workload):
-    return _on_async_runtime(work, work.database)
+    return _on_async_runtime(work, work.postgres or work.database)
 
 
 def in_memory(work: Workload):
@@ -48,7 +48,7 @@ def blocking(work: Workload) -> Iterator[Batch]:
 
     looping = agent(work, fetch)
     with (
-        Runtime(work.database) as runtime,
+        Runtime(work.postgres or work.database) as runtime,
         on_threads(work, lambda run: runtime.run(looping, run, id=run).output) as batch,
     ):
         yield batch

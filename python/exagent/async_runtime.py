@@ -32,10 +32,11 @@ from exagent.runtime.known import Known
 from exagent.runtime.narrator import Narrator
 from exagent.runtime.operator import Authorize, Operator
 from exagent.runtime.ports import Tracing
+from exagent.runtime.signals import stop_signals
 from exagent.runtime.starts import RunOptions, check_keys, checked_input, new_lifetime, new_start
 from exagent.runtime.stores import Location, open_store
 from exagent.runtime.streams import open_stream
-from exagent.runtime.worker import HOLD_MS, Flag, Worker, stop_signals
+from exagent.runtime.worker import HOLD_MS, Flag, Worker
 from exagent.values.errors import DefinitionChanged, InvalidInput
 from exagent.values.feed import Feed
 from exagent.values.normalise import name

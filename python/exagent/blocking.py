@@ -27,9 +27,9 @@ from exagent.journal import Store
 from exagent.runtime.following import Cursor
 from exagent.runtime.loop_thread import LoopThread
 from exagent.runtime.ports import Tracing
+from exagent.runtime.signals import stop_signals
 from exagent.runtime.starts import RunOptions
 from exagent.runtime.stores import Location
-from exagent.runtime.worker import stop_signals
 from exagent.values.runs import Entry, Run
 from exagent.values.stream import StreamEvent
 

@@ -174,10 +174,22 @@ def test_an_export_is_read_however_it_was_saved_and_a_damaged_one_imports_nothin
         assert "export" in sh.err
     with closing(open_store(sh.folder / "new.db")) as store:
         assert store.namespaces() == []
-    sh("run", "app:agent", "another", "--id", "b", db="new.db")
     (sh.folder / "saved").write_bytes(("\ufeff" + " \r\n\r\n".join(lines)).encode())
-    report = json.loads(sh("import", "saved", "--json", db="new.db", exits=1))
-    assert report == {"imported": 1, "present": 0, "conflicts": ["default/b"]}
+    assert json.loads(sh("import", "saved", "--json", db="new.db")) == {"imported": 2, "present": 0}
+
+
+def test_an_older_copy_in_the_target_stops_the_whole_import(sh):
+    for exits in (0, 1):
+        sh("chat", "app:agent", "--id", "c", typed="hi\n")
+        sh("import", "-", typed=sh("export"), db="new.db", exits=exits)
+    assert "default/c" in sh.err
+    assert sh("chat", "app:agent", "--id", "c", typed="on\n", db="new.db") == "3: on\n"
+
+
+def test_chat_raises_the_budget_of_a_known_conversation(sh):
+    chat = ("chat", "app:agent", "--id", "c", "--steps")
+    assert sh(*chat, "1", typed="a\nb\n", exits=3) == "1: a\n"
+    assert ("its share of 'c'" in sh.err, sh(*chat, "5")) == (True, "3: b\n")
 
 
 def test_an_export_refuses_while_a_run_is_driven(sh):

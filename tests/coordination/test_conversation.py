@@ -143,6 +143,7 @@ def test_what_failed_a_turn_does_not_fail_the_next(rt):
         ["model_error", "safety_violation", None],
         False,
     )
+    assert chat.history()[0].content == "refuse"
 
 
 def test_every_provider_accepts_the_history_after_any_ending(provider, api):
@@ -175,7 +176,7 @@ def test_a_steer_reaches_the_running_turn_from_another_runtime(rt, store):
     assert (chat.get().turns, chat.chat("faster", id="s").output) == (2, "work faster")
 
 
-def test_a_steer_during_the_last_request_is_heard_and_one_with_no_turn_comes_first(rt):
+def test_a_steer_during_the_last_request_is_heard_and_one_with_no_turn_joins_the_coming_one(rt):
     def model(request):
         if len(request.messages) == 1:
             chat.steer("wait")
@@ -183,9 +184,10 @@ def test_a_steer_during_the_last_request_is_heard_and_one_with_no_turn_comes_fir
 
     chat = rt.conversation(Agent("a", FunctionModel(model)))
     assert (chat.chat("go").output, chat.get().turns) == ("go wait", 1)
+    chat.send("first")
     chat.send("second")
-    chat.steer("first")
-    assert chat.resume().output == "go wait first second"
+    chat.steer("mended")
+    assert (chat.resume().output, chat.get().turns) == ("go wait first mended second", 3)
 
 
 def test_an_abort_waits_for_the_write_in_flight_and_keeps_the_queue(rt):
@@ -304,3 +306,24 @@ def test_while_a_commit_is_unsettled_changes_are_refused_and_only_the_save_is_re
                 chat.send(text)
         del faulty.append
         assert (len(sent), len(set(sent)), chat.chat("c").output) == (2, 1, "a c")
+
+
+def test_a_reset_while_the_queue_is_being_answered_cancels_only_the_open_turn(rt):
+    def work():
+        started.set()
+        until(lambda: "halt" in [e.type for e in rt.events(chat.get().run_id)])
+
+    started, chat = threading.Event(), rt.conversation(talker(tools=[work]))
+    for text in ("work", "a", "b"):
+        chat.send(text)
+    with ThreadPoolExecutor() as pool:
+        last = pool.submit(chat.resume)
+        started.wait()
+        chat.reset()
+        assert last.result().output == "a b"
+
+
+def test_a_limit_that_a_conversation_lacks_is_added(rt):
+    rt.conversation(talker(), "c").get()
+    chat = rt.conversation(talker(), "c", budget=Budget(steps=1))
+    assert [chat.chat(text).status for text in "ab"] == ["succeeded", "exhausted"]

@@ -12,6 +12,7 @@ from exagent import (
     Initiative,
     InvalidInput,
     ModelError,
+    NotFound,
     OutOfTurn,
     Participant,
     Runtime,
@@ -253,3 +254,12 @@ def test_an_agent_whose_run_fails_keeps_the_turn(rt):
         ["succeeded"],
         [],
     ]
+
+
+def test_slips_that_would_lose_an_action_or_the_state(rt):
+    with pytest.raises(NotFound):
+        rt.session("s").get()
+    session = rt.session("s", participants="ab", state={"left": [1, 2]})
+    assert [session.end_turn(by, id="1").current for by in "aba"] == ["b", "a", "a"]
+    with pytest.raises(InvalidInput, match="in place"):
+        session.update_state("a", lambda state: state["left"].pop())

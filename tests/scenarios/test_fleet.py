@@ -220,3 +220,17 @@ def test_no_error_has_the_password(postgres, caplog, url):
     with pytest.raises(ExAgentError) as raised:
         Runtime(url.format(PASSWORD, postgres.port, free_port()))
     assert PASSWORD not in str(raised.getrepr(style="native")) + caplog.text
+
+
+def test_sigterm_reaches_every_worker_of_a_process(app):
+    app.deploy("""
+        import asyncio
+
+        agent = Agent("agent", ScriptedModel([]))
+
+        async def main():
+            async with AsyncRuntime(agents=[agent]) as rt:
+                asyncio.get_running_loop().call_later(0.1, os.kill, os.getpid(), signal.SIGTERM)
+                return await asyncio.gather(*(rt.scoped(name).work() for name in "abc"))
+    """)
+    assert app.run("asyncio.run(main())") == "[0, 0, 0]"

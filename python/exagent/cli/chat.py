@@ -44,13 +44,16 @@ HELP = "/abort ends a turn that waits, /resume tries it again, /reset forgets, /
 @by_option
 @budget_options
 def chat(target: str, id: str | None, context: Json, deps: str, by: str, **limits: Any) -> None:
-    """Talk to an agent. With no database, nothing is kept. The limits are for the whole of it."""
+    """Talk to an agent. With no database, nothing is kept. Limits are totals for all its turns."""
     if not isinstance(agent := runnable(target), Agent):
         raise click.ClickException(f"{target} is no Agent, so it cannot hold a conversation.")
     turn_budget = Budget(bytes=limits.pop("bytes"))
     with runtime(create=True, default=":memory:", deps=deps and load(deps)) as rt:
         terms = {"context": context, "budget": Budget(**limits), "turn_budget": turn_budget}
         talk = _Talk(rt, rt.conversation(agent, id, **terms), by)
+        if any(limit is not None for limit in limits.values()):
+            talk.conversation.get()
+            talk.conversation.extend(Budget(**limits), by=by)
         _note(f"Conversation {talk.conversation.id}. {HELP}")
         with suppress(EOFError, KeyboardInterrupt):
             talk.take("/resume")
@@ -114,20 +117,23 @@ class _Talk:
 def _show(events: Iterable[StreamEvent[Any]]) -> Run[Any] | None:
     """Only the agent's own words. Its children's work shows as calls."""
     run: Run[Any] | None = None
+    has_replied = False
     for event in events:
         match event:
             case TextDelta(path, text) if "/" not in path:
                 click.echo(render.safe(text, keep="\n\t"), nl=False)
             case ModelReplied(path, response) if "/" not in path and response.content:
                 click.echo()
+                has_replied = True
             case Voided(path, reason) if "/" not in path:
                 _note(f"\n(Disregard that. {reason})")
             case ToolStarted(path, call):
                 _note(clip(f"[{path}: {call.name} {as_text(normalise(call.args))}]", 200))
             case RunStopped():
                 run = event.run
-                if run.status == "succeeded" and not isinstance(run.output, str):
-                    click.echo(render.safe(as_text(normalise(run.output))))
+                # A typed output has no deltas, and nor has a turn that a worker drove.
+                if run.status == "succeeded" and not (has_replied and isinstance(run.output, str)):
+                    click.echo(render.safe(as_text(normalise(run.output)), keep="\n\t"))
             case _:
                 pass
     return run

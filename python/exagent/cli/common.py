@@ -50,13 +50,14 @@ def command(function: Callable[..., Any]) -> click.Command:
 
 
 def setting(name: str) -> Any:
-    return click.get_current_context().meta.get(f"exagent.{name}")
+    given = click.get_current_context().meta.get(f"exagent.{name}")
+    return given or (name != "json" and os.environ.get(f"EXAGENT_{name.upper()}")) or None
 
 
 @contextmanager
 def store(*, create: bool = False, default: str | None = None) -> Iterator[Store]:
     """The database. Within this context, an exagent error ends the command with its message."""
-    location = setting("db") or os.environ.get("EXAGENT_DB") or default
+    location = setting("db") or default
     if not location:
         raise click.UsageError("Name the database with --db or EXAGENT_DB.")
     handler = logging.StreamHandler()
@@ -75,7 +76,7 @@ def store(*, create: bool = False, default: str | None = None) -> Iterator[Store
 def runtime(
     *, create: bool = False, default: str | None = None, **options: Unpack[RuntimeOptions]
 ) -> Iterator[Runtime]:
-    options["namespace"] = setting("namespace") or os.environ.get("EXAGENT_NAMESPACE") or "default"
+    options["namespace"] = setting("namespace") or "default"
     with store(create=create, default=default) as opened, Runtime(opened, **options) as rt:
         yield rt
 

@@ -1,9 +1,11 @@
 """Commands that remove runs, or move them between databases."""
 
+import os
 import shutil
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import TextIO
 
@@ -13,7 +15,8 @@ from exagent.cli import render
 from exagent.cli.common import by_option, command, duration, runtime, setting, store
 from exagent.journal import Store, transfer
 from exagent.journal.audit import all_heads
-from exagent.values.errors import NotFound, RunBusy
+from exagent.journal.store import Whole
+from exagent.values.errors import NotFound, RunBusy, RunConflict
 
 ONE_COPY = (
     "Only one copy may ever run, or each will make the same writes. Before you start workers on "
@@ -27,7 +30,7 @@ ONE_COPY = (
 @click.option("--forget", is_flag=True, help="Leave no tombstone, so that an id can run again.")
 @by_option
 def prune(run_id: str | None, older_than: timedelta | None, forget: bool, by: str) -> None:
-    """Remove final runs with nothing pending: one, or all that are old enough."""
+    """Remove final runs with nothing pending, and closed sessions: one, or all old enough."""
     if run_id is None and older_than is None:
         raise click.UsageError("Give a run's id, or --older-than.")
     pages = render.progress(iter(int, 1), "Pruning, in pages of 500")
@@ -51,53 +54,54 @@ def prune(run_id: str | None, older_than: timedelta | None, forget: bool, by: st
 @click.option("--live", is_flag=True, help="Go on though runs are being driven, as for a backup.")
 def export(file: str, live: bool) -> None:
     """Write every record, or those of --namespace, as JSON Lines. FILE must not exist yet."""
-    namespace = setting("namespace")
+    namespace, damaged = setting("namespace"), list[str]()
     with store() as source:
         if namespace not in (None, *source.namespaces()):
             raise NotFound(f"There is no namespace {namespace!r}.")
         if not live:
             _require_quiet(source, namespace)
-        keys = transfer.keys_in(source, namespace)
+        lines = transfer.export_lines(source, namespace, lambda _, why: damaged.append(why))
+        if file != "-" and os.path.exists(file):
+            raise click.FileError(file, "it exists already")
+        written = 0
         try:
-            with click.open_file(file, "w" if file == "-" else "x") as out:
-                for line in transfer.export_lines(source, render.progress(keys, "Exporting")):
+            with click.open_file(file, "w", atomic=True) as out:
+                for line in render.progress(lines, "Exporting"):
                     print(line, file=out)
+                    written += 1
         except OSError as error:
             raise click.FileError(file, error.strerror) from None
-    click.echo(f"Exported {len(keys):,} records. {ONE_COPY}", err=True)
+    for why in damaged:
+        click.echo(render.safe(f"Left out: {why}"), err=True)
+    click.echo(f"Exported {written - 2:,} records. {ONE_COPY}", err=True)
+    sys.exit(1 if damaged else 0)
 
 
 @command
 @click.argument("file", type=click.File(encoding="utf-8-sig", errors="replace"))
 def import_(file: TextIO) -> None:
-    """Add an export's records, in their own namespaces. Exits with 1 if an id is another run's."""
-    fates, conflicts = Counter[str](), []
-    with store(create=True) as target, tempfile.TemporaryFile("w+", encoding="utf-8") as text:
-        shutil.copyfileobj(file, text)  # It is read twice, so that a bad one imports nothing.
-        text.seek(0)
-        for _ in render.progress(transfer.read_lines(text), "Verifying"):
-            pass
-        text.seek(0)
-        wanted = (
-            r
-            for r in transfer.read_lines(text)
-            if setting("namespace") in (None, r.head.key.namespace)
-        )
-        for key, fate in render.progress(transfer.restore(target, wanted), "Importing"):
-            fates[fate] += 1
-            conflicts += ["/".join(key)] * (fate == "conflict")
+    """Add an export's records, in their own namespaces: all of them, or none."""
+    with store(create=True) as target, tempfile.TemporaryFile("w+", encoding="utf-8") as copy:
+        shutil.copyfileobj(file, copy)
+
+        def records(doing: str) -> Iterator[Whole]:
+            copy.seek(0)
+            found = render.progress(transfer.read_lines(copy), doing)
+            return (
+                each for each in found if setting("namespace") in (None, each.head.key.namespace)
+            )
+
+        if conflicts := ["/".join(key) for key in transfer.conflicts(target, records("Verifying"))]:
+            raise RunConflict(
+                f"Nothing was imported. {len(conflicts):,} ids are here already, for other runs or "
+                f"as older copies, such as {conflicts[0]}. Import into an empty database or schema."
+            )
+        are_new = Counter(transfer.restore(target, records("Importing")))
     if setting("json"):
-        render.print_json(
-            {"imported": fates["imported"], "present": fates["present"], "conflicts": conflicts}
-        )
+        render.print_json({"imported": are_new[True], "present": are_new[False]})
     else:
-        for each in conflicts:
-            click.echo(render.safe(f"{each} is here already, with another history. It was left."))
-        click.echo(
-            f"Imported {fates['imported']:,} records; {fates['present']:,} were here already."
-        )
+        click.echo(f"Imported {are_new[True]:,} records; {are_new[False]:,} were here already.")
     click.echo(ONE_COPY, err=True)
-    sys.exit(1 if conflicts else 0)
 
 
 def _require_quiet(source: Store, namespace: str | None) -> None:

@@ -40,10 +40,14 @@ def funds_of(terms: Terms, by: str | None = None) -> Funded:
     return funded(checked_limits(terms.get("budget")), checked_limits(terms.get("turn_budget")), by)
 
 
-def check_context(parent: Parent, terms: Terms) -> None:
+def agree(parent: Parent, terms: Terms, funds: Funded) -> list[Funded]:
+    """A limit that it lacks is added. One that it has stays, since it may have been extended."""
     given = terms.get("context")
     if given is not None and canonical(checked_context(given)) != canonical(parent.context):
         raise RunConflict(f"{parent.id!r} already exists with another context. Use a new id.")
+    old = parent.purse.funds
+    new = Funded(funds.limits | old.limits, funds.turn_limits | old.turn_limits, old.by)
+    return [] if new == old else [evolve(new, by=None)]
 
 
 def start_of(engine: Engine, parent: Parent, definition: Definition, input: Json) -> Start:

@@ -97,18 +97,15 @@ class AsyncConversation(Generic[T]):
 
     async def abort(self, *, by: str = "user", reason: str = "") -> Run[T] | None:
         """Cancel the open turn, and wait for what it has in flight. The queue is kept."""
-        await self._refresh()
-        run = await self._book.abort(name("by", by), str(reason))
+        run = await self._book.abort(await self._refresh(), name("by", by), str(reason))
         return None if run is None else self._engine.known.view(run)
 
     async def reset(self, *, by: str = "user") -> None:
         """Abort any open turn, and start the history afresh. The queue and the usage are kept."""
         event = Reset(name("by", by))
-        while True:
-            await self.abort(by=by, reason="The conversation was reset.")
-            state = await self._book.change(lambda now: [event] * bool(now.turns and not now.run))
-            if not (state.turns or state.run):
-                return
+        await self._refresh()
+        state = await self._book.change(lambda now: [event] * bool(now.turns or now.run))
+        await self._book.abort(state, event.by, "The conversation was reset.")
 
     async def extend(
         self, budget: Budget | None = None, *, turn_budget: Budget | None = None, by: str
@@ -137,7 +134,7 @@ class AsyncConversation(Generic[T]):
         return Queued(id, checked_input(self._agent, message), steers=False)
 
     def _opening(self, state: ConversationState) -> list[ConversationEvent]:
-        """What creates it, or nothing if it exists and is the one that was meant."""
+        """What creates it, or brings it up to these terms. Raises unless it is the one that was meant."""
         if not state.lifetime:
             lifetime = new_lifetime(self._engine.host)
             return [
@@ -146,9 +143,8 @@ class AsyncConversation(Generic[T]):
             ]
         if state.agent != self._agent.name:
             raise RunConflict(f"Conversation {self.id!r} is with {state.agent}. Use a new id.")
-        child_runs.check_context(state, self._terms)
         self._engine.known.remember(self._book.key, self._agent)
-        return []
+        return [*child_runs.agree(state, self._terms, self._funds)]
 
     async def _refresh(self) -> ConversationState:
         self._opening(state := await self._book.refresh())
@@ -174,7 +170,7 @@ class AsyncConversation(Generic[T]):
         return self._engine.known.view(cast(State, run))
 
     async def _resume(self, narrator: Narrator | None) -> Run[T] | None:
-        await self._refresh()
+        await self._book.change(lambda state: self._opening(state) if state.lifetime else [])
         run = await self._book.answer(self._agent, Caller(wait=True, narrator=narrator))
         return None if run is None else self._engine.known.view(run)
 

@@ -10,7 +10,7 @@ from exagent.coordination import child_runs
 from exagent.coordination.book import Book
 from exagent.coordination.memory import Memory, recollect
 from exagent.core import State
-from exagent.core.conversation import ConversationState, can_consume, open_turn
+from exagent.core.conversation import ConversationState, consume, open_turn
 from exagent.core.observations import Start, Steer
 from exagent.core.purse import consumed
 from exagent.core.recall import messages_of, recalls
@@ -69,20 +69,23 @@ class Dialogue(Book[ConversationState]):
             await child_runs.park(self, run)
             return
         event = consumed(run, len(messages := messages_of(run)))
-        turns = (await self.change(lambda now: [event] * can_consume(now, event))).turns
+        turns = (await self.change(lambda now: consume(now, event))).turns
         memory = self._memory
         is_next = memory and turns and (memory.end, turns[-1].run) == (len(turns) - 1, run.id)
         if memory and is_next and not self._recalling.locked() and memory.continues(turns):
             memory.add(run, messages)
 
-    async def abort(self, by: str, reason: str) -> State | None:
-        state = await self.refresh()
+    async def abort(self, state: ConversationState, by: str, reason: str) -> State | None:
+        """Of the turn that is open in this state, and no later one."""
         if state.run is None:
             return None
-        start, memory = await self._start(state, summarises=False)
-        run = await child_runs.stop(
-            self.engine, self.run_key(state.run), start, by, reason, memory.messages
-        )
+        engine, key = self.engine, self.run_key(state.run)
+        past: Sequence[Message] = ()
+        start = self._bare_start(state)
+        if not state.resets and await engine.journal.head(key) is None:
+            start, memory = await self._start(state, summarises=False)
+            past = memory.messages
+        run = await child_runs.stop(engine, key, start, by, reason, past)
         await self.conclude(run)
         return run
 
@@ -97,7 +100,7 @@ class Dialogue(Book[ConversationState]):
             await engine.visit(await engine.load(key), steers)
 
     async def history(self, state: ConversationState) -> Sequence[Message]:
-        return (await self._recollect(state, summarises=None)).messages
+        return (await self._recollect(state, summarises=None)).as_said()
 
     async def catalog(self, agent: Agent[Any], state: ConversationState) -> Catalog:
         memory, catalog = (
@@ -123,14 +126,13 @@ class Dialogue(Book[ConversationState]):
         return start, await self.catalog(agent, state)
 
     async def _start(self, state: ConversationState, *, summarises: bool) -> tuple[Start, Memory]:
-        memory, content = (
-            await self._recollect(state, summarises=summarises),
-            state.asked and state.asked.content,
-        )
-        start = child_runs.start_of(self.engine, state, ("agent", state.agent), content)
-        return evolve(
-            start, recalls=recalls(memory.last, memory.messages) if memory.last else ()
-        ), memory
+        memory = await self._recollect(state, summarises=summarises)
+        events = recalls(memory.last, memory.messages) if memory.last else ()
+        return evolve(self._bare_start(state), recalls=events), memory
+
+    def _bare_start(self, state: ConversationState) -> Start:
+        content = state.asked and state.asked.content
+        return child_runs.start_of(self.engine, state, ("agent", state.agent), content)
 
     async def _recollect(self, state: ConversationState, *, summarises: bool | None) -> Memory:
         async with self._recalling:

@@ -3,9 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
+from attrs import evolve
+
 from exagent.core import State
 from exagent.core.conversation import ConversationState, Turn
-from exagent.core.recall import first_needed, messages_of
+from exagent.core.recall import LEFT_OUT, first_needed, messages_of, refused
 from exagent.journal.record import damaged
 from exagent.journal.store import Key
 from exagent.runtime.engine import Engine
@@ -21,13 +23,17 @@ class Memory:
     def __init__(self, first: int, offset: int) -> None:
         self.first, self.end, self._offset = first, first, offset
         self._messages: Log[Message] = Log()
+        self._refused: dict[int, Message] = {}
         self.call_ids: set[str] = set()
         self.last: State | None = None
 
     @property
     def messages(self) -> Sequence[Message]:
-        """Each at its position in the whole history."""
+        """As a request shows them, each at its position in the whole history."""
         return Joined((), self._offset, self._messages) if self._offset else self._messages
+
+    def as_said(self) -> list[Message]:
+        return [self._refused.get(index, each) for index, each in enumerate(self._messages)]
 
     def continues(self, turns: Sequence[Turn]) -> bool:
         """Whether these turns begin with its own. After a reset they do not."""
@@ -35,7 +41,11 @@ class Memory:
         return self.end <= len(turns) and last == (turns[self.end - 1].run if self.end else None)
 
     def add(self, run: State, messages: Sequence[Message]) -> None:
-        for message in messages:
+        hidden = refused(run, messages)
+        for index, message in enumerate(messages):
+            if index in hidden:
+                self._refused[len(self._messages)] = message
+                message = evolve(message, content=LEFT_OUT)
             self._messages = self._messages.plus(message)
             if type(message) is ModelResponse:
                 self.call_ids.update(call.id for call in message.calls)

@@ -33,7 +33,7 @@ from exagent.runtime.engine import Caller
 from exagent.runtime.host import invoke
 from exagent.runtime.starts import check_keys, checked_context, checked_input, new_lifetime
 from exagent.values.budget import Budget
-from exagent.values.errors import DefinitionChanged, InvalidInput, OutOfTurn, RunConflict
+from exagent.values.errors import DefinitionChanged, InvalidInput, NotFound, OutOfTurn, RunConflict
 from exagent.values.normalise import name
 from exagent.values.runs import FINAL, Run
 from exagent.values.sessions import Member, SessionInfo, SessionStatus
@@ -74,11 +74,13 @@ class AsyncSession(Generic[S]):
         self._participants = {each.joined.name: each for each in self._first}
         if not len(self._first) == len(self._participants) <= MAX_PARTICIPANTS:
             raise InvalidInput(f"There may be {MAX_PARTICIPANTS} participants, with a name each.")
+        self._is_described = state is not NO_STATE or "participants" in options
         self._context = checked_context(options.get("context"))
         self._funds = child_runs.funds_of(options)
 
     async def get(self) -> SessionInfo[S]:
-        return self._info(await self._open())
+        """A handle that was given no participants and no state only looks."""
+        return self._info(await self._open(may_create=self._is_described))
 
     async def take_turn(
         self, by: str, change: Change[S] | None = None, *, say: Any = None, id: str | None = None
@@ -168,11 +170,13 @@ class AsyncSession(Generic[S]):
                     runs.append(self._engine.known.view(run))
         return runs
 
-    async def _open(self) -> SessionState:
+    async def _open(self, *, may_create: bool = True) -> SessionState:
         def decide(state: SessionState) -> list[SessionEvent]:
             if state.lifetime:
-                child_runs.check_context(state, self._terms)
-                return []
+                more = child_runs.agree(state, self._terms, self._funds)
+                return [] if state.status == "closed" else [*more]
+            if not may_create:
+                raise NotFound(f"There is no session {self.id!r}.")
             about = (new_lifetime(self._engine.host), _label(self._policy), self._context)
             events: list[SessionEvent] = [
                 Convened(self.id, *about, self._shared.first),
@@ -194,7 +198,7 @@ class AsyncSession(Generic[S]):
         acted = Acted(name("A participant", by), None if id is None else name("An id", id))
         said = [] if say is None else [Said(acted.by, sized("A remark", say))]
         seen = await self._open()
-        if acted.id in seen.actions:
+        if (acted.by, acted.id) in seen.actions:
             return self._info(seen)
         check_turn(seen, acted.by)
         events: list[SessionEvent] = [acted, *said]
@@ -202,7 +206,7 @@ class AsyncSession(Generic[S]):
             events.append(Updated(acted.by, await self._shared.changed(seen.state, change)))
 
         def decide(state: SessionState) -> list[SessionEvent]:
-            if acted.id in state.actions:
+            if (acted.by, acted.id) in state.actions:
                 return []
             check_turn(state, acted.by)
             if (state.turn, state.version) != (seen.turn, seen.version):

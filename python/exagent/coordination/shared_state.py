@@ -42,7 +42,13 @@ class SharedState:
         if not callable(change):
             return self.store(change)
         returned = await invoke(change, copy := self.load(stored), *more)
-        return self.store(copy if returned is None else returned)
+        new = self.store(copy if returned is None else returned)
+        if returned is not None and returned is not copy and normalise(copy) not in (stored, new):
+            raise InvalidInput(
+                "The change function edited the state in place, and returned something else. "
+                "Return None or the new state."
+            )
+        return new
 
 
 def sized(what: str, value: object, dump: Callable[[object], Json] = normalise) -> Json:

@@ -114,4 +114,7 @@ def in_units(field: str, amount: int) -> str:
 def _shortage(state: State, node: Node, field: str, taken: int, wanted: int) -> str:
     limit = in_units(field, node.limits[field])
     more = f", and the next step needs {in_units(field, wanted)}" if wanted else ""
-    return f"{state.path(node)} has {field}={limit} and has used {in_units(field, taken)}{more}."
+    share = f" That is its share of {state.parent!r}: extend that." * bool(
+        state.parent and node.id == ROOT
+    )
+    return f"{state.path(node)} has {field}={limit} and has used {in_units(field, taken)}{more}.{share}"

@@ -35,7 +35,7 @@ class Queued:
     id: str
     content: Json
     steers: bool
-    """It is for the open turn. If that ends without it, it is the next."""
+    """It is for the open turn, or else the coming one. If that ends without it, it is the next."""
 
 
 @frozen
@@ -48,7 +48,7 @@ class Turned:
 
 @frozen
 class Reset:
-    """The history starts afresh. The queue and what was spent remain."""
+    """The history starts afresh, after any open turn. The queue and what was spent remain."""
 
     by: str
 
@@ -76,6 +76,8 @@ class ConversationState:
     run: str | None = None
     """With `asked`: the open turn."""
     parked: Parked | None = None
+    resets: bool = False
+    """The history ends with the open turn."""
     count: int = 0
     """How many turns it has ever opened."""
     turns: Log[Turn] = Log()
@@ -87,6 +89,11 @@ class ConversationState:
     @property
     def status(self) -> str:
         return "busy" if self.run else "ready" if self.queue else "idle"
+
+    @property
+    def runs(self) -> list[str]:
+        """Those that it refers to."""
+        return [*(turn.run for turn in self.turns), *filter(None, [self.run])]
 
     def run_of(self, message: str) -> str | None:
         return self.seen[message][1]
@@ -103,7 +110,7 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
         case Funded():
             return evolve(state, purse=evolve(state.purse, funds=event))
         case Queued() if event.id not in state.seen:
-            place = sum(each.steers for each in state.queue) if event.steers else len(state.queue)
+            place = _place_of_steer(state) if event.steers else len(state.queue)
             queue = (*state.queue[:place], event, *state.queue[place:])
             seen = state.seen.insert(event.id, (digest(event.content), None))
             return evolve(state, queue=queue, seen=seen)
@@ -113,10 +120,11 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
             return evolve(state, asked=asked, run=run, queue=queue, count=count, seen=seen)
         case Parked() if event.run == state.run:
             return evolve(state, parked=event)
-        case Consumed() if can_consume(state, event):
-            return _consume(state, event)
-        case Reset() if state.run is None:
-            return evolve(state, turns=Log(), length=0)
+        case Consumed() if event.run == state.run and all(id in state.seen for id in event.heard):
+            after = _consume(state, event)
+            return _forget(after) if state.resets else after
+        case Reset():
+            return evolve(state, resets=True) if state.run else _forget(state)
         case _:
             pass
     raise IllegalEvent(f"conversation {state.id!r} cannot accept {event}")
@@ -147,8 +155,20 @@ def open_turn(state: ConversationState) -> list[ConversationEvent]:
     return [_turned(state, state.queue[0])] if state.status == "ready" else []
 
 
-def can_consume(state: ConversationState, event: Consumed) -> bool:
-    return event.run == state.run and all(id in state.seen for id in event.heard)
+def consume(state: ConversationState, event: Consumed) -> list[ConversationEvent]:
+    """Nothing, if somebody else has. A state that does not know a steer yet will lose its CAS."""
+    heard = [id for id in event.heard if id in state.seen]
+    return [evolve(event, heard=heard)] if event.run == state.run else []
+
+
+def _place_of_steer(state: ConversationState) -> int:
+    first = 0 if state.run else 1
+    others = (n for n, each in enumerate(state.queue[first:], first) if not each.steers)
+    return next(others, len(state.queue))
+
+
+def _forget(state: ConversationState) -> ConversationState:
+    return evolve(state, turns=Log(), length=0, resets=False)
 
 
 def _turned(state: ConversationState, message: Queued) -> Turned:

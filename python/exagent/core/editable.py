@@ -29,7 +29,8 @@ else:
             "__setattr__": object.__setattr__,
             "__delattr__": object.__delattr__,
         }
-        twin = attrs.define(type(cls.__name__, (original,), plain), on_setattr=attrs.setters.NO_OP)
+        only_init = attrs.define(on_setattr=attrs.setters.NO_OP, eq=False, repr=False)
+        twin = only_init(type(cls.__name__, (original,), plain))
         _TWINS[original], _ORIGINALS[twin] = twin, original
         # Written out, as attrs writes `__init__`: twice as fast as passing every field in a call.
         lines = "".join(f" copy.{f.name} = source.{f.name}\n" for f in attrs.fields(original))

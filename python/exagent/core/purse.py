@@ -69,7 +69,7 @@ class Purse:
         return Purse(self.funds, spent, time, self.bytes + run.bytes)
 
     def raised(self, more: Funded) -> Funded:
-        """As for a run, these are new totals, and what has no limit is not given one."""
+        """These are new totals, not increments."""
         limits = _raised(self.funds.limits, more.limits)
         return evolve(
             more, limits=limits, turn_limits=_raised(self.funds.turn_limits, more.turn_limits)
@@ -103,4 +103,4 @@ def _raised(limits: Limits, totals: Limits) -> Limits:
                 f"{field}={in_units(field, totals[field])} is below the present "
                 f"{in_units(field, limits[field])}. Give the new total, not an increment."
             )
-    return {field: totals.get(field, limit) for field, limit in limits.items()}
+    return limits | totals

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from attrs import evolve
-
 from exagent.core.events import Compacted, Recalled
 from exagent.core.state import ROOT, State
 from exagent.core.tokens import message_bound, token_bound
@@ -21,15 +19,21 @@ def messages_of(run: State) -> list[Message]:
     if run.status not in FINAL:
         return [*root.history, *_results_so_far(run)]
     messages = [*root.history, *open_results(run, root)]
-    # What a provider or a hook has refused would fail every later turn too.
-    for index in reversed(range(len(messages))) if run.reason in REFUSED else ():
-        if type(messages[index]) is ModelResponse:
-            break
-        messages[index] = evolve(messages[index], content=LEFT_OUT)
     if type(messages[-1]) is not ModelResponse:
         ending = "Done." if run.status == "succeeded" else f"This turn ended early: {run.reason}."
         messages.append(ModelResponse(f"({ending})"))
     return messages
+
+
+def refused(run: State, messages: Sequence[Message]) -> range:
+    """Which of its messages a provider or a hook has failed on, as it would in every later turn."""
+    start = end = len(messages) - 1
+    if run.reason in REFUSED and len(messages) > len(run.root.history) + len(
+        open_results(run, run.root)
+    ):
+        while start and type(messages[start - 1]) is not ModelResponse:
+            start -= 1
+    return range(start, end)
 
 
 def recalls(last: State, past: Sequence[Message]) -> tuple[Compacted | Recalled, ...]:

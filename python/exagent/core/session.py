@@ -112,7 +112,7 @@ class SessionState:
     current: Member | None = None
     previous: Member | None = None
     remarks: Log[Remark] = Log()
-    actions: "HashTrieSet[str]" = HashTrieSet()
+    actions: "HashTrieSet[tuple[str, str | None]]" = HashTrieSet()
     run: str | None = None
     cued: tuple[Member, int] | None = None
     """For whom, and in which turn. The result of a run whose turn has passed changes nothing."""
@@ -122,6 +122,11 @@ class SessionState:
 
     def member(self, name: str) -> Member | None:
         return next((each for each in self.members if each.name == name), None)
+
+    @property
+    def runs(self) -> list[str]:
+        """Those that it refers to."""
+        return [self.run] if self.run else []
 
     @property
     def has_orphan(self) -> bool:
@@ -175,8 +180,8 @@ def reduce(state: SessionState, event: SessionEvent) -> SessionState:
 
 def _act(state: SessionState, event: Acted | Updated | Said) -> SessionState:
     match event:
-        case Acted(id=id):
-            return state if id is None else evolve(state, actions=state.actions.insert(id))
+        case Acted(by, id):
+            return state if id is None else evolve(state, actions=state.actions.insert((by, id)))
         case Updated():
             return evolve(state, state=event.state, version=state.version + 1)
         case Said(by, content):

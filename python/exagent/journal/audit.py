@@ -44,6 +44,10 @@ def audit_run(store: Store, key: Key) -> AnyState:
     (head, commits), auditor = found, Auditor()
     if (kind := kind_in(head)) is not RUN:  # Their reducers are their invariants.
         other: AnyState = catch_up(Record(key, kind.empty), head, commits).state
+        turns = [Key(key.namespace, turn.run) for turn in getattr(other, "turns", ())]
+        lost = [each for each in store.heads(turns) if not each or each.listing.status == PRUNED]
+        if lost and store.heads([key]) == [head]:
+            raise damaged(key, f"{len(lost)} runs of its history are missing")
         return other
     for _, events in read(key, "", b"", 0, head, commits):
         auditor.commit(events)

@@ -65,6 +65,5 @@ def is_due(head: Head, linked: Head | None, now: int, *, owner_is_dead: bool) ->
     if listing.status == "running":
         return owner_is_dead or head.lease_until <= now
     if listing.status == "busy":  # Its run is yet to be created, or to be consumed.
-        is_open = linked is not None and linked.listing.status not in FINAL
-        return not is_open and head.updated_at + TURN_GRACE_MS <= now
+        return linked.listing.status in FINAL if linked else head.updated_at + TURN_GRACE_MS <= now
     return listing.status == "ready" or (listing.alarm is not None and listing.alarm <= now)

@@ -172,7 +172,15 @@ def _compile(cls: type) -> tuple[Callable[[Any], Json], Callable[..., Any]]:
     )
 
 
-_PACKERS: dict[type, Callable[[Any], Json]] = {}
-_UNPACKERS: dict[type, Callable[..., Any]] = {}
-for _cls in NAMES:
-    _PACKERS[_cls], _UNPACKERS[_cls] = _compile(_cls)
+class _Compiled(dict[type, Callable[..., Any]]):
+    """Each on its first use, since most programs meet few kinds of event."""
+
+    def __init__(self, direction: int) -> None:
+        self._direction = direction
+
+    def __missing__(self, cls: type) -> Callable[..., Any]:
+        self[cls] = _compile(cls)[self._direction]
+        return self[cls]
+
+
+_PACKERS, _UNPACKERS = _Compiled(0), _Compiled(1)

@@ -41,7 +41,8 @@ class PostgresPubSub(MemoryPubSub):
         if topic.startswith(HINT):
             self._hints[topic] = message
         else:
-            self._messages.append((topic, message))
+            with suppress(ExAgentError):
+                self._messages.append((normalise(topic), normalise(message)))
         if not self._has_news.is_set():
             self._has_news.set()
 
@@ -71,13 +72,12 @@ class PostgresPubSub(MemoryPubSub):
         ]
         batches, size = list[list[str]](), PAYLOAD_BYTES
         for item in taken:
-            with suppress(ExAgentError):
-                length = len((text := as_text(normalise(item))).encode()) + 1
-                if length <= PAYLOAD_BYTES:
-                    if (size := size + length) > PAYLOAD_BYTES:
-                        batches.append([])
-                        size = length
-                    batches[-1].append(text)
+            length = len((text := as_text(item)).encode()) + 1
+            if length <= PAYLOAD_BYTES:
+                if (size := size + length) > PAYLOAD_BYTES:
+                    batches.append([])
+                    size = length
+                batches[-1].append(text)
         # Numbered, because PostgreSQL merges notifications that are alike.
         payloads = [f'["{self._name}",{n},{",".join(each)}]' for n, each in enumerate(batches)]
         if payloads:

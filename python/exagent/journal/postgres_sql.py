@@ -172,10 +172,10 @@ _DUE = (
     "status = 'ready' ORDER BY number",
     "alarm <= %(now)s ORDER BY alarm",
     "status = 'running' AND lease_until <= %(now)s",
-    f"""status = 'busy' AND updated_at + {TURN_GRACE_MS} <= %(now)s AND coalesce((
+    f"""status = 'busy' AND coalesce((
         SELECT status IN ('succeeded', 'failed', 'cancelled') FROM $.exagent_heads
         WHERE namespace = h.namespace AND id = h.link
-    ), true)""",
+    ), updated_at + {TURN_GRACE_MS} <= %(now)s)""",
 )
 _WANTED = """SELECT number FROM (
     SELECT number FROM $.exagent_heads AS h WHERE namespace = %(namespace)s

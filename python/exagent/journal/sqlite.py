@@ -43,9 +43,9 @@ DUE = (
     "alarm <= :now ORDER BY alarm",
     "status = 'running' "
     f"AND (lease_until <= :now OR {PROCESS} IN (SELECT value FROM json_each(:dead)))",
-    f"status = 'busy' AND updated_at + {cas.TURN_GRACE_MS} <= :now AND NOT EXISTS ("
-    "SELECT 1 FROM heads WHERE namespace = h.namespace AND id = h.link "
-    "AND +status NOT IN ('succeeded', 'failed', 'cancelled'))",
+    "status = 'busy' AND coalesce((SELECT status IN ('succeeded', 'failed', 'cancelled') "
+    "FROM heads WHERE namespace = h.namespace AND id = h.link), "
+    f"updated_at + {cas.TURN_GRACE_MS} <= :now)",
 )
 
 

@@ -6,39 +6,50 @@ tombstone. Its commits are the stored bytes, so their chain is verified again on
 
 import base64
 import json
-from collections.abc import Iterable, Iterator
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Iterable, Iterator
 
 from exagent._native import FORMAT
+from exagent.core.conversation import ConversationState
+from exagent.core.purse import run_id
+from exagent.core.session import SessionState
 from exagent.journal.audit import all_heads
+from exagent.journal.kinds import AnyState
 from exagent.journal.record import Record, catch_up, kind_in, request_rows
 from exagent.journal.store import PRUNED, Head, Key, Listing, Store, Whole
 from exagent.values.errors import CorruptJournal, InvalidInput, NewerFormat
 from exagent.values.normalise import Json, name
-
-Fate: TypeAlias = Literal["imported", "present", "conflict"]
 
 BATCH = 500
 BATCH_BYTES = 16 << 20
 TIMES = ("created_at", "updated_at", "lease_until")
 
 
-def keys_in(store: Store, namespace: str | None) -> list[Key]:
-    """Tombstones too, which keep a redelivered id from writing again. Then the oldest first."""
-    heads = (head for statuses in ((), (PRUNED,)) for head in all_heads(store, namespace, statuses))
-    return [head.key for head in heads][::-1]
+def export_lines(
+    store: Store, namespace: str | None, damaged: Callable[[Key, str], object]
+) -> Iterator[str]:
+    """Runs may go on meanwhile: each conversation or session comes with the runs that it knows of.
 
-
-def export_lines(store: Store, keys: Iterable[Key]) -> Iterator[str]:
+    Tombstones come too, since they keep a redelivered id from writing again.
+    """
     yield json.dumps({"exagent": FORMAT})
+    turns: dict[Key, tuple[str, int]] = {}
     count = 0
-    for found in filter(None, map(store.read, keys)):
-        head, commits = found
-        _check(head, commits)
-        fields = {field: getattr(head, field) for field in ("revision", "fence", *TIMES)}
-        chain = {"tip": head.tip.hex(), "commits": [base64.b64encode(c).decode() for c in commits]}
-        yield json.dumps(head.key._asdict() | head.listing._asdict() | fields | chain)
-        count += 1
+    for are_runs in (False, True):  # The runs are listed once the others have been read.
+        heads = (
+            head for statuses in ((), (PRUNED,)) for head in all_heads(store, namespace, statuses)
+        )
+        keys = [head.key for head in heads if (head.listing.kind == "run") == are_runs]
+        for head, commits in filter(None, map(store.read, reversed(keys))):
+            try:
+                state = _fold(head, commits)
+            except CorruptJournal as error:
+                damaged(head.key, str(error))
+                continue
+            if isinstance(state, ConversationState | SessionState):
+                turns[head.key] = state.lifetime, state.count
+            if not (are_runs and _is_later_turn(head, turns)):
+                yield _line(head, commits)
+                count += 1
     yield json.dumps({"records": count})
 
 
@@ -69,30 +80,53 @@ def read_lines(lines: Iterable[str | bytes]) -> Iterator[Whole]:
         raise InvalidInput("The export is cut short: it lacks its last line, which has the count.")
 
 
-def restore(store: Store, records: Iterable[Whole]) -> Iterator[tuple[Key, Fate]]:
-    """What the store already has is never changed."""
+def conflicts(store: Store, records: Iterable[Whole]) -> Iterator[Key]:
+    """Those whose id the store has for something else, or for an older copy."""
+    for batch in _batches(records):
+        heads = store.heads([record.head.key for record in batch])
+        for (head, commits, _), there in zip(batch, heads, strict=True):
+            if there is None:
+                continue
+            is_same = there.listing.lifetime == head.listing.lifetime
+            # The store's copy may have gone on since, or been pruned.
+            if is_same and there.tip != head.tip and there.listing.status != PRUNED:
+                found = store.read(head.key)
+                is_same = found is not None and found[1][: len(commits)] == commits
+            if not is_same:
+                yield head.key
+
+
+def restore(store: Store, records: Iterable[Whole]) -> Iterator[bool]:
+    """For each, whether it was new. What the store already has is never changed."""
+    for batch in _batches(records):
+        yield from store.restore(batch)
+
+
+def _batches(records: Iterable[Whole]) -> Iterator[list[Whole]]:
     batch, size = [], 0
     for record in records:
         batch.append(record)
         size += sum(map(len, record.commits))
         if len(batch) >= BATCH or size > BATCH_BYTES:
-            yield from _restore(store, batch)
+            yield batch
             batch, size = [], 0
-    yield from _restore(store, batch)
+    yield batch
 
 
-def _restore(store: Store, batch: list[Whole]) -> Iterator[tuple[Key, Fate]]:
-    for (head, commits, _), is_new in zip(batch, store.restore(batch), strict=True):
-        found = None if is_new else store.read(head.key)
-        is_same = found and found[0].listing.lifetime == head.listing.lifetime
-        # The copy here may have gone on since, or been pruned.
-        is_covered = found and (
-            found[1][: len(commits)] == commits or found[0].listing.status == PRUNED
-        )
-        yield (
-            head.key,
-            "imported" if is_new else "present" if is_same and is_covered else "conflict",
-        )
+def _is_later_turn(run: Head, turns: dict[Key, tuple[str, int]]) -> bool:
+    """Its parent, as exported, would give its id to a turn of its own."""
+    parent, number = Key(run.key.namespace, run.listing.link or ""), run.key.id.rpartition("/")[2]
+    lifetime, count = turns.get(parent, ("", 0))
+    is_turn = (
+        lifetime and number.isdecimal() and run.key.id == run_id(parent.id, lifetime, int(number))
+    )
+    return bool(is_turn) and int(number) > count
+
+
+def _line(head: Head, commits: list[bytes]) -> str:
+    fields = {field: getattr(head, field) for field in ("revision", "fence", *TIMES)}
+    chain = {"tip": head.tip.hex(), "commits": [base64.b64encode(c).decode() for c in commits]}
+    return json.dumps(head.key._asdict() | head.listing._asdict() | fields | chain)
 
 
 def _whole(row: Json) -> Whole:
@@ -102,11 +136,13 @@ def _whole(row: Json) -> Whole:
     head = Head(
         key, listing, created, bytes.fromhex(row["tip"]), revision, fence, lease, 0, updated
     )
-    return _check(head, [base64.b64decode(commit, validate=True) for commit in row["commits"]])
+    commits = [base64.b64decode(commit, validate=True) for commit in row["commits"]]
+    state = _fold(head, commits)
+    return Whole(head, commits, request_rows(state)) if state else Whole(head, [], [])
 
 
-def _check(head: Head, commits: list[bytes]) -> Whole:
+def _fold(head: Head, commits: list[bytes]) -> AnyState | None:
     if head.listing.status == PRUNED:
-        return Whole(head, [], [])
-    state = catch_up(Record(head.key, kind_in(head).empty), head, commits).state
-    return Whole(head, commits, request_rows(state))
+        return None
+    state: AnyState = catch_up(Record(head.key, kind_in(head).empty), head, commits).state
+    return state

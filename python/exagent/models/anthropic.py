@@ -13,7 +13,8 @@ from exagent._native import digest
 from exagent.core.admission import DEFAULT_CAP
 from exagent.models import wire
 from exagent.models.failures import inner_failure
-from exagent.models.http_model import HttpModel, ModelOptions, Service
+from exagent.models.http_model import HttpModel, ModelOptions
+from exagent.models.model import Service
 from exagent.values.budget import Usage
 from exagent.values.files import PDF, File
 from exagent.values.messages import (

@@ -15,10 +15,8 @@ from importlib.util import find_spec
 from typing import Any, ClassVar, TypedDict, Unpack
 from urllib.parse import urlsplit
 
-from attrs import frozen
-
 from exagent.models.failures import status_failure
-from exagent.models.model import Model
+from exagent.models.model import Model, Service
 from exagent.models.prices import Pricing, list_price
 from exagent.models.wire import Assembler
 from exagent.values.errors import DefinitionError
@@ -28,15 +26,6 @@ from exagent.values.signals import ModelError, ModelUnavailable
 
 MAX_EVENT_BYTES = 32 << 20
 UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout")
-
-
-@frozen
-class Service:
-    """A provider. `<prefix>_API_KEY` goes only to its `url`, or to `<prefix>_BASE_URL`."""
-
-    name: str
-    prefix: str
-    url: str
 
 
 class ModelOptions(TypedDict, total=False):

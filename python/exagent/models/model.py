@@ -1,13 +1,21 @@
 """What exagent needs of a model."""
 
 from collections.abc import Awaitable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from exagent.models.prices import Pricing
 from exagent.values.messages import Effect, ModelRequest, ModelResponse
 
 CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 """Any of these settings gives the output cap, whichever name the provider has for it."""
+
+
+class Service(NamedTuple):
+    """A provider. `<prefix>_API_KEY` goes only to its `url`, or to `<prefix>_BASE_URL`."""
+
+    name: str
+    prefix: str
+    url: str
 
 
 @runtime_checkable

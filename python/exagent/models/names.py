@@ -1,12 +1,7 @@
 """Models from names such as `"openai:gpt-5"`."""
 
-from collections.abc import Callable
-
-from exagent.models.anthropic import Anthropic
-from exagent.models.http_model import Service
-from exagent.models.model import Model
-from exagent.models.openai_chat import OpenAIChat
-from exagent.models.openai_responses import OpenAIResponses
+from exagent import models
+from exagent.models.model import Model, Service
 from exagent.values.errors import DefinitionError
 
 COMPATIBLE = {
@@ -17,11 +12,7 @@ COMPATIBLE = {
     "openrouter": "https://openrouter.ai/api/v1",
 }
 """These speak Chat Completions."""
-OWN: dict[str, Callable[[str], Model]] = {
-    "openai": OpenAIChat,
-    "openai-responses": OpenAIResponses,
-    "anthropic": Anthropic,
-}
+OWN = {"openai": "OpenAIChat", "openai-responses": "OpenAIResponses", "anthropic": "Anthropic"}
 
 
 def as_model(model: Model | str) -> Model:
@@ -33,5 +24,8 @@ def as_model(model: Model | str) -> Model:
         known = ", ".join(f"'{each}:<name>'" for each in OWN | COMPATIBLE)
         raise DefinitionError(f"A model is a Model or one of {known}, not {model!r}.")
     if provider in OWN:
-        return OWN[provider](name)
-    return OpenAIChat(name, service=Service(provider, provider.upper(), COMPATIBLE[provider]))
+        own: Model = getattr(models, OWN[provider])(name)
+        return own
+    return models.OpenAIChat(
+        name, service=Service(provider, provider.upper(), COMPATIBLE[provider])
+    )

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 from exagent.models import wire
 from exagent.models.chat_stream import THINKING, ChatStream, split_content
 from exagent.models.failures import inner_failure
-from exagent.models.http_model import HttpModel, ModelOptions, Service
+from exagent.models.http_model import HttpModel, ModelOptions
+from exagent.models.model import Service
 from exagent.values.budget import Usage
 from exagent.values.files import PDF, File
 from exagent.values.messages import (

@@ -4,7 +4,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
-from exagent.core.conversation import ConversationState
 from exagent.journal.kinds import KINDS
 from exagent.journal.record import Record
 from exagent.journal.store import PRUNED, Head, Key, RunQuery
@@ -69,8 +68,5 @@ class Pruner:
                     _, record = await self._journal.read(
                         Record(parent, KINDS[head.listing.kind].empty)
                     )
-                    turns = (
-                        record.state.turns if isinstance(record.state, ConversationState) else ()
-                    )
-                    self._referred[parent] = {record.state.run, *(turn.run for turn in turns)}
+                    self._referred[parent] = set(record.state.runs)
         return self._referred[parent]

@@ -2,10 +2,7 @@
 
 import asyncio
 import logging
-import signal
-import threading
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
 
@@ -134,26 +131,3 @@ class Worker:
                 for task in late:
                     task.cancel()
                 await asyncio.wait(late)
-
-
-@contextmanager
-def stop_signals(*numbers: signal.Signals) -> Iterator[threading.Event]:
-    """Set by the first of these signals that the application leaves alone. A second is as usual."""
-    stop, usual = threading.Event(), (signal.SIG_DFL, signal.default_int_handler)
-    is_main = threading.current_thread() is threading.main_thread()
-    before = {n: signal.getsignal(n) for n in numbers if is_main and signal.getsignal(n) in usual}
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-    def on_signal(*_: object) -> None:
-        restore()
-        stop.set()
-
-    for number in before:
-        signal.signal(number, on_signal)
-    try:
-        yield stop
-    finally:
-        restore()

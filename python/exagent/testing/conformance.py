@@ -227,8 +227,12 @@ class StoreConformance:
         add("rings", "needs_human", alarm=self.now + 10)
         for run in ("waits", "over", "unborn"):
             add(f"talk {run}", "busy", kind="conversation", link=run)
-        assert (taken(namespace="x"), taken(limit=1), taken(skip=("also",))) == ([], ["ready"], [])
-        assert (taken(hold_ms=LEASE_MS), taken()) == (["also"], [])
+        assert (taken(namespace="x"), taken(limit=1), taken(skip=("also", "talk over"))) == (
+            [],
+            ["ready"],
+            [],
+        )
+        assert (taken(hold_ms=LEASE_MS), taken()) == (["also", "talk over"], [])
         self.now += 10
         store.append([ready.add(GUEST, nonce=2)])
         assert taken() == ["ready", "rings"]
