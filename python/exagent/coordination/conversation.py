@@ -134,7 +134,7 @@ class AsyncConversation(Generic[T]):
         return Queued(id, checked_input(self._agent, message), steers=False)
 
     def _opening(self, state: ConversationState) -> list[ConversationEvent]:
-        """What creates it, or brings it up to these terms. Raises unless it is the one that was meant."""
+        """What creates it, or brings it up to these terms. Raises if it is another one."""
         if not state.lifetime:
             lifetime = new_lifetime(self._engine.host)
             return [

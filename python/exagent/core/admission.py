@@ -117,4 +117,5 @@ def _shortage(state: State, node: Node, field: str, taken: int, wanted: int) -> 
     share = f" That is its share of {state.parent!r}: extend that." * bool(
         state.parent and node.id == ROOT
     )
-    return f"{state.path(node)} has {field}={limit} and has used {in_units(field, taken)}{more}.{share}"
+    used = in_units(field, taken)
+    return f"{state.path(node)} has {field}={limit} and has used {used}{more}.{share}"
