@@ -5,14 +5,13 @@ condition that its head is still so. That is one round trip for a whole group, a
 those that miss.
 """
 
-import json
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, cast
 
-from exagent.journal import cas
 from exagent.journal import postgres_sql as sql
+from exagent.journal import postgres_swap as swap
 from exagent.journal.pubsub import PubSub
 from exagent.journal.store import (
     PRUNED,
@@ -29,9 +28,9 @@ from exagent.journal.store import (
     head_of,
 )
 from exagent.values.errors import DefinitionError, NotFound
-from exagent.values.normalise import Json
 
 try:
+    from exagent.journal.postgres_lane import Lane
     from exagent.journal.postgres_link import Link
     from exagent.journal.postgres_pubsub import PostgresPubSub
 except ImportError:
@@ -40,16 +39,6 @@ except ImportError:
     ) from None
 
 MAX_REMEMBERED = 12_000
-SWAP_BYTES = 64 << 20
-
-_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
-
-
-class _Step(NamedTuple):
-    place: int
-    reply: Reply
-    before: Head | None
-    after: Head | None
 
 
 class PostgresStore:
@@ -72,46 +61,60 @@ class PostgresStore:
         self._link, self._clock = Link(url, schema, connections, create=create), clock
         self._notifier = PostgresPubSub(self._link)
         self.pubsub: PubSub = self._notifier
-        self._heads: dict[Key, Head] = {}
+        self._lane = Lane(self._link.connect, self._link.in_schema(sql.SWAP))
+        self._rows: dict[Key, swap.Row] = {}
         self._offset = 0
         self.now()
 
     def append(self, appends: Sequence[Append]) -> list[Reply]:
-        replies: dict[int, Reply] = {}
-        todo, is_fresh = list(range(len(appends))), False
-        while todo:
-            steps = self._plan(appends, todo, is_fresh)
-            missed, in_doubt = self._swap(appends, steps), set[Key]()
-            for index, reply, _, after in steps:
-                if (key := appends[index].key) in in_doubt or index in missed:
-                    in_doubt.add(key)  # What was planned on top of it is void too.
-                    continue
-                replies[index] = reply
-                if after:
-                    self._remember(after)
-            todo, is_fresh = [index for index in todo if index not in replies], True
-        return [replies[index] for index in range(len(appends))]
+        replies: list[Reply | None] = [None] * len(appends)
+        entries, is_fresh = dict(enumerate(appends)), False
+        while entries:
+            steps = self._plan_afresh(entries) if is_fresh else self._plan(entries)
+            changes = swap.changes(steps)
+            value = self._link.swap(swap.arguments(changes)) if changes else None
+            # A refusal that was judged before a change of its head stands, even if that missed.
+            for place, reply in [*self._landed(changes, value), *_refusals(steps)]:
+                replies[place] = reply
+                del entries[place]
+            is_fresh = not steps or any(step.place in entries for step in steps)
+        self._lane.mend()
+        return cast(list[Reply], replies)
+
+    def append_soon(
+        self, appends: Sequence[Append], then: Callable[[list[Reply | None]], None]
+    ) -> bool:
+        """Send what can be sent without waiting, if anything can. Call it on an event loop.
+
+        `then` gets None for each append that must still go through `append`.
+        """
+
+        def answered(value: bytes | None) -> None:
+            landed = dict(self._landed(changes, value))
+            then([landed.get(place) for place in range(len(appends))])
+
+        changes = swap.changes(self._plan(dict(enumerate(appends))))
+        return bool(changes) and self._lane.send(swap.arguments(changes), answered)
 
     def renew(self, leases: Sequence[Lease]) -> list[int | None]:
         names, revisions = ("n", "ns", "key", "life", "who", "ms"), dict[int, int]()
         rows = sorted(
             ((n, *each.key, *each[1:]) for n, each in enumerate(leases)), key=lambda r: r[1:3]
         )
-        values = {"leases": _encode([dict(zip(names, row, strict=True)) for row in rows])}
+        values = {"leases": swap.encode([dict(zip(names, row, strict=True)) for row in rows])}
         for row in self._link.rows(sql.RENEW, values | {"now": self._clock and self._clock()}):
-            self._remember(head := head_of(row))
-            revisions[row[0]] = head.revision
+            revisions[row[0]] = self._remember(row[1], head_of(row[1:])).revision
         return [revisions.get(n) for n in range(len(leases))]
 
     def heads(self, keys: Sequence[Key]) -> list[Head | None]:
-        return [head for head, _ in self._fetch([(key, 0) for key in keys])]
+        return [head for (_, head), _ in self._fetch([(key, 0) for key in keys])]
 
     def read(self, key: Key, after: int = 0) -> tuple[Head, list[bytes]] | None:
         (_, _, found), *rows = self._link.rows(sql.READ, key._asdict() | {"after": after})
         if not found:
             return None
         fields = found[0] | {"tip": bytes.fromhex(found[0]["tip"])}
-        self._remember(head := head_of([0, *fields.values()]))
+        head = self._remember(fields["number"], head_of([*fields.values()]))
         return head, [commit for _, commit, _ in rows]
 
     def find(self, namespace: str, lifetime: str) -> Key | None:
@@ -143,7 +146,13 @@ class PostgresStore:
 
     def restore(self, records: Sequence[Whole]) -> list[bool]:
         values = [
-            (*head.key, *head.listing, *head[2:], list(commits), _encode(_requests(requests)))
+            (
+                *head.key,
+                *head.listing,
+                *head[2:],
+                list(commits),
+                swap.encode(swap.request_arrays(requests)),
+            )
             for head, commits, requests in records
         ]
         return [bool(count) for (count,) in self._link.many(sql.RESTORE, values)]
@@ -178,67 +187,48 @@ class PostgresStore:
 
     def close(self) -> None:
         self._notifier.close()
+        self._lane.close()
         self._link.close()
 
-    def _plan(self, appends: Sequence[Append], todo: list[int], is_fresh: bool) -> list[_Step]:
-        """On remembered heads only a commit is believed, since the server will check that."""
-        heads: dict[Key, Head | None] = {}
-        stored: dict[tuple[Key, int], bytes | None] = {}
-        if is_fresh:
-            wanted = [(appends[index].key, appends[index].revision) for index in todo]
-            for place, (head, commit) in zip(wanted, self._fetch(wanted), strict=True):
-                heads[place[0]], stored[place] = head, commit
-        steps, later, now, size = [], set[Key](), self._now(), 0
-        for index in todo:
-            key, revision, commit = (entry := appends[index])[:3]
-            before = heads[key] if key in heads else self._heads.get(key)
-            reply, after = cas.append(before, entry, stored.get((key, revision)), now)
-            if key in later or size > SWAP_BYTES or not (is_fresh or reply == "committed"):
-                later.add(key)
-                continue
-            steps.append(_Step(index, reply, before, after))
-            heads[key], size = after or before, size + len(commit)
-            if reply == "committed":
-                stored[key, revision] = commit
-        return steps
+    def _plan(self, entries: dict[int, Append]) -> list[swap.Step]:
+        return swap.plan(entries, self._rows, None, self._now())
 
-    def _swap(self, appends: Sequence[Append], steps: list[_Step]) -> list[int]:
-        changes, commits, start = [], [], 1
-        for index, reply, before, after in sorted(steps, key=lambda step: appends[step[0]].key):
-            if after is None:
-                continue
-            entry = appends[index]
-            change: Json = {
-                "n": index,
-                "ns": entry.key[0],
-                "id": entry.key[1],
-                "guest": after.guest_until,
-            }
-            changes.append(change)
-            if reply == "committed":
-                change |= _change(before, after, entry) | {"start": start}
-                commits.append(entry.commit)
-                start += len(entry.commit)
-        if not changes:
+    def _plan_afresh(self, entries: dict[int, Append]) -> list[swap.Step]:
+        places = [(entry.key, entry.revision) for entry in entries.values()]
+        found = dict(zip(places, self._fetch(places), strict=True))
+        rows = {key: row for (key, _), (row, _) in found.items()}
+        stored = {place: commit for place, (_, commit) in found.items()}
+        return swap.plan(entries, rows, stored, self._now())
+
+    def _landed(self, changes: list[swap.Step], value: bytes | None) -> list[tuple[int, Reply]]:
+        if value is None:
             return []
-        ((missed, now),) = self._link.rows(sql.SWAP, (_encode(changes), b"".join(commits)))
+        *numbers, now = map(int, value[1:-1].split(b","))
         self._set_clock(now)
-        return list(missed)
+        landed = []
+        for number, step in zip(numbers, changes, strict=True):
+            if number and step.after:
+                self._remember(number, step.after)
+                landed.append((step.place, step.reply))
+            else:
+                self._rows.pop(step.entry.key, None)
+        return landed
 
-    def _fetch(self, places: list[tuple[Key, int]]) -> list[tuple[Head | None, bytes | None]]:
+    def _fetch(self, places: list[tuple[Key, int]]) -> list[tuple[swap.Row, bytes | None]]:
         """Each head, and its commit of that revision."""
         columns = (
             [key[0] for key, _ in places],
             [key[1] for key, _ in places],
             [n for _, n in places],
         )
-        found = {row[0]: (head_of(row[1:]), row[1]) for row in self._link.rows(sql.HEADS, columns)}
-        return [found.get(n, (None, None)) for n in range(1, len(places) + 1)]
+        found = {r[0]: ((r[2], head_of(r[2:])), r[1]) for r in self._link.rows(sql.HEADS, columns)}
+        return [found.get(n, (swap.NO_ROW, None)) for n in range(1, len(places) + 1)]
 
-    def _remember(self, head: Head) -> None:
-        if len(self._heads) > MAX_REMEMBERED:
-            self._heads = {}
-        self._heads[head.key] = head
+    def _remember(self, number: int, head: Head) -> Head:
+        if len(self._rows) > MAX_REMEMBERED:
+            self._rows = {}
+        self._rows[head.key] = number, head
+        return head
 
     def _set_clock(self, servers: int) -> None:
         self._offset = servers - time.monotonic_ns() // 1_000_000
@@ -248,27 +238,5 @@ class PostgresStore:
         return self._clock() if self._clock else self._offset + time.monotonic_ns() // 1_000_000
 
 
-def _change(before: Head | None, after: Head, entry: Append) -> dict[str, Json]:
-    change: dict[str, Json] = {
-        "tip": after.tip.hex(),
-        "revision": after.revision,
-        "fence": after.fence,
-        "until": after.lease_until,
-        "at": after.updated_at,
-        "size": len(entry.commit),
-    }
-    if before:
-        change |= {
-            "was": before.tip.hex(),
-            "lease": before.lease_until,
-            "guest": before.guest_until,
-        }
-    if before is None or after.listing != before.listing:
-        change["listing"] = after.listing._asdict()
-    if entry.raised or entry.ended:
-        change |= {"ended": entry.ended, "raised": _requests(entry.raised)}
-    return change
-
-
-def _requests(rows: Sequence[RequestRow]) -> Json:
-    return [(*row[:3], row.body.hex()) for row in rows]
+def _refusals(steps: list[swap.Step]) -> list[tuple[int, Reply]]:
+    return [(step.place, step.reply) for step in steps if step.after is None]

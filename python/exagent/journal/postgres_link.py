@@ -1,7 +1,7 @@
 """Connections to PostgreSQL: the URL, the pool, the first look at the schema, and errors."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from psycopg_pool import ConnectionPool, PoolTimeout
 
 from exagent._native import FORMAT
 from exagent.journal import postgres_sql
+from exagent.journal.postgres_lane import FORMATS
 from exagent.values.errors import (
     CorruptJournal,
     InvalidInput,
@@ -54,7 +55,7 @@ class Link:
         self._options = DEFAULTS | _parse(url) | {"client_encoding": "utf8"}
         where = (self._options.get(part, "") for part in ("host", "port", "dbname"))
         self.label = "PostgreSQL at {}:{}/{}".format(*where)
-        self._in_schema = cache(lambda text: text.replace("$.", f'"{self.schema}".').encode())
+        self.in_schema = cache(lambda text: text.replace("$.", f'"{self.schema}".').encode())
         with self._named_errors(), self.connect() as db:
             self._prepare(db, create)
         self._pool = ConnectionPool(
@@ -76,8 +77,20 @@ class Link:
         return psycopg.connect(**self._arguments)
 
     def rows(self, statement: str, values: Any = None) -> list[Any]:
-        text = self._in_schema(statement)
+        text = self.in_schema(statement)
         return self.use(lambda db: db.execute(text, values, binary=True).fetchall())
+
+    def swap(self, arguments: Sequence[bytes | None]) -> bytes | None:
+        def run(db: psycopg.Connection[Any]) -> bytes | None:
+            statement = self.in_schema(postgres_sql.SWAP)
+            result = db.pgconn.exec_params(statement, arguments, None, FORMATS)
+            if result.status != psycopg.pq.ExecStatus.TUPLES_OK:
+                if result.error_field(psycopg.pq.DiagnosticField.SQLSTATE) is None:
+                    raise psycopg.OperationalError(result.get_error_message())
+                raise psycopg.errors.error_from_result(result)
+            return result.get_value(0, 0)
+
+        return self.use(run)
 
     def many(self, statement: str, each: list[Any]) -> list[Any]:
         """The first row of each, from one transaction."""
@@ -86,7 +99,7 @@ class Link:
             cursor = db.cursor()
             with db.transaction():
                 db.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
-                cursor.executemany(self._in_schema(statement), each, returning=True)
+                cursor.executemany(self.in_schema(statement), each, returning=True)
             return [cursor.fetchone() for _ in cursor.results()]
 
         return self.use(run) if each else []
@@ -125,8 +138,8 @@ class Link:
                 if not has_tables:  # Another process may have got here first.
                     if not has_schema:
                         db.execute(f'CREATE SCHEMA "{self.schema}"'.encode())
-                    db.execute(self._in_schema(postgres_sql.SCHEMA))
-        ((format,),) = db.execute(self._in_schema("SELECT max(format) FROM $.exagent_format"))
+                    db.execute(self.in_schema(postgres_sql.SCHEMA))
+        ((format,),) = db.execute(self.in_schema("SELECT max(format) FROM $.exagent_format"))
         if (format or 0) > FORMAT:
             raise NewerFormat(f"{self.label} has format {format}; this exagent reads {FORMAT}.")
 

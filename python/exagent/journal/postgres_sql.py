@@ -11,6 +11,10 @@ from exagent.journal.store import Head, Listing
 NOW = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
 HEAD = ", ".join(["namespace", "id", *Listing._fields, *Head._fields[2:]])
 
+_COMMIT = """INSERT INTO $.exagent_commits
+                SELECT number, f[4], substr(bytes, f[8]::int + 2 * tips, f[9]::int)"""
+_REQUEST = "r ->> 0, r ->> 1, r ->> 2, decode(r ->> 3, 'hex')"
+
 SCHEMA = f"""
 CREATE TABLE $.exagent_format AS SELECT {FORMAT} AS format;
 
@@ -60,69 +64,78 @@ CREATE TABLE $.exagent_requests (
 );
 CREATE INDEX ON $.exagent_requests (namespace, run, id);
 
--- Makes each change if its head is still as the client saw it, and gives the numbers of the others.
--- The changes come in the order of their keys. `bytes` holds their commits, end to end.
-CREATE FUNCTION $.exagent_swap(changes json, bytes bytea, OUT missed int[], OUT now bigint)
+-- Makes each change if its head is still as the client saw it. Gives the number of each head, or 0
+-- where it was not, and then the time. The changes come in the order of their keys.
+--   facts   nine for each: the head's number, or 0 to create it; its lease_until and guest_until as
+--           seen; its new revision, fence, lease_until and updated_at; where its bytes start; and
+--           the size of its commit. With no commit, it only sets guest_until.
+--   bytes   for each: the tip as seen, the new tip and the commit
+--   extras  by position, for the few that also change the listing or the requests
+CREATE FUNCTION $.exagent_swap(facts bigint[], bytes bytea, tips int, extras jsonb) RETURNS bigint[]
 LANGUAGE plpgsql SET lock_timeout = '5s' SET enable_seqscan = off AS $body$
+#variable_conflict use_variable
 DECLARE
-    c record;
-    head bigint;
+    heads bigint[];
+    n bigint;
+    f bigint[];
+    extra jsonb;
 BEGIN
     IF current_setting('synchronous_commit') = 'off' THEN
         PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
-    missed := '{{}}';
-    FOR c IN SELECT * FROM json_to_recordset(changes) AS (
-        n int, ns text, id text, was text, lease bigint, guest bigint, tip text, revision bigint,
-        fence bigint, until bigint, at bigint, start int, size int, listing json, ended text[],
-        raised json
-    ) LOOP
-        IF c.tip IS NULL THEN
-            UPDATE $.exagent_heads SET guest_until = c.guest WHERE namespace = c.ns AND id = c.id;
-            CONTINUE;
-        ELSIF c.was IS NULL THEN
-            INSERT INTO $.exagent_heads ({HEAD}) SELECT
-                c.ns, c.id, {", ".join(f"l.{field}" for field in Listing._fields)},
-                c.at, decode(c.tip, 'hex'), c.revision, c.fence, c.until, 0, c.at, 0
-            FROM json_populate_record(NULL::$.exagent_heads, c.listing) AS l
-            ON CONFLICT DO NOTHING RETURNING number INTO head;
+    FOREACH f SLICE 1 IN ARRAY facts LOOP
+        IF extras IS NOT NULL THEN
+            extra := extras -> coalesce(cardinality(heads), 0)::text;
+        END IF;
+        IF f[1] = 0 THEN
+            WITH made AS (
+                INSERT INTO $.exagent_heads ({HEAD}) SELECT
+                    {", ".join(["namespace", "id", *Listing._fields])},
+                    f[7], substr(bytes, f[8]::int + tips, tips), f[4], f[5], f[6], 0, f[7], 0
+                FROM jsonb_populate_record(NULL::$.exagent_heads, extra -> 'listing')
+                ON CONFLICT DO NOTHING RETURNING number
+            ) {_COMMIT} FROM made RETURNING head INTO n;
+        ELSIF f[9] = 0 THEN
+            UPDATE $.exagent_heads SET guest_until = f[3] WHERE number = f[1]
+            RETURNING number INTO n;
         ELSE
-            UPDATE $.exagent_heads SET tip = decode(c.tip, 'hex'), revision = c.revision,
-                fence = c.fence, lease_until = c.until, guest_until = 0, updated_at = c.at,
-                taken_until = 0
-            WHERE namespace = c.ns AND id = c.id
-                AND (tip, lease_until, guest_until, status = 'pruned')
-                IS NOT DISTINCT FROM (decode(c.was, 'hex'), c.lease, c.guest, false)
-            RETURNING number INTO head;
-            IF head IS NOT NULL AND c.listing IS NOT NULL THEN
-                UPDATE $.exagent_heads AS h SET
-                    {", ".join(f"{field} = l.{field}" for field in Listing._fields[3:])}
-                FROM json_populate_record(NULL::$.exagent_heads, c.listing) AS l
-                WHERE h.number = head;
+            WITH moved AS (
+                UPDATE $.exagent_heads SET tip = substr(bytes, f[8]::int + tips, tips),
+                    revision = f[4], fence = f[5], lease_until = f[6], updated_at = f[7],
+                    guest_until = 0, taken_until = 0
+                WHERE number = f[1] AND tip = substr(bytes, f[8]::int, tips)
+                    AND lease_until = f[2] AND guest_until = f[3] AND status <> 'pruned'
+                RETURNING number
+            ) {_COMMIT} FROM moved RETURNING head INTO n;
+        END IF;
+        IF extra IS NOT NULL THEN
+            IF f[1] > 0 AND extra ? 'listing' THEN
+                UPDATE $.exagent_heads AS h
+                SET {", ".join(f"{field} = l.{field}" for field in Listing._fields[3:])}
+                FROM jsonb_populate_record(NULL::$.exagent_heads, extra -> 'listing') AS l
+                WHERE h.number = n;
+            END IF;
+            IF n IS NOT NULL AND extra ? 'ended' THEN
+                DELETE FROM $.exagent_requests WHERE namespace = extra #>> '{{key,0}}'
+                    AND id = ANY (ARRAY(SELECT jsonb_array_elements_text(extra -> 'ended')));
+                INSERT INTO $.exagent_requests
+                SELECT extra #>> '{{key,0}}', extra #>> '{{key,1}}', {_REQUEST}
+                FROM jsonb_array_elements(extra -> 'raised') AS r;
             END IF;
         END IF;
-        IF head IS NULL THEN
-            missed := missed || c.n;
-            CONTINUE;
-        END IF;
-        INSERT INTO $.exagent_commits VALUES (head, c.revision, substr(bytes, c.start, c.size));
-        IF c.ended IS NOT NULL THEN
-            DELETE FROM $.exagent_requests WHERE namespace = c.ns AND id = ANY (c.ended);
-            INSERT INTO $.exagent_requests
-            SELECT c.ns, c.id, r ->> 0, r ->> 1, r ->> 2, decode(r ->> 3, 'hex')
-            FROM json_array_elements(c.raised) AS r;
-        END IF;
+        heads := heads || coalesce(n, 0);
     END LOOP;
-    now := {NOW};
+    RETURN heads || {NOW};
 END
 $body$;
 """
 
-SWAP = "SELECT * FROM $.exagent_swap(%s::json, %b)"
+SWAP = "SELECT $.exagent_swap($1, $2, $3, $4)"
 
 KEYS = "unnest(%b::text[], %b::text[], %b::bigint[]) WITH ORDINALITY AS k (ns, key, wanted, n)"
 HEADS = f"""
-SELECT n, (SELECT bytes FROM $.exagent_commits WHERE head = number AND revision = wanted), {HEAD}
+SELECT n, (SELECT bytes FROM $.exagent_commits WHERE head = number AND revision = wanted),
+    number, {HEAD}
 FROM {KEYS}, LATERAL (SELECT * FROM $.exagent_heads WHERE (namespace, id) = (ns, key) LIMIT 1) AS h
 """
 
@@ -130,7 +143,8 @@ FROM {KEYS}, LATERAL (SELECT * FROM $.exagent_heads WHERE (namespace, id) = (ns,
 READ = f"""
 WITH h AS (SELECT * FROM $.exagent_heads WHERE namespace = %(namespace)s AND id = %(id)s)
 SELECT 0 AS revision, NULL, (
-    SELECT json_agg(r) FROM (SELECT {HEAD.replace("tip", "encode(tip, 'hex') AS tip")} FROM h) AS r
+    SELECT json_agg(r)
+    FROM (SELECT number, {HEAD.replace("tip", "encode(tip, 'hex') AS tip")} FROM h) AS r
 )
 UNION ALL
 SELECT revision, bytes, NULL FROM $.exagent_commits
@@ -148,7 +162,7 @@ WITH locked AS (
     ) AS h
 )
 UPDATE $.exagent_heads AS h SET lease_until = coalesce(%(now)s, {NOW}) + ms FROM locked
-WHERE h.number = locked.number RETURNING n, {HEAD}
+WHERE h.number = locked.number RETURNING n, h.number, {HEAD}
 """
 
 FIND = "SELECT id FROM $.exagent_heads WHERE lifetime = %s AND namespace || '' = %s"
@@ -214,7 +228,7 @@ WITH head AS (
     SELECT number, n, bytes FROM head, unnest(%b::bytea[]) WITH ORDINALITY AS c (bytes, n)
 ), requests AS (
     INSERT INTO $.exagent_requests
-    SELECT namespace, id, r ->> 0, r ->> 1, r ->> 2, decode(r ->> 3, 'hex')
+    SELECT namespace, id, {_REQUEST}
     FROM head, json_array_elements(%s::json) AS r
 )
 SELECT count(*) FROM head

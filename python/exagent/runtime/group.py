@@ -12,6 +12,7 @@ A = TypeVar("A")
 T = TypeVar("T")
 
 MAX_GROUP = 1000
+LEAST_HALF = 50
 
 Receiver: TypeAlias = Callable[[T | BaseException], None]
 
@@ -19,8 +20,15 @@ Receiver: TypeAlias = Callable[[T | BaseException], None]
 class Group(Generic[A, T]):
     """Collects the items of one pass of the loop, and those that come while the store is busy."""
 
-    def __init__(self, call: Callable[[Sequence[A]], list[T]], host: Host, blocking: bool) -> None:
-        self._call, self._host, self._blocking = call, host, blocking
+    def __init__(
+        self,
+        call: Callable[[Sequence[A]], list[T]],
+        host: Host,
+        blocking: bool,
+        soon: Callable[[Sequence[A], Callable[[list[T | None]], None]], bool] | None = None,
+    ) -> None:
+        """`soon` may answer some items without a thread, and leaves the rest to `call`."""
+        self._call, self._host, self._blocking, self._soon = call, host, blocking, soon
         self._waiting: list[tuple[A, Receiver[T]]] = []
         self._sent: list[tuple[A, Receiver[T]]] = []
         self._answered = 0
@@ -58,8 +66,25 @@ class Group(Generic[A, T]):
             await asyncio.sleep(0.001)
 
     def _flush(self) -> None:
-        self._sent = self._waiting[:MAX_GROUP]
-        del self._waiting[:MAX_GROUP]
+        # With no thread, the loop can work on one half while the store has the other.
+        size = max(LEAST_HALF, len(self._waiting) // 2) if self._soon else MAX_GROUP
+        self._sent = self._waiting[: min(size, MAX_GROUP)]
+        del self._waiting[: len(self._sent)]
+        items = [item for item, _ in self._sent]
+        if not (self._soon and self._soon(items, self._answer_some)):
+            self._host.store_thread(partial(self._call, items), self._answer)
+
+    def _answer_some(self, answers: list[T | None]) -> None:
+        if None not in answers:
+            self._answer((answers, None))
+            return
+        sent, self._sent = self._sent, []
+        for each, answer in zip(sent, answers, strict=True):
+            if answer is None:
+                self._sent.append(each)
+            else:
+                each[1](answer)
+                self._answered += 1
         self._host.store_thread(partial(self._call, [item for item, _ in self._sent]), self._answer)
 
     def _answer(self, ending: Ending) -> None:

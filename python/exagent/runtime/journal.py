@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from exagent.journal.kinds import AnyState, kind_of
 from exagent.journal.pubsub import HINT, PubSub
@@ -34,18 +34,31 @@ def work_topic(namespace: str) -> str:
 class Journal:
     def __init__(self, store: Store, host: Host, pubsub: PubSub) -> None:
         self.store, self._host, self.pubsub = store, host, pubsub
-        self.appends = Group(self.append, host, store.blocking)
+        # Of the class, so that a wrapper which passes unknown names on is not gone around.
+        soon = self._append_soon if hasattr(type(store), "append_soon") else None
+        self.appends = Group(self.append, host, store.blocking, soon)
         self._renewals = Group(store.renew, host, store.blocking)
         self._lookups = Group(store.heads, host, store.blocking)
 
     def append(self, appends: Sequence[Append]) -> list[Reply]:
-        """Blocks. Afterwards it hints to followers and workers, who need not know the replies."""
-        replies, publish = self.store.append(appends), self.pubsub.publish
-        for entry in appends:
-            publish(topic_of(entry.key), entry.revision)
-            if entry.listing and entry.listing.status == "ready":
-                publish(work_topic(entry.key.namespace), None)
+        """Blocks."""
+        replies = self.store.append(appends)
+        self._hint(appends)
         return replies
+
+    def _append_soon(self, appends: Sequence[Append], then: Callable[[list[Any]], None]) -> bool:
+        def answered(replies: list[Reply | None]) -> None:
+            then(replies)
+            self._hint(appends)
+
+        return bool(cast(Any, self.store).append_soon(appends, answered))
+
+    def _hint(self, appends: Sequence[Append]) -> None:
+        """To followers and workers, who need not know the replies."""
+        for entry in appends:
+            self.pubsub.publish(topic_of(entry.key), entry.revision)
+            if entry.listing and entry.listing.status == "ready":
+                self.pubsub.publish(work_topic(entry.key.namespace), None)
 
     async def ask(self, question: Callable[[], T]) -> T:
         """Make a call that uses the store."""

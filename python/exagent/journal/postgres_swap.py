@@ -1,0 +1,89 @@
+"""One round of an append on PostgreSQL: what `cas` makes of the heads, as the server is sent it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from exagent.journal import cas
+from exagent.journal.store import Append, Head, Key, Reply, RequestRow
+from exagent.values.normalise import Json
+
+MAX_BYTES = 64 << 20
+
+Row: TypeAlias = tuple[int, Head | None]
+"""A head and its number, which is 0 if there is none."""
+NO_ROW: Row = (0, None)
+
+encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+
+class Step(NamedTuple):
+    place: int
+    entry: Append
+    reply: Reply
+    number: int
+    before: Head | None
+    after: Head | None
+
+
+def plan(
+    entries: Mapping[int, Append],
+    rows: Mapping[Key, Row],
+    stored: Mapping[tuple[Key, int], bytes | None] | None,
+    now: int,
+) -> list[Step]:
+    """At most one change of each head. The entries that follow it wait for the next round.
+
+    With no `stored` commits the heads are only remembered, and so nothing is believed but a commit,
+    which the server will check.
+    """
+    steps, done, size = [], set[Key](), 0
+    for place, entry in entries.items():
+        if (key := entry.key) in done or size > MAX_BYTES:
+            continue
+        number, before = rows.get(key, NO_ROW)
+        receipt = stored and stored[key, entry.revision]
+        reply, after = cas.append(before, entry, receipt or None, now)
+        if after or stored is None:
+            done.add(key)
+        if stored is not None or reply == "committed":
+            steps.append(Step(place, entry, reply, number, before, after))
+            size += len(entry.commit)
+    return steps
+
+
+def changes(steps: Sequence[Step]) -> list[Step]:
+    return sorted((step for step in steps if step.after), key=lambda step: step.entry.key)
+
+
+def arguments(changes: Sequence[Step]) -> list[bytes | None]:
+    """Those of `exagent_swap`, which explains them."""
+    facts, pieces, extras, start, tips = [], list[bytes](), {}, 1, 0
+    for position, (_, entry, reply, number, before, after) in enumerate(changes):
+        if after is None or reply != "committed":
+            facts.append(f"{{{number},0,{after.guest_until if after else 0},0,0,0,0,0,0}}")
+            continue
+        seen, tips, size = before or after, len(after.tip), len(entry.commit)
+        facts.append(
+            f"{{{number},{seen.lease_until},{seen.guest_until},{after.revision},{after.fence},"
+            f"{after.lease_until},{after.updated_at},{start},{size}}}"
+        )
+        pieces += (seen.tip, after.tip, entry.commit)
+        start += 2 * tips + size
+        if (entry.listing or entry.raised or entry.ended) and (extra := _extra(entry, before)):
+            extras[position] = extra
+    array = f"{{{','.join(facts)}}}".encode()
+    return [array, b"".join(pieces), b"%d" % tips, encode(extras).encode() if extras else None]
+
+
+def request_arrays(rows: Sequence[RequestRow]) -> Json:
+    return [(*row[:3], row.body.hex()) for row in rows]
+
+
+def _extra(entry: Append, before: Head | None) -> Json:
+    extra: Json = {}
+    if entry.listing and (before is None or entry.listing != before.listing):
+        extra["listing"] = entry.key._asdict() | entry.listing._asdict()
+    if entry.raised or entry.ended:
+        extra |= {"key": entry.key, "ended": entry.ended, "raised": request_arrays(entry.raised)}
+    return extra
