@@ -3,9 +3,9 @@ BIN := .venv/bin
 export VIRTUAL_ENV := $(CURDIR)/.venv
 
 SETUP := .venv/installed
-RUST := Cargo.toml $(wildcard rust/*.rs rust/*/*.rs)
+RUST := Cargo.toml $(wildcard rust/*.rs rust/python/*.rs)
 
-.PHONY: demo test test-live lint format bench spec soak mutants chaos
+.PHONY: demo test test-live lint format bench spec soak mutants chaos fuzz packages
 
 demo: $(SETUP)
 	$(BIN)/python examples/refund_demo.py
@@ -27,6 +27,18 @@ RUNS ?= 2000
 chaos: $(SETUP)
 	$(BIN)/python -m tests.chaos.storm $(RUNS)
 
+FUZZ_SECONDS ?= 600
+fuzz: export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
+fuzz: $(SETUP)
+	for target in validator encoder; do \
+	  LD_LIBRARY_PATH=$$($(BIN)/python -c 'import sys; print(sys.base_prefix)')/lib \
+	  cargo fuzz run --fuzz-dir rust/fuzz --sanitizer none $$target \
+	    -- -max_total_time=$(FUZZ_SECONDS) || exit; \
+	done
+
+packages: $(SETUP)
+	$(BIN)/python -m tests.packages $(PYTHON)
+
 mutants: $(SETUP)
 	$(BIN)/python -m specs.mutants
 
@@ -36,17 +48,18 @@ lint: $(SETUP)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	cargo fmt --check
+	cargo fmt --check --manifest-path rust/fuzz/Cargo.toml
 	PYO3_PYTHON=$(VIRTUAL_ENV)/bin/python cargo clippy --all-targets --all-features -- -D warnings
 
 format: $(SETUP)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	cargo fmt
+	cargo fmt --manifest-path rust/fuzz/Cargo.toml
 
 bench: $(SETUP)
 	$(BIN)/pip install -q --group bench
-	$(BIN)/pytest -q bench/micro.py --benchmark-columns=median,iqr,ops --benchmark-time-unit=us
-	$(BIN)/python -m bench
+	$(BIN)/python -m bench $(ONLY)
 
 $(SETUP): pyproject.toml $(RUST)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

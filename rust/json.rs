@@ -21,20 +21,30 @@ pub fn write_float(out: &mut Vec<u8>, value: f64) -> Result<(), NotFinite> {
 pub fn write_string(out: &mut Vec<u8>, text: &str) {
     out.reserve(text.len() + 2);
     out.push(b'"');
-    for block in text.as_bytes().chunks(32) {
-        // A fold has no early exit, so the compiler can test the whole block at once.
-        if block.iter().fold(false, |any, &b| any | needs_escape(b)) {
-            block.iter().for_each(|&byte| write_byte(out, byte));
-        } else {
-            out.extend_from_slice(block);
-        }
-    }
+    let (blocks, rest) = text.as_bytes().as_chunks::<64>();
+    blocks.iter().for_each(|block| write_block(out, block));
+    write_block(out, rest);
     out.push(b'"');
 }
 
 /// Keys sort by UTF-16 code unit, which differs from byte order above U+FFFF.
 pub fn key_order(a: &str, b: &str) -> Ordering {
-    a.encode_utf16().cmp(b.encode_utf16())
+    match a.bytes().zip(b.bytes()).find(|(x, y)| x != y) {
+        Some((x, y)) if x.min(y) >= 0xee => a.encode_utf16().cmp(b.encode_utf16()),
+        Some((x, y)) => x.cmp(&y),
+        None => a.len().cmp(&b.len()),
+    }
+}
+
+/// Inlined, so that a block of a known size is tested and copied with a few vector instructions.
+#[inline(always)]
+fn write_block(out: &mut Vec<u8>, block: &[u8]) {
+    // A fold has no early exit, so the compiler can test the whole block at once.
+    if block.iter().fold(false, |any, &b| any | needs_escape(b)) {
+        block.iter().for_each(|&byte| write_byte(out, byte));
+    } else {
+        out.extend_from_slice(block);
+    }
 }
 
 fn needs_escape(byte: u8) -> bool {

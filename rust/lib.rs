@@ -7,7 +7,7 @@ pub mod record;
 pub mod room;
 
 #[cfg(feature = "python")]
-mod python;
+pub mod python;
 
 /// How deep arrays and objects may nest, in canonical JSON and in a commit.
 pub const MAX_DEPTH: usize = 128;

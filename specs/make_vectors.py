@@ -5,24 +5,35 @@ Usage: python -m specs.make_vectors
 
 import json
 import logging
+from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
 import cbor2
 
 from exagent import ToolCall, Window, _native
-from exagent.core import State
+from exagent.core.conversation import ConversationState
+from exagent.core.session import SessionState
 from exagent.journal import codec
-from exagent.journal.record import CLAIM, GUEST, OWNER
+from exagent.journal.kinds import AnyState, kind_of
+from exagent.journal.record import CLAIM, GUEST, OWNER, kind_in
+from exagent.journal.store import RunQuery
 from tests.simulation.agent_world import TOOLS, AgentWorld
+from tests.simulation.talk_worlds import ChatWorld, SessionWorld
 from tests.simulation.tree_world import sample_world
 
 PATH = Path(__file__).with_name("vectors.json")
 MAX_BYTES = 9000
 
 
-def summary(state: State) -> dict:
+def summary(state: AnyState) -> dict:
     """What another implementation's fold must agree on."""
+    if isinstance(state, ConversationState):
+        waiting = [message.id for message in state.queue]
+        return _shared(state) | {"queue": waiting, "runs": state.runs, "messages": state.length}
+    if isinstance(state, SessionState):
+        whose, names = state.current and state.current.name, [m.name for m in state.members]
+        return _shared(state) | {"state": state.state, "members": names, "current": whose}
     root = state.root
     return {
         "status": state.status,
@@ -41,6 +52,10 @@ def summary(state: State) -> dict:
     }
 
 
+def _shared(state: ConversationState | SessionState) -> dict:
+    return {"status": state.status, "run": state.run, "spent": codec.describe(state.purse.spent)}
+
+
 def names_in(value) -> set[str]:
     if isinstance(value, dict):
         if "properties" in value:  # a tool's JSON Schema, whose "object" is no event
@@ -49,9 +64,9 @@ def names_in(value) -> set[str]:
     return set().union(*map(names_in, value)) if isinstance(value, list) else set()
 
 
-def runs():
-    """Short simulated runs, each of which adds a kind of event or a status."""
-    covered, tools = set(), [*TOOLS, "missing"]
+def worlds():
+    """Short simulations, each just after its faults."""
+    tools = [*TOOLS, "missing"]
     for seed in range(2000):
         plan = {
             **({"hooks": True, "compaction": Window} if seed % 5 == 1 else {}),
@@ -67,12 +82,25 @@ def runs():
         ) as world:
             world.drive(0)
             world.storm(15 + seed % 90, seed)
-            commits = world.witness.commits
-            events = [each for commit in commits for each in codec.decode(commit[37:-32])]
-            found = names_in([*map(codec.describe, events)]) | {world.state.status}
-            if commits and found - covered and sum(map(len, commits)) < MAX_BYTES:
-                yield f"a run with: {', '.join(sorted(found - covered))}", commits, world.state
-                covered |= found
+            yield world
+    for seed in range(200):
+        with closing((ChatWorld if seed % 2 else SessionWorld)("memory", seed)) as world:
+            world.storm(30 + seed, seed)
+            yield world
+
+
+def records():
+    """Each adds a kind of event or a status to those of its kind of record."""
+    covered = defaultdict(set)
+    for store in (world.store for world in worlds()):
+        for head in store.runs(RunQuery("default", kind=None)):
+            kind, (_, commits) = kind_in(head), store.read(head.key)
+            events = [e for commit in commits for e in codec.decode(commit[37:-32], kind.events)]
+            state = kind.fold(kind.empty, events)
+            new = (names_in([*map(codec.describe, events)]) | {state.status}) - covered[kind.name]
+            if new and sum(map(len, commits)) < MAX_BYTES:
+                yield f"a {kind.name} with: {', '.join(sorted(new))}", commits, state
+                covered[kind.name] |= new
 
 
 def damaged(lifetime: str, commits: list[bytes]):
@@ -101,23 +129,18 @@ def damaged(lifetime: str, commits: list[bytes]):
     yield "a success with no output", after_first([tick, ["succeed", 0, None]]), "illegal"
 
 
+def row(name: str, commits: list[bytes], of: AnyState, /, **expected) -> dict:
+    about = {"name": name, "kind": kind_of(of).name, "lifetime": of.lifetime}
+    return about | {"commits": [each.hex() for each in commits]} | expected
+
+
 def main() -> None:
     logging.disable()
-    vectors, good = [], list(runs())
-    for name, commits, state in good:
-        vectors.append((name, state.lifetime, commits, {"state": summary(state)}))
+    good = list(records())
+    rows = [row(name, commits, state, state=summary(state)) for name, commits, state in good]
     _, commits, state = next(run for run in good if len(run[1]) > 1)
     for name, broken, error in damaged(state.lifetime, commits):
-        vectors.append((name, state.lifetime, broken, {"error": error}))
-    rows = [
-        {
-            "name": name,
-            "lifetime": lifetime,
-            "commits": [each.hex() for each in commits],
-            **expected,
-        }
-        for name, lifetime, commits, expected in vectors
-    ]
+        rows.append(row(name, broken, state, error=error))
     PATH.write_text(json.dumps(rows, indent=1) + "\n")
 
 

@@ -5,6 +5,7 @@ test that notices and not the second guard.
 """
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-SIMULATION = "tests/simulation/test_machines.py"
+MACHINES = "tests/simulation/test_machines.py"
+SIMULATION = f"{MACHINES} -k 'not postgres'"
+TALK = "tests/simulation/test_talk.py -k 'not postgres'"
 BUILDING = threading.Lock()
 
 
@@ -96,7 +99,7 @@ MUTANTS = [
     Mutant(
         "at-most-once",
         "a person's NOT_DONE needs a request raised after the end",
-        f"{SIMULATION} -k story",
+        f"{MACHINES} -k story",
         [("core/operators.py", "not (pending.after_end or verdict.force)", "False")],
     ),
     Mutant(
@@ -193,7 +196,7 @@ MUTANTS = [
     Mutant(
         "ceiling",
         "every ancestor's limit is checked",
-        f"{SIMULATION} -k tree",
+        f"{MACHINES} -k 'tree and not postgres'",
         [("core/admission.py", "in state.lineage(state.nodes[node.id]):", "in [node]:")],
     ),
     Mutant(
@@ -206,6 +209,28 @@ MUTANTS = [
                 "        self.events.append(event)\n",
                 "        self.events.append(event)\n        self.state.active += 1\n",
             )
+        ],
+    ),
+    Mutant(
+        "answered twice",
+        "a message's id is looked up",
+        TALK,
+        [
+            ("core/conversation.py", "    if message.id in state.seen:", "    if False:"),
+            ("core/conversation.py", "Queued() if event.id not in state.seen:", "Queued():"),
+        ],
+    ),
+    Mutant(
+        "consumed once",
+        "only the open turn's result is taken",
+        TALK,
+        [
+            (
+                "core/conversation.py",
+                "heard=heard)] if event.run == state.run else",
+                "heard=heard)] or",
+            ),
+            ("core/conversation.py", "Consumed() if event.run == state.run and", "Consumed() if"),
         ],
     ),
 ]
@@ -225,7 +250,7 @@ def run_tests(tests: str, edits: list[tuple[str, str, str]]) -> subprocess.Compl
         if any(name.startswith("rust/") for name, *_ in edits):
             build(copy)
         command = [sys.executable, "-m", "pytest", "-qx", "-pno:cacheprovider", "--show-capture=no"]
-        command += tests.split()
+        command += shlex.split(tests)
         environment = {**os.environ, "PYTHONPATH": str(copy / "python"), "NO_SHRINKING": "1"}
         return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
@@ -255,7 +280,7 @@ def is_killed(mutant: Mutant) -> bool:
     done = run_tests(mutant.tests, mutant.edits)
     errors = [line[1:].strip() for line in done.stdout.splitlines() if line.startswith("E ")]
     # The simulation names what it finds, and must not merely stumble over the mutant.
-    named = mutant.invariant if mutant.tests.startswith(SIMULATION) else ""
+    named = mutant.invariant if mutant.tests.startswith("tests/simulation") else ""
     cause = next((error for error in errors if named in error), "")
     killed = done.returncode == 1 and "\nFAILED" in done.stdout and bool(cause)
     print(f"{'killed' if killed else 'SURVIVED':8} {mutant.invariant}: {mutant.guard}")

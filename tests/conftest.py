@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import Phase, settings
@@ -14,6 +15,9 @@ from tests.support.wire import FORMATS
 _phases = [Phase.generate] if os.environ.get("NO_SHRINKING") else list(Phase)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=_phases)
 settings.load_profile("seeded")
+
+# A shell starts a background job with Ctrl-C ignored, and our children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,6 @@
-//! The Python binding. `python/exagent/_native.pyi` documents it.
+//! The Python binding. `python/exagent/_native/__init__.pyi` documents it.
 
-mod canonical;
+pub mod canonical;
 mod measure;
 
 use crate::record::{self, Refusal, Role, Tip, Writer};

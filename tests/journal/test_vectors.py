@@ -3,8 +3,8 @@ import json
 import pytest
 
 from exagent import _native
-from exagent.core import EMPTY, fold
 from exagent.journal import codec
+from exagent.journal.kinds import KINDS
 from exagent.values.errors import IllegalEvent
 from specs.make_vectors import PATH, summary
 
@@ -14,13 +14,14 @@ VECTORS = json.loads(PATH.read_text())
 def events_in(vector):
     commits = [bytes.fromhex(commit) for commit in vector["commits"]]
     _, bodies = _native.verify(_native.origin(vector["lifetime"]), commits)
-    return [(body, codec.decode(body)) for body in bodies]
+    return [(body, codec.decode(body, KINDS[vector["kind"]].events)) for body in bodies]
 
 
 def outcome_of(vector):
     try:
         events = [event for _, batch in events_in(vector) for event in batch]
-        return {"state": summary(fold(EMPTY, events))}
+        kind = KINDS[vector["kind"]]
+        return {"state": summary(kind.fold(kind.empty, events))}
     except _native.Refused as refusal:
         return {"error": "newer" if refusal.args[0] == "newer" else "corrupt"}
     except KeyError:
@@ -41,5 +42,5 @@ def test_every_kind_of_event_has_a_vector_and_encodes_to_the_same_bytes_within_i
             assert codec.encode(batch) == body
             assert all(_native.measure(each) >= len(codec.encode([each])) - 1 for each in batch)
             kinds.update(map(type, batch))
-    assert kinds == set(codec.EVENTS.values())
+    assert kinds == {event for kind in KINDS.values() for event in kind.events.values()}
     assert max(map(len, codec.NAMES.values())) <= 10

@@ -33,7 +33,7 @@ def test_it_agrees_with_a_second_implementation(value):
     assert digest(value) == hashlib.sha256(rfc8785.dumps(value)).hexdigest()
 
 
-@given(st.integers(0, 70), st.sampled_from(['"', "\\", "\n", "\x1f", "\x7f", "é", "😀"]))
+@given(st.integers(0, 140), st.sampled_from(['"', "\\", "\n", "\x1f", "\x7f", "é", "😀"]))
 def test_a_special_character_is_found_anywhere_in_a_long_string(position, character):
     text = "x" * position + character + "y" * 40
     assert canonical(text) == rfc8785.dumps(text)

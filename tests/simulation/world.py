@@ -49,6 +49,10 @@ class World(Stage):
     def more_budget(self):
         raise NotImplementedError
 
+    def contract(self, tool, version):
+        """What an approval of this tool is bound to."""
+        return tool.policy.contract
+
     # Steps
 
     @property

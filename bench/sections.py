@@ -1,0 +1,180 @@
+"""Each section prints its tables, and gives its ratios."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench.sampling import Ratio, compare, lead, medians, sample, table
+from tests.support.servers import Postgres
+
+DURABLE = ("dbos", "langgraph-delta")
+BEST = "The faster of DBOS and LangGraph"
+CROWD = "100 runs at once"
+LOOPS = {
+    "10 turns": ["--turns=10", "--repeats=15"],
+    "100 turns": ["--turns=100", "--repeats=5"],
+    "1,000 turns": ["--turns=1000", "--repeats=1"],
+    CROWD: ["--turns=10", "--concurrency=100", "--repeats=3"],
+}
+
+
+def tool_loop() -> Iterator[Ratio]:
+    ours = ("exagent", "exagent-blocking", "exagent-memory")
+    runtimes = (*ours, *DURABLE, "langgraph-memory", "raw-sqlite")
+    found = medians(lambda name, shape: sample("loop", name, *LOOPS[shape]), runtimes, LOOPS)
+    costs = {case: figures["us_per_turn"] for case, figures in found.items()}
+    stored = {name: found[name, "1,000 turns"]["bytes_per_turn"] for name in runtimes}
+    rows = [[name, *(costs[name, shape] for shape in LOOPS), stored[name]] for name in runtimes]
+    table(["µs per turn", *LOOPS, "Bytes per turn"], rows)
+    syncs = sample("loop", "exagent", "--turns=1000", "--count-syncs")["syncs_per_turn"]
+    print(f"exagent syncs {syncs:.2f} times a turn, with checkpoints.\n")
+    for shape in list(LOOPS)[:3]:
+        yield Ratio(f"A turn, of {shape}", BEST, lead(costs, shape, "exagent", *DURABLE), 3)
+    blocking = lead(costs, "100 turns", "exagent-blocking", *DURABLE)
+    yield Ratio("A turn, blocking, with a sync tool", BEST, blocking, 2)
+    yield Ratio(CROWD, BEST, lead(costs, CROWD, "exagent", *DURABLE), 15)
+    bare = lead(costs, "100 turns", "exagent-memory", "langgraph-memory")
+    yield Ratio("A turn with no store", "Bare LangGraph", bare, 2)
+    yield Ratio("Stored bytes", "DBOS", stored["dbos"] / stored["exagent"], 1 / 0.8)
+
+
+def postgres() -> Iterator[Ratio]:
+    def take(runtime: str, shape: str) -> float:
+        server.sql(f"CREATE DATABASE {(name := f'd{uuid.uuid4().hex}')}")
+        url = f"{server.address.rpartition('/')[0]}/{name}"
+        return sample("loop", runtime, *LOOPS[shape], "--postgres", url)["us_per_turn"]
+
+    with Postgres() as server:
+        costs = compare(
+            "µs per turn on PostgreSQL", take, ["exagent", "dbos"], ["100 turns", CROWD]
+        )
+    yield Ratio("A turn on PostgreSQL", "DBOS", lead(costs, "100 turns", "exagent", "dbos"), 2)
+    yield Ratio(f"{CROWD} on PostgreSQL", "DBOS", lead(costs, CROWD, "exagent", "dbos"), 10)
+
+
+def over_http() -> Iterator[Ratio]:
+    def take(runtime: str, shape: str) -> float:
+        return sample("over_http", runtime, *shapes[shape])["ms"]
+
+    peers = ("pydantic-ai", "openai-agents")
+    shapes = {
+        "10 turns": ["loop", "10", "--repeats=7"],
+        "200 turns": ["loop", "200", "--repeats=1"],
+        "10,000 deltas": ["stream", "10000", "--repeats=1"],
+    }
+    costs = compare("ms over HTTP", take, ["exagent", "exagent-blocking", *peers], shapes)
+    for shape, goal in zip(shapes, (1, 2, 1), strict=True):
+        against = "The faster of Pydantic AI and OpenAI Agents"
+        yield Ratio(f"{shape} over HTTP", against, lead(costs, shape, "exagent", *peers), goal)
+
+
+def conversation() -> Iterator[Ratio]:
+    def take(runtime: str, _: str) -> float:
+        return sample("chat", runtime, "200")["us_per_message"]
+
+    shape, peers = "A conversation of 200", ("langgraph", "langgraph-delta")
+    costs = compare("µs per message", take, ["exagent", *peers], [shape])
+    yield Ratio(f"{shape} messages", "LangGraph", lead(costs, shape, "exagent", *peers), 2)
+
+
+def flows() -> Iterator[Ratio]:
+    def take(runtime: str, shape: str) -> float:
+        return sample("flows", runtime, *shapes[shape])["us_per_step"]
+
+    shapes = {
+        "A pipeline of 100": ["pipeline", "100", "--repeats=5"],
+        "A fan-out of 1,000": ["fan-out", "1000", "--repeats=1"],
+    }
+    costs = compare("µs per step", take, ["exagent", "langgraph", "dbos"], shapes)
+    for shape in shapes:
+        yield Ratio(shape, BEST, lead(costs, shape, "exagent", "langgraph", "dbos"))
+
+
+def starting() -> Iterator[Ratio]:
+    def importing(runtime: str, _: str) -> float:
+        names = "Agent, Runtime, tool" if runtime == "exagent" else "DBOS"
+        code = (
+            f"from time import perf_counter as now; t = now(); from {runtime} import {names}; "
+            "print((now() - t) * 1000)"
+        )
+        return float(subprocess.check_output([sys.executable, "-c", code]))
+
+    # As pip does on installing, which an editable install skips.
+    subprocess.run([sys.executable, "-m", "compileall", "-q", "python"], check=True)
+    costs = compare("ms", importing, ["exagent", "dbos"], ["Importing"])
+    yield Ratio("Importing", "DBOS", lead(costs, "Importing", "exagent", "dbos"), 2)
+    shape, runtimes = "Resuming 1,000 turns", ("exagent", "langgraph-nosnap")
+    costs = compare("ms", lambda name, _: sample("resume", name)["ms"], runtimes, [shape])
+    yield Ratio(shape, "LangGraph with no snapshots", lead(costs, shape, *runtimes), 1)
+
+
+def primitives() -> Iterator[Ratio]:
+    def take(*_: str) -> dict[str, float]:
+        with tempfile.TemporaryDirectory() as folder:
+            report = Path(folder, "report.json")
+            options = ["--benchmark-max-time=0.2", f"--benchmark-json={report}"]
+            command = [sys.executable, "-m", "pytest", "bench/micro.py", *options]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            results = json.loads(report.read_text())["benchmarks"]
+        return {each["name"][5:]: each["stats"]["median"] * 1e6 for each in results}
+
+    found, rows = medians(take, [""], [""])["", ""], []
+    for name in found:
+        if name.endswith("-exagent]"):
+            work = f"Canonical JSON: {name.partition('[')[2].removesuffix('-exagent]')}"
+            rows.append([work, found[name], "orjson", found[name.replace("exagent", "orjson")]])
+    rows.append(
+        ["100 validated appends", found["append_to_sqlite"], "Raw SQLite", found["raw_sqlite"]]
+    )
+    table(["µs", "exagent", "Beside", "Its time"], rows)
+    yield from (Ratio(work, peer, theirs / ours, 0.5) for work, ours, peer, theirs in rows)
+
+
+def growth() -> Iterator[Ratio]:
+    """These have no peer: each is its own small case beside a large one."""
+    turns = {"small": ["--turns=100", "--repeats=25"], "large": ["--turns=10000", "--repeats=1"]}
+    loop = medians(lambda name, size: sample("loop", name, *turns[size]), ["exagent"], turns)
+    chat = medians(lambda name, size: sample("chat", name, size), ["exagent"], ["5000"])
+    maps = [
+        sample("flows", "exagent", "fan-out", size, "--width=4", f"--repeats={repeats}")
+        for size, repeats in (("500", 7), ("50000", 1))
+    ]
+    pairs = {
+        "A turn, of 100 and of 10,000": [each["us_per_turn"] for each in loop.values()],
+        "Message 50, and 5,000": [chat["exagent", "5000"][when] for when in ("early", "late")],
+        "An item of a Map, of 500 and of 50,000": [each["us_per_step"] for each in maps],
+    }
+    with Postgres() as server:
+        for store, arguments in (("SQLite", []), ("PostgreSQL", [server.address])):
+            for query, times in sample("archive", *arguments).items():
+                pairs[f"{store}, 1,000 and 1,000,000 runs: {query}"] = times
+    rows = [[name, small, large, large / small] for name, (small, large) in pairs.items()]
+    table(["µs", "Small", "Large", "Large over small"], rows)
+    crowd = sample("crowd", "10000")
+    table([name.replace("_", " ").capitalize() for name in crowd], [list(crowd.values())])
+    return iter(())
+
+
+def wide() -> Iterator[Ratio]:
+    table(["ms", "Small", "Ten times the size"], [[n, *ms] for n, ms in sample("wide").items()])
+    return iter(())
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        tool_loop,
+        postgres,
+        over_http,
+        conversation,
+        flows,
+        starting,
+        primitives,
+        growth,
+        wide,
+    )
+}
