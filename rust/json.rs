@@ -48,7 +48,8 @@ fn write_block(out: &mut Vec<u8>, block: &[u8]) {
 }
 
 fn needs_escape(byte: u8) -> bool {
-    (byte < 0x20) | (byte == b'"') | (byte == b'\\')
+    // Flipping this bit puts the quote, 0x22, just above the control characters.
+    ((byte ^ 2) <= 0x20) | (byte == b'\\')
 }
 
 fn write_byte(out: &mut Vec<u8>, byte: u8) {

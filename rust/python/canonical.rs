@@ -2,8 +2,10 @@
 
 use crate::{MAX_DEPTH, json};
 use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::{PyTypeInfo, prelude::*};
+use smallvec::SmallVec;
 
 pub fn encode(value: &Bound<PyAny>) -> PyResult<Vec<u8>> {
     let mut out = Vec::with_capacity(512);
@@ -12,31 +14,36 @@ pub fn encode(value: &Bound<PyAny>) -> PyResult<Vec<u8>> {
 }
 
 fn write(out: &mut Vec<u8>, value: &Bound<PyAny>, depth: usize) -> PyResult<()> {
-    if let Ok(text) = value.cast_exact::<PyString>() {
+    if let Some(text) = exactly::<PyString>(value) {
         json::write_string(out, text.to_str()?);
-    } else if let Ok(integer) = value.cast_exact::<PyInt>() {
+    } else if let Some(integer) = exactly::<PyInt>(value) {
         match integer.extract() {
             Ok(small) => json::write_integer(out, small),
             Err(_) => out.extend_from_slice(integer.str()?.to_str()?.as_bytes()),
         }
-    } else if let Ok(float) = value.cast_exact::<PyFloat>() {
+    } else if let Some(float) = exactly::<PyFloat>(value) {
         json::write_float(out, float.value())
             .map_err(|_| PyValueError::new_err(format!("JSON has no number {float}")))?;
-    } else if let Ok(dict) = value.cast_exact::<PyDict>() {
+    } else if let Some(dict) = exactly::<PyDict>(value) {
         write_object(out, dict, deeper(depth)?)?;
-    } else if let Ok(list) = value.cast_exact::<PyList>() {
+    } else if let Some(list) = exactly::<PyList>(value) {
         write_array(out, list.iter(), deeper(depth)?)?;
     } else if value.is_none() {
         out.extend_from_slice(b"null");
-    } else if let Ok(flag) = value.cast_exact::<PyBool>() {
+    } else if let Some(flag) = exactly::<PyBool>(value) {
         out.extend_from_slice(if flag.is_true() { b"true" } else { b"false" });
-    } else if let Ok(tuple) = value.cast_exact::<PyTuple>() {
+    } else if let Some(tuple) = exactly::<PyTuple>(value) {
         write_array(out, tuple.iter(), deeper(depth)?)?;
     } else {
         let name = value.get_type().name()?;
         return Err(PyTypeError::new_err(format!("{name} is not a JSON type")));
     }
     Ok(())
+}
+
+/// A cast that fails builds an error, which costs more than asking first.
+pub fn exactly<'a, 'py, T: PyTypeInfo>(value: &'a Bound<'py, PyAny>) -> Option<&'a Bound<'py, T>> {
+    T::is_exact_type_of(value).then(|| value.cast_exact().ok())?
 }
 
 pub fn deeper(depth: usize) -> PyResult<usize> {
@@ -64,17 +71,16 @@ fn write_array<'py>(
 }
 
 fn write_object(out: &mut Vec<u8>, dict: &Bound<PyDict>, depth: usize) -> PyResult<()> {
-    let owned: Vec<_> = dict.iter().collect();
-    let mut entries = Vec::with_capacity(owned.len());
-    for (key, value) in &owned {
-        let key = key
-            .cast_exact::<PyString>()
-            .map_err(|_| PyTypeError::new_err(format!("the key {key:?} is not a str")))?;
-        entries.push((key.to_str()?, value));
+    let mut entries = SmallVec::<[_; 8]>::new();
+    for (key, value) in dict {
+        let key = key.cast_into_exact::<PyString>().map_err(|error| {
+            PyTypeError::new_err(format!("the key {:?} is not a str", error.into_inner()))
+        })?;
+        entries.push((PyBackedStr::try_from(key)?, value));
     }
-    entries.sort_unstable_by(|a, b| json::key_order(a.0, b.0));
+    entries.sort_unstable_by(|a, b| json::key_order(&a.0, &b.0));
     out.push(b'{');
-    for (index, (key, value)) in entries.into_iter().enumerate() {
+    for (index, (key, value)) in entries.iter().enumerate() {
         if index > 0 {
             out.push(b',');
         }

@@ -1,6 +1,6 @@
 //! What a value will take in a commit, found without encoding it.
 
-use super::canonical::deeper;
+use super::canonical::{deeper, exactly};
 use crate::cbor::head_size;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -12,19 +12,19 @@ const NAME: u64 = 12;
 
 /// Exact for JSON values, and an upper bound for events.
 pub fn size(value: &Bound<PyAny>, depth: usize) -> PyResult<u64> {
-    Ok(if let Ok(integer) = value.cast_exact::<PyInt>() {
+    Ok(if let Some(integer) = exactly::<PyInt>(value) {
         integer_size(integer)?
-    } else if let Ok(text) = value.cast_exact::<PyString>() {
+    } else if let Some(text) = exactly::<PyString>(value) {
         let length = text.to_str()?.len() as u64;
         head_size(length) + length
     } else if value.is_none() || value.is_exact_instance_of::<PyBool>() {
         1
     } else if value.is_exact_instance_of::<PyFloat>() {
         9
-    } else if let Ok(dict) = value.cast_exact::<PyDict>() {
+    } else if let Some(dict) = exactly::<PyDict>(value) {
         let parts = dict.iter().flat_map(|(key, item)| [key, item]);
         head_size(dict.len() as u64) + total(parts, depth)?
-    } else if let Ok(list) = value.cast_exact::<PyList>() {
+    } else if let Some(list) = exactly::<PyList>(value) {
         head_size(list.len() as u64) + total(list.iter(), depth)?
     } else if let Ok(tuple) = value.cast::<PyTuple>() {
         head_size(tuple.len() as u64) + total(tuple.iter(), depth)?

@@ -22,6 +22,8 @@ class Agenda(NamedTuple):
     queues: "HashTrieMap[int, tuple[Log[int], int]]" = HashTrieMap()
     """For each node with a limit: who has waited for room under it, and where the front is."""
     queued: "HashTrieSet[tuple[int, int]]" = HashTrieSet()
+    lines: "HashTrieMap[int, range]" = HashTrieMap()
+    """For a node: the jobs at the end of its batch that are cleared, and wait only to start."""
 
     @property
     def is_busy(self) -> bool:
@@ -35,6 +37,12 @@ class Agenda(NamedTuple):
             computing=self.computing.discard(node),
             backing_off=self.backing_off.discard(node),
             sleepers=self.sleepers.discard(node),
+        )
+
+    def with_line(self, node: int, jobs: range | None) -> "Agenda":
+        lines = self.lines
+        return self._replace(
+            lines=lines.discard(node) if jobs is None else lines.insert(node, jobs)
         )
 
     def with_computation(self, node: int) -> "Agenda":

@@ -1,6 +1,7 @@
 """A state, as the plain data that users read."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, overload
 
 from exagent.core.ledger import Amount
@@ -62,8 +63,7 @@ class Nodes(Sequence[NodeInfo]):
 
 def pending(state: State) -> tuple[Request, ...]:
     """The open requests, oldest first."""
-    requests = (each.request for each in state.pending.values())
-    return tuple(sorted(requests, key=lambda request: request.id))
+    return tuple(sorted(map(attrgetter("request"), state.pending.values()), key=attrgetter("id")))
 
 
 def _node(state: State, node: Node) -> NodeInfo:

@@ -7,12 +7,16 @@ from exagent.core.state import Job, Node, State
 from exagent.values.runs import RequestKind
 
 
+def is_shared(job: Job) -> bool:
+    return job.checked is not None and job.checked.shared
+
+
 def in_turn(batch: list[Job]) -> Iterator[Job]:
     """The unfinished jobs that wait for no earlier one."""
     first = True
     for job in batch:
         if not job.done:
-            shared = job.checked is not None and job.checked.shared
+            shared = is_shared(job)
             if first or shared:
                 yield job
             if not shared:

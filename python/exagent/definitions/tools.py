@@ -1,5 +1,6 @@
 """Tools, and the `@tool` decorator that makes one of a function."""
 
+import inspect
 import math
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -202,7 +203,13 @@ def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
 
 
 def as_tool(item: Tool | Callable[..., Any]) -> Tool:
-    return item if isinstance(item, FunctionTool | Tool) else tool(item)
+    """Making one takes milliseconds, so a plain function keeps its own."""
+    if not inspect.isfunction(item):
+        return item if isinstance(item, FunctionTool | Tool) else tool(item)
+    made: FunctionTool[..., Any] | None = item.__dict__.get("_exagent_tool")
+    if made is None or made.function is not item:  # `wraps` copies it to a wrapper.
+        made = item.__dict__["_exagent_tool"] = tool(item)
+    return made
 
 
 def check_name(kind: str, name: object) -> str:

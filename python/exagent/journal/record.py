@@ -62,15 +62,9 @@ def seal(
         raise InvariantViolated(f"closable: a commit of run {after.id!r} is too large") from refusal
     append = Append(record.key, revision, commit, None, lease_ms)
     if role != OWNER or after.status != "running" or after.pending is not before.pending:
-        append = append._replace(
-            listing=run_listing(after),
-            raised=tuple(
-                request_row(pending.request)
-                for id, pending in after.pending.items()
-                if id not in before.pending
-            ),
-            ended=tuple(id for id in before.pending if id not in after.pending),
-        )
+        was, now = set(before.pending), set(after.pending)
+        raised = tuple(request_row(after.pending[id].request) for id in now - was)
+        append = append._replace(listing=run_listing(after), raised=raised, ended=(*was - now,))
     return append, Record(record.key, after, tip, revision)
 
 

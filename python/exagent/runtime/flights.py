@@ -39,6 +39,9 @@ class Flights:
         self._due = math.inf
         self._abandoned = False
 
+    def __len__(self) -> int:
+        return len(self._tasks)
+
     def start(self, work: EffectWork | Computation) -> None:
         seconds = timeout_of(work, self._ports.catalog) or math.inf
         flight = Flight(work, seconds, self._loop.time() + seconds)

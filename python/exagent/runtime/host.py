@@ -25,7 +25,7 @@ _STORE_THREADS = Threads("exagent-store", limit=32)
 
 class Host:
     def time(self) -> Time:
-        return Time._make((int(time.time() * 1000), int(time.monotonic() * 1000)))
+        return Time(time.time_ns() // 1_000_000, time.monotonic_ns() // 1_000_000)
 
     def since(self, then: Time) -> int:
         """By both clocks: the monotonic one stands still while the machine sleeps."""

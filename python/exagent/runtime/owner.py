@@ -117,13 +117,18 @@ class Owner:
         return going_on
 
     def _deliver(self, observation: OwnerObservation) -> None:
-        if not self._has_left:
-            self._inbox.append(observation)
-            if not self._busy:
-                self._busy = True
-                self._loop.call_soon(self._carry_on)  # Others may finish in this pass of the loop.
-        elif isinstance(observation, Finished):
-            self._report(observation)
+        if self._has_left:
+            if isinstance(observation, Finished):
+                self._report(observation)
+            return
+        self._inbox.append(observation)
+        if self._busy:
+            return
+        if self._flights:  # Others may finish in this pass of the loop, and share the commit.
+            self._busy = True
+            self._loop.call_soon(self._carry_on)
+        else:
+            self._carry_on()
 
     def _carry_on(self) -> None:
         """Start the work that is committed, and then commit whatever is next."""

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from exagent._native import canonical
+from exagent._native import canonical, measure
 from exagent.values.errors import InvalidInput
 from exagent.values.files import MARK, File
 
@@ -37,6 +37,8 @@ def normalise(value: object, depth: int = 0) -> Json:
         return value if math.isfinite(value) else json.dumps(value)
     if depth >= MAX_DEPTH:
         raise InvalidInput(f"a value nests deeper than {MAX_DEPTH} levels, or contains itself")
+    if type(value) is list or type(value) is tuple:
+        return [normalise(item, depth + 1) for item in value]
     if isinstance(value, (dict, Mapping)):
         result = {}
         for key, item in value.items():
@@ -45,8 +47,6 @@ def normalise(value: object, depth: int = 0) -> Json:
         if len(result) != len(value):
             raise InvalidInput("two keys of a mapping are the same once they are text")
         return result
-    if isinstance(value, (list, tuple)):
-        return [normalise(item, depth + 1) for item in value]
     if isinstance(value, File):
         return {key: normalise(item) for key, item in value.to_json().items()}
     if isinstance(value, Set):
@@ -116,7 +116,11 @@ def name(what: str, text: object) -> str:
 
 def _mend(text: str) -> str:
     """Replace lone surrogates, which UTF-8 cannot hold."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    try:
+        measure(text)  # This makes its UTF-8, which Python keeps for when it is stored.
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
 
 
 def _simplify(value: Any) -> object:
