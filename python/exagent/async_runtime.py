@@ -177,9 +177,15 @@ class AsyncRuntime(Operator):
         return list(forecast(state, catalog.policy))
 
     def conversation(
-        self, agent: Agent[T], id: str | None = None, **options: Unpack[ConversationOptions]
+        self,
+        agent: Agent[T] | None = None,
+        id: str | None = None,
+        **options: Unpack[ConversationOptions],
     ) -> AsyncConversation[T]:
-        """The conversation with this id, which begins when it is first used."""
+        """The conversation with this id, which begins when it is first used.
+
+        With no agent, it can only be read, extended, aborted or reset.
+        """
         key = self._key(f"chat-{new_lifetime(self._engine.host)}" if id is None else id)
         return AsyncConversation(self._shelf.book(Dialogue, key), agent, **options)
 

@@ -162,9 +162,15 @@ class Runtime(_Front[AsyncRuntime]):
             return self._thread.wait_for(lambda: self._inner._work(signalled, options))
 
     def conversation(
-        self, agent: Agent[T], id: str | None = None, **options: Unpack[ConversationOptions]
+        self,
+        agent: Agent[T] | None = None,
+        id: str | None = None,
+        **options: Unpack[ConversationOptions],
     ) -> Conversation[T]:
-        """The conversation with this id, which begins when it is first used."""
+        """The conversation with this id, which begins when it is first used.
+
+        With no agent, it can only be read, extended, aborted or reset.
+        """
         return Conversation(self._inner.conversation(agent, id, **options), self._thread, self)
 
     def session(

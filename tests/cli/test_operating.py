@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from exagent import Pruned, Runtime
+from exagent import Budget, Pruned, Runtime
 from exagent.runtime.stores import open_store
 from tests.support import scripted, until
 
@@ -199,3 +199,18 @@ def test_an_export_refuses_while_a_run_is_driven(sh):
 
     with Runtime(sh.db) as rt:
         assert rt.call(look).output == 3
+
+
+def test_a_conversation_and_a_session_are_shown_and_extended(tmp_path):
+    shell, agent = Shell(tmp_path), scripted(["Hello\x1b[2J"])
+    with Runtime(shell.db) as rt:
+        chat = rt.conversation(agent, "c", budget=Budget(steps=0))
+        session = rt.session("s", participants=[agent, "user"], budget=Budget(steps=0))
+        assert {run.status for run in (chat.chat("Hi"), *session.run_agents())} == {"exhausted"}
+        for id in "cs":
+            shell("extend", id, exits=2)
+            shell("extend", id, "--steps", "1")
+        assert {run.status for run in (chat.resume(), *session.run_agents())} == {"succeeded"}
+    for id in "cs":
+        assert "Hello\\u001b[2J" in shell("show", id)
+        assert json.loads(shell("show", id, "--json"))["usage"]["steps"] == 1

@@ -12,6 +12,7 @@ from exagent import (
     Hooks,
     InvalidInput,
     ModelError,
+    NotFound,
     Pruned,
     QueueFull,
     RunConflict,
@@ -242,6 +243,29 @@ def test_a_turn_has_its_own_budget_and_what_is_left_of_the_lifetimes(rt):
         chat.extend(Budget(steps=1), by="ops")
     chat.extend(Budget(steps=9), by="ops")
     assert (chat.resume().status, chat.get().usage.steps) == ("succeeded", 4)
+
+
+def test_extending_a_turns_run_cannot_pass_the_lifetimes_budget(rt):
+    agent = talker(tools=[tool(lambda: None, name="work")])
+    chat = rt.conversation(agent, budget=Budget(steps=2), turn_budget=Budget(steps=1))
+    turn = chat.chat("work")
+    with pytest.raises(InvalidInput, match="only steps=2 left"):
+        rt.extend(turn.id, Budget(steps=3), by="ops")
+    rt.extend(turn.id, Budget(steps=2), by="ops")
+    assert chat.resume().status == "succeeded"
+
+
+def test_an_operator_needs_no_agent(rt):
+    bare = rt.conversation(id="c")
+    with pytest.raises(NotFound):
+        bare.get()
+    rt.conversation(talker(), "c").chat("pay")
+    with pytest.raises(InvalidInput, match="its agent"):
+        bare.chat("Hello")
+    assert (bare.get().status, bare.history()[0].content) == ("busy", "pay")
+    assert bare.abort().status == "cancelled"
+    bare.reset()
+    assert (bare.get().status, bare.history()) == ("idle", [])
 
 
 def test_a_compaction_carries_over_turns_and_a_cold_start_reads_only_what_it_shows(store):

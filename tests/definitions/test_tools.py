@@ -211,3 +211,14 @@ def test_a_bad_definition_is_refused_with_its_cause(define, cause):
 def test_rules_that_only_overlap_are_accepted():
     permissions = {"*": "allow", "a*": "deny", "a?": "ask", "*b": "allow", "a": "ask"}
     assert len(Agent("a", MODEL, permissions=permissions).rules) == 5
+
+
+def test_a_bare_function_is_made_a_tool_once_and_its_wrapper_is_another():
+    def pay():
+        return "paid"
+
+    def tool_of(function):
+        return Agent("a", ScriptedModel([]), tools=[function]).tools_by_name["pay"]
+
+    assert tool_of(pay) is tool_of(pay)
+    assert tool_of(functools.wraps(pay)(lambda: "wrapped"))() == "wrapped"

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+import cProfile
+import pstats
 import sys
 import threading
 
@@ -9,6 +11,7 @@ import pytest
 
 from exagent import (
     NOT_DONE,
+    AsyncRuntime,
     Context,
     Done,
     Impossible,
@@ -255,3 +258,22 @@ def test_keys_differ_between_identical_calls(rt):
 
     agent = scripted([[ToolCall("act")] * 2, ToolCall("act"), "done"], act)
     assert len({key for _ in range(2) for _, key in results(rt.run(agent, "go"))}) == 6
+
+
+@pytest.mark.parametrize("effect", ["read", "write"])
+def test_a_response_of_ten_times_the_calls_takes_ten_times_the_work(effect):
+    """Work is counted in function calls. Five hundred reads do not all fit the byte budget."""
+
+    @tool(effect=effect)
+    async def act(number: int):
+        done.append(number)
+
+    def work(count):
+        agent = scripted([[ToolCall("act", {"number": n}) for n in range(count)], "done"], act)
+        profile = cProfile.Profile()
+        profile.runcall(asyncio.run, AsyncRuntime().run(agent, "Go"))
+        return pstats.Stats(profile).total_calls
+
+    done = []
+    assert work(500) < 12 * work(50)
+    assert done == [*range(500), *range(50)]

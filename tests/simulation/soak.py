@@ -3,6 +3,7 @@
 Usage: python -m tests.simulation.soak STEPS
 """
 
+import logging
 import os
 import sys
 import time
@@ -16,6 +17,8 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from tests.simulation.agent_world import AgentWorld, plans
 from tests.simulation.rules import machine_for
+from tests.simulation.talk_rules import talk_machine
+from tests.simulation.talk_worlds import ChatWorld, SessionWorld
 from tests.simulation.tree_world import TreeWorld, trees
 from tests.simulation.world import World
 
@@ -37,10 +40,13 @@ def explore(machine, examples, **options):
 
 
 def soak(steps):
+    logging.disable()
     while World.reached["steps"] < steps:
         for store, examples in (("memory", 150), ("sqlite", 50)):
             for worlds in (agent_worlds, tree_worlds):
                 explore(machine_for(worlds(store)), examples, database=None)
+            for kind in (ChatWorld, SessionWorld):
+                explore(talk_machine(kind, store), examples // 3, database=None)
     return World.reached
 
 

@@ -1,58 +1,14 @@
 """Conversations and sessions under crashes, lost acknowledgements and two competing processes."""
 
 import logging
-import sys
 from contextlib import closing
 
 import pytest
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from tests.simulation.rules import choices, drivers, seeds
 from tests.simulation.soak import explore
-from tests.simulation.stage import PAUSES, Stage
+from tests.simulation.stage import Stage
+from tests.simulation.talk_rules import talk_machine
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
-
-
-def machine_for(kind, store):
-    class Machine(RuleBasedStateMachine):
-        world = None
-
-        @initialize(seed=seeds)
-        def begin(self, seed):
-            self.world = kind(store, seed)
-
-        @rule(number=drivers, action=st.sampled_from(kind.actions))
-        def act(self, number, action):
-            self.world.act(number, action)
-
-        @rule(
-            choice=choices,
-            fault=st.sampled_from([None, "lost_request", "lost_ack"]),
-            whole=st.booleans(),
-        )
-        def step(self, choice, fault, whole):
-            self.world.step(choice, fault, whole=whole)
-
-        @rule(steps=st.sampled_from([10, 40, 150]), seed=seeds)
-        def storm(self, steps, seed):
-            self.world.storm(steps, seed)
-
-        @rule(number=drivers)
-        def crash(self, number):
-            self.world.crash(number)
-
-        @rule(seconds=st.sampled_from(PAUSES))
-        def wait(self, seconds):
-            self.world.wait(seconds)
-
-        def teardown(self):
-            if self.world:
-                with closing(self.world):
-                    if sys.exception() is None:
-                        self.world.settle()
-
-    return Machine
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +22,7 @@ def _quiet():
 @pytest.mark.parametrize("kind", [ChatWorld, SessionWorld])
 def test_nothing_is_lost_doubled_or_reordered(request, kind, store, examples):
     store = request.getfixturevalue(store) if store == "postgres" else store
-    explore(machine_for(kind, store), examples)
+    explore(talk_machine(kind, store), examples)
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,13 @@ from typing import Any, TypeVar, Unpack
 import click
 
 from exagent.async_runtime import RuntimeOptions
-from exagent.blocking import Runtime
+from exagent.blocking import Conversation, Runtime, Session
 from exagent.cli.render import safe
 from exagent.journal import Store
+from exagent.journal.store import Key
 from exagent.runtime.stores import open_store
 from exagent.values.errors import ExAgentError
-from exagent.values.normalise import Json
+from exagent.values.normalise import Json, name
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -81,6 +82,15 @@ def runtime(
         yield rt
 
 
+def handle(rt: Runtime, id: str) -> Conversation[Any] | Session[Any] | None:
+    """None if the id is a run's, or nothing's."""
+    with closing(open_store(setting("db"), create=False)) as opened:
+        (head,) = opened.heads([Key(rt.namespace, name("An id", id))])
+    if head is None or head.listing.kind == "run":
+        return None
+    return rt.session(id) if head.listing.kind == "session" else rt.conversation(id=id)
+
+
 def json_or_text(text: str) -> Json:
     """JSON if it is that, and otherwise the text itself."""
     text = text.removeprefix("\ufeff").strip()
@@ -121,8 +131,8 @@ def duration(text: str) -> timedelta:
 
 
 def budget_options(function: F) -> F:
-    for name in ("bytes", "concurrency", "tool-calls", "effects", "tokens", "steps"):
-        function = click.option(f"--{name}", type=count, metavar="N")(function)
+    for field in ("bytes", "concurrency", "tool-calls", "effects", "tokens", "steps"):
+        function = click.option(f"--{field}", type=count, metavar="N")(function)
     function = click.option("--seconds", type=float, metavar="N")(function)
     return click.option("--usd", metavar="DOLLARS")(function)
 

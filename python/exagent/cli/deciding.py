@@ -9,6 +9,7 @@ from exagent.cli.common import (
     budget_options,
     by_option,
     command,
+    handle,
     json_object,
     json_or_text,
     runtime,
@@ -90,9 +91,15 @@ def cancel(run_id: str, reason: str, by: str) -> None:
 @by_option
 @click.option("--node", metavar="PATH", help="Whose limits to raise. It may have * in it.")
 def extend(run_id: str, by: str, node: str | None, **totals: Any) -> None:
-    """Raise a run's budget to new totals."""
+    """Raise the budget of a run, a conversation or a session to new totals."""
     with runtime() as rt:
-        _report("Extended.", rt.extend(run_id, Budget(**totals), by=by, node=node))
+        if (record := handle(rt, run_id)) is None:
+            _report("Extended.", rt.extend(run_id, Budget(**totals), by=by, node=node))
+        elif node or set(totals.values()) == {None}:
+            raise click.UsageError("For a conversation or a session, give totals and no --node.")
+        else:
+            record.extend(Budget(**totals), by=by)
+            render.print_json(record.get()) if setting("json") else click.echo("Extended.")
 
 
 def _report(done: str, run: Run[Any]) -> None:

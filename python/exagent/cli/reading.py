@@ -6,12 +6,13 @@ from typing import Any, TypeVar, get_args
 
 import click
 
+from exagent.blocking import Conversation
 from exagent.cli import render
-from exagent.cli.common import command, runtime, setting, store
+from exagent.cli.common import command, handle, runtime, setting, store
 from exagent.cli.tree import tree_rows
 from exagent.journal.audit import audit_store
 from exagent.values.errors import NotFound
-from exagent.values.runs import Request, RequestKind, RunInfo, Status
+from exagent.values.runs import Request, RequestKind, Run, RunInfo, Status
 
 Row = TypeVar("Row", RunInfo, Request)
 
@@ -36,15 +37,18 @@ def runs(limit: int, **filters: Any) -> None:
 @click.option("--events", is_flag=True, help="Show the journal instead.")
 @click.option("--all", "everything", is_flag=True, help="Draw every node of a large tree.")
 def show(run_id: str, events: bool, everything: bool) -> None:
-    """Show a run: its status, usage, tree, messages and requests."""
+    """Show a run, a conversation or a session: its status, usage, messages and requests."""
     with runtime() as rt:
+        if events:
+            (render.print_json if setting("json") else render.print_events)(rt.events(run_id))
+            return
+        found = record.get() if (record := handle(rt, run_id)) else rt.get(run_id)
         if setting("json"):
-            render.print_json(rt.events(run_id) if events else rt.get(run_id))
-        elif events:
-            render.print_events(rt.events(run_id))
+            render.print_json(found)
+        elif isinstance(found, Run):
+            render.print_run(found, tree_rows(found, None if everything else 12), messages=True)
         else:
-            run = rt.get(run_id)
-            render.print_run(run, tree_rows(run, None if everything else 12), messages=True)
+            render.print_talk(found, record.history() if isinstance(record, Conversation) else ())
 
 
 @command

@@ -18,6 +18,7 @@ from exagent.values.files import File
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.normalise import Json, as_text, clip, normalise, text_of
 from exagent.values.runs import Entry, Request, Run, RunInfo
+from exagent.values.sessions import ConversationInfo, SessionInfo
 
 COLOURS = {"succeeded": "green", "failed": "red", "cancelled": "red", "running": "cyan"}
 NEXT = {
@@ -122,6 +123,23 @@ def print_run(run: Run[Any], tree: Rows, *, messages: bool = False) -> None:
         print_requests(run.pending[:10])
     if len(run.pending) > 10:
         click.echo(safe(f"{len(run.pending) - 10} more: exagent pending {run.id}"))
+
+
+def print_talk(talk: ConversationInfo | SessionInfo[Json], history: Sequence[Message]) -> None:
+    rows: list[list[str | Text]]
+    said = [row for message in history for row in _message(message)]
+    if isinstance(talk, ConversationInfo):
+        rows = [["conversation", talk.id], ["queued", ", ".join(talk.queued)]]
+    else:
+        names = ", ".join(each.name for each in talk.participants)
+        rows = [["session", talk.id], ["participants", names], ["turn of", talk.current or ""]]
+        rows.append(["state", clip(_json(normalise(talk.state)), PREVIEW_BYTES)])
+        said = [[each.by, clip(text_of(each.content), PREVIEW_BYTES)] for each in talk.remarks]
+    rows += [["status", talk.status], ["run", talk.run_id or ""], ["usage", _usage(talk.usage)]]
+    print_table([], [row for row in rows if row[1]])
+    if said:
+        click.echo()
+        print_table([], said)
 
 
 def print_events(entries: Sequence[Entry]) -> None:

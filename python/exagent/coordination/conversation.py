@@ -49,19 +49,26 @@ class AsyncConversation(Generic[T]):
     """A handle, which stores nothing until it is used. `rt.conversation` makes one."""
 
     def __init__(
-        self, book: Dialogue, agent: Agent[T], **options: Unpack[ConversationOptions]
+        self, book: Dialogue, agent: Agent[T] | None, **options: Unpack[ConversationOptions]
     ) -> None:
         check_keys("A conversation", options, ConversationOptions.__optional_keys__)
-        if not isinstance(agent, Agent):
+        if not isinstance(agent, Agent | None):
             raise InvalidInput(f"A conversation is with an Agent, not with {agent!r}.")
         self._capacity = options.get("queue", 100)
         if not (type(self._capacity) is int and 0 <= self._capacity <= MAX_QUEUE):
             raise InvalidInput(f"queue must be from 0 to {MAX_QUEUE}, not {self._capacity!r}.")
-        self._book, self._agent, self._terms, self._engine = book, agent, options, book.engine
+        self._book, self._given, self._terms, self._engine = book, agent, options, book.engine
         self._context = checked_context(options.get("context"))
         self._funds = child_runs.funds_of(options)
         self.id = book.key.id
-        book.engine.known.meet(agent)
+        if agent:
+            book.engine.known.meet(agent)
+
+    @property
+    def _agent(self) -> Agent[T]:
+        if self._given is None:
+            raise InvalidInput(f"For that, give conversation {self.id!r} its agent.")
+        return self._given
 
     async def chat(self, message: Any, *, id: str | None = None) -> Run[T]:
         """Queue a message, answer those before it, and then give its own run.
@@ -135,15 +142,18 @@ class AsyncConversation(Generic[T]):
 
     def _opening(self, state: ConversationState) -> list[ConversationEvent]:
         """What creates it, or brings it up to these terms. Raises if it is another one."""
+        if not (state.lifetime or self._given):
+            raise NotFound(f"There is no conversation {self.id!r}.")
         if not state.lifetime:
             lifetime = new_lifetime(self._engine.host)
             return [
                 Begun(self.id, lifetime, self._agent.name, self._context, self._capacity),
                 self._funds,
             ]
-        if state.agent != self._agent.name:
-            raise RunConflict(f"Conversation {self.id!r} is with {state.agent}. Use a new id.")
-        self._engine.known.remember(self._book.key, self._agent)
+        if self._given:
+            if state.agent != self._given.name:
+                raise RunConflict(f"Conversation {self.id!r} is with {state.agent}. Use a new id.")
+            self._engine.known.remember(self._book.key, self._given)
         return [*child_runs.agree(state, self._terms, self._funds)]
 
     async def _refresh(self) -> ConversationState:

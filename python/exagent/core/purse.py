@@ -56,13 +56,26 @@ class Purse:
         return usage_of(self.spent, self.milliseconds, self.bytes)
 
     @property
+    def left(self) -> Limits:
+        """Of the lifetime's limits, not counting the open run."""
+        used = {field: each.read(self.spent) for field, each in DIMENSIONS.items()}
+        used["seconds"] = self.milliseconds
+        return {field: max(0, total - used[field]) for field, total in self.funds.limits.items()}
+
+    @property
     def next_limits(self) -> Limits:
         """One run is open at a time, so it may have all that is left."""
-        limits = dict(self.funds.turn_limits)
-        for field, total in self.funds.limits.items():
-            used = self.milliseconds if field == "seconds" else DIMENSIONS[field].read(self.spent)
-            limits[field] = max(0, min(total - used, limits.get(field, total)))
-        return limits
+        turn = self.funds.turn_limits
+        return turn | {field: min(left, turn.get(field, left)) for field, left in self.left.items()}
+
+    def check_share(self, owner: str, limits: Limits) -> None:
+        """The open run may not be given more than is left."""
+        for field, left in self.left.items():
+            if limits.get(field, 0) > left:
+                raise InvalidInput(
+                    f"{owner!r} has only {field}={in_units(field, left)} left for this turn. "
+                    "Extend it instead, which extends its turn too."
+                )
 
     def after(self, run: Consumed) -> "Purse":
         spent, time = self.spent.plus(run.cost), self.milliseconds + run.milliseconds

@@ -13,7 +13,7 @@ from exagent.core.ledger import limits_of
 from exagent.core.observations import Cancel, Decide, Extend
 from exagent.core.results import Answer, Approve, Deny, Landed, NotLanded, Verdict
 from exagent.core.room import ERROR_TEXT
-from exagent.journal.record import Record, request_from
+from exagent.journal.record import Record, kind_in, request_from
 from exagent.journal.store import Head, Key, RequestQuery, RunQuery
 from exagent.runtime.edits import checked_changes
 from exagent.runtime.engine import Engine
@@ -23,7 +23,7 @@ from exagent.runtime.pruning import Pruner
 from exagent.values.budget import Budget
 from exagent.values.errors import InvalidInput, NotAuthorized, NotFound
 from exagent.values.normalise import clip, name, normalise
-from exagent.values.runs import Entry, Request, RequestKind, Run, RunInfo, Status, moment
+from exagent.values.runs import FINAL, Entry, Request, RequestKind, Run, RunInfo, Status, moment
 from exagent.values.signals import NOT_DONE, Done, NotDone
 
 Authorize: TypeAlias = Callable[[str, str, Run[Any]], bool | Awaitable[bool]]
@@ -147,9 +147,12 @@ class Operator:
         if not isinstance(budget, Budget):
             raise InvalidInput(f"The budget must be a Budget, not {budget!r}.")
         record = await self._open_run(self._key(run_id), by, "extend")
-        extend = Extend(
-            self._engine.host.time(), limits_of(budget), name("by", by), node and node.strip()
-        )
+        limits, parent = limits_of(budget), record.state.parent
+        if parent and record.state.status not in FINAL:
+            kind = kind_in(head := await self._head(parent))
+            _, book = await self._engine.journal.read(Record(head.key, kind.empty))
+            book.state.purse.check_share(parent, {} if node else limits)
+        extend = Extend(self._engine.host.time(), limits, name("by", by), node and node.strip())
         return self._engine.known.view(await self._engine.visit(record, [extend]))
 
     async def prune(
