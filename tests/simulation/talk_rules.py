@@ -17,6 +17,7 @@ def talk_machine(kind, store):
         @initialize(seed=seeds)
         def begin(self, seed):
             self.world = kind(store, seed)
+            self.world.reached["worlds"] += 1
 
         @rule(number=drivers, action=st.sampled_from(kind.actions))
         def act(self, number, action):
