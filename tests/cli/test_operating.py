@@ -208,6 +208,7 @@ def test_a_conversation_and_a_session_are_shown_and_extended(tmp_path):
         session = rt.session("s", participants=[agent, "user"], budget=Budget(steps=0))
         assert {run.status for run in (chat.chat("Hi"), *session.run_agents())} == {"exhausted"}
         for id in "cs":
+            assert "step_budget" in shell("show", id)
             shell("extend", id, exits=2)
             shell("extend", id, "--steps", "1")
         assert {run.status for run in (chat.resume(), *session.run_agents())} == {"succeeded"}

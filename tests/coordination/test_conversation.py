@@ -255,6 +255,13 @@ def test_extending_a_turns_run_cannot_pass_the_lifetimes_budget(rt):
     assert chat.resume().status == "succeeded"
 
 
+def test_extending_sets_no_new_limit_and_lifts_max_steps(rt):
+    chat = rt.conversation(talker(tools=[tool(lambda: None, name="work")], max_steps=1))
+    assert chat.chat("work").reason == "step_budget"
+    chat.extend(Budget(steps=2, tokens=1), by="ops")
+    assert [chat.resume().status, chat.chat("Hello").status] == ["succeeded"] * 2
+
+
 def test_an_operator_needs_no_agent(rt):
     bare = rt.conversation(id="c")
     with pytest.raises(NotFound):
@@ -263,6 +270,7 @@ def test_an_operator_needs_no_agent(rt):
     with pytest.raises(InvalidInput, match="its agent"):
         bare.chat("Hello")
     assert (bare.get().status, bare.history()[0].content) == ("busy", "pay")
+    assert [request.tool for request in rt.pending("c")] == ["pay"]
     assert bare.abort().status == "cancelled"
     bare.reset()
     assert (bare.get().status, bare.history()) == ("idle", [])

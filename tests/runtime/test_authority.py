@@ -113,3 +113,8 @@ def test_authorize_can_refuse_every_operator_call(store):
             rt.prune(by="sales")
         assert rt.prune(by="billing") == [run.id]
     assert asked == ["approve", "deny", "cancel", "extend", "cancel", "prune", "prune"]
+
+
+def test_a_predicate_that_returns_nothing_asks(rt):
+    pay = tool(lambda: "paid", name="pay", approval=lambda: None)
+    assert rt.call(pay).reason == "approval"

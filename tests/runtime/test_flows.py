@@ -15,6 +15,7 @@ from exagent import (
     Parallel,
     Pipeline,
     Router,
+    Runtime,
     SafetyViolation,
     Step,
     ToolCall,
@@ -312,3 +313,11 @@ def test_a_bad_definition_is_named(define, cause):
 
 def test_sixteen_levels_run_on_one_slot(rt):
     assert rt.run(nested(16), 1, budget=Budget(concurrency=1)).output == 2
+
+
+def test_a_runtime_that_lacks_the_root_is_told_its_name(store):
+    step = tool(lambda: None, name="step", approval=True)
+    with Runtime(store) as rt:
+        rt.run(Pipeline("outer", [step]), None, id="r")
+    with Runtime(store, agents=[step]) as rt, pytest.raises(DefinitionChanged, match="'outer'"):
+        rt.resume("r")

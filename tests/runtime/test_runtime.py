@@ -271,3 +271,22 @@ def test_the_core_and_the_runtime_import_nothing_that_they_do_not_need():
         "from exagent import *; print({'pydantic', 'openai', 'genai_prices'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\nset()\n"
+
+
+def test_a_retry_waits_for_the_write_that_its_first_caller_gave_up_on(store):
+    async def main():
+        started, may_end, writes = asyncio.Event(), asyncio.Event(), []
+
+        async def write():
+            started.set()
+            writes.append(await may_end.wait())
+
+        async with AsyncRuntime(store) as rt:
+            first = asyncio.create_task(rt.call(write, id="r"))
+            await started.wait()
+            first.cancel()
+            await asyncio.wait([first])
+            asyncio.get_running_loop().call_later(0.2, may_end.set)
+            return (await rt.call(write, id="r", wait=True)).status, writes
+
+    assert asyncio.run(main()) == ("succeeded", [True])

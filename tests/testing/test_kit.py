@@ -2,9 +2,19 @@ from datetime import timedelta
 
 import pytest
 
-from exagent import NOT_DONE, Done, ExAgentError, Runtime, ToolCall, tool
+from exagent import (
+    NOT_DONE,
+    Agent,
+    DefinitionError,
+    Done,
+    ExAgentError,
+    Runtime,
+    ToolCall,
+    run,
+    tool,
+)
 from exagent.journal import MemoryStore
-from exagent.testing import TestClock, fault_trials
+from exagent.testing import ScriptedModel, TestClock, fault_trials
 from tests.support import scripted
 
 
@@ -48,3 +58,9 @@ def test_the_clock_skips_past_a_deadline_while_waiting_costs_nothing():
         clock.advance(8 * 86400)
         run = rt.approve(run.pending[0].id, by="ops")
     assert (run.reason, run.usage.tool_calls, run.usage.seconds < 86400) == ("deadline", 0, True)
+
+
+def test_a_malformed_script_is_named():
+    with pytest.raises(DefinitionError, match="list of replies"):
+        ScriptedModel("hello")
+    assert "tool's name" in run(Agent("a", ScriptedModel([ToolCall(print)])), "Go").detail

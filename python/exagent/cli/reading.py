@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar, get_args
 
 import click
@@ -49,6 +50,11 @@ def show(run_id: str, events: bool, everything: bool) -> None:
             render.print_run(found, tree_rows(found, None if everything else 12), messages=True)
         else:
             render.print_talk(found, record.history() if isinstance(record, Conversation) else ())
+            if found.run_id:
+                with suppress(NotFound):  # It may be about to be created.
+                    turn = rt.get(found.run_id)
+                    click.echo()
+                    render.print_run(turn, [])
 
 
 @command

@@ -135,7 +135,7 @@ def print_talk(talk: ConversationInfo | SessionInfo[Json], history: Sequence[Mes
         rows = [["session", talk.id], ["participants", names], ["turn of", talk.current or ""]]
         rows.append(["state", clip(_json(normalise(talk.state)), PREVIEW_BYTES)])
         said = [[each.by, clip(text_of(each.content), PREVIEW_BYTES)] for each in talk.remarks]
-    rows += [["status", talk.status], ["run", talk.run_id or ""], ["usage", _usage(talk.usage)]]
+    rows += [["status", talk.status], ["usage", _usage(talk.usage)]]
     print_table([], [row for row in rows if row[1]])
     if said:
         click.echo()

@@ -100,5 +100,7 @@ async def extend(book: Book[Any], terms: Terms, by: str) -> None:
         record = await engine.load(key)
         has = record.state.root.limits | {"bytes": record.state.byte_limit}
         raised = {f: n for f, n in parent.purse.next_limits.items() if n > has.get(f, n)}
+        if steps := max(each.get("steps", 0) for each in (more.limits, more.turn_limits)):
+            raised.setdefault("steps", has.get("steps", steps))  # Which lifts `max_steps`.
         if raised and record.state.status not in FINAL:
             await engine.visit(record, [Extend(engine.host.time(), raised, by)])

@@ -78,8 +78,8 @@ def ask(draft: Draft, job: Job) -> None:
 def stay_uncertain(draft: Draft, job: Job, finding: str = "") -> None:
     raise_doubt(draft, job, finding)
     what = job.call.name if job.call else "the model request"
-    detail = f"It is not known whether {what} took effect. {finding}"
-    draft.stall("uncertain", "unknown_outcome", detail.strip())
+    parts = [f"It is not known whether {what} took effect.", finding, life_cycle.error_of(job.last)]
+    draft.stall("uncertain", "unknown_outcome", " ".join(filter(None, parts)))
 
 
 def abandon(draft: Draft, jobs: list[Job], why: str) -> None:

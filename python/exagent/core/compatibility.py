@@ -11,7 +11,7 @@ def check_definitions(state: State, policy: Policy) -> None:
     """A child of `ctx.run` is checked later, when its tool asks for it again."""
     check_shapes(state, policy, "")
     priced = set()
-    for node in state.open_subtree(state.root):
+    for node in reversed(state.open_subtree(state.root)):  # So that a missing root is named.
         if node.scope:
             continue
         if lack := _lack(state, node, policy):
@@ -69,7 +69,7 @@ def check_prices(
 def _lack(state: State, node: Node, policy: Policy) -> str | None:
     known = policy.get(node.definition)
     if known is None:
-        return f"the {node.kind} {node.name!r}, which this runtime was not given"
+        return f"the {node.kind} {node.name!r}, which is not among this runtime's `agents`"
     if len(known.past) < node.past:
         return f"the earlier messages of the conversation {state.parent!r}"
     for job in state.batch(node):

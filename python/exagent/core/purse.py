@@ -1,9 +1,10 @@
 """The budget of a conversation or a session: one for its lifetime, and one for each of its runs."""
 
-from attrs import Factory, evolve, frozen
+from attrs import Factory, frozen
 
 from exagent.core.admission import in_units
 from exagent.core.ledger import DIMENSIONS, ZERO, Amount, Limits
+from exagent.core.room import DEFAULT_BYTES
 from exagent.core.state import State
 from exagent.core.views import usage_of
 from exagent.values.budget import Usage
@@ -82,11 +83,10 @@ class Purse:
         return Purse(self.funds, spent, time, self.bytes + run.bytes)
 
     def raised(self, more: Funded) -> Funded:
-        """These are new totals, not increments."""
-        limits = _raised(self.funds.limits, more.limits)
-        return evolve(
-            more, limits=limits, turn_limits=_raised(self.funds.turn_limits, more.turn_limits)
-        )
+        """These are new totals, not increments. What has no limit is not given one."""
+        turn = {"bytes": DEFAULT_BYTES} if "bytes" in more.turn_limits else {}
+        turn = _raised(turn | self.funds.turn_limits, more.turn_limits)
+        return Funded(_raised(self.funds.limits, more.limits), turn, more.by)
 
 
 def funded(limits: Limits, turn_limits: Limits, by: str | None = None) -> Funded:
@@ -116,4 +116,4 @@ def _raised(limits: Limits, totals: Limits) -> Limits:
                 f"{field}={in_units(field, totals[field])} is below the present "
                 f"{in_units(field, limits[field])}. Give the new total, not an increment."
             )
-    return limits | totals
+    return {field: totals.get(field, limit) for field, limit in limits.items()}

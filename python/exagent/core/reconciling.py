@@ -46,6 +46,6 @@ def reconcile(draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPoli
     if isinstance(job.finding, NotFoundDone):
         finding = "The reconciler found nothing, but the write could still land."
     if settled is not None and not trusted:
-        finding += f" Resuming after {moment(settled + 999):%Y-%m-%d %H:%M:%S} UTC asks it again."
+        finding += f" Resolve it, or resume after {moment(settled + 999):%F %T} UTC to ask again."
         draft.wake_at(settled)
     attempts.stay_uncertain(draft, job, finding.strip())

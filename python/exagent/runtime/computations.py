@@ -91,6 +91,7 @@ async def _check(work: Validate, job: int, call: ToolCall, ports: Ports) -> Vali
         except InvalidInput as error:
             raise ModelRetry(str(error)) from None
         gated = await gated if isawaitable(gated) else gated
+        gated = True if gated is None else gated  # A predicate that has forgotten its `return`.
         hooked = None if canonical(given) == canonical(call.args) else given
         return Validation(job, call.args, args, bool(gated), hooked=hooked)
 

@@ -77,7 +77,7 @@ class Engine:
         self._courier = Courier(self.journal, host)
         self._process: str | None = None
         self._drivers: set[asyncio.Task[Any]] = set()
-        self._stragglers: set[asyncio.Task[Any]] = set()
+        self._stragglers: dict[asyncio.Task[Any], Key] = {}
         self._owners: dict[Key, Owner] = {}
         self._callers: dict[Owner, Caller] = {}
         self._recent: Record | None = None
@@ -153,6 +153,9 @@ class Engine:
         self, key: Key, catalog_for: Callable[[State], Awaitable[Catalog]], caller: Caller
     ) -> State:
         record = Record(key)
+        if caller.wait and (writes := [t for t, run in self._stragglers.items() if run == key]):
+            # An earlier caller here has given up. Its write will soon say by itself what it did.
+            await asyncio.wait(writes, timeout=self._lease_ms / 1000)
         while True:
             self.check_open()
             await self._courier.deliver(key)
@@ -317,14 +320,14 @@ class Engine:
                 is_over = owner.record.state.status in FINAL
                 self.known.remember(owner.record.key, None if is_over else owner.root)
             for task in owner.leave():
-                self._stragglers.add(task)
+                self._stragglers[task] = owner.record.key
                 task.add_done_callback(self._forget_straggler)
             if may_own:
                 self._courier.send(owner.record.key, Release(self.host.time(), name))
 
     def _forget_straggler(self, task: asyncio.Task[Any]) -> None:
         if not task.cancelled():
-            self._stragglers.discard(task)
+            del self._stragglers[task]
 
     def _report(self, key: Key, owner: str, finished: Finished) -> None:
         self._courier.send(key, Report(self.host.time(), owner, finished))

@@ -64,7 +64,10 @@ class Operator:
         after: str | None = None,
         limit: int | None = None,
     ) -> list[Request]:
-        """What waits for a decision, oldest run first. `after` is the last id of a page."""
+        """What waits for a decision, oldest run first. `after` is the last id of a page.
+
+        The id of a conversation or a session stands for its open run.
+        """
         query = RequestQuery(
             self.namespace,
             _optional_name("A run id", run_id),
@@ -75,7 +78,11 @@ class Operator:
         )
         rows = await self._ask(self._engine.store.requests, query)
         if run_id is not None and not rows:
-            await self._head(run_id)  # A mistyped id is not a run with nothing pending.
+            listing = (await self._head(run_id)).listing  # A mistyped id raises.
+            if listing.kind != "run" and listing.link:
+                rows = await self._ask(
+                    self._engine.store.requests, query._replace(run=listing.link)
+                )
         return [request_from(row) for row in rows]
 
     @overload
@@ -94,28 +101,24 @@ class Operator:
         cursor = Cursor(self._engine, self._key(id), after)
         return _one_by_one(cursor.follow()) if follow else cursor.read()
 
-    async def approve(
-        self, request_id: str, *, by: str, args: dict[str, Any] | None = None
-    ) -> Run[Any]:
+    async def approve(self, id: str, *, by: str, args: dict[str, Any] | None = None) -> Run[Any]:
         """Let exactly the call that was shown run. `args` replaces the arguments that it names."""
-        id, record = await self._open_request(request_id, by, "approve")
+        id, record = await self._open_request(id, by, "approve")
         edit = None if args is None else checked_changes(record.state, id, args)
         return await self._decide(record, id, Approve(edit), by)
 
-    async def deny(
-        self, request_id: str, *, by: str, reason: str = "", stop: bool = False
-    ) -> Run[Any]:
+    async def deny(self, id: str, *, by: str, reason: str = "", stop: bool = False) -> Run[Any]:
         """The call never runs, and the model is told `reason`. `stop` also cancels the run."""
-        id, record = await self._open_request(request_id, by, "deny")
+        id, record = await self._open_request(id, by, "deny")
         return await self._decide(record, id, Deny(_reason(reason), bool(stop)), by)
 
-    async def answer(self, request_id: str, value: object, *, by: str) -> Run[Any]:
+    async def answer(self, id: str, value: object, *, by: str) -> Run[Any]:
         """Answer a `NeedsHuman`."""
-        id, record = await self._open_request(request_id, by, "answer")
+        id, record = await self._open_request(id, by, "answer")
         return await self._decide(record, id, Answer(normalise(value)), by)
 
     async def resolve(
-        self, request_id: str, outcome: Done | NotDone, *, by: str, force: bool = False
+        self, id: str, outcome: Done | NotDone, *, by: str, force: bool = False
     ) -> Run[Any]:
         """Say what an uncertain write did. After `NOT_DONE` the call runs again.
 
@@ -123,7 +126,7 @@ class Operator:
         """
         if not (outcome is NOT_DONE or isinstance(outcome, Done)):
             raise InvalidInput(f"The outcome is Done(value) or NOT_DONE, not {outcome!r}.")
-        id, record = await self._open_request(request_id, by, "resolve")
+        id, record = await self._open_request(id, by, "resolve")
         if isinstance(outcome, Done):
             return await self._decide(record, id, Landed(normalise(outcome.value)), by)
         pending = record.state.pending.get(id)
@@ -206,12 +209,13 @@ class Operator:
             raise NotAuthorized(f"{actor} may not {action} in run {key.id!r}.")
         return record
 
-    async def _open_request(self, request_id: str, by: str, action: str) -> tuple[str, Record]:
-        id = request_id.strip().lower() if isinstance(request_id, str) else ""
+    async def _open_request(self, given: str, by: str, action: str) -> tuple[str, Record]:
+        id = given.strip().lower() if isinstance(given, str) else ""
         match = re.fullmatch(r"([0-9a-f]{24})-[0-9]+-[0-9a-f]+", id)
         key = await self._ask(self._engine.store.find, self.namespace, match[1]) if match else None
         if not key:
-            raise NotFound(f"There is no request {clip(repr(request_id), 80)}.")
+            hint = "" if match else " Give the id of one of those that `pending` lists."
+            raise NotFound(f"There is no request {clip(repr(given), 80)}.{hint}")
         return id, await self._open_run(key, by, action)
 
     async def _decide(self, record: Record, id: str, verdict: Verdict, by: str) -> Run[Any]:

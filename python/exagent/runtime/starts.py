@@ -73,7 +73,10 @@ def checked_limits(budget: object) -> Limits:
 
 
 def checked_context(context: object) -> Json:
-    stored = normalise({} if context is None else context)
+    try:
+        stored = normalise({} if context is None else context)
+    except InvalidInput as error:
+        raise InvalidInput(f"The context cannot be stored, so use `deps`: {error}") from None
     if not isinstance(stored, dict):
         raise InvalidInput(f"The context must be a dict, not {type(context).__name__}.")
     if (size := measure(stored)) > MAX_CONTEXT:

@@ -9,6 +9,7 @@ from exagent.models import Model
 from exagent.models.prices import Pricing
 from exagent.runtime.host import invoke
 from exagent.values.budget import Usage
+from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect, ModelRequest, ModelResponse, ToolCall
 from exagent.values.signals import ModelError
 
@@ -46,6 +47,8 @@ class FunctionModel(Model):
         text, calls = "", []
         for part in parts:
             if isinstance(part, ToolCall):
+                if not isinstance(part.name, str):
+                    raise ModelError(f"A ToolCall takes a tool's name, not {part.name!r}.")
                 calls.append(part)
             elif isinstance(part, str):
                 text += part
@@ -69,6 +72,8 @@ class ScriptedModel(FunctionModel):
     def __init__(
         self, script: Iterable[Reply], *, name: str = "scripted", price: Pricing | None = None
     ) -> None:
+        if isinstance(script, str | ToolCall | ModelResponse):
+            raise DefinitionError("A script is a list of replies, even if there is only one.")
         replies = list(script)
 
         async def next_reply(request: ModelRequest) -> Reply:

@@ -147,4 +147,4 @@ def _simplify(value: Any) -> object:
     try:
         return to_jsonable_python(value, inf_nan_mode="strings")
     except ValueError as error:
-        raise InvalidInput(f"a {type(value).__name__} has no JSON form: {error}") from error
+        raise InvalidInput(f"the type {type(value).__name__} has no JSON form: {error}") from error
