@@ -172,7 +172,7 @@ class AsyncRuntime(Operator):
         state = (await self._engine.load(key)).state
         if state.status in FINAL:
             return []
-        catalog = await self._catalog_for(key, state, [])
+        catalog = await self._catalog_for(key, state)
         await self._engine.discover(catalog)
         return list(forecast(state, catalog.policy))
 
@@ -245,25 +245,23 @@ class AsyncRuntime(Operator):
 
     async def _resume(self, key: Key, caller: Caller) -> Run[Any]:
         """A turn of a conversation gets its history, and gives its result back."""
-        dialogues: list[Dialogue] = []
-        state = await self._engine.resume(
-            key, partial(self._catalog_for, key, found=dialogues), caller
-        )
-        for book in dialogues[-1:]:
+        state = await self._engine.resume(key, partial(self._catalog_for, key), caller)
+        if book := await self._dialogue_of(key, state):
             await book.conclude(state)
         return self._engine.known.view(state)
 
-    async def _catalog_for(self, key: Key, state: State, found: list[Dialogue]) -> Catalog:
+    async def _catalog_for(self, key: Key, state: State) -> Catalog:
         root = self._engine.root_of(key, state)
-        if state.parent is None or not (book := await self._dialogue_of(key, state)):
+        if not (book := await self._dialogue_of(key, state)):
             return Catalog(root)
-        found.append(book)
         root = root or self._engine.known.root(book.key, state.root.definition)
         return await book.catalog(root, book.state) if isinstance(root, Agent) else Catalog(None)
 
     async def _dialogue_of(self, key: Key, run: State) -> Dialogue | None:
         """The conversation that has this run as its open turn."""
-        parent = Key(key.namespace, run.parent or "")
+        if run.parent is None:
+            return None
+        parent = Key(key.namespace, run.parent)
         head = await self._engine.journal.head(parent)
         if head is None or (head.listing.kind, head.listing.link) != ("conversation", run.id):
             return None

@@ -249,8 +249,9 @@ def test_extending_a_turns_run_cannot_pass_the_lifetimes_budget(rt):
     agent = talker(tools=[tool(lambda: None, name="work")])
     chat = rt.conversation(agent, budget=Budget(steps=2), turn_budget=Budget(steps=1))
     turn = chat.chat("work")
-    with pytest.raises(InvalidInput, match="only steps=2 left"):
-        rt.extend(turn.id, Budget(steps=3), by="ops")
+    for node in (None, "*"):
+        with pytest.raises(InvalidInput, match="only steps=2 left"):
+            rt.extend(turn.id, Budget(steps=3), by="ops", node=node)
     rt.extend(turn.id, Budget(steps=2), by="ops")
     assert chat.resume().status == "succeeded"
 
@@ -260,6 +261,14 @@ def test_extending_sets_no_new_limit_and_lifts_max_steps(rt):
     assert chat.chat("work").reason == "step_budget"
     chat.extend(Budget(steps=2, tokens=1), by="ops")
     assert [chat.resume().status, chat.chat("Hello").status] == ["succeeded"] * 2
+
+
+def test_extending_one_limit_leaves_the_agents_others(rt):
+    agent = talker(tools=[tool(lambda: None, name="work")], budget=Budget(effects=0))
+    chat = rt.conversation(agent, budget=Budget(effects=9, steps=9))
+    chat.chat("work")
+    chat.extend(Budget(steps=10), by="ops")
+    assert chat.resume().reason == "effect_budget"
 
 
 def test_an_operator_needs_no_agent(rt):

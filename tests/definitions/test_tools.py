@@ -220,5 +220,10 @@ def test_a_bare_function_is_made_a_tool_once_and_its_wrapper_is_another():
     def tool_of(function):
         return Agent("a", ScriptedModel([]), tools=[function]).tools_by_name["pay"]
 
-    assert tool_of(pay) is tool_of(pay)
+    first = tool_of(pay)
+    assert tool_of(pay).spec is first.spec
+    first.reconcile(lambda: None)
+    assert tool_of(pay).policy.settle_ms is None
+    pay.__code__ = (lambda: "paid twice").__code__
+    assert tool_of(pay).policy.contract != first.policy.contract
     assert tool_of(functools.wraps(pay)(lambda: "wrapped"))() == "wrapped"

@@ -277,3 +277,26 @@ def test_a_response_of_ten_times_the_calls_takes_ten_times_the_work(effect):
     done = []
     assert work(500) < 12 * work(50)
     assert done == [*range(500), *range(50)]
+
+
+def test_nothing_starts_beside_a_write_though_its_node_is_visited_again(rt):
+    """The visit comes from the late answer of an earlier read."""
+    log, may_return = [], threading.Event()
+
+    @tool(effect="read", timeout=0.05, retries=0)
+    def slow():
+        may_return.wait()
+
+    async def write():
+        may_return.set()
+        await asyncio.sleep(0.3)
+        log.append("written")
+
+    @tool(effect="read")
+    async def read(number: int):
+        log.append("read")
+
+    calls = [ToolCall("write"), *(ToolCall("read", {"number": n}) for n in ("wrong", 1))]
+    script = [ToolCall("slow"), calls, "done"]
+    rt.run(scripted(script, slow, write, read, on_tool_error="report"), "Go")
+    assert log == ["written", "read"]

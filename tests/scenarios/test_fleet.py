@@ -1,13 +1,16 @@
 """Many machines: PostgreSQL, a pooler, a network that fails, and workers that are signalled."""
 
+import asyncio
 import signal
 import socket
 import socketserver
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
 
+import psycopg
 import pytest
 
 from exagent import (
@@ -16,10 +19,13 @@ from exagent import (
     NotFound,
     Pruned,
     Runtime,
+    StoreBusy,
     ToolCall,
     tool,
 )
 from exagent.journal.postgres import PostgresStore
+from exagent.journal.postgres_sql import NOW
+from exagent.journal.store import Key, Lease
 from tests.conftest import assert_sound
 from tests.support import free_port, results, scripted, until
 from tests.support.app import App
@@ -234,3 +240,37 @@ def test_sigterm_reaches_every_worker_of_a_process(app):
                 return await asyncio.gather(*(rt.scoped(name).work() for name in "abc"))
     """)
     assert app.run("asyncio.run(main())") == "[0, 0, 0]"
+
+
+def test_an_answer_that_a_blocked_loop_reads_late_does_not_set_the_clock_back(postgres):
+    async def block():
+        asyncio.get_running_loop().call_soon(time.sleep, 1)
+
+    async def look():
+        query = f"SELECT lease_until - {NOW} FROM {url.rpartition('=')[2]}.exagent_heads"
+        return postgres.sql(query)[0][0] > 0
+
+    url, script = postgres.url(), [ToolCall("block"), ToolCall("look"), "done"]
+    with Runtime(url, lease=0.9) as rt:
+        assert results(rt.run(scripted(script, block, look), "Go"))[1] == ("succeeded", True)
+
+
+def test_no_statement_waits_for_ever_on_a_row_that_an_outsider_has_locked(postgres):
+    url = postgres.url()
+    with closing(PostgresStore(url)) as store, psycopg.connect(postgres.address) as outsider:
+        with Runtime(store) as rt:
+            rt.run(scripted(["done"]), "Go", id="r")
+        (head,), heads = (
+            store.heads([Key("default", "r")]),
+            f"{url.rpartition('=')[2]}.exagent_heads",
+        )
+        postgres.sql(f"UPDATE {heads} SET owner = 'o'")
+        outsider.execute(f"SELECT FROM {heads} FOR UPDATE")
+        lease = Lease(head.key, head.listing.lifetime, "o", 1000)
+        with ThreadPoolExecutor() as pool:
+            calls = [
+                pool.submit(store.renew, [lease]),
+                pool.submit(store.remove, [head], forget=True),
+            ]
+            errors = [type(call.exception(60)) for call in calls]
+    assert errors == [StoreBusy] * 2

@@ -43,9 +43,7 @@ def prune(run_id: str | None, older_than: timedelta | None, forget: bool, by: st
     else:
         click.echo(f"Pruned {len(ids):,}.")
     if run_id is not None and not ids:
-        why = (
-            "it is not final, has a request pending, is too new, or is in a conversation's history"
-        )
+        why = "it is not over, has a request pending, is too new, or is in a conversation's history"
         raise click.ClickException(render.safe(f"{run_id} was not pruned: {why}."))
 
 

@@ -166,7 +166,7 @@ def print_table(headers: Sequence[str], rows: Rows) -> None:
         console.print(as_table(headers, rows))
         return
     # One line a row, however long, for grep and for logs.
-    lines = [list(headers)] * bool(headers) + [[_text(cell).plain for cell in row] for row in rows]
+    lines = [[_text(cell).plain for cell in row] for row in (headers, *rows) if row]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)][:-1]
     for *first, last in lines:
         lead = "".join(f"{cell:{width}}  " for cell, width in zip(first, widths, strict=True))

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from exagent.core.events import Tick
 from exagent.journal.kinds import AnyState, Kind
 from exagent.journal.record import Record, seal_unowned
-from exagent.journal.store import Append, Key
+from exagent.journal.store import STORED, Append, Key
 from exagent.runtime.engine import Engine
 from exagent.values.errors import ExAgentError, NotFound, Pruned, StoreUnavailable
 
@@ -83,7 +83,7 @@ class Book(Generic[S]):
             self._unsettled = append if isinstance(error, StoreUnavailable) else None
             raise
         self._unsettled = None
-        return reply in ("committed", "replayed")
+        return reply in STORED
 
     async def _read(self) -> S:
         self.engine.check_open()

@@ -81,7 +81,7 @@ async def park(book: Book[Any], run: State) -> None:
     """Tell those who follow the parent that its run waits."""
     event = parked(run)
     if run.status not in ("ready", "running"):
-        await book.change(lambda now: [event] * (now.run == run.id and now.parked != event))
+        await book.change(lambda now: [event] if now.run == run.id and now.parked != event else [])
 
 
 async def extend(book: Book[Any], terms: Terms, by: str) -> None:
@@ -99,7 +99,8 @@ async def extend(book: Book[Any], terms: Terms, by: str) -> None:
     if parent.run and await engine.journal.head(key):
         record = await engine.load(key)
         has = record.state.root.limits | {"bytes": record.state.byte_limit}
-        raised = {f: n for f, n in parent.purse.next_limits.items() if n > has.get(f, n)}
+        named, share = more.limits | more.turn_limits, parent.purse.next_limits
+        raised = {f: n for f, n in share.items() if f in named and n > has.get(f, n)}
         if steps := max(each.get("steps", 0) for each in (more.limits, more.turn_limits)):
             raised.setdefault("steps", has.get("steps", steps))  # Which lifts `max_steps`.
         if raised and record.state.status not in FINAL:

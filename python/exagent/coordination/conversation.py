@@ -111,7 +111,7 @@ class AsyncConversation(Generic[T]):
         """Abort any open turn, and start the history afresh. The queue and the usage are kept."""
         event = Reset(name("by", by))
         await self._refresh()
-        state = await self._book.change(lambda now: [event] * bool(now.turns or now.run))
+        state = await self._book.change(lambda now: [event] if now.turns or now.run else [])
         await self._book.abort(state, event.by, "The conversation was reset.")
 
     async def extend(

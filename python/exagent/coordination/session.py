@@ -305,7 +305,7 @@ class AsyncSession(Generic[S]):
         start = child_runs.start_of(self._engine, state, ("agent", state.cued[0].agent or ""), "")
         key = Key(self._book.key.namespace, start.id)
         run = await child_runs.stop(self._engine, key, start, "session", "Its turn has passed.")
-        return await self._book.change(lambda now: [consumed(run)] * (now.run == run.id))
+        return await self._book.change(lambda now: [consumed(run)] if now.run == run.id else [])
 
     def _info(self, state: SessionState) -> SessionInfo[S]:
         shared, current = (

@@ -54,7 +54,7 @@ def admit_bytes(draft: Draft, wanted: int) -> bool:
         return False
     if room.has(state, wanted):
         return True
-    needed = state.bytes + state.room + room.FLOOR + room.DECISION + wanted
+    needed = room.least_limit(state, wanted)
     detail = f"The next step needs a budget of {needed} bytes, and the limit is {state.byte_limit}."
     exhaust(draft, ROOT, "byte_budget", detail)
     return False
@@ -114,8 +114,8 @@ def in_units(field: str, amount: int) -> str:
 def _shortage(state: State, node: Node, field: str, taken: int, wanted: int) -> str:
     limit = in_units(field, node.limits[field])
     more = f", and the next step needs {in_units(field, wanted)}" if wanted else ""
-    share = f" That is its share of {state.parent!r}: extend that." * bool(
-        state.parent and node.id == ROOT
-    )
+    share = ""
+    if state.parent and node.id == ROOT:
+        share = f" That is its share of {state.parent!r}: extend that one's budget or turn_budget."
     used = in_units(field, taken)
     return f"{state.path(node)} has {field}={limit} and has used {used}{more}.{share}"

@@ -2,7 +2,7 @@
 
 This is only a cache. It is not stored, takes no part in comparing states, and is dropped whenever
 events come from elsewhere. It is then rebuilt by visiting every open node, as it also is before a
-run stops: so a mistake here could slow a run down, but never stop one wrongly.
+run stops: so a mistake here could misorder its work, but never stop it wrongly.
 """
 
 from typing import NamedTuple
@@ -10,6 +10,12 @@ from typing import NamedTuple
 from rpds import HashTrieMap, HashTrieSet
 
 from exagent.values.log import Log
+
+
+class Line(NamedTuple):
+    jobs: range
+    may_join: bool
+    """Whether the calls in flight are such as may have others beside them."""
 
 
 class Agenda(NamedTuple):
@@ -22,8 +28,8 @@ class Agenda(NamedTuple):
     queues: "HashTrieMap[int, tuple[Log[int], int]]" = HashTrieMap()
     """For each node with a limit: who has waited for room under it, and where the front is."""
     queued: "HashTrieSet[tuple[int, int]]" = HashTrieSet()
-    lines: "HashTrieMap[int, range]" = HashTrieMap()
-    """For a node: the jobs at the end of its batch that are cleared, and wait only to start."""
+    lines: "HashTrieMap[int, Line]" = HashTrieMap()
+    """By node. See `core.line`."""
 
     @property
     def is_busy(self) -> bool:
@@ -39,11 +45,9 @@ class Agenda(NamedTuple):
             sleepers=self.sleepers.discard(node),
         )
 
-    def with_line(self, node: int, jobs: range | None) -> "Agenda":
-        lines = self.lines
-        return self._replace(
-            lines=lines.discard(node) if jobs is None else lines.insert(node, jobs)
-        )
+    def with_line(self, node: int, line: Line | None) -> "Agenda":
+        lines = self.lines.insert(node, line) if line else self.lines.discard(node)
+        return self._replace(lines=lines)
 
     def with_computation(self, node: int) -> "Agenda":
         return self._replace(computing=self.computing.insert(node))

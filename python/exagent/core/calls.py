@@ -1,10 +1,10 @@
 """Advances a batch of tool calls: authority, order and dispatch."""
 
-from collections.abc import Container
+from functools import partial
 from typing import TypeAlias
 
 from exagent._native import measure
-from exagent.core import attempts, checks, life_cycle, room
+from exagent.core import attempts, checks, life_cycle, line, room
 from exagent.core.admission import admit_bytes
 from exagent.core.attempts import Standing
 from exagent.core.authority import call_digest, is_approved, permission
@@ -19,7 +19,7 @@ from exagent.core.reconciling import reconcile
 from exagent.core.results import Suspended
 from exagent.core.spawning import resume_if_ready
 from exagent.core.state import Job, Node
-from exagent.core.waiting import in_turn, is_shared, requests_ahead, stop_for
+from exagent.core.waiting import in_turn, requests_ahead, stop_for
 from exagent.core.work import CallTool
 from exagent.values.messages import ToolCall
 from exagent.values.normalise import clip
@@ -28,10 +28,12 @@ OpenCall: TypeAlias = tuple[Job, ToolCall, ToolPolicy, Standing]
 
 
 def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
-    if node.id in draft.agenda.lines and _move_line(draft, node, policy):
+    if node.id in draft.agenda.lines and line.move(
+        draft, node, partial(_offer, draft, node, policy)
+    ):
         return
     jobs, batch, emitted = draft.state.batch(node), [], len(draft.events)
-    if node.hooked[1] and inspect_held(draft, node, jobs):
+    if node.hooked.results and inspect_held(draft, node, jobs):
         return
     all_checked = checks.check_batch(draft, node, jobs, policy)
     if len(draft.events) > emitted:
@@ -61,55 +63,26 @@ def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
             _settle(draft, node, job, call, tool, standing)
     if len(draft.events) > emitted:
         jobs = draft.state.batch(draft.state.nodes[node.id])
-        if node.hooked[1] and inspect_held(draft, node, jobs):
+        if node.hooked.results and inspect_held(draft, node, jobs):
             return
     if cleared:
         for job in in_turn(jobs):
             if job.id in cleared:
                 _dispatch(draft, node, job, *cleared[job.id])
     if node.unfinished > 1:
-        _form_line(draft, draft.state.nodes[node.id], cleared)
+        line.form(draft, draft.state.nodes[node.id], cleared)
 
 
-def _form_line(draft: Draft, node: Node, cleared: Container[int]) -> None:
-    """So that each of a thousand calls does not look at all the others again."""
-    ahead = draft.state.batch(node)
-    while ahead and ahead[-1].id in cleared and not (ahead[-1].attempts or ahead[-1].children):
-        ahead.pop()
-    if all(job.done != bool(job.intent) and not job.doubts for job in ahead):
-        _keep_line(draft, node, node.jobs[len(ahead) :])
-
-
-def _move_line(draft: Draft, node: Node, policy: NodePolicy) -> bool:
-    """Start what is next. False once anything but plain success has come of the calls ahead."""
-    state, line = draft.state, draft.agenda.lines[node.id]
-    draft.agenda = draft.agenda.with_line(node.id, None)
-    if not _has_only(node, line):
+def _offer(draft: Draft, node: Node, policy: NodePolicy, job: Job) -> bool:
+    """A call from the line is authorised again, so that no promise rests on that cache."""
+    if (call := job.call) is None:
         return False
-    while line and (call := (job := state.jobs[line[0]]).call):
-        if node.held.slots and not (is_shared(job) and is_shared(state.jobs[job.id - 1])):
-            break
-        tool = policy.tools.get(call.name, NO_TOOL)
-        is_checked = job.checked and job.checked.contract == tool.contract
-        if tool.delegate or not (is_checked and _authorise(draft, node, job, call, tool)):
-            return False
+    tool = policy.tools.get(call.name, NO_TOOL)
+    if tool.delegate or not checks.is_current(job, tool):
+        return False
+    if is_cleared := _authorise(draft, node, job, call, tool):
         _dispatch(draft, node, job, call, tool)
-        if not state.jobs[job.id].intent:
-            break
-        node, line = state.nodes[node.id], line[1:]
-    _keep_line(draft, node, line)
-    return True
-
-
-def _keep_line(draft: Draft, node: Node, line: range) -> None:
-    if node.unfinished > 1 and _has_only(node, line):
-        draft.agenda = draft.agenda.with_line(node.id, line)
-
-
-def _has_only(node: Node, line: range) -> bool:
-    """Whether every unfinished call is in flight or in that line."""
-    is_whole = line.stop == node.jobs.stop and not node.open_children
-    return is_whole and node.unfinished == node.held.slots + len(line)
+    return is_cleared
 
 
 def _first_failure(batch: list[OpenCall], policy: NodePolicy) -> Job:
@@ -189,7 +162,7 @@ def _dispatch(draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPoli
     if tool.delegate:
         if limit := limit_reached(draft.state, node):
             draft.emit(Closed(job.id, "failed", clip(limit, 100)))
-            if node.hooked[1]:
+            if node.hooked.results:
                 draft.fresh.append(node.id)
         else:
             start_child(draft, node, tool.delegate, "argument", job=job.id)

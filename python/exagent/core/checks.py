@@ -51,8 +51,12 @@ def record_validation(draft: Draft, validation: Validation) -> None:
         _record(draft, job, tool, validation)
 
 
+def is_current(job: Job, tool: ToolPolicy) -> bool:
+    return job.checked is not None and job.checked.contract == tool.contract
+
+
 def _needs_check(job: Job, tool: ToolPolicy) -> bool:
-    if job.checked and job.checked.contract == tool.contract:
+    if is_current(job, tool):
         return False
     standing = attempts.standing(job, tool.effect, tool.retries)
     if job.checked and standing == "invalid":

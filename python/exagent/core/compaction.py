@@ -87,7 +87,7 @@ def transcript(node: Node, policy: NodePolicy, overflows: int) -> UserMessage:
     if overflows:
         share = sum(map(len, lines)) // 4**overflows // len(lines)
         lines = [_shorten(line, max(share, LEAST_SHOWN)) for line in lines]
-    return UserMessage("\n\n".join([SUMMARY + node.summary] * bool(node.summary) + lines))
+    return UserMessage("\n\n".join([SUMMARY + node.summary, *lines] if node.summary else lines))
 
 
 def _history(node: Node, policy: NodePolicy) -> Sequence[Message]:

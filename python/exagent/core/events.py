@@ -1,6 +1,6 @@
 """Everything that can happen to a run. The journal is a sequence of these."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from attrs import frozen
 
@@ -17,6 +17,16 @@ Source: TypeAlias = Literal[
 """Where a child's input or a flow's output is already stored: see `family.value_from`."""
 Rules: TypeAlias = list[list[str]]
 """Permissions, in order: pairs of a lower-case glob and allow, ask or deny."""
+
+
+class Hooking(NamedTuple):
+    """What an agent has hooks after."""
+
+    responses: bool
+    results: bool
+
+
+NO_HOOKS = Hooking(responses=False, results=False)
 
 
 # The run

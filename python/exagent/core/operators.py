@@ -85,7 +85,7 @@ def extend(draft: Draft, request: Extend) -> None:
     for id, totals in changes.items():
         draft.emit(Extended(totals, request.by, id))
     if changes and not room.has(state, 0):
-        least = state.bytes + state.room + room.FLOOR + 2 * room.DECISION
+        least = room.least_limit(state, room.DECISION)
         raise InvalidInput(f"Run {state.id!r} is out of bytes: extend them to {least} or more.")
 
 

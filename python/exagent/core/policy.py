@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from attrs import Factory, field, frozen
 
-from exagent.core.events import NodeKind, Rules
+from exagent.core.events import NO_HOOKS, Hooking, NodeKind, Rules
 from exagent.core.ledger import Amount, Limits
 from exagent.values.messages import Effect, Message
 from exagent.values.normalise import Json
@@ -105,8 +105,7 @@ class NodePolicy:
     rules: Rules = Factory(list)
     briefs: bool = False
     """It computes its instructions, or has a hook before the model."""
-    hooked: tuple[bool, bool] = (False, False)
-    """Whether it has hooks after the model, and after tools."""
+    hooked: Hooking = NO_HOOKS
     output: str = ""
     """A digest of the output's schema, if it has one."""
     compaction: CompactionPolicy | None = None

@@ -51,7 +51,7 @@ def advance(draft: Draft, node: Node, job: Job, policy: NodePolicy) -> None:
             draft.wake_at(job.last_at + wait)
         draft.stall("needs_human", "model_unavailable", error_of(last))
     elif isinstance(last, Responded):
-        is_shown = last.response.finish == "filter" and not node.hooked[0]
+        is_shown = last.response.finish == "filter" and not node.hooked.responses
         said = last.response.content if is_shown else ""
         attempts.fail(draft, node, "cut_off", f"{CUT_OFF[last.response.finish]} {said}".strip())
     elif not (isinstance(last, Refused) and last.why in ("overflow", "stale")):

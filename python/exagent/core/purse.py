@@ -75,7 +75,7 @@ class Purse:
             if limits.get(field, 0) > left:
                 raise InvalidInput(
                     f"{owner!r} has only {field}={in_units(field, left)} left for this turn. "
-                    "Extend it instead, which extends its turn too."
+                    "Extend its budget first."
                 )
 
     def after(self, run: Consumed) -> "Purse":

@@ -27,6 +27,7 @@ from exagent.core.events import (
     Halted,
     Heard,
     Hooked,
+    Hooking,
     Intent,
     Late,
     NodeEvent,
@@ -178,7 +179,7 @@ def _node(edit: Edit, event: NodeEvent) -> None:
             node.brief = evolve(event, instructions=before) if text is None else event
             node.briefed = True
         case Hooked():
-            node.hooked = (event.responses, event.results)
+            node.hooked = Hooking(event.responses, event.results)
         case Compacted() if node.jobs and state.jobs[node.jobs[0]].kind == "model":
             job = edit.job(node.jobs[0])
             if type(job.last) is Refused:  # The request that was refused is another one now.

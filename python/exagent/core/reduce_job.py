@@ -7,6 +7,7 @@ from exagent.core import life_cycle, room, turns
 from exagent.core.authority import is_approved
 from exagent.core.edit import Edit
 from exagent.core.events import (
+    NO_HOOKS,
     Checked,
     Closed,
     Decided,
@@ -117,7 +118,7 @@ def after_change(edit: Edit, job: Job, was_done: bool, left: int) -> None:
     if job.done and not was_done:
         state.crashes = 0
         node = state.nodes[job.node]
-        if True in node.hooked and _is_for_hooks(node, job):
+        if node.hooked is not NO_HOOKS and _is_for_hooks(node, job):
             job.held = True
         else:
             turns.after_job(edit, job)

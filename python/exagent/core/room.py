@@ -54,3 +54,8 @@ def still_needed(state: State, job: Job, left: int) -> int:
 
 def has(state: State, wanted: int) -> bool:
     return fits(state.byte_limit, state.bytes, state.room + FLOOR, wanted + DECISION)
+
+
+def least_limit(state: State, wanted: int) -> int:
+    """The byte budget under which it would have that."""
+    return state.bytes + state.room + FLOOR + wanted + DECISION

@@ -14,12 +14,14 @@ from rpds import HashTrieMap, HashTrieSet
 from exagent.core.agenda import Agenda
 from exagent.core.editable import editable
 from exagent.core.events import (
+    NO_HOOKS,
     Briefed,
     Checked,
     Compacted,
     Computed,
     Decided,
     Halted,
+    Hooking,
     Intent,
     ModelIntent,
     NodeKind,
@@ -168,8 +170,7 @@ class Node:
     brief: Briefed | None = None
     briefed: bool = False
     """Whether that is for the coming request."""
-    hooked: tuple[bool, bool] = (False, False)
-    """For responses, and for results."""
+    hooked: Hooking = NO_HOOKS
     past: int = 0
     """How many messages of a conversation come before its history."""
     inbox: tuple[Steered, ...] = ()

@@ -134,7 +134,7 @@ def _start(draft: Draft, start: Start) -> None:
     if start.owner is not None:
         draft.emit(Claimed(start.owner, start.at.steady, retry=False))
     if not room.has(state, 0):
-        least = state.bytes + state.room + room.FLOOR + room.DECISION
+        least = room.least_limit(state, 0)
         raise InvalidInput(f"Storing and closing this run takes {least} bytes, not {byte_limit}.")
     check_definitions(state, draft.policy)
 

@@ -8,7 +8,7 @@ from attrs import evolve, field, frozen
 from typing_extensions import TypeForm, TypeVar
 
 from exagent._native import digest
-from exagent.core.events import Rules
+from exagent.core.events import Hooking, Rules
 from exagent.core.ledger import limits_of
 from exagent.core.policy import CompactionPolicy, Definition, ModelPolicy, NodePolicy, ToolPolicy
 from exagent.core.tokens import token_bound
@@ -110,7 +110,7 @@ class Agent(Delegating[T_co]):
             self._refuse("max_tokens", "at least 1", cap)
         if unfit := sorted(NOT_SETTINGS & self.settings.keys()):
             self._refuse("settings", "for one whole reply, and hold no headers", unfit[0])
-        names = [tool.spec.name for tool in self.own_tools] + [OUTPUT_TOOL] * bool(self.typed)
+        names = [tool.spec.name for tool in self.own_tools] + ([OUTPUT_TOOL] if self.typed else [])
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise DefinitionError(f"Agent {self.name} has two tools named {twice!r}.")
@@ -207,7 +207,7 @@ class Agent(Delegating[T_co]):
             fallbacks=tuple(fallbacks),
             rules=self.rules,
             briefs=callable(self.instructions) or bool(chains.before_model),
-            hooked=(bool(chains.after_model), bool(chains.after_tool)),
+            hooked=Hooking(bool(chains.after_model), bool(chains.after_tool)),
             output=self.typed.contract if self.typed else "",
             compaction=None
             if compaction is None

@@ -232,7 +232,8 @@ class Loop(Flow):
 
 def _line(step: StepPolicy) -> str:
     kind, name = step.definition
-    return f"the {'mapped ' * step.maps}{kind} {name}" + (f" as {step.key}" * (step.key != name))
+    alias = f" as {step.key}" if step.key != name else ""
+    return f"the {'mapped ' if step.maps else ''}{kind} {name}{alias}"
 
 
 def _listed(flow: str, steps: Iterable[Any]) -> list[Any]:

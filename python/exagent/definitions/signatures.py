@@ -86,7 +86,9 @@ def positional(function: Callable[..., Any], count: int) -> Positional:
         raise DefinitionError(
             f"{label(function)} must take {count} values, after any ctx."
         ) from None
-    return lambda ctx, values: partial(function, *[ctx] * wants_context, *values)
+    if wants_context:
+        return lambda ctx, values: partial(function, ctx, *values)
+    return lambda _, values: partial(function, *values)
 
 
 def version_of(function: Callable[..., Any]) -> str:

@@ -1,7 +1,9 @@
 """Tools, and the `@tool` decorator that makes one of a function."""
 
+import copy
 import inspect
 import math
+import operator
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import update_wrapper
@@ -13,6 +15,7 @@ from typing import (
     TypedDict,
     TypeVar,
     Unpack,
+    cast,
     get_args,
     overload,
     runtime_checkable,
@@ -33,6 +36,8 @@ from exagent.values.signals import ModelRetry, Outdated
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
+
+FUNCTION_PARTS = ("code", "name", "doc", "defaults", "kwdefaults", "annotations")
 
 
 @runtime_checkable
@@ -203,13 +208,14 @@ def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
 
 
 def as_tool(item: Tool | Callable[..., Any]) -> Tool:
-    """Making one takes milliseconds, so a plain function keeps its own."""
+    """Making one takes milliseconds, so a plain function keeps its own, until it is changed."""
     if not inspect.isfunction(item):
         return item if isinstance(item, FunctionTool | Tool) else tool(item)
-    made: FunctionTool[..., Any] | None = item.__dict__.get("_exagent_tool")
-    if made is None or made.function is not item:  # `wraps` copies it to a wrapper.
-        made = item.__dict__["_exagent_tool"] = tool(item)
-    return made
+    parts = (item, *(getattr(item, f"__{part}__") for part in FUNCTION_PARTS))
+    made, made_from = item.__dict__.get("_exagent_tool", (None, ()))  # `wraps` may have copied it.
+    if made is None or not all(map(operator.is_, parts, made_from)):
+        item.__dict__["_exagent_tool"] = (made := tool(item)), parts
+    return cast(Tool, copy.copy(made))  # So that a reconciler is added to one only.
 
 
 def check_name(kind: str, name: object) -> str:

@@ -72,9 +72,10 @@ class PostgresStore:
         while entries:
             steps = self._plan_afresh(entries) if is_fresh else self._plan(entries)
             changes = swap.changes(steps)
+            sent = _steady()
             value = self._link.swap(swap.arguments(changes)) if changes else None
             # A refusal that was judged before a change of its head stands, even if that missed.
-            for place, reply in [*self._landed(changes, value), *_refusals(steps)]:
+            for place, reply in [*self._landed(changes, value, sent), *_refusals(steps)]:
                 replies[place] = reply
                 del entries[place]
             is_fresh = not steps or any(step.place in entries for step in steps)
@@ -84,16 +85,11 @@ class PostgresStore:
     def append_soon(
         self, appends: Sequence[Append], then: Callable[[list[Reply | None]], None]
     ) -> bool:
-        """Send what can be sent without waiting, if anything can. Call it on an event loop.
-
-        `then` gets None for each append that must still go through `append`.
-        """
-
         def answered(value: bytes | None) -> None:
-            landed = dict(self._landed(changes, value))
+            landed = dict(self._landed(changes, value, sent))
             then([landed.get(place) for place in range(len(appends))])
 
-        changes = swap.changes(self._plan(dict(enumerate(appends))))
+        changes, sent = swap.changes(self._plan(dict(enumerate(appends)))), _steady()
         return bool(changes) and self._lane.send(swap.arguments(changes), answered)
 
     def renew(self, leases: Sequence[Lease]) -> list[int | None]:
@@ -172,7 +168,7 @@ class PostgresStore:
 
     def now(self) -> int:
         if self._clock is None:
-            self._set_clock(self._link.rows(f"SELECT {sql.NOW}")[0][0])
+            self._set_clock(_steady(), self._link.rows(f"SELECT {sql.NOW}")[0][0])
         return self._now()
 
     def enter(self) -> str:
@@ -200,11 +196,13 @@ class PostgresStore:
         stored = {place: commit for place, (_, commit) in found.items()}
         return swap.plan(entries, rows, stored, self._now())
 
-    def _landed(self, changes: list[swap.Step], value: bytes | None) -> list[tuple[int, Reply]]:
+    def _landed(
+        self, changes: list[swap.Step], value: bytes | None, sent: int
+    ) -> list[tuple[int, Reply]]:
         if value is None:
             return []
         *numbers, now = map(int, value[1:-1].split(b","))
-        self._set_clock(now)
+        self._set_clock(sent, now)
         landed = []
         for number, step in zip(numbers, changes, strict=True):
             if number and step.after:
@@ -230,12 +228,17 @@ class PostgresStore:
         self._rows[head.key] = number, head
         return head
 
-    def _set_clock(self, servers: int) -> None:
-        self._offset = servers - time.monotonic_ns() // 1_000_000
+    def _set_clock(self, sent: int, servers: int) -> None:
+        """The server read its clock at some time since `sent`. So a late answer says little."""
+        self._offset = min(max(self._offset, servers - _steady()), servers - sent)
 
     def _now(self) -> int:
         """The server's time as of its last answer, and what has passed here since."""
-        return self._clock() if self._clock else self._offset + time.monotonic_ns() // 1_000_000
+        return self._clock() if self._clock else self._offset + _steady()
+
+
+def _steady() -> int:
+    return time.monotonic_ns() // 1_000_000
 
 
 def _refusals(steps: list[swap.Step]) -> list[tuple[int, Reply]]:

@@ -5,6 +5,7 @@ A thread would cost two more wake-ups for each commit, and could not run while t
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -15,6 +16,8 @@ from psycopg import pq
 FORMATS = (pq.Format.TEXT, pq.Format.BINARY, pq.Format.TEXT, pq.Format.TEXT)
 """Of the arguments of `exagent_swap`."""
 
+RETRY_SECONDS = 30
+
 Then: TypeAlias = Callable[[bytes | None], None]
 
 
@@ -24,6 +27,7 @@ class Lane:
         self._db: psycopg.Connection[Any] | None = None
         self._in_use = threading.Lock()
         self._is_wanted = self._is_closed = False
+        self._retry_at = 0.0
 
     def send(self, arguments: Sequence[bytes | None], then: Then) -> bool:
         """False if it cannot now. `then` gets the statement's value, or None if anything failed."""
@@ -40,10 +44,12 @@ class Lane:
 
     def mend(self) -> None:
         """Connect, if it is wanted and has no connection. This blocks."""
-        if self._is_wanted and self._db is None and self._in_use.acquire(blocking=False):
+        is_due = self._is_wanted and self._db is None and time.monotonic() >= self._retry_at
+        if is_due and self._in_use.acquire(blocking=False):
             try:
-                with suppress(psycopg.Error):
-                    self._db = None if self._is_closed else self._connect()
+                self._db = None if self._is_closed else self._connect()
+            except psycopg.Error:  # Such as at a connection limit. The pool serves meanwhile.
+                self._retry_at = time.monotonic() + RETRY_SECONDS
             finally:
                 self._in_use.release()
 

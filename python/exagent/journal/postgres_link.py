@@ -169,7 +169,7 @@ def _kind_of(error: psycopg.Error) -> type[StoreError]:
 def _without_schema(url: str) -> tuple[str, str | None]:
     address, _, query = url.partition("?")
     kept = [part for part in query.split("&") if part and not part.startswith("schema=")]
-    return address + "?" * bool(kept) + "&".join(kept), dict(parse_qsl(query)).get("schema")
+    return f"{address}?{'&'.join(kept)}" if kept else address, dict(parse_qsl(query)).get("schema")
 
 
 def _parse(url: str) -> dict[str, Any]:

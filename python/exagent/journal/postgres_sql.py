@@ -10,6 +10,8 @@ from exagent.journal.store import Head, Listing
 
 NOW = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
 HEAD = ", ".join(["namespace", "id", *Listing._fields, *Head._fields[2:]])
+IMPATIENT = "set_config('lock_timeout', '5s', true)"
+"""A statement takes its keys by way of this, so that it is set before any of them is locked."""
 
 _COMMIT = """INSERT INTO $.exagent_commits
                 SELECT number, f[4], substr(bytes, f[8]::int + 2 * tips, f[9]::int)"""
@@ -154,7 +156,7 @@ ORDER BY revision
 
 RENEW = f"""
 WITH locked AS (
-    SELECT number, n, ms FROM json_to_recordset(%(leases)s::json)
+    SELECT number, n, ms FROM json_to_recordset((SELECT %(leases)s::json FROM {IMPATIENT}))
         AS l (n int, ns text, key text, life text, who text, ms bigint),
     LATERAL (
         SELECT number FROM $.exagent_heads
@@ -202,9 +204,10 @@ UPDATE $.exagent_heads SET taken_until = %(now)s + %(hold_ms)s WHERE number = AN
 )) RETURNING number, {HEAD}
 """
 
-REMOVE = """
+REMOVE = f"""
 WITH locked AS (
-    SELECT number, n FROM unnest(%(ns)b::text[], %(ids)b::text[], %(tips)b::bytea[])
+    SELECT number, n
+    FROM unnest((SELECT %(ns)b::text[] FROM {IMPATIENT}), %(ids)b::text[], %(tips)b::bytea[])
         WITH ORDINALITY AS k (ns, key, was, n),
     LATERAL (
         SELECT number FROM $.exagent_heads WHERE (namespace, id, tip) = (ns, key, was) FOR UPDATE
@@ -212,7 +215,7 @@ WITH locked AS (
 ), emptied AS (
     DELETE FROM $.exagent_commits WHERE head = ANY (ARRAY(SELECT number FROM locked))
 ), gone AS (
-    {} WHERE number = ANY (ARRAY(SELECT number FROM locked))
+    {{}} WHERE number = ANY (ARRAY(SELECT number FROM locked))
 )
 SELECT n FROM locked
 """

@@ -1,7 +1,7 @@
 """What a store does. It sees bytes and a head row, and takes its rules from `cas`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from exagent.journal.pubsub import PubSub
@@ -21,6 +21,7 @@ Reply: TypeAlias = Literal[
     "corrupt",
     "newer",
 ]
+STORED = ("committed", "replayed")
 
 
 def wall_clock() -> int:
@@ -136,6 +137,18 @@ class RequestQuery(NamedTuple):
     tool: str | None = None
     after: str = ""
     limit: int | None = None
+
+
+class SendsSoon(Protocol):
+    """What a store may add, to save commits the trip to a thread."""
+
+    def append_soon(
+        self, appends: Sequence[Append], then: Callable[[list[Reply | None]], None]
+    ) -> bool:
+        """On an event loop, send what can be sent without waiting. False if nothing can.
+
+        `then` gets None for each append that must still go through `append`.
+        """
 
 
 class Store(Protocol):

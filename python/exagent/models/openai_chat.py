@@ -74,7 +74,7 @@ class OpenAIChat(HttpModel):
             body["stream"] = True
             if not host.endswith(".mistral.ai"):  # It refuses this, and reports usage unasked.
                 body.setdefault("stream_options", {"include_usage": True})
-        system = [{"role": "system", "content": request.instructions}] * bool(request.instructions)
+        system = [{"role": "system", "content": text}] if (text := request.instructions) else []
         return wire.with_array(body, "messages", [wire.items(system), *self._history(request)])
 
     def decode(self, reply: Json) -> ModelResponse:
@@ -144,7 +144,7 @@ class OpenAIChat(HttpModel):
         content: Json = text or (None if response.calls else wire.EMPTY)
         if thinking := native.get("thinking"):  # Mistral's, which is a part of the content.
             thought = {"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}
-            content = [thought, *[{"type": "text", "text": content}] * bool(content)]
+            content = [thought, {"type": "text", "text": content}] if content else [thought]
         message = {"role": "assistant", "content": content, **native.get("fields", {})}
         signatures = dict(enumerate(native.get("calls", ())))
         if "gemini" in self.name.lower() and not (signatures.get(0) or native.get("fields")):

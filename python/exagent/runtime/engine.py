@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 from attrs import evolve, frozen
 
 from exagent._native import canonical
-from exagent.core import EMPTY, State, transition
-from exagent.core.events import Event
+from exagent.core import EMPTY, State
 from exagent.core.observations import (
     Bury,
     Cancel,
@@ -27,8 +26,8 @@ from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import Runnable
 from exagent.definitions.tools import Toolbox, Toolset
 from exagent.journal.record import Record, Writer, seal
-from exagent.journal.store import Head, Key, Lease
-from exagent.runtime.guests import Courier, visit
+from exagent.journal.store import STORED, Head, Key, Lease
+from exagent.runtime.guests import Courier, decide, visit
 from exagent.runtime.host import Host, invoke
 from exagent.runtime.journal import Journal
 from exagent.runtime.known import Known
@@ -133,15 +132,11 @@ class Engine:
         """Create the run with no owner. None if its id is in use."""
         self.check_open()
         start = evolve(start, trace=self._tracing.current() if self._tracing else None)
-        state, events = EMPTY, list[Event]()
-        observations: list[Start | Cancel] = [start, *then]
-        for observation in observations:
-            decided, _, _, state = transition(state, observation, policy)
-            events += decided
+        events, state = decide(EMPTY, [start, *then], policy)
         append, record = seal(
             Record(key), events, state, Writer(int.from_bytes(self.host.random(8)))
         )
-        return record if await self.journal.commit(append) in ("committed", "replayed") else None
+        return record if await self.journal.commit(append) in STORED else None
 
     def drain(self, flag: asyncio.Event) -> None:
         """The runs of callers with this flag are left `ready` as soon as nothing is in flight."""

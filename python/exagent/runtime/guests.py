@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from exagent.core import transition
+from exagent.core import State, transition
 from exagent.core.events import Event
-from exagent.core.observations import GuestObservation
+from exagent.core.observations import GuestObservation, Observation
+from exagent.core.policy import Policy
 from exagent.journal.record import Record, Writer, seal
-from exagent.journal.store import Key
+from exagent.journal.store import STORED, Key
 from exagent.runtime.host import Host
 from exagent.runtime.journal import Journal
 from exagent.values.errors import ExAgentError, NotFound, StoreUnavailable
@@ -19,22 +20,28 @@ MAX_TURN_MS = 2000
 logger = logging.getLogger("exagent")
 
 
+def decide(
+    state: State, observations: Iterable[Observation], policy: Policy
+) -> tuple[list[Event], State]:
+    """For observations that start no work."""
+    events: list[Event] = []
+    for observation in observations:
+        decided, _, _, state = transition(state, observation, policy)
+        events += decided
+    return events, state
+
+
 async def visit(
     journal: Journal, host: Host, record: Record, observations: Sequence[GuestObservation]
 ) -> Record:
     """Commit what the observations come to, deciding again after each lost race."""
     writer, turn_ms = Writer(int.from_bytes(host.random(8))), 0
     while True:
-        state = record.state
-        events: list[Event] = []
-        for observation in observations:
-            decision = transition(state, observation, {})
-            events += decision.events
-            state = decision.state
+        events, state = decide(record.state, observations, {})
         if not events:
             return record
         append, after = seal(record, events, state, writer)
-        if await journal.commit(append._replace(turn_ms=turn_ms)) in ("committed", "replayed"):
+        if await journal.commit(append._replace(turn_ms=turn_ms)) in STORED:
             return after
         # A busy owner would win every race, so from now on it is asked to wait.
         turn_ms = min(2 * turn_ms or 50, MAX_TURN_MS)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from exagent.journal.kinds import AnyState, kind_of
 from exagent.journal.pubsub import HINT, PubSub
 from exagent.journal.record import Record, catch_up, damaged
-from exagent.journal.store import Append, Head, Key, Lease, Reply, Store
+from exagent.journal.store import Append, Head, Key, Lease, Reply, SendsSoon, Store
 from exagent.runtime.group import Group
 from exagent.runtime.host import Host, on_thread
 from exagent.values.errors import NewerFormat, NotFound, Pruned, StoreUnavailable
@@ -51,7 +51,7 @@ class Journal:
             then(replies)
             self._hint(appends)
 
-        return bool(cast(Any, self.store).append_soon(appends, answered))
+        return cast(SendsSoon, self.store).append_soon(appends, answered)
 
     def _hint(self, appends: Sequence[Append]) -> None:
         """To followers and workers, who need not know the replies."""

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args, overload
 
 from exagent.core import view
-from exagent.core.ledger import limits_of
 from exagent.core.observations import Cancel, Decide, Extend
 from exagent.core.results import Answer, Approve, Deny, Landed, NotLanded, Verdict
 from exagent.core.room import ERROR_TEXT
@@ -20,6 +19,7 @@ from exagent.runtime.engine import Engine
 from exagent.runtime.following import Cursor
 from exagent.runtime.host import invoke
 from exagent.runtime.pruning import Pruner
+from exagent.runtime.starts import checked_limits
 from exagent.values.budget import Budget
 from exagent.values.errors import InvalidInput, NotAuthorized, NotFound
 from exagent.values.normalise import clip, name, normalise
@@ -147,14 +147,12 @@ class Operator:
 
         `node` chooses by path instead, and may have `*` in it.
         """
-        if not isinstance(budget, Budget):
-            raise InvalidInput(f"The budget must be a Budget, not {budget!r}.")
+        limits = checked_limits(budget)
         record = await self._open_run(self._key(run_id), by, "extend")
-        limits, parent = limits_of(budget), record.state.parent
-        if parent and record.state.status not in FINAL:
+        if (parent := record.state.parent) and record.state.status not in FINAL:
             kind = kind_in(head := await self._head(parent))
             _, book = await self._engine.journal.read(Record(head.key, kind.empty))
-            book.state.purse.check_share(parent, {} if node else limits)
+            book.state.purse.check_share(parent, limits)
         extend = Extend(self._engine.host.time(), limits, name("by", by), node and node.strip())
         return self._engine.known.view(await self._engine.visit(record, [extend]))
 

@@ -27,7 +27,7 @@ from exagent.core.observations import (
 from exagent.core.results import NotStarted
 from exagent.core.work import Attempt, Computation, Continue, EffectWork, Refuse, Signal, Suspend
 from exagent.journal.record import Record, Writer, seal
-from exagent.journal.store import Append, Lease, Reply
+from exagent.journal.store import STORED, Append, Lease, Reply
 from exagent.runtime.flights import Flights
 from exagent.runtime.journal import Journal
 from exagent.runtime.leases import Tenure
@@ -222,7 +222,7 @@ class Owner:
 
     async def _repair(self, append: Append, after: Record, sent: Time) -> None:
         """Send the same bytes until their fate is known. Nothing starts in the meantime."""
-        if await self._journal.commit(append) in ("committed", "replayed"):
+        if await self._journal.commit(append) in STORED:
             self._committed(after, sent)
             if self._effects:
                 await self._confirm()

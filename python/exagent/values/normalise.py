@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from exagent._native import canonical, measure
+from exagent._native import canonical
 from exagent.values.errors import InvalidInput
 from exagent.values.files import MARK, File
 
@@ -37,7 +37,7 @@ def normalise(value: object, depth: int = 0) -> Json:
         return value if math.isfinite(value) else json.dumps(value)
     if depth >= MAX_DEPTH:
         raise InvalidInput(f"a value nests deeper than {MAX_DEPTH} levels, or contains itself")
-    if type(value) is list or type(value) is tuple:
+    if isinstance(value, (list, tuple)):
         return [normalise(item, depth + 1) for item in value]
     if isinstance(value, (dict, Mapping)):
         result = {}
@@ -117,7 +117,7 @@ def name(what: str, text: object) -> str:
 def _mend(text: str) -> str:
     """Replace lone surrogates, which UTF-8 cannot hold."""
     try:
-        measure(text)  # This makes its UTF-8, which Python keeps for when it is stored.
+        text.encode()
     except UnicodeEncodeError:
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return text
