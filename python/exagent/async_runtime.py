@@ -39,9 +39,9 @@ from exagent.runtime.streams import open_stream
 from exagent.runtime.worker import HOLD_MS, Flag, Worker
 from exagent.values.errors import DefinitionChanged, InvalidInput
 from exagent.values.feed import Feed
-from exagent.values.normalise import name
 from exagent.values.runs import FINAL, Run
 from exagent.values.stream import StreamEvent
+from exagent.values.text import name
 
 T = TypeVar("T")
 

@@ -13,7 +13,8 @@ import pytest
 from exagent import Budget, InvalidInput, UserMessage
 from exagent.values.log import Log
 from exagent.values.money import dollars, from_pico, to_pico
-from exagent.values.normalise import clip, normalise
+from exagent.values.normalise import normalise
+from exagent.values.text import clip
 
 
 class Colour(enum.StrEnum):

@@ -22,7 +22,7 @@ from exagent.cli.loading import deps_option, load, runnable
 from exagent.definitions.agent import Agent
 from exagent.values.budget import Budget
 from exagent.values.errors import ExAgentError, StoreError
-from exagent.values.normalise import Json, as_text, clip, normalise
+from exagent.values.normalise import Json, as_text, normalise
 from exagent.values.runs import FINAL, Request, Run
 from exagent.values.stream import (
     ModelReplied,
@@ -32,6 +32,7 @@ from exagent.values.stream import (
     ToolStarted,
     Voided,
 )
+from exagent.values.text import clip
 
 HELP = "/abort ends a turn that waits, /resume tries it again, /reset forgets, /quit leaves."
 

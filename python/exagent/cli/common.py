@@ -19,7 +19,8 @@ from exagent.journal import Store
 from exagent.journal.store import Key
 from exagent.runtime.stores import open_store
 from exagent.values.errors import ExAgentError
-from exagent.values.normalise import Json, name
+from exagent.values.normalise import Json
+from exagent.values.text import name
 
 F = TypeVar("F", bound=Callable[..., Any])
 

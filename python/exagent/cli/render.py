@@ -16,9 +16,10 @@ from rich.text import Text
 from exagent.values.budget import Usage
 from exagent.values.files import File
 from exagent.values.messages import Message, ModelResponse, ToolResult
-from exagent.values.normalise import Json, as_text, clip, normalise, text_of
+from exagent.values.normalise import Json, as_text, normalise, text_of
 from exagent.values.runs import Entry, Request, Run, RunInfo
 from exagent.values.sessions import ConversationInfo, SessionInfo
+from exagent.values.text import clip
 
 COLOURS = {"succeeded": "green", "failed": "red", "cancelled": "red", "running": "cyan"}
 NEXT = {

@@ -13,8 +13,8 @@ from rich.text import Text
 
 from exagent.cli.render import TREE_HEADERS, Rows, as_table, safe, status_text
 from exagent.values.errors import ExAgentError
-from exagent.values.normalise import clip
 from exagent.values.runs import NodeInfo, Run
+from exagent.values.text import clip
 
 
 def tree_rows(run: Run[Any], most: int | None = 12) -> Rows:

@@ -20,8 +20,9 @@ from exagent.runtime.starts import checked_context, checked_limits, new_lifetime
 from exagent.values.budget import Budget
 from exagent.values.errors import NotFound, RunConflict
 from exagent.values.messages import Message
-from exagent.values.normalise import Json, name
+from exagent.values.normalise import Json
 from exagent.values.runs import FINAL
+from exagent.values.text import name
 
 Parent = ConversationState | SessionState
 

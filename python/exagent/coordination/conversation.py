@@ -30,10 +30,10 @@ from exagent.values.budget import Budget
 from exagent.values.errors import InvalidInput, NotFound, RunConflict
 from exagent.values.feed import Feed
 from exagent.values.messages import Message, UserMessage
-from exagent.values.normalise import name
 from exagent.values.runs import Run
 from exagent.values.sessions import ConversationInfo
 from exagent.values.stream import StreamEvent
+from exagent.values.text import name
 
 T = TypeVar("T")
 

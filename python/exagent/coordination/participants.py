@@ -9,8 +9,9 @@ from attrs import field, frozen
 from exagent.core.session import Joined
 from exagent.definitions.delegation import Delegating
 from exagent.values.errors import InvalidInput
-from exagent.values.normalise import as_text, name, normalise, text_of
+from exagent.values.normalise import as_text, normalise, text_of
 from exagent.values.sessions import SessionInfo
+from exagent.values.text import name
 
 REMARKS_SHOWN = 50
 

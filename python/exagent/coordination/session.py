@@ -34,9 +34,9 @@ from exagent.runtime.host import invoke
 from exagent.runtime.starts import check_keys, checked_context, checked_input, new_lifetime
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionChanged, InvalidInput, NotFound, OutOfTurn, RunConflict
-from exagent.values.normalise import name
 from exagent.values.runs import FINAL, Run
 from exagent.values.sessions import Member, SessionInfo, SessionStatus
+from exagent.values.text import name
 
 S = TypeVar("S")
 

@@ -12,7 +12,8 @@ from exagent.core.outcomes import halt_if_unsafe, raise_doubt, suspend
 from exagent.core.results import Asked, Crashed, Lost, Refused, Suspended, Unavailable
 from exagent.core.state import Job, Node
 from exagent.values.messages import Effect
-from exagent.values.normalise import Json, clip
+from exagent.values.normalise import Json
+from exagent.values.text import clip
 
 Standing: TypeAlias = Literal[
     "flying", "waiting", "due", "unknown", "asking", "invalid", "unavailable", "failed", "fatal"

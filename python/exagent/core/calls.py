@@ -22,7 +22,7 @@ from exagent.core.state import Job, Node
 from exagent.core.waiting import in_turn, requests_ahead, stop_for
 from exagent.core.work import CallTool
 from exagent.values.messages import ToolCall
-from exagent.values.normalise import clip
+from exagent.values.text import clip
 
 OpenCall: TypeAlias = tuple[Job, ToolCall, ToolPolicy, Standing]
 

@@ -14,8 +14,9 @@ from exagent.core.state import Job, Node
 from exagent.core.work import Validate
 from exagent.values.errors import InvalidInput
 from exagent.values.messages import ToolCall
-from exagent.values.normalise import Json, clip
+from exagent.values.normalise import Json
 from exagent.values.signals import ModelRetry
+from exagent.values.text import clip
 
 
 def check_batch(draft: Draft, node: Node, jobs: list[Job], policy: NodePolicy) -> bool:

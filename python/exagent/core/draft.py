@@ -9,8 +9,9 @@ from exagent.core.reduce import apply
 from exagent.core.room import DETAIL_TEXT
 from exagent.core.state import ROOT, Job, State
 from exagent.core.work import Decision, Work
-from exagent.values.normalise import Json, clip
+from exagent.values.normalise import Json
 from exagent.values.runs import RequestKind, Status
+from exagent.values.text import clip
 
 
 class Draft(Edit):

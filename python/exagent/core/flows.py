@@ -16,7 +16,8 @@ from exagent.core.policy import FlowPolicy, StepPolicy
 from exagent.core.results import Refused
 from exagent.core.state import Node
 from exagent.core.work import Evaluate
-from exagent.values.normalise import Json, as_text, clip
+from exagent.values.normalise import Json, as_text
+from exagent.values.text import clip
 
 
 def advance(draft: Draft, node: Node, flow: FlowPolicy) -> None:

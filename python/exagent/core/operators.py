@@ -17,8 +17,8 @@ from exagent.values.errors import (
     MayStillLand,
     NotFound,
 )
-from exagent.values.normalise import clip
 from exagent.values.runs import FINAL
+from exagent.values.text import clip
 
 VERDICTS = {
     "approval": ((Approve, Deny), "approve or deny"),

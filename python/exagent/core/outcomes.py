@@ -24,8 +24,9 @@ from exagent.core.results import (
 )
 from exagent.core.state import ROOT, Doubt, Job
 from exagent.core.work import Suspend
-from exagent.values.normalise import Json, as_text, clip
+from exagent.values.normalise import Json, as_text
 from exagent.values.runs import FINAL
+from exagent.values.text import clip
 
 MAX_CALLS = 1000
 """In one response."""

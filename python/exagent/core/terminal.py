@@ -4,7 +4,7 @@ from exagent.core.events import Stopped
 from exagent.core.room import DETAIL_TEXT
 from exagent.core.state import State
 from exagent.values.errors import InvariantViolated
-from exagent.values.normalise import clip
+from exagent.values.text import clip
 
 
 def verdict(state: State, stalls: list[Stopped], *, busy: bool) -> Stopped | None:

@@ -26,7 +26,8 @@ from exagent.models.names import as_model
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import OUTPUT_TOOL, ModelRequest
-from exagent.values.normalise import clip, normalise
+from exagent.values.normalise import normalise
+from exagent.values.text import clip
 
 if TYPE_CHECKING:
     from exagent.definitions.outputs import Output

@@ -12,8 +12,9 @@ from pydantic_core import to_json
 from exagent.definitions.adapting import adapt
 from exagent.definitions.signatures import is_context, label, parameters
 from exagent.values.errors import DefinitionError
-from exagent.values.normalise import Json, as_text, clip
+from exagent.values.normalise import Json, as_text
 from exagent.values.signals import ModelRetry
+from exagent.values.text import clip
 
 # Bytes are base64 wherever exagent stores them.
 CONFIG = ConfigDict(val_json_bytes="base64", ser_json_bytes="base64")

@@ -16,7 +16,8 @@ from exagent.definitions.tools import Tool, as_tool, check_name
 from exagent.definitions.tree import definitions_in, identify
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionError
-from exagent.values.normalise import as_text, name, normalise
+from exagent.values.normalise import as_text, normalise
+from exagent.values.text import name
 
 StepLike: TypeAlias = Runnable | Callable[..., Any]
 OnError: TypeAlias = Literal["fail_fast", "collect"]

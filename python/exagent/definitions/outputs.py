@@ -17,8 +17,9 @@ from exagent.definitions.arguments import CONFIG, Untitled, problems
 from exagent.definitions.tools import over
 from exagent.values.errors import DefinitionChanged, DefinitionError, InvalidInput
 from exagent.values.messages import OUTPUT_TOOL, ToolCall, ToolSpec
-from exagent.values.normalise import Json, as_text, clip, normalise
+from exagent.values.normalise import Json, as_text, normalise
 from exagent.values.signals import ModelRetry
+from exagent.values.text import clip
 
 WRAPPER = "response"
 """Providers want an object, so any other type is its one property."""

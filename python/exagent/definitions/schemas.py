@@ -1,7 +1,8 @@
 """Checks values against a JSON schema that comes from elsewhere: a server, or the journal."""
 
 from exagent.values.errors import DefinitionError
-from exagent.values.normalise import Json, clip
+from exagent.values.normalise import Json
+from exagent.values.text import clip
 
 
 class SchemaCheck:

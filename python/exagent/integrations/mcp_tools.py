@@ -20,8 +20,9 @@ from exagent.integrations.mcp_link import Link, describe
 from exagent.values.errors import DefinitionError, InvalidInput, ToolsUnavailable
 from exagent.values.files import File
 from exagent.values.messages import Effect, ToolSpec
-from exagent.values.normalise import Json, as_text, clip, normalise
+from exagent.values.normalise import Json, as_text, normalise
 from exagent.values.signals import ModelRetry, Outdated, Reported, ToolFailed
+from exagent.values.text import clip
 
 NOT_CARRIED_OUT = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.HEADER_MISMATCH)
 IN_PART = "It may have taken effect even so. Unless this says otherwise, check before trying again."

@@ -13,8 +13,13 @@ HEAD = ", ".join(["namespace", "id", *Listing._fields, *Head._fields[2:]])
 IMPATIENT = "set_config('lock_timeout', '5s', true)"
 """A statement takes its keys by way of this, so that it is set before any of them is locked."""
 
-_COMMIT = """INSERT INTO $.exagent_commits
-                SELECT number, f[4], substr(bytes, f[8]::int + 2 * tips, f[9]::int)"""
+# The facts of one change, in `exagent_swap`.
+HEAD_NUMBER, LEASE_SEEN, GUEST, REVISION, FENCE, LEASE, UPDATED, START, SIZE = (
+    f"f[{n}]" for n in range(1, 10)
+)
+
+_COMMIT = f"""INSERT INTO $.exagent_commits
+                SELECT number, {REVISION}, substr(bytes, {START}::int + 2 * tips, {SIZE}::int)"""
 _REQUEST = "r ->> 0, r ->> 1, r ->> 2, decode(r ->> 3, 'hex')"
 
 SCHEMA = f"""
@@ -89,29 +94,30 @@ BEGIN
         IF extras IS NOT NULL THEN
             extra := extras -> coalesce(cardinality(heads), 0)::text;
         END IF;
-        IF f[1] = 0 THEN
+        IF {HEAD_NUMBER} = 0 THEN
             WITH made AS (
                 INSERT INTO $.exagent_heads ({HEAD}) SELECT
                     {", ".join(["namespace", "id", *Listing._fields])},
-                    f[7], substr(bytes, f[8]::int + tips, tips), f[4], f[5], f[6], 0, f[7], 0
+                    {UPDATED}, substr(bytes, {START}::int + tips, tips),
+                    {REVISION}, {FENCE}, {LEASE}, 0, {UPDATED}, 0
                 FROM jsonb_populate_record(NULL::$.exagent_heads, extra -> 'listing')
                 ON CONFLICT DO NOTHING RETURNING number
             ) {_COMMIT} FROM made RETURNING head INTO n;
-        ELSIF f[9] = 0 THEN
-            UPDATE $.exagent_heads SET guest_until = f[3] WHERE number = f[1]
+        ELSIF {SIZE} = 0 THEN
+            UPDATE $.exagent_heads SET guest_until = {GUEST} WHERE number = {HEAD_NUMBER}
             RETURNING number INTO n;
         ELSE
             WITH moved AS (
-                UPDATE $.exagent_heads SET tip = substr(bytes, f[8]::int + tips, tips),
-                    revision = f[4], fence = f[5], lease_until = f[6], updated_at = f[7],
-                    guest_until = 0, taken_until = 0
-                WHERE number = f[1] AND tip = substr(bytes, f[8]::int, tips)
-                    AND lease_until = f[2] AND guest_until = f[3] AND status <> 'pruned'
+                UPDATE $.exagent_heads SET tip = substr(bytes, {START}::int + tips, tips),
+                    revision = {REVISION}, fence = {FENCE}, lease_until = {LEASE},
+                    updated_at = {UPDATED}, guest_until = 0, taken_until = 0
+                WHERE number = {HEAD_NUMBER} AND tip = substr(bytes, {START}::int, tips)
+                    AND lease_until = {LEASE_SEEN} AND guest_until = {GUEST} AND status <> 'pruned'
                 RETURNING number
             ) {_COMMIT} FROM moved RETURNING head INTO n;
         END IF;
         IF extra IS NOT NULL THEN
-            IF f[1] > 0 AND extra ? 'listing' THEN
+            IF {HEAD_NUMBER} > 0 AND extra ? 'listing' THEN
                 UPDATE $.exagent_heads AS h
                 SET {", ".join(f"{field} = l.{field}" for field in Listing._fields[3:])}
                 FROM jsonb_populate_record(NULL::$.exagent_heads, extra -> 'listing') AS l

@@ -17,7 +17,8 @@ from exagent.journal.kinds import AnyState
 from exagent.journal.record import Record, catch_up, kind_in, request_rows
 from exagent.journal.store import PRUNED, Head, Key, Listing, Store, Whole
 from exagent.values.errors import CorruptJournal, InvalidInput, NewerFormat
-from exagent.values.normalise import Json, name
+from exagent.values.normalise import Json
+from exagent.values.text import name
 
 BATCH = 500
 BATCH_BYTES = 16 << 20

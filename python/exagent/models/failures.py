@@ -7,8 +7,9 @@ from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
 from exagent.values.messages import Effect
-from exagent.values.normalise import Json, as_text, clip
+from exagent.values.normalise import Json, as_text
 from exagent.values.signals import ContextOverflow, ModelError, ModelUnavailable, StaleReasoning
+from exagent.values.text import clip
 
 # Only OpenAI has codes for these. The others say it in words, each in its own.
 OVERFLOW = re.compile(

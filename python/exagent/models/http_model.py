@@ -21,8 +21,9 @@ from exagent.models.prices import Pricing, list_price
 from exagent.models.wire import Assembler
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect, Emit, ModelRequest, ModelResponse
-from exagent.values.normalise import Json, as_text, clip
+from exagent.values.normalise import Json, as_text
 from exagent.values.signals import ModelError, ModelUnavailable
+from exagent.values.text import clip
 
 MAX_EVENT_BYTES = 32 << 20
 UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout")

@@ -4,7 +4,8 @@ from exagent.core import State
 from exagent.core.authority import with_changes
 from exagent.definitions.schemas import SchemaCheck
 from exagent.values.errors import InvalidInput
-from exagent.values.normalise import Json, clip, normalise
+from exagent.values.normalise import Json, normalise
+from exagent.values.text import clip
 
 
 def checked_changes(state: State, request_id: str, changes: object) -> Json:

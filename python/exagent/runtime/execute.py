@@ -29,7 +29,7 @@ from exagent.runtime.ports import Answer, Ports
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import OUTPUT_TOOL, Emit, ModelRequest
 from exagent.values.money import to_pico
-from exagent.values.normalise import Json, clip
+from exagent.values.normalise import Json
 from exagent.values.signals import (
     NOT_DONE,
     ContextOverflow,
@@ -39,6 +39,7 @@ from exagent.values.signals import (
     ModelUnavailable,
     StaleReasoning,
 )
+from exagent.values.text import clip
 
 logger = logging.getLogger("exagent")
 

@@ -13,7 +13,7 @@ from exagent.models.prices import Pricing
 from exagent.values.budget import Usage
 from exagent.values.messages import Finish, ModelResponse, ToolCall
 from exagent.values.money import to_pico
-from exagent.values.normalise import Json, as_text, clip, normalise
+from exagent.values.normalise import Json, as_text, normalise
 from exagent.values.runs import Question
 from exagent.values.signals import (
     ContextOverflow,
@@ -28,6 +28,7 @@ from exagent.values.signals import (
     StaleReasoning,
     ToolFailed,
 )
+from exagent.values.text import clip
 
 YEAR = 365 * 24 * 3600
 FINISHES = get_args(Finish)

@@ -20,7 +20,8 @@ from exagent.definitions.tools import Toolbox, Toolset
 from exagent.definitions.tree import identify
 from exagent.runtime.host import Host
 from exagent.values.errors import DefinitionError, RunError
-from exagent.values.normalise import copy_json, name, normalise
+from exagent.values.normalise import copy_json, normalise
+from exagent.values.text import name
 
 
 class Suspension(BaseException):

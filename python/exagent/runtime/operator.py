@@ -22,9 +22,10 @@ from exagent.runtime.pruning import Pruner
 from exagent.runtime.starts import checked_limits
 from exagent.values.budget import Budget
 from exagent.values.errors import InvalidInput, NotAuthorized, NotFound
-from exagent.values.normalise import clip, name, normalise
+from exagent.values.normalise import normalise
 from exagent.values.runs import FINAL, Entry, Request, RequestKind, Run, RunInfo, Status, moment
 from exagent.values.signals import NOT_DONE, Done, NotDone
+from exagent.values.text import clip, name
 
 Authorize: TypeAlias = Callable[[str, str, Run[Any]], bool | Awaitable[bool]]
 

@@ -14,7 +14,8 @@ from exagent.runtime.host import Host
 from exagent.values.budget import Budget
 from exagent.values.errors import InvalidInput
 from exagent.values.files import File
-from exagent.values.normalise import Json, name, normalise
+from exagent.values.normalise import Json, normalise
+from exagent.values.text import name
 
 MAX_CONTEXT = 256 << 10
 

@@ -13,6 +13,7 @@ import attrs
 from exagent._native import canonical
 from exagent.values.errors import InvalidInput
 from exagent.values.files import MARK, File
+from exagent.values.text import mend
 
 # Loose on purpose: a recursive union would make users narrow every value that they read.
 Json: TypeAlias = Any
@@ -20,13 +21,12 @@ Json: TypeAlias = Any
 MAX_DEPTH = 90
 """Flows wrap values in up to 32 more levels, and a commit may have 128."""
 MAX_INTEGER_BITS = 8000
-MAX_NAME = 256
 
 
 def normalise(value: object, depth: int = 0) -> Json:
     """A fresh JSON copy of `value`, by the table in `docs/tools.md`."""
     if type(value) is str:
-        return value if value.isascii() else _mend(value)
+        return value if value.isascii() else mend(value)
     if value is None or type(value) is bool:
         return value
     if type(value) is int:
@@ -94,33 +94,6 @@ def parts_of(value: Json) -> list[str | File]:
 def text_of(value: Json) -> str:
     """With each file only named."""
     return "\n".join(map(str, parts_of(value)))
-
-
-def clip(text: str, size: int) -> str:
-    """`text`, cut to at most `size` bytes of UTF-8."""
-    if len(text) <= size and text.isascii():
-        return text
-    data = _mend(text[: size + 1]).encode()
-    return data.decode() if len(data) <= size else data[: size - 3].decode(errors="ignore") + "…"
-
-
-def name(what: str, text: object) -> str:
-    """Check an id or an actor's name, and drop the spaces around it."""
-    cleaned = text.strip() if isinstance(text, str) else ""
-    if not cleaned or not cleaned.isprintable() or len(cleaned.encode()) > MAX_NAME:
-        raise InvalidInput(
-            f"{what} must be printable text of 1 to {MAX_NAME} bytes, not {clip(repr(text), 80)}"
-        )
-    return cleaned
-
-
-def _mend(text: str) -> str:
-    """Replace lone surrogates, which UTF-8 cannot hold."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text
 
 
 def _simplify(value: Any) -> object:

@@ -1,0 +1,32 @@
+"""Text that is about to be stored: whole, within its size, and fit to be a name."""
+
+from exagent.values.errors import InvalidInput
+
+MAX_NAME = 256
+
+
+def clip(text: str, size: int) -> str:
+    """`text`, cut to at most `size` bytes of UTF-8."""
+    if len(text) <= size and text.isascii():
+        return text
+    data = mend(text[: size + 1]).encode()
+    return data.decode() if len(data) <= size else data[: size - 3].decode(errors="ignore") + "…"
+
+
+def name(what: str, text: object) -> str:
+    """Check an id or an actor's name, and drop the spaces around it."""
+    cleaned = text.strip() if isinstance(text, str) else ""
+    if not cleaned or not cleaned.isprintable() or len(cleaned.encode()) > MAX_NAME:
+        raise InvalidInput(
+            f"{what} must be printable text of 1 to {MAX_NAME} bytes, not {clip(repr(text), 80)}"
+        )
+    return cleaned
+
+
+def mend(text: str) -> str:
+    """Replace lone surrogates, which UTF-8 cannot hold."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
