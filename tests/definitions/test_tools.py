@@ -9,6 +9,8 @@ import pydantic
 import pytest
 
 from exagent import Agent, Context, DefinitionError, tool
+from exagent._native import digest
+from exagent.definitions.versions import version_of
 from exagent.testing import ScriptedModel
 
 
@@ -227,3 +229,10 @@ def test_a_bare_function_is_made_a_tool_once_and_its_wrapper_is_another():
     pay.__code__ = (lambda: "paid twice").__code__
     assert tool_of(pay).policy.contract != first.policy.contract
     assert tool_of(functools.wraps(pay)(lambda: "wrapped"))() == "wrapped"
+
+
+def test_a_lambda_is_versioned_by_its_own_source_unless_its_line_has_another(tmp_path):
+    (tmp_path / "app.py").write_text("one = lambda n:  n>5\ntwo, three = lambda: 2, lambda: 3\n")
+    app = runpy.run_path(str(tmp_path / "app.py"))
+    assert version_of(app["one"]) == digest("lambda n: n > 5")
+    assert version_of(app["two"]) != version_of(app["three"])

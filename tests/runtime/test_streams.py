@@ -144,9 +144,11 @@ def test_leaving_a_stream_only_detaches(rt):
 
 
 def test_a_reader_that_falls_behind_stalls_nothing_and_loses_no_text(rt):
-    text = "word " * 3 * BACKLOG
-    events = rt.stream(scripted([ToolCall("missing"), text]), "Go", id="r")
-    next(events)
+    text, has_read = "word " * 3 * BACKLOG, threading.Event()
+    wait = tool(lambda: has_read.wait(60), name="wait")
+    events = rt.stream(scripted([ToolCall("wait"), text], wait), "Go", id="r")
+    next(event for event in events if type(event) is ToolStarted)
+    has_read.set()
     until(lambda: rt.get("r").status == "succeeded")
     rest = list(events)
     assert ("".join(said(rest)), type(rest[-1])) == (text, RunStopped)

@@ -116,6 +116,7 @@ class Temporal(Server):
         self.program = require("temporal")
         super().__init__()
         self.address = f"127.0.0.1:{self.port}"
+        self.environment = os.environ | {"HOME": str(self.folder)}
 
     def start(self):
         options = [
@@ -127,10 +128,11 @@ class Temporal(Server):
             "--log-level",
             "error",
         ]
-        self.spawn(
-            self.program,
-            "server",
-            "start-dev",
-            *options,
-            env=os.environ | {"HOME": str(self.folder)},
+        self.spawn(self.program, "server", "start-dev", *options, env=self.environment)
+
+    def answers(self):
+        """It listens for a moment at first, only to see whether the port is free."""
+        command = [self.program, "operator", "cluster", "health", "--address", self.address]
+        return super().answers() and not (
+            subprocess.run(command, capture_output=True, env=self.environment).returncode
         )

@@ -5,7 +5,8 @@ from typing import Any
 
 from attrs import frozen
 
-from exagent.definitions.signatures import Binder, binder, version_of
+from exagent.definitions.signatures import Binder, binder
+from exagent.definitions.versions import version_of
 from exagent.values.errors import DefinitionError
 
 TAKES = {

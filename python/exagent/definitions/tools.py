@@ -26,7 +26,8 @@ from attrs import evolve
 from exagent._native import digest
 from exagent.core.policy import ToolPolicy
 from exagent.definitions.context import Context
-from exagent.definitions.signatures import Binder, binder, label, version_of
+from exagent.definitions.signatures import Binder, binder, label
+from exagent.definitions.versions import version_of
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect, ToolSpec
 from exagent.values.money import Dollars, dollars, to_pico
