@@ -1,4 +1,4 @@
-"""Reads users' functions: their parameters, their arguments' schema and their version."""
+"""Reads users' functions: their parameters, and how to pass them their arguments."""
 
 import inspect
 from collections.abc import Callable, Collection

@@ -1,6 +1,6 @@
 """The version of a function, which approvals are bound to.
 
-It comes from the source where that can be found, since bytecode differs from one Python to the next.
+It comes from the source if that can be found, since bytecode differs from one Python to the next.
 """
 
 import ast
