@@ -75,6 +75,7 @@ if TYPE_CHECKING:
     from exagent.coordination.policies import Initiative, RoundRobin, Supervisor, TurnPolicy
     from exagent.coordination.session import AsyncSession
     from exagent.definitions.agent import Agent
+    from exagent.definitions.attachments import read_file
     from exagent.definitions.compaction import Compaction, Summariser, Window
     from exagent.definitions.context import Context
     from exagent.definitions.flows import Flow, Loop, Map, Parallel, Pipeline, Router, Step
@@ -88,6 +89,7 @@ else:
     _HOMES = {
         "Agent": "definitions.agent",
         **dict.fromkeys(["Compaction", "Summariser", "Window"], "definitions.compaction"),
+        "read_file": "definitions.attachments",
         "Hooks": "definitions.hooks",
         "MCP": "integrations.mcp",
         "Context": "definitions.context",
@@ -211,6 +213,7 @@ __all__ = [
     "UserMessage",
     "Voided",
     "Window",
+    "read_file",
     "run",
     "tool",
 ]

@@ -1,6 +1,6 @@
 import pytest
 
-from exagent import Agent, Budget, File, InvalidInput, Map, Pipeline, Step
+from exagent import Agent, Budget, File, InvalidInput, Map, Pipeline, Step, read_file
 from exagent.testing import FunctionModel
 
 PDF = b"%PDF-1.4 /Type /Pages /Type /Page /Type/Page"
@@ -12,7 +12,7 @@ def describer():
 
 def test_a_file_is_read_from_a_path_or_named_by_a_url(tmp_path):
     (tmp_path / "Bill.PDF").write_bytes(PDF)
-    bill = File.from_path(tmp_path / "Bill.PDF")
+    bill = read_file(tmp_path / "Bill.PDF")
     assert (bill.media_type, bill.name, bill.tokens) == ("application/pdf", "Bill.PDF", 16_000)
     assert File.from_url(" http://127.0.0.1/a.JPG?size=2 ").media_type == "image/jpeg"
     assert File(b"x", " Image/JPG; q=1").media_type == "image/jpeg"
@@ -21,7 +21,7 @@ def test_a_file_is_read_from_a_path_or_named_by_a_url(tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: File.from_path("no-such.png"), "Cannot read"),
+        (lambda: read_file("no-such.png"), "Cannot read"),
         (lambda: File(b"", "image/png"), "not empty"),
         (lambda: File("text", "image/png"), "needs its bytes"),
         (lambda: File(b"x", "audio/wav"), "not audio/wav"),

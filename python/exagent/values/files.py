@@ -1,10 +1,7 @@
 """Images and documents, as parts of a prompt or of a tool's result."""
 
 import base64
-import mimetypes
-import os
 import re
-from pathlib import Path
 from typing import Any, Self
 
 from attrs import field, frozen
@@ -16,6 +13,7 @@ MARK = "exagent:file"
 
 IMAGES = ("image/gif", "image/jpeg", "image/png", "image/webp")
 PDF = "application/pdf"
+EXTENSIONS = {each.partition("/")[2]: each for each in (*IMAGES, PDF)} | {"jpg": "image/jpeg"}
 IMAGE_TOKENS = 6000
 PAGE_TOKENS = 8000
 PAGE_BYTES = 20_000
@@ -62,20 +60,11 @@ class File:
             raise InvalidInput(f"File.tokens must be a whole number, not {self.tokens!r}.")
 
     @classmethod
-    def from_path(cls, path: str | os.PathLike[str], media_type: str = "", **options: Any) -> Self:
-        """The media type is told from the extension, unless it is given."""
-        path = Path(path).expanduser()
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise InvalidInput(f"Cannot read {path}: {error.strerror}.") from None
-        return cls(data, media_type or _guess(path.name), **{"name": path.name, **options})
-
-    @classmethod
     def from_url(cls, url: str, media_type: str = "", **options: Any) -> Self:
         if not re.match(r"https?://", url := url.strip(), re.I):
             raise InvalidInput(f"A file's url starts with http:// or https://, not {url[:80]!r}.")
-        return cls(b"", media_type or _guess(re.split("[?#]", url)[0]), url=url, **options)
+        extension = re.split("[?#]", url)[0].rpartition(".")[2].lower()
+        return cls(b"", media_type or EXTENSIONS.get(extension, ""), url=url, **options)
 
     @property
     def is_text(self) -> bool:
@@ -108,9 +97,3 @@ class File:
             return cls.from_json(stored)
 
         return core_schema.no_info_after_validator_function(read, core_schema.dict_schema())
-
-
-def _guess(name: str) -> str:
-    # Python's own table has neither of these before 3.13.
-    missing = {".webp": "image/webp", ".md": "text/markdown"}
-    return mimetypes.guess_type(name)[0] or missing.get(Path(name).suffix.lower(), "")
