@@ -33,6 +33,8 @@ class Group(Generic[A, T]):
         self._sent: list[tuple[A, Receiver[T]]] = []
         self._answered = 0
         self._busy_on: asyncio.AbstractEventLoop | None = None
+        self.is_crowded = False
+        """Whether the last group had several items, so that the next probably will."""
 
     def send(self, item: A, receiver: Receiver[T]) -> None:
         """`receiver` gets the answer or the error, perhaps at once. It must not raise."""
@@ -47,9 +49,9 @@ class Group(Generic[A, T]):
             self._waiting.append((item, receiver))
         else:
             self._busy_on, self._waiting = loop, [(item, receiver)]
-            if len(self._sent) > 1:
+            if self.is_crowded:
                 loop.call_soon(self._flush)
-            else:  # The last one was alone, so this one probably is too.
+            else:
                 self._flush()
 
     async def ask(self, item: A) -> T:
@@ -71,6 +73,7 @@ class Group(Generic[A, T]):
         self._sent = self._waiting[: min(size, MAX_GROUP)]
         del self._waiting[: len(self._sent)]
         items = [item for item, _ in self._sent]
+        self.is_crowded = len(items) > 1
         if not (self._soon and self._soon(items, self._answer_some)):
             self._host.store_thread(partial(self._call, items), self._answer)
 

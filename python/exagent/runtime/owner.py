@@ -5,6 +5,9 @@
 That cycle runs on callbacks, which cost a fraction of waking a task. Whatever needs waiting (a
 repair, a lost race, other people's commits) is a *chore*, which `drive` awaits. One commit or
 chore is under way at a time, and the observations that arrive meanwhile share the next commit.
+
+In a crowd of runs, deciding and sending each wait for the next pass of the loop. All the runs then
+go through the same code one after another, while it is in the processor's caches.
 """
 
 import asyncio
@@ -124,20 +127,24 @@ class Owner:
         self._inbox.append(observation)
         if self._busy:
             return
-        if self._flights:  # Others may finish in this pass of the loop, and share the commit.
+        # Other flights may finish in this pass of the loop, and share the commit.
+        if self._flights or self._journal.appends.is_crowded:
             self._busy = True
             self._loop.call_soon(self._carry_on)
         else:
             self._carry_on()
 
-    def _carry_on(self) -> None:
+    def _carry_on(self, decided: tuple[list[Event], State] | None = None) -> None:
         """Start the work that is committed, and then commit whatever is next."""
         self._busy = True
         if self._chore.done():  # The caller was cancelled.
             return
         try:
-            while self._advance():
-                pass
+            if decided:
+                self._send(*decided)
+            else:
+                while self._advance():
+                    pass
         except Exception as error:
             self._chore.set_exception(error)
 
@@ -154,10 +161,12 @@ class Owner:
             if not events and self.tenure.revision:
                 self.record = self.record._replace(state=state)
                 return True
-            if events:
-                self._send(events, state)
-            else:  # The claim found nothing to do.
+            if not events:  # The claim found nothing to do.
                 self._chore.set_result(None)
+            elif self._journal.appends.is_crowded:
+                self._loop.call_soon(self._carry_on, (events, state))
+            else:
+                self._send(events, state)
         elif self._held_back is not None and len(self._held_back) >= self._slots():
             self._chore.set_result(None)
         else:
