@@ -368,3 +368,23 @@ def test_a_limit_that_a_conversation_lacks_is_added(rt):
     rt.conversation(talker(), "c").get()
     chat = rt.conversation(talker(), "c", budget=Budget(steps=1))
     assert [chat.chat(text).status for text in "ab"] == ["succeeded", "exhausted"]
+
+
+def test_resuming_a_turn_that_another_process_finishes_meanwhile_gives_its_result(
+    store, monkeypatch
+):
+    agent, heads = talker(), store.heads
+
+    def finish_first(keys):
+        other.resume(run.id)
+        return heads(keys)
+
+    with Runtime(store, agents=[agent]) as other:
+        chat = other.conversation(agent, "c")
+        chat.chat("a")
+        run = chat.chat("pay")
+        other.approve(run.pending[0].id, by="ops")
+        monkeypatch.setattr(store, "heads", finish_first)
+        with Runtime(store, agents=[agent]) as rt:
+            monkeypatch.undo()
+            assert rt.resume(run.id).output == "a pay"

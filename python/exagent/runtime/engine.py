@@ -36,7 +36,7 @@ from exagent.runtime.narrator import Narrator
 from exagent.runtime.nursery import Nursery
 from exagent.runtime.owner import Contended, Owner
 from exagent.runtime.ports import Ports, Tracing
-from exagent.values.errors import ExAgentError, Pruned, RunBusy, RunConflict
+from exagent.values.errors import DefinitionChanged, ExAgentError, Pruned, RunBusy, RunConflict
 from exagent.values.normalise import Json, normalise
 from exagent.values.runs import FINAL
 
@@ -162,6 +162,10 @@ class Engine:
                 return await self._claim(head, record, catalog, caller)
             except Contended:
                 pass
+            except DefinitionChanged:
+                # A turn that ends while its history is looked up has no history any more.
+                if (latest := await self.journal.head(key)) and latest.tip == record.tip:
+                    raise
             except RunBusy:
                 if not caller.wait:
                     raise
