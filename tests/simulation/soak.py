@@ -40,7 +40,7 @@ def explore(machine, examples, **options):
 
 
 def soak(steps):
-    logging.disable()
+    logging.getLogger("exagent").disabled = True
     while World.reached["steps"] < steps:
         for store, examples in (("memory", 150), ("sqlite", 50)):
             for worlds in (agent_worlds, tree_worlds):

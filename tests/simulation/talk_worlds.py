@@ -172,6 +172,7 @@ class ChatWorld(Talk):
         "steer",
         "again",
         "resume",
+        "follow",
         "work",
         "abort",
         "reset",
@@ -187,6 +188,8 @@ class ChatWorld(Talk):
     def act(self, number, action):
         if action == "work":
             self.start(number, lambda rt: rt.work(until_idle=True))
+        elif action == "follow":
+            self.start(number, self.follow)
         elif action in ("resume", "abort", "reset"):
             self.start(number, lambda rt: getattr(self.handle(rt), action)())
         elif action != "again" or self.sent:
@@ -199,6 +202,11 @@ class ChatWorld(Talk):
                 lambda rt: getattr(self.handle(rt), how)(id, id=id),
                 lambda _: self.accepted.append(id),
             )
+
+    async def follow(self, rt):
+        """Go on with the latest turn as any other run."""
+        for run in await rt.runs(limit=1):
+            await rt.resume(run.id, wait=True)
 
     async def finish(self, rt):
         """Only a worker goes on with it, so nothing is left that needs its sender."""
