@@ -134,17 +134,14 @@ class Owner:
         else:
             self._carry_on()
 
-    def _carry_on(self, decided: tuple[list[Event], State] | None = None) -> None:
+    def _carry_on(self) -> None:
         """Start the work that is committed, and then commit whatever is next."""
         self._busy = True
         if self._chore.done():  # The caller was cancelled.
             return
         try:
-            if decided:
-                self._send(*decided)
-            else:
-                while self._advance():
-                    pass
+            while self._advance():
+                pass
         except Exception as error:
             self._chore.set_exception(error)
 
@@ -164,7 +161,7 @@ class Owner:
             if not events:  # The claim found nothing to do.
                 self._chore.set_result(None)
             elif self._journal.appends.is_crowded:
-                self._loop.call_soon(self._carry_on, (events, state))
+                self._loop.call_soon(self._send_unless_cancelled, events, state)
             else:
                 self._send(events, state)
         elif self._held_back is not None and len(self._held_back) >= self._slots():
@@ -206,6 +203,13 @@ class Owner:
         self._journal.appends.send(
             append, partial(self._answered, append, after, self._host.time())
         )
+
+    def _send_unless_cancelled(self, events: list[Event], state: State) -> None:
+        if not self._chore.done():
+            try:
+                self._send(events, state)
+            except Exception as error:
+                self._chore.set_exception(error)
 
     def _answered(
         self, append: Append, after: Record, sent: Time, reply: Reply | BaseException
