@@ -73,8 +73,8 @@ MUTANTS = [
         [
             (
                 "runtime/owner.py",
-                "                self._send(events, state)\n",
-                "                self._start_work()\n                self._send(events, state)\n",
+                "        self._sent = events\n",
+                "        self._sent = events\n        self._start_work()\n",
             )
         ],
     ),

@@ -8,9 +8,12 @@ from typing import ClassVar
 
 from exagent.journal import MemoryStore, SQLiteStore
 from exagent.journal.postgres import PostgresStore
+from exagent.runtime.engine import POLL_SECONDS
 from tests.simulation.machine import LEASE, Clock
 
 PAUSES = [0.001, 0.2, 1, 6, 11, LEASE + 1, 70, 700]
+MOST_STEPS = round(6 * 5 * LEASE / POLL_SECONDS)
+"""On PostgreSQL six callers may poll through a dead owner's whole lease, at five steps a poll."""
 
 
 class Stage:
@@ -108,7 +111,7 @@ class Stage:
 
     def run_dry(self):
         """Until no call waits, no task is left and no timer is near."""
-        for _ in range(5000):
+        for _ in range(MOST_STEPS):
             timers = [time for each in self.processes if (time := each.loop.next_timer())]
             if self.calls():
                 self.step(0)
