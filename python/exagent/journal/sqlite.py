@@ -11,7 +11,7 @@ import apsw
 from exagent.journal import cas
 from exagent.journal.presence import Presence
 from exagent.journal.pubsub import MemoryPubSub, PubSub
-from exagent.journal.sqlite_file import Transactions, named_errors
+from exagent.journal.sqlite_file import Database, named_errors
 from exagent.journal.sqlite_rows import Appender, fetch, insert, update
 from exagent.journal.store import (
     PRUNED,
@@ -66,9 +66,8 @@ class SQLiteStore:
         self.pubsub: PubSub = MemoryPubSub()
         self._presence = Presence(self.path.with_name(f"{self.path.name}-owners"))
         self._appender = Appender()
-        # Readers have a connection of their own, so that they never wait for a sync.
-        self._writing = Transactions(self.path, create, "BEGIN IMMEDIATE", self._appender.forget)
-        self._reading = Transactions(self.path, False, "BEGIN", lambda: None)
+        self._database = Database(self.path, create, self._appender.forget)
+        self._writing, self._reading = self._database.writing, self._database.reading
 
     def append(self, appends: Sequence[Append]) -> list[Reply]:
         with self._writing as db:
@@ -203,5 +202,4 @@ class SQLiteStore:
         return self._presence.is_dead(process)
 
     def close(self) -> None:
-        self._reading.close()
-        self._writing.close()
+        self._database.close()

@@ -3,12 +3,13 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import apsw
 
 from exagent._native import FORMAT
+from exagent.journal.sqlite_guard import FileGuard
 from exagent.values.errors import (
     CorruptJournal,
     ForeignDatabase,
@@ -76,40 +77,102 @@ PRAGMA user_version = {FORMAT};
 """
 
 
+class Database:
+    """The two connections of a store. Readers have their own, and so never wait for a sync."""
+
+    def __init__(self, path: Path, create: bool, on_failure: Callable[[], None]) -> None:
+        """`on_failure` is called when a write was rolled back, or may have been."""
+        with ExitStack() as opened, named_errors(path):
+            writer, reader = (opened.enter_context(closing(_connect(path, create))) for _ in "wr")
+            self._guard = FileGuard(path)
+            opened.pop_all()
+        self._path, self._connections = path, [reader, writer]
+        self.reading = Transactions(path, reader, self._guard)
+        self.writing = WriteTransactions(path, writer, self._guard, on_failure)
+
+    def close(self) -> None:
+        with self.reading.lock, self.writing.lock, named_errors(self._path):
+            connections, self._connections = self._connections, []
+            if connections and self._guard.changed():
+                self._keep_what_is_left(*connections)
+            self._guard.release()
+            for db in connections:
+                db.close()
+
+    def _keep_what_is_left(self, reader: apsw.Connection, writer: apsw.Connection) -> None:
+        """Closing copies the log into the database. That must not overwrite another's commits."""
+        if self._guard.has_only_copy_of_log():
+            with suppress(apsw.Error):
+                writer.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_FULL)
+        for db in (reader, writer):
+            db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+
+
 class Transactions:
     """One connection. Each `with` is a transaction on it, and threads take turns."""
 
-    def __init__(
-        self, path: Path, create: bool, begin: str, on_failure: Callable[[], None]
-    ) -> None:
-        self._path, self._begin, self._on_failure = path, begin, on_failure
-        self._db, self._lock = _connect(path, create), threading.Lock()
-        self._cursor = self._db.cursor()
+    def __init__(self, path: Path, db: apsw.Connection, guard: FileGuard) -> None:
+        self._path, self._cursor, self._guard = path, db.cursor(), guard
+        self.lock = threading.Lock()
 
     def __enter__(self) -> apsw.Cursor:
-        self._lock.acquire()
+        self.lock.acquire()
         try:
-            return self._cursor.execute(self._begin)
+            self._begin()
         except BaseException as error:
-            self._lock.release()
+            self.lock.release()
             raise _named(error, self._path) from error.__cause__
+        return self._cursor
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            self._end(error)
+        except BaseException as failure:
+            raise _named(failure, self._path) from failure.__cause__
+        finally:
+            self.lock.release()
+
+    def _begin(self) -> None:
+        self._cursor.execute("BEGIN")
+
+    def _end(self, error: BaseException | None) -> None:
         try:
             if error is not None:
                 raise error
             self._cursor.execute("COMMIT")
-        except BaseException as failure:
-            self._on_failure()
+        except BaseException:
             with suppress(apsw.Error):  # SQLite may have rolled back by itself.
                 self._cursor.execute("ROLLBACK")
-            raise _named(failure, self._path) from failure.__cause__
-        finally:
-            self._lock.release()
+            raise
+        self._guard.check()  # A commit counts only if it is in the files that others will open.
 
-    def close(self) -> None:
-        with self._lock, named_errors(self._path):
-            self._db.close()
+
+class WriteTransactions(Transactions):
+    """Each also holds the guard's turn to write, in case SQLite's own lock is dropped meanwhile."""
+
+    def __init__(
+        self, path: Path, db: apsw.Connection, guard: FileGuard, on_failure: Callable[[], None]
+    ) -> None:
+        super().__init__(path, db, guard)
+        self._on_failure = on_failure
+
+    def _begin(self) -> None:
+        self._guard.check()
+        _keep_trying(self._guard.try_to_write)
+        try:
+            self._cursor.execute("BEGIN IMMEDIATE")
+        except BaseException:
+            self._guard.end_write()
+            raise
+
+    def _end(self, error: BaseException | None) -> None:
+        try:
+            super()._end(error)
+        except BaseException:
+            self._on_failure()
+            raise
+        finally:
+            self._guard.end_write()
 
 
 @contextmanager
@@ -147,7 +210,7 @@ def _connect(path: Path, create: bool) -> apsw.Connection:
                 if not create:
                     raise ForeignDatabase(f"{path} is empty: it is not an exagent database.")
                 _initialise(db, path)
-            _use_wal(db)
+            _keep_trying(lambda: _use_wal(db))
             # fullfsync is what makes a sync reach the disk on macOS. Others ignore it.
             db.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
             db.execute("PRAGMA trusted_schema = OFF")
@@ -180,14 +243,20 @@ def _initialise(db: apsw.Connection, path: Path) -> None:
     db.execute("COMMIT")
 
 
-def _use_wal(db: apsw.Connection) -> None:
-    """SQLite does not wait for the lock when it changes the journal mode."""
-    give_up = time.monotonic() + BUSY_SECONDS
-    while True:
-        try:
-            db.pragma("journal_mode", "wal")
-            return
-        except apsw.BusyError:
-            if time.monotonic() > give_up:
-                raise
-            time.sleep(0.005)
+def _use_wal(db: apsw.Connection) -> bool:
+    """False if the file is locked: SQLite does not wait when it changes the journal mode."""
+    try:
+        db.pragma("journal_mode", "wal")
+        db.pragma("schema_version")  # The log and its index are made by the first read.
+    except apsw.BusyError:
+        return False
+    return True
+
+
+def _keep_trying(attempt: Callable[[], bool]) -> None:
+    give_up, pause = time.monotonic() + BUSY_SECONDS, 0.0005
+    while not attempt():
+        if time.monotonic() > give_up:
+            raise apsw.BusyError
+        time.sleep(pause)
+        pause = min(2 * pause, 0.01)

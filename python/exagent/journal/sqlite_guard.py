@@ -1,0 +1,146 @@
+"""Guards a database's files where SQLite's own locks cannot.
+
+SQLite uses POSIX locks, which belong to the process: closing any descriptor of a file drops them
+all (sqlite.org/howtocorrupt.html, 2.2). A tool that reads every file in its folder does that, and
+so does the standard `sqlite3` module. Another connection then believes that it is alone, and may
+delete the log of commits, or write to it at the same time as we do.
+
+The locks here belong to a descriptor, so no other code can drop them.
+"""
+
+import fcntl
+import os
+import struct
+import sys
+import threading
+from pathlib import Path
+from typing import ClassVar, TypeAlias
+from weakref import WeakSet, WeakValueDictionary, finalize
+
+from exagent.values.errors import StoreError
+
+Identity: TypeAlias = tuple[int, int]
+"""A file's device and inode."""
+
+IN_USE = {"": (0x4000_0002, 510), "-shm": (128, 1)}
+"""For each file's suffix, the first byte and the length of the range that SQLite read-locks to
+show that it uses the file (SHARED_FIRST and UNIX_SHM_DMS in its source)."""
+FLOCK = struct.Struct("hhqqi4x")
+"""Linux's `struct flock`: the kind of lock, whence, start, length and process."""
+
+
+class FileGuard:
+    """One store's hold on the database, its log and the log's index, which must all exist."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._log_path = str(path), f"{path}-wal"
+        self._identities = {
+            name: _identity(name) for name in (self._path, self._log_path, f"{path}-shm")
+        }
+        self._log = _Descriptor(self._log_path)
+        self._marks = [_InUse.share(f"{path}{suffix}", *span) for suffix, span in IN_USE.items()]
+
+    def check(self) -> None:
+        """Raise unless the next process to open the path would find what we have open."""
+        if changed := self.changed():
+            raise StoreError(
+                f"{changed[0]} was removed or replaced while the database was open, so nothing "
+                "more is started. Stop every process that uses it, run `exagent verify`, and "
+                "compare the open runs with the outside world before you resume them."
+            )
+
+    def changed(self) -> list[str]:
+        return [name for name, known in self._identities.items() if _identity(name) != known]
+
+    def has_only_copy_of_log(self) -> bool:
+        """Whether the log was deleted from beside our database, and nobody has begun another."""
+        return self._path not in self.changed() and _identity(self._log_path) is None
+
+    def try_to_write(self) -> bool:
+        """Take the turn to write. It is a lock on the log, a file which SQLite never locks."""
+        try:
+            fcntl.flock(self._log.number, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def end_write(self) -> None:
+        fcntl.flock(self._log.number, fcntl.LOCK_UN)
+
+    def release(self) -> None:
+        """Call this before closing the connections, so that the last of them can tidy up."""
+        for mark in self._marks:
+            mark.release()
+        self._log.close()
+        self._marks = []
+
+
+class _Descriptor:
+    """An open file that a forked child does not keep, since it would keep the locks with it."""
+
+    open_ones: ClassVar[WeakSet["_Descriptor"]] = WeakSet()
+
+    def __init__(self, path: str) -> None:
+        self._number = os.open(path, os.O_RDONLY)
+        self.close = finalize(self, os.close, self._number)
+        self.close.atexit = False  # A thread may still be committing while Python exits.
+        self.open_ones.add(self)
+
+    @property
+    def number(self) -> int:
+        if not self.close.alive:
+            raise StoreError("A SQLite store cannot be used after it was closed, or after a fork.")
+        return self._number
+
+
+class _InUse:
+    """Tells other connections that a file is in use, as SQLite's own lock would.
+
+    The stores of one process share it, because closing it drops SQLite's locks for all of them.
+    """
+
+    _lock = threading.Lock()
+    _shared: ClassVar[WeakValueDictionary[Identity | None, "_InUse"]] = WeakValueDictionary()
+
+    def __init__(self, path: str, start: int, length: int) -> None:
+        self._identity, self._users, self._file = _identity(path), 0, _Descriptor(path)
+        if sys.platform == "linux":  # Elsewhere, `FileGuard.check` finds a log that was deleted.
+            lock = FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, start, length, 0)
+            fcntl.fcntl(self._file.number, fcntl.F_OFD_SETLKW, lock)
+
+    @classmethod
+    def share(cls, path: str, start: int, length: int) -> "_InUse":
+        with cls._lock:
+            mark = cls._shared.get(_identity(path)) or cls(path, start, length)
+            cls._shared[mark._identity] = mark
+            mark._users += 1
+        return mark
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._shared.pop(self._identity, None)
+                self._file.close()
+
+    @classmethod
+    def forget_all(cls) -> None:
+        cls._lock = threading.Lock()
+        cls._shared.clear()
+
+
+def _identity(path: str) -> Identity | None:
+    try:
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return found.st_dev, found.st_ino
+
+
+def _after_fork() -> None:
+    _InUse.forget_all()
+    for descriptor in list(_Descriptor.open_ones):
+        descriptor.close()
+
+
+os.register_at_fork(after_in_child=_after_fork)
