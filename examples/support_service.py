@@ -31,7 +31,7 @@ def refund(ctx: Context, order: str) -> str:
 
 
 def stand_in(request: exagent.ModelRequest) -> str | ToolCall:
-    """Needs no key. For a real model, give the agent "openai:gpt-5" instead."""
+    """Needs no key. For a real model, give the agent "openai:gpt-6.2-sol" instead."""
     last = request.messages[-1]
     if last.role == "user" and last.text.lower().startswith("refund "):
         return ToolCall("refund", {"order": last.text.split()[1]})

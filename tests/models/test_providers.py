@@ -138,7 +138,7 @@ def test_a_typed_output(provider, make, mode):
     ("replies", "reason", "charged"),
     [
         ([error(400)], "model_error", False),
-        ([error(404)], "model_error", False),
+        ([error(404)], "model_unavailable", False),
         ([error(413)], "context_overflow", False),
         ([error(401)], "model_unavailable", False),
         ([error(400, "Your credit balance is too low")], "model_unavailable", False),
@@ -241,6 +241,7 @@ def test_no_key_reaches_the_journal_or_a_log(provider, api, tmp_path, caplog):
     [
         ("openai", "OPENAI"),
         ("openai-responses", "OPENAI"),
+        ("openai-chat", "OPENAI"),
         ("anthropic", "ANTHROPIC"),
         ("gemini", "GEMINI"),
     ],

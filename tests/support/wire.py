@@ -1,8 +1,10 @@
 """Each provider's wire format, from the server's side: what it refuses, and how it answers."""
 
 import json
+import pkgutil
 import re
 from dataclasses import dataclass
+from typing import get_type_hints
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -33,6 +35,21 @@ def require(holds, problem):
         raise ValueError(problem)
 
 
+def refuse_for_current_models(request, parameters):
+    """Tests name an imaginary model, unless they want the rules of the providers' current ones."""
+    if not request["model"].startswith(("gpt-6", "claude-")):
+        return False
+    known = get_type_hints(pkgutil.resolve_name(parameters)).keys() | {"stream"}
+    require(request.keys() <= known, f"unknown parameters: {request.keys() - known}")
+    require(not request.keys() & {"temperature", "top_p"}, "sampling cannot be set")
+    return True
+
+
+def check_schema(schema):
+    require(schema.get("type") == "object", "a tool's schema must be of an object")
+    require(not schema.keys() & {"anyOf", "oneOf", "allOf", "not", "enum"}, "a union at the top")
+
+
 class Pairs:
     def __init__(self):
         self.awaited, self.seen = [], set()
@@ -57,6 +74,11 @@ class Chat:
 
     def check(self, request):
         require(request.get("tools") or "tool_choice" not in request, "tool_choice needs tools")
+        parameters = "openai.types.chat.completion_create_params:CompletionCreateParamsBase"
+        if refuse_for_current_models(request, parameters):
+            require("tools" not in request, "to use function tools, use /v1/responses")
+        for tool in request.get("tools", ()):
+            check_schema(tool["function"]["parameters"])
         pairs = Pairs()
         for message in request["messages"]:
             if message["role"] == "tool":
@@ -119,6 +141,12 @@ class Responses:
     path = "/v1/responses"
 
     def check(self, request):
+        parameters = "openai.types.responses.response_create_params:ResponseCreateParamsBase"
+        refuse_for_current_models(request, parameters)
+        require(request.get("max_output_tokens", 16) >= 16, "the cap is below the minimum")
+        for tool in request.get("tools", ()):
+            if tool["type"] == "function":
+                check_schema(tool["parameters"])
         pairs, items = Pairs(), request["input"]
         for item, after in zip(items, [*items[1:], {}], strict=True):
             kind = item.get("type", "message")
@@ -185,6 +213,13 @@ class Messages:
     path = "/v1/messages"
 
     def check(self, request):
+        parameters = "anthropic.types.beta.message_create_params:MessageCreateParamsBase"
+        if refuse_for_current_models(request, parameters):
+            choice = request.get("tool_choice", {}).get("type")
+            require(choice not in ("any", "tool"), "a call cannot be forced")
+        for tool in request.get("tools", ()):
+            if "type" not in tool:
+                check_schema(tool["input_schema"])
         require(request["max_tokens"] > request.get("thinking", {}).get("budget_tokens", 0), "cap")
         require(all(block["text"].strip() for block in request.get("system", ())), "empty system")
         roles = [message["role"] for message in request["messages"]]

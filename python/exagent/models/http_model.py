@@ -26,6 +26,7 @@ from exagent.values.signals import ModelError, ModelUnavailable
 from exagent.values.text import clip
 
 MAX_EVENT_BYTES = 32 << 20
+NO_ENDPOINT = (404, 405, 501)
 UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout")
 
 
@@ -51,6 +52,7 @@ class HttpModel(Model):
     client_class: ClassVar[str]
     path: ClassVar[str]
     key_header: ClassVar = ("authorization", "Bearer ")
+    if_no_endpoint: ClassVar = "Check its base_url."
     service: Service
     overhead_tokens = 512
 
@@ -150,7 +152,11 @@ class HttpModel(Model):
             return self.decode(reply)
         except sdk.APIStatusError as error:
             status, headers = error.status_code, error.response.headers
-            raise status_failure(status, error.body, headers, self.effect) from None
+            failure = status_failure(status, error.body, headers, self.effect)
+            if status in NO_ENDPOINT and "model" not in str(failure).lower():
+                message = f"{failure}. The server has no {self.path}. {self.if_no_endpoint}"
+                failure = ModelUnavailable(message, transient=False)
+            raise failure from None
         except (sdk.APIConnectionError, httpx2.RequestError) as error:
             cause = error.__cause__ or error if isinstance(error, sdk.APIError) else error
             host, sent = urlsplit(self.url).hostname, type(cause).__name__ not in UNSENT

@@ -1,4 +1,4 @@
-"""Models from names such as `"openai:gpt-5"`."""
+"""Models from names such as `"openai:gpt-6.2-sol"`."""
 
 from exagent import models
 from exagent.models.model import Model, Service
@@ -12,7 +12,12 @@ COMPATIBLE = {
     "openrouter": "https://openrouter.ai/api/v1",
 }
 """These speak Chat Completions."""
-OWN = {"openai": "OpenAIChat", "openai-responses": "OpenAIResponses", "anthropic": "Anthropic"}
+OWN = {
+    "openai": "OpenAIResponses",
+    "openai-responses": "OpenAIResponses",
+    "openai-chat": "OpenAIChat",
+    "anthropic": "Anthropic",
+}
 
 
 def as_model(model: Model | str) -> Model:

@@ -29,14 +29,13 @@ NO_REASONING = ("gpt-3", "gpt-4", "chatgpt")
 
 class OpenAIResponses(HttpModel):
     sdk, client_class, path, service = "openai", "AsyncOpenAI", "/responses", OPENAI
+    if_no_endpoint = 'For Chat Completions, name the model "openai-chat:<name>" or use OpenAIChat.'
 
     def encode(self, request: ModelRequest, *, stream: bool) -> bytes:
-        body = wire.body_of({"store": False} | self.settings_with(request.settings))
+        body = _settings(wire.body_of({"store": False} | self.settings_with(request.settings)))
         body |= {"model": self.name, "stream": stream}
         if not self.name.startswith(NO_REASONING):
             body["include"] = sorted({*body.get("include", ()), "reasoning.encrypted_content"})
-        if effort := body.pop("reasoning_effort", None):
-            body["reasoning"] = {"effort": effort, **body.get("reasoning", {})}
         if request.instructions:
             body["instructions"] = request.instructions
         if request.max_tokens is not None:
@@ -154,6 +153,20 @@ class ResponsesStream:
 
     def reply(self, *, said_done: bool) -> Json | None:
         return self._reply
+
+
+def _settings(body: dict[str, Json]) -> dict[str, Json]:
+    """Those of Chat Completions go under their names here, so one agent's settings serve both."""
+    if effort := body.pop("reasoning_effort", None):
+        body["reasoning"] = {"effort": effort, **body.get("reasoning", {})}
+    if verbosity := body.pop("verbosity", None):
+        body["text"] = {"verbosity": verbosity, **body.get("text", {})}
+    if format := body.pop("response_format", None):
+        flat = {"type": format["type"], **format.get("json_schema", {})}
+        body["text"] = {"format": flat, **body.get("text", {})}
+    if isinstance(choice := body.get("tool_choice"), dict) and "function" in choice:
+        body["tool_choice"] = {"type": "function", "name": choice["function"]["name"]}
+    return body
 
 
 def _stands_alone(block: Json) -> bool:
