@@ -133,6 +133,18 @@ MUTANTS = [
         [("core/admission.py", "read(node.spent) + read(node.held)", "read(node.spent)")],
     ),
     Mutant(
+        "ceiling",
+        "a request reserves for its server-side tools",
+        "tests/models/test_bills.py",
+        [("core/policy.py", " + rates.fees if", " if")],
+    ),
+    Mutant(
+        "at-most-once",
+        "a model that writes is not asked again for a larger cap",
+        "tests/models/test_caps.py",
+        [("core/prompts.py", ' and model.effect != "write"', "")],
+    ),
+    Mutant(
         "counted-once",
         "an outcome is charged once",
         SIMULATION,

@@ -15,8 +15,8 @@ from exagent import Agent, Context, Parallel, Runtime, ToolCall, tool
 from exagent.integrations.otel import OpenTelemetry
 from exagent.testing import ScriptedModel
 from tests.support import scripted
-from tests.support.provider import KEY, error
-from tests.support.wire import Say
+from tests.support.provider import KEY, Raw, error, stream
+from tests.support.wire import FORMATS, Say
 
 
 class Sdk:
@@ -158,3 +158,18 @@ def test_no_extra_is_imported_unless_it_is_used():
         "print(sys.modules.keys() & {'opentelemetry', 'openai', 'anthropic', 'mcp', 'httpx2'})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_span_has_the_model_that_answered(provider, api, streamed):
+    format, exporter, tracer = FORMATS[api], InMemorySpanExporter(), TracerProvider()
+    tracer.add_span_processor(SimpleSpanProcessor(exporter))
+    events, served = format.events(Say("Hi")), {"model": "small-001"}
+    for event in events[:1] + events[-1:]:
+        if isinstance(event, dict):
+            (event.get("message") or event.get("response") or event).update(served)
+    provider.replies.append(stream(events) if streamed else Raw(format.reply(Say("Hi")) | served))
+    with Runtime(tracing=OpenTelemetry(tracer_provider=tracer)) as rt:
+        rt.run(Agent("a", provider.model(api, stream=streamed)), "Go")
+    chat = exporter.get_finished_spans()[0].attributes
+    assert (chat["gen_ai.request.model"], chat["gen_ai.response.model"]) == ("small", "small-001")

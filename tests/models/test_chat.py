@@ -10,7 +10,7 @@ import pytest
 import exagent
 from exagent import Agent, ModelRequest, Usage, tool
 from exagent.models import OpenAIChat
-from exagent.models.wire import strict
+from exagent.models.schemas import strict
 from tests.support.provider import error, stream
 from tests.support.wire import Say
 

@@ -18,7 +18,7 @@ from tests.support.provider import Raw
 APIS = {"chat": "OpenAIChat", "responses": "OpenAIResponses", "anthropic": "Anthropic"}
 ERRORS = {
     "anthropic-error.json": (ModelError, "does not support effort level"),
-    "chat-groq-error.json": (ModelError, "does not exist"),
+    "chat-groq-error.json": (ModelUnavailable, "does not exist"),
     "chat-groq-thinking-error.sse": (ModelUnavailable, "did not call a tool"),
     "chat-openai-error.json": (ModelError, "system"),
     "chat-openai-text.json": (ModelUnavailable, "not in its format"),

@@ -178,6 +178,7 @@ class AgentWorld(World):
         if roll > 0.92 and not self.calm and self.plan.get("compaction"):
             raise ContextOverflow("too long")
         cut = request.max_tokens is not None and request.max_tokens < 1000
+        cut |= request.max_tokens is not None and 0.2 < roll < 0.23  # Reasoning has spent it.
         output = request.max_tokens if cut else 1000
         usage = Usage(input_tokens=request.input_bound // 2, output_tokens=output)
         calls = tuple(script[request.step]) if request.step < len(script) else ()

@@ -16,6 +16,9 @@ from exagent.values.money import from_pico
 MAX_CRASHES = 5
 DEFAULT_CAP = 8192
 """The output that is reserved for when the agent's settings give no `max_tokens`."""
+RAISED_CAPS = (16_384, 32_000, 64_000, 128_000)
+"""What that becomes each time a response has spent it. They are limits that models commonly have,
+so that one is refused only when the model's own has about been reached."""
 USEFUL_CAP = 64
 
 
@@ -79,29 +82,33 @@ def taken_of(state: State, node: Node, field: str) -> int:
     return read(node.spent) + read(node.held)
 
 
+def wanted_cap(node: Node, model: ModelPolicy) -> int:
+    """The cap for a request that the budget has room for."""
+    first = model.max_tokens or model.default_cap or DEFAULT_CAP
+    if model.max_tokens or node.spent_cap < first:
+        return first
+    return next((cap for cap in RAISED_CAPS if cap > node.spent_cap), max(first, RAISED_CAPS[-1]))
+
+
 def output_cap(
     state: State, node: Node, job: Job, model: ModelPolicy, input_tokens: int
 ) -> tuple[int | None, str | None]:
     """The cap to send, and the dimension that lowered it. `admit` may still refuse that cap."""
-    cap, lowered_for = model.max_tokens, None
-    wanted = model.max_tokens or DEFAULT_CAP
+    wanted, lowered_for = wanted_cap(node, model), None
+    cap = wanted if model.max_tokens or model.default_cap else None
     for each in state.lineage(node):
         for field in ("tokens", "usd"):
             if field not in each.limits:
                 continue
-            cap = cap or wanted
-            left = each.limits[field] - taken_of(state, each, field)
-            if field == "tokens":
-                left -= input_tokens
-            elif model.rates and model.rates.output:
-                left = (left - input_tokens * model.rates.input) // model.rates.output
-            else:
-                continue
-            if left < cap:
-                if DIMENSIONS[field].read(each.held):
+            cap, read = cap or wanted, DIMENSIONS[field].read
+            for_input = read(model.reservation(input_tokens, 0))
+            per_token = read(model.reservation(input_tokens, 1)) - for_input
+            left = each.limits[field] - taken_of(state, each, field) - for_input
+            if per_token and (room_for := left // per_token) < cap:
+                if read(each.held):
                     return wanted, None
                 least = min(wanted, max(USEFUL_CAP, job.cut + 1))
-                cap, lowered_for = max(left, least), field
+                cap, lowered_for = max(room_for, least), field
     return cap, lowered_for
 
 

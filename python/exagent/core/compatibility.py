@@ -61,7 +61,7 @@ def check_prices(
             if model.rates is None:
                 raise UnknownPrice(
                     f"Run {state.id!r} has a usd budget, but the price of {model.name!r} is "
-                    "not known. Give the model a price=Price(input=..., output=...)."
+                    f"not known. {model.why_unpriced}"
                 )
         todo += ((child, capped) for child in known.definitions)
 

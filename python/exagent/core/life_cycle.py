@@ -22,6 +22,7 @@ from exagent.core.events import (
     Raised,
     ReconcileIntent,
 )
+from exagent.core.ledger import Amount
 from exagent.core.results import (
     SUCCESSES,
     Answer,
@@ -95,7 +96,7 @@ def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> N
     if type(intent) is ReconcileIntent:
         _reconciled(job, intent, result)
     elif type(result) is Responded and not result.response.is_whole:
-        _cut_off(job, intent, result)
+        _cut_off(job, intent, result, outcome.cost)
     elif isinstance(result, SUCCESSES):
         succeed(job, result)
     elif type(result) is Refused and result.why == "outdated" and job.gated:
@@ -218,12 +219,15 @@ def _replace(job: Job, old: Doubt, new: Doubt | None) -> None:
     job.doubts = tuple(filter(None, (new if doubt is old else doubt for doubt in job.doubts)))
 
 
-def _cut_off(job: Job, intent: Intent, result: Responded) -> None:
-    too_long = result.response.finish == "length"
-    if too_long and isinstance(intent, ModelIntent) and intent.lowered_for:
-        job.last, job.cut = None, intent.cap or 0
-    else:
-        job.last = result
+def _cut_off(job: Job, intent: Intent, result: Responded, cost: Amount) -> None:
+    job.last, job.cut, response = result, 0, result.response
+    if response.finish != "length" or not isinstance(intent, ModelIntent) or not intent.cap:
+        return
+    if intent.lowered_for:
+        job.last, job.cut = None, intent.cap
+    # A reply far below its cap has met another limit, unless it is all uncounted reasoning.
+    elif 2 * cost.output_tokens >= intent.cap or not (response.content.strip() or response.calls):
+        job.cut = intent.cap
 
 
 def succeed(job: Job, result: Success) -> None:

@@ -70,6 +70,8 @@ class Finished:
     attempt: int
     result: Result
     used: Amount | None = None
+    model: str = ""
+    """The model that the provider says has answered. It is only for tracing, and is not stored."""
 
 
 @frozen

@@ -115,7 +115,7 @@ def _record_late(draft: Draft, job: Job, doubt: Doubt, result: Result, cost: Amo
 
 def _cost(job: Job, hold: Amount, result: Result, used: Amount | None) -> Amount:
     if job.kind == "model" and used:
-        return used
+        return hold._replace(slots=0, unknown=1) if used.unknown else used
     if isinstance(result, (NotStarted, Unavailable)) and not inconclusive(result):
         return ZERO
     if job.kind == "model":

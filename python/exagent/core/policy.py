@@ -44,10 +44,11 @@ NO_TOOL = ToolPolicy(contract="", validate=None)
 
 @frozen(kw_only=True)
 class Rates:
-    """The most that one token can cost, in picodollars."""
+    """The most that one token can cost, and the most that a request can add, in picodollars."""
 
     input: int
     output: int
+    fees: int = 0
     version: str
 
 
@@ -57,9 +58,33 @@ class ModelPolicy:
     effect: Effect = "read"
     retries: int = 2
     rates: Rates | None = None
+    why_unpriced: str = ""
     max_tokens: int | None = None
+    """The output cap that the user has set."""
+    default_cap: int | None = None
+    """The cap to begin with otherwise, if the provider needs one even where no budget does."""
     preamble_tokens: int = 0
     """An upper bound for what is sent beside the history and any computed instructions."""
+    passes: int = 1
+    """How often the provider may read a request and write up to its cap, between its own tools."""
+    added_tokens: int = 0
+    """Reserved for what those tools add to the input."""
+    with_settings: Callable[[Json], "ModelPolicy"] | None = field(default=None, eq=False)
+    """Gives the policy under the settings that a hook has changed. It must be pure and quick."""
+
+    def reservation(self, input_bound: int, cap: int) -> Amount:
+        """The most that a request can come to."""
+        rates, output = self.rates, cap * self.passes
+        input = input_bound * self.passes + self.added_tokens
+        price = input * rates.input + output * rates.output + rates.fees if rates else 0
+        return Amount(
+            slots=1,
+            steps=1,
+            input_tokens=input,
+            output_tokens=output,
+            picodollars=price,
+            unpriced=0 if rates else 1,
+        )
 
 
 @frozen(kw_only=True)

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from exagent._native import measure
 from exagent.core import attempts, compaction, room
-from exagent.core.admission import DEFAULT_CAP, compute, output_cap
+from exagent.core.admission import DEFAULT_CAP, compute, output_cap, wanted_cap
 from exagent.core.draft import Draft
 from exagent.core.events import Briefed, ModelIntent
-from exagent.core.ledger import Amount
 from exagent.core.life_cycle import error_of
 from exagent.core.observations import Instructed
 from exagent.core.policy import ModelPolicy, NodePolicy
@@ -50,6 +49,9 @@ def advance(draft: Draft, node: Node, job: Job, policy: NodePolicy) -> None:
         if job.had_outage and job.last_at + wait > draft.state.now:
             draft.wake_at(job.last_at + wait)
         draft.stall("needs_human", "model_unavailable", error_of(last))
+    elif isinstance(last, Responded) and _may_get_a_larger_cap(node, job, models[choice]):
+        if not _gone_astray(draft, node, policy):
+            _request(draft, node, job, policy, models, choice, summarises)
     elif isinstance(last, Responded):
         is_shown = last.response.finish == "filter" and not node.hooked.responses
         said = last.response.content if is_shown else ""
@@ -78,6 +80,11 @@ def record_instructions(draft: Draft, instructed: Instructed) -> None:
         attempts.fail(draft, node, "hook_error", detail)
     elif room.has(state, size + room.CLOSE):
         draft.emit(brief)
+
+
+def _may_get_a_larger_cap(node: Node, job: Job, model: ModelPolicy) -> bool:
+    """A model that writes is not asked again unbidden, since its tools may have acted."""
+    return 0 < job.cut < wanted_cap(node, model) and model.effect != "write"
 
 
 def _gone_astray(draft: Draft, node: Node, policy: NodePolicy) -> bool:
@@ -122,10 +129,14 @@ def _request(
                 return
             bound += token_bound(brief.instructions) + token_bound(brief.settings)
     bound += model.preamble_tokens
+    if brief and brief.settings and model.with_settings:
+        model = model.with_settings(brief.settings)
+        if model.rates is None and any("usd" in each.limits for each in state.lineage(node)):
+            detail = f"The hook's settings leave {model.name} with no price. {model.why_unpriced}"
+            attempts.fail(draft, node, "hook_error", detail)
+            return
     cap, lowered_for = output_cap(state, node, job, model, bound)
-    output, rates, effect = cap or DEFAULT_CAP, model.rates, model.effect
-    price = bound * rates.input + output * rates.output if rates else 0
-    hold = Amount(1, 1, 0, 0, bound, output, 0, 0, price, 0, 0, 0 if rates else 1)
+    hold, rates, effect = model.reservation(bound, cap or DEFAULT_CAP), model.rates, model.effect
     falls_back = job.prompt is not None and choice > job.prompt.choice
     if attempts.may_start(draft, node, job, hold, effect, at_once=falls_back):
         attempt, version, who = (

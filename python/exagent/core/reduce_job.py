@@ -47,6 +47,9 @@ def reduce_job(edit: Edit, event: JobEvent, size: int) -> None:
             if job.waiting:  # More than a few bytes were admitted: see `outcomes.record`.
                 left = job.room - room.CLOSE
             life_cycle.after_outcome(state, job, intent, event)
+            if job.cut:
+                node = edit.node(job.node)
+                node.spent_cap = max(node.spent_cap, job.cut)
         case Intent():
             if not _admits(state, job, event):
                 raise _illegal(state, event)

@@ -83,7 +83,7 @@ class Job:
     last_at: int = 0
     failures: int = 0
     cut: int = 0
-    """The cap that the budget had lowered, if a reply was cut off by one."""
+    """The cap that its latest reply spent, if that was cut off."""
     doubts: tuple[Doubt, ...] = ()
     consulted: tuple[int, bool] | None = None
     """The fence under which the reconciler was last asked, and whether it was trusted."""
@@ -161,6 +161,8 @@ class Node:
     steps: int = 0
     """This agent's own model requests."""
     responses: int = 0
+    spent_cap: int = 0
+    """The largest output cap that a response has spent. Later requests get a larger one."""
     history: History = Log()
     history_tokens: int = 0
     """An upper bound, for what a request would show."""

@@ -1,7 +1,7 @@
 """`Agent`: a model, its instructions and its tools."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from attrs import evolve, field, frozen
@@ -21,10 +21,12 @@ from exagent.definitions.signatures import Binder, binder
 from exagent.definitions.tools import Tool, Toolset, as_tool, check_name
 from exagent.definitions.tree import definitions_in
 from exagent.models import Model
+from exagent.models.extras import TOKENS_PER_USE
 from exagent.models.model import CAPS
 from exagent.models.names import as_model
+from exagent.models.prices import OWN_PRICE
 from exagent.values.budget import Budget
-from exagent.values.errors import DefinitionError
+from exagent.values.errors import DefinitionError, UnknownPrice
 from exagent.values.messages import OUTPUT_TOOL, ModelRequest
 from exagent.values.normalise import normalise
 from exagent.values.text import clip
@@ -235,13 +237,31 @@ def _model_policy(model: Model, request: ModelRequest) -> ModelPolicy:
     # Settings can be input too, such as a `response_format`.
     preamble += filter(None, [request.output_schema, request.settings and repr(request.settings)])
     tokens = sum(map(token_bound, [request.instructions, *normalise(preamble)]))
+    return _under_settings(model, request.settings, model.overhead_tokens + tokens, {})
+
+
+def _under_settings(
+    model: Model, own: Mapping[str, Any], preamble_tokens: int, changed: Mapping[str, Any]
+) -> ModelPolicy:
+    """`changed` is what a hook has made of the agent's `own` settings. None removes one."""
+    settings = {key: value for key, value in {**own, **changed}.items() if value is not None}
+    extras, rates, why_unpriced = model.extras(settings), None, OWN_PRICE
+    try:
+        rates = model.price.rates_for(extras) if model.price else None
+    except UnknownPrice as error:
+        why_unpriced = str(error)
     return ModelPolicy(
         name=clip(model.name, 128),
         effect=model.effect,
         retries=model.retries,
-        rates=model.price.rates if model.price else None,
-        max_tokens=model.output_cap(request.settings),
-        preamble_tokens=model.overhead_tokens + tokens,
+        rates=rates,
+        why_unpriced=why_unpriced,
+        max_tokens=model.output_cap(settings),
+        default_cap=model.default_cap(settings),
+        preamble_tokens=preamble_tokens,
+        passes=extras.passes,
+        added_tokens=extras.uses * TOKENS_PER_USE,
+        with_settings=partial(_under_settings, model, own, preamble_tokens),
     )
 
 

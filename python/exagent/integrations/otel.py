@@ -217,6 +217,9 @@ class RunTrace:
         self, span: trace.Span, labels: dict[str, Json], finished: Finished, seconds: float
     ) -> None:
         _mark(span, error := _error_type(finished.result))
+        if finished.model:
+            labels = labels | {"gen_ai.response.model": finished.model}
+            span.set_attributes(labels)
         self._otel.duration.record(seconds, labels | ({"error.type": error} if error else {}))
         if (used := finished.used) and used.steps:
             span.set_attributes(_usage(used))

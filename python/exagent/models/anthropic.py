@@ -1,7 +1,6 @@
 """Anthropic's Messages API."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -9,13 +8,12 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, Unpack
 
-from exagent._native import digest
 from exagent.core.admission import DEFAULT_CAP
-from exagent.models import wire
-from exagent.models.failures import inner_failure
+from exagent.models import quirks, schemas, wire
+from exagent.models.failures import ProviderError
 from exagent.models.http_model import HttpModel, ModelOptions
+from exagent.models.metering import Metered, anthropic_usage
 from exagent.models.model import Service
-from exagent.values.budget import Usage
 from exagent.values.files import PDF, File
 from exagent.values.messages import (
     Emit,
@@ -28,19 +26,18 @@ from exagent.values.messages import (
     UserMessage,
 )
 from exagent.values.normalise import Json
-from exagent.values.signals import ModelError, ModelUnavailable
+from exagent.values.signals import ModelError
 
 FINISH: dict[str, Finish] = {
     "end_turn": "stop",
     "tool_use": "stop",
     "stop_sequence": "stop",
     "pause_turn": "pause",
+    "compaction": "pause",
     "max_tokens": "length",
-    "model_context_window_exceeded": "length",
     "refusal": "filter",
 }
 LEAST_THINKING = 1024
-CACHE = {"type": "ephemeral"}
 
 
 class Anthropic(HttpModel):
@@ -58,25 +55,25 @@ class Anthropic(HttpModel):
         super().__init__(name, **options)
         self._cache = cache
 
-    def output_cap(self, settings: Mapping[str, Any]) -> int:
-        """The API wants one, and counts thinking towards it."""
+    def default_cap(self, settings: Mapping[str, Any]) -> int:
+        """The API counts thinking towards it."""
         thinking = self.settings_with(settings).get("thinking") or {}
-        return super().output_cap(settings) or DEFAULT_CAP + int(thinking.get("budget_tokens", 0))
+        return DEFAULT_CAP + int(thinking.get("budget_tokens", 0))
+
+    def streams(self, request: ModelRequest) -> bool:
+        return super().streams(request) or self._cap(request) > quirks.LONGEST_UNSTREAMED
 
     def encode(self, request: ModelRequest, *, stream: bool) -> bytes:
-        cap = request.max_tokens or self.output_cap(request.settings)
+        cap = self._cap(request)
         body = _settings(wire.body_of(self.settings_with(request.settings)), cap)
         body |= {"model": self.name, "max_tokens": cap, "stream": stream}
         if self._cache:
-            body.setdefault("cache_control", CACHE)
+            body.setdefault("cache_control", wire.CACHE)
         if request.instructions.strip():
             # A mark of its own lets other runs reuse the tools and the instructions.
             marked = {"cache_control": body["cache_control"]} if self._cache else {}
             body["system"] = [{"type": "text", "text": request.instructions, **marked}]
-        functions = [
-            {"name": each.name, "description": each.description, "input_schema": each.schema}
-            for each in request.tools
-        ]
+        functions = wire.functions(request, "input_schema")
         # `must_call` is not forced: thinking forbids that, and newer models refuse it outright.
         if tools := [*functions, *body.pop("tools", ())]:
             body["tools"] = tools
@@ -85,7 +82,7 @@ class Anthropic(HttpModel):
         if request.output_schema:
             from anthropic import transform_schema
 
-            if wire.strict(request.output_schema) is None:  # It would force a dict to be empty.
+            if schemas.strict(request.output_schema) is None:  # It would force a dict to be empty.
                 raise ModelError(
                     "Anthropic's own format has no dict, tuple or Any: use output_mode='tool'."
                 )
@@ -99,7 +96,7 @@ class Anthropic(HttpModel):
 
     def decode(self, reply: Json) -> ModelResponse:
         if error := reply.get("error"):
-            raise inner_failure(error, has_begun=False)
+            raise ProviderError(error)
         texts, thoughts, calls, layout = [], [], [], []
         for block in reply["content"]:
             if block["type"] == "text":
@@ -113,17 +110,26 @@ class Anthropic(HttpModel):
                 thoughts += [block["thinking"]] if block.get("thinking") else []
                 layout.append({"block": block})
         if (finish := FINISH.get(reason := reply["stop_reason"])) is None:
-            raise ModelUnavailable(f"The response stopped with {reason}.", sent=True)
+            raise ProviderError(f"The response stopped with {reason}.", has_begun=True)
+        if finish == "filter" and not texts:
+            texts = [(reply.get("stop_details") or {}).get("explanation") or ""]
         is_plain = not any(entry["block"] for entry in layout)
         native = None if is_plain else {"to": self.origin, "data": layout}
-        usage, thinking = _usage(reply.get("usage") or {}), "\n\n".join(thoughts)
+        usage, thinking = self.meter(reply), "\n\n".join(thoughts)
         return ModelResponse("".join(texts), tuple(calls), finish, usage, thinking, native)
+
+    def meter(self, reply: Json) -> Metered:
+        return anthropic_usage(reply)
 
     def assembler(self, emit: Emit | None) -> "MessageStream":
         return MessageStream(emit)
 
+    def _cap(self, request: ModelRequest) -> int:
+        settings = request.settings
+        return request.max_tokens or self.output_cap(settings) or self.default_cap(settings)
+
     @cached_property
-    def _encodings(self) -> wire.Encodings[tuple[bytes, bytes]]:
+    def _encodings(self) -> wire.Encodings[Message, tuple[bytes, bytes]]:
         return wire.Encodings(
             lambda message: (
                 b"assistant" if isinstance(message, ModelResponse) else b"user",
@@ -137,7 +143,8 @@ class Anthropic(HttpModel):
                 yield from map(_part, wire.parts(message))
             case ToolResult(call_id, _, status):
                 content = [*map(_part, wire.parts(message))]
-                result = {"type": "tool_result", "tool_use_id": _id(call_id), "content": content}
+                id = wire.call_id(call_id)
+                result = {"type": "tool_result", "tool_use_id": id, "content": content}
                 yield result if status == "succeeded" else result | {"is_error": True}
             case ModelResponse():
                 layout = wire.native_for(self.origin, message)
@@ -146,7 +153,7 @@ class Anthropic(HttpModel):
                         name, args = wire.legal(filling)
                         yield {
                             "type": "tool_use",
-                            "id": _id(filling.id),
+                            "id": wire.call_id(filling.id),
                             "name": name,
                             "input": args,
                         }
@@ -166,7 +173,7 @@ class MessageStream:
         self._blocks: dict[int, Json] = {}
         self._pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._calls: dict[int, int] = {}
-        self._has_stopped = False
+        self.has_ended = False
 
     def feed(self, event: Json) -> None:
         match event.get("type"):
@@ -178,6 +185,10 @@ class MessageStream:
                     self._calls[event["index"]] = len(self._calls)
                 elif block.get("text") and self._emit:
                     self._emit.text(block["text"])
+            case "content_block_stop" if event.get("incomplete"):  # Another may take its index.
+                del self._blocks[index := event["index"]]
+                for key in [key for key in self._pieces if key[0] == index]:
+                    del self._pieces[key]
             case "message_start":
                 self._message = event["message"]
             case "message_delta":  # Its counts are totals so far, and may leave some out.
@@ -185,27 +196,28 @@ class MessageStream:
                 self._message |= event["delta"]
                 self._message["usage"] = (self._message.get("usage") or {}) | counts
             case "message_stop":
-                self._has_stopped = True
+                self.has_ended = True
             case "error" | None:
-                raise inner_failure(event.get("error") or event, has_begun=bool(self._blocks))
+                raise ProviderError(event.get("error") or event, has_begun=bool(self._blocks))
             case _:
                 pass
 
     def reply(self, *, said_done: bool) -> Json | None:
-        if not self._has_stopped:
+        if not (self.has_ended or (said_done and self._message.get("stop_reason"))):
             return None
         for (index, field), pieces in self._pieces.items():
             block, text = self._blocks[index], "".join(pieces)
             if field != "partial_json":
                 block[field] = (block.get(field) or "") + text
             elif text:  # A call's own arguments are read later, where broken ones are answered.
-                is_whole = (
-                    block["type"] != "tool_use" and self._message["stop_reason"] != "max_tokens"
-                )
+                is_whole = block["type"] != "tool_use" and wire.is_whole_json(text)
                 block["input"] = json.loads(text) if is_whole else text
         return self._message | {"content": list(self._blocks.values())}
 
     def _take(self, index: int, delta: Json) -> None:
+        if delta.get("type") == "compaction_delta":
+            self._blocks[index] |= {key: delta[key] for key in delta.keys() - {"type"}}
+            return
         if "citation" in delta:
             block = self._blocks[index]
             block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
@@ -241,31 +253,9 @@ def _settings(body: dict[str, Json], cap: int) -> dict[str, Json]:
     return body
 
 
-def _id(call_id: str) -> str:
-    """Another provider's id may have characters that this one refuses."""
-    return call_id if re.fullmatch(r"[a-zA-Z0-9_-]+", call_id) else digest(call_id)[:24]
-
-
 def _part(part: str | File) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     inline = {"type": "base64", "media_type": part.media_type, "data": part.base64}
     source = {"type": "url", "url": part.url} if part.url else inline
     return {"type": "document" if part.media_type == PDF else "image", "source": source}
-
-
-def _usage(usage: Json) -> Usage | None:
-    """Anthropic's input is only what was neither read from the cache nor written to it."""
-    fresh, output = usage.get("input_tokens"), usage.get("output_tokens")
-    read = usage.get("cache_read_input_tokens") or 0
-    written = usage.get("cache_creation_input_tokens") or 0
-    if fresh is None or output is None or not fresh + read + written:
-        return None
-    for_an_hour = (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0
-    return Usage(
-        input_tokens=fresh + read + written,
-        output_tokens=output,
-        cached_tokens=read,
-        cache_write_tokens=written,
-        long_cache_write_tokens=for_an_hour,
-    )

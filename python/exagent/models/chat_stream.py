@@ -1,14 +1,17 @@
 """Assembles a Chat Completions stream, in the several ways that servers cut one up."""
 
 from collections import defaultdict
+from typing import Literal
 
 from attrs import Factory, define
 
-from exagent.models.failures import inner_failure
+from exagent.models.failures import ProviderError
+from exagent.models.wire import is_whole_json
 from exagent.values.messages import Emit
 from exagent.values.normalise import Json, as_text
 
 THINKING = ("reasoning_content", "reasoning")
+OPEN, CLOSE = "<think>", "</think>"
 
 
 def split_content(content: Json) -> tuple[str, str]:
@@ -17,6 +20,48 @@ def split_content(content: Json) -> tuple[str, str]:
         return as_text(content or ""), ""
     thoughts = (split_content(part["thinking"])[0] for part in content if "thinking" in part)
     return "".join(part["text"] for part in content if part["type"] == "text"), "".join(thoughts)
+
+
+def split_tagged(content: str) -> tuple[str, str]:
+    """The text and the thinking, from a server that leaves a model's own tags in the content."""
+    if not content.lstrip().startswith(OPEN):
+        return content, ""
+    thinking, _, text = content.lstrip().removeprefix(OPEN).partition(CLOSE)
+    return text.lstrip(), thinking
+
+
+class _TaggedDeltas:
+    """Does to the pieces of a stream what `split_tagged` does to their sum."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit, self._held = emit, ""
+        self._place: Literal["start", "thinking", "after", "text"] = "start"
+
+    def take(self, piece: str) -> None:
+        held, self._held = self._held + piece, ""
+        if self._place == "start":
+            if held.lstrip().startswith(OPEN):
+                self._place, held = "thinking", held.lstrip().removeprefix(OPEN)
+            elif OPEN.startswith(held.lstrip()):
+                self._held, held = held, ""
+            else:
+                self._place = "text"
+        if self._place == "thinking":
+            thinking, has_closed, held = held.partition(CLOSE)
+            if has_closed:
+                self._place = "after"
+            else:  # Its end may be the start of the closing tag.
+                thinking, self._held = thinking[: -len(CLOSE)], thinking[-len(CLOSE) :]
+            if thinking:
+                self._emit.thinking(thinking)
+        if self._place == "after" and (held := held.lstrip()):
+            self._place = "text"
+        if held:
+            self._emit.text(held)
+
+    def flush(self) -> None:
+        if self._held:
+            (self._emit.thinking if self._place == "thinking" else self._emit.text)(self._held)
 
 
 @define
@@ -30,7 +75,9 @@ class _Call:
 
 class ChatStream:
     def __init__(self, emit: Emit | None) -> None:
-        self._emit = emit
+        self._emit, self._deltas = emit, emit and _TaggedDeltas(emit)
+        self.has_ended = False
+        self._about: dict[str, Json] = {}
         self._texts: defaultdict[str, list[str]] = defaultdict(list)
         self._calls: list[_Call] = []
         self._by_index: dict[int | None, _Call] = {}
@@ -41,21 +88,29 @@ class ChatStream:
 
     def feed(self, event: Json) -> None:
         if error := event.get("error"):
-            raise inner_failure(error, has_begun=bool(self._texts or self._calls))
+            raise ProviderError(error, has_begun=bool(self._texts or self._calls))
         # Gemini repeats its running total on every chunk. Groq once had it only under its own key.
-        self._usage = event.get("usage") or event.get("x_groq", {}).get("usage") or self._usage
+        self._usage = event.get("usage") or (event.get("x_groq") or {}).get("usage") or self._usage
+        for key in ("model", "service_tier"):
+            self._about[key] = event.get(key) or self._about.get(key)
+        self.has_ended = bool(self._reason and event.get("usage") and not event.get("choices"))
         for choice in event.get("choices") or ():  # Azure begins, and OpenAI ends, with none.
             if error := choice.get("error"):
-                raise inner_failure(error, has_begun=True)
+                raise ProviderError(error, has_begun=True)
+            self._usage = choice.get("usage") or self._usage  # Moonshot's place for it.
             self._reason = choice.get("finish_reason") or self._reason
             for field, value in (choice.get("delta") or {}).items():
                 if value:
                     self._take(field, value, choice["delta"])
 
     def reply(self, *, said_done: bool) -> Json | None:
-        """A few servers leave out `[DONE]`. After the reason and the usage, nothing can come."""
-        if not (self._reason and (said_done or self._usage)):
+        if not self._is_whole(said_done):
             return None
+        if self._deltas:
+            self._deltas.flush()
+        for call in self._calls:
+            if self._emit and call.arguments == ["{}"]:
+                self._emit.arguments(call.number, call.name, "{}")
         message: Json = {field: "".join(pieces) for field, pieces in self._texts.items()}
         if thought := message.pop("thinking", ""):
             text = {"type": "text", "text": message.get("content", "")}
@@ -72,7 +127,18 @@ class ChatStream:
         return {
             "choices": [{"message": message, "finish_reason": self._reason}],
             "usage": self._usage,
+            **self._about,
         }
+
+    def _is_whole(self, said_done: bool) -> bool:
+        """Servers leave out the reason, or `[DONE]`, or the usage, but each sends one of the first
+        two. A gateway may add `[DONE]` to a stream that broke, so alone it proves no call whole."""
+        if self._reason:
+            return True
+        arguments = (
+            "".join(call.arguments) or ("{}" if self._usage else "") for call in self._calls
+        )
+        return said_done and bool(self._texts or self._calls) and all(map(is_whole_json, arguments))
 
     def _take(self, field: str, value: Json, delta: Json) -> None:
         if field == "content":
@@ -81,8 +147,8 @@ class ChatStream:
                 self._think("thinking", thought, show=True)
             if text:
                 self._texts[field].append(text)
-                if self._emit:
-                    self._emit.text(text)
+                if self._deltas:
+                    self._deltas.take(text)
         elif field in THINKING:  # Some send the same under both names.
             self._think(field, value, show=field == THINKING[0] or not delta.get(THINKING[0]))
         elif field == "tool_calls":
@@ -112,8 +178,10 @@ class ChatStream:
         call.id, call.name = call.id or id or "", call.name or name or ""
         call.signature = piece.get("extra_content") or call.signature
         if text := as_text(arguments or ""):
+            if call.arguments == ["{}"] and text.strip():  # That only held the place.
+                call.arguments.clear()
             call.arguments.append(text)
-            if self._emit:
+            if self._emit and call.arguments != ["{}"]:
                 self._emit.arguments(call.number, call.name, text)
 
     def _take_detail(self, detail: Json) -> None:
@@ -137,5 +205,7 @@ def _is_another(call: _Call, id: str | None, name: str | None, arguments: Json) 
         return False
     if name != call.name or (id and call.id and id != call.id):
         return True
+    if call.arguments == ["{}"] and id and id == call.id:
+        return False
     has_ended = bool(call.arguments) and call.arguments[-1].rstrip().endswith("}")
     return has_ended and as_text(arguments or "").lstrip().startswith("{")

@@ -1,79 +1,152 @@
-"""What a provider's error means for a run."""
+"""What a provider's error means for a run. The words that it is known by are in `quirks`."""
 
+import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
+from exagent.models import quirks
 from exagent.values.messages import Effect
 from exagent.values.normalise import Json, as_text
-from exagent.values.signals import ContextOverflow, ModelError, ModelUnavailable, StaleReasoning
+from exagent.values.signals import (
+    ContextOverflow,
+    Misaligned,
+    ModelError,
+    ModelFailure,
+    ModelUnavailable,
+    OverRateAllowance,
+    SafetyStop,
+    StaleReasoning,
+)
 from exagent.values.text import clip
 
-# Only OpenAI has codes for these. The others say it in words, each in its own.
-OVERFLOW = re.compile(
-    r"context.(length|window|size|limit)|prompt is too long|maximum number of tokens allowed"
-    r"|reduce the length|maximum prompt length|request_too_large|string_above_max_length",
-    re.I,
-)
-STALE = re.compile(r"invalid_encrypted_content|signature.*thinking|thinking.*(signature|modified)")
-NO_ACCESS = re.compile(
-    r"insufficient_quota|credit balance is too low|API usage limits|API_KEY_INVALID"
-    r"|API key not valid|pass a valid API key",
-)
-REFUSALS = (
-    "invalid_request_error",
-    "invalid_prompt",
-    "request_too_large",
-    "context_length_exceeded",
-)
+MESSAGES = ("error", "message", "msg", "detail", "raw")
+CODES = ("code", "type", "error_code", "error_type", "status", "status_code", "reason", "quotaId")
+PLACES = ("param", "paths")
+NESTED = ("metadata", "details", "violations", "innererror", "headers")
+"""With the keys above, all that is read of an error. Others may quote the request or the model."""
+NO_ACCESS = (401, 402, 403, 404, 405, 407, 410, 451, 501, 505)
+NO_ENDPOINT = (404, 405, 501)
+SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
-def status_failure(
-    status: int, body: Json, headers: Mapping[str, str], effect: Effect
-) -> ModelError | ModelUnavailable:
-    text = as_text(body)
-    message = f"HTTP {status}: {_message(body)}"
-    if status in (401, 402, 403) or NO_ACCESS.search(text):
-        return ModelUnavailable(message, transient=False)
-    if "tool_use_failed" in text:  # Groq refuses its own model's bad call. Another may be good.
-        return ModelUnavailable(message, sent=True)
-    if status in (408, 409, 429) or status >= 500:
+class ProviderError(Exception):
+    """An error as a provider gave it: with an HTTP `status`, or else inside a 200.
+
+    Once a response `has_begun`, the request was accepted and is paid for.
+    """
+
+    def __init__(
+        self,
+        body: Json,
+        status: int | None = None,
+        headers: Mapping[str, str] | None = None,
+        *,
+        has_begun: bool = False,
+    ) -> None:
+        self._fields = fields = list(_fields(body, "error"))
+        messages = dict.fromkeys(text for key, text in fields if key in MESSAGES)
+        said = clip(": ".join(messages) or as_text(body or "no message"), 1500)
+        super().__init__(f"HTTP {status}: {said}" if status else f"The provider reported: {said}")
+        self.words = "\n".join([*messages, *(text for key, text in fields if key in CODES)])
+        self.has_begun, self._is_inner, self._headers = has_begun, status is None, headers or {}
+        self.status = status or self._inner_status()
+
+    @property
+    def places(self) -> list[str]:
+        """The parts of the request that it names, such as `messages.2.content.0`."""
+        named = [text for key, text in self._fields if key in PLACES]
+        return re.findall(r"\b(?:messages|input)(?:\.\w+|\[\d+\])+", " ".join([*named, self.words]))
+
+    @property
+    def is_cap_spent(self) -> bool:
+        generated = (text for key, text in self._fields if key == "failed_generation")
+        return any(map(quirks.CAP_SPENT.match, generated)) or self._says(quirks.CAP_SPENT)
+
+    @property
+    def is_about_a_file(self) -> bool:
+        """Then the request has cost nothing and done nothing, and may pass without that file."""
+        others = (quirks.MISALIGNED, quirks.BLOCKED, quirks.ACCOUNT, quirks.NO_MODEL)
+        if self.has_begun or self.status not in (None, 400, 403, 404, 413, 415, 422, 500):
+            return False
+        return self._says(quirks.FILE) and not any(map(self._says, others))
+
+    @property
+    def is_missing_endpoint(self) -> bool:
+        return self.status in NO_ENDPOINT and not re.search("model|deployment", self.words, re.I)
+
+    def failure(self, effect: Effect) -> ModelFailure:
+        """What to raise to the run."""
+        message, status, wait = str(self), self.status, self._wait()
+        if self._says(quirks.MISALIGNED):
+            return Misaligned(message)
+        if self._says(quirks.BLOCKED):
+            return SafetyStop(message)
+        if self.has_begun and effect != "read":  # Its server-side tools may have acted.
+            return ModelUnavailable(message, sent=True)
+        if self._says(quirks.OVER_RATE_ALLOWANCE):
+            return OverRateAllowance(message)
+        may_pass = self._headers.get("x-should-retry")
+        is_over_in_flight_budget = status == 402 and wait  # OpenRouter's passes by itself.
+        if self._says(quirks.ACCOUNT) or self._says(quirks.NO_MODEL) or status in NO_ACCESS:
+            transient = may_pass == "true" or bool(is_over_in_flight_budget)
+            return ModelUnavailable(
+                message, transient=transient, retry_after=wait * transient, sent=self.has_begun
+            )
+        if status == 413 or (status != 429 and self._says(quirks.OVERFLOW)):
+            return ContextOverflow(message)
+        if self._says(quirks.STALE):
+            return StaleReasoning(message)
+        is_bad_output = self._says(quirks.BAD_GENERATION)
+        is_outage = status is None or status >= 500 or status in quirks.TRANSIENT_STATUSES
+        if not (is_outage or is_bad_output or self.has_begun or may_pass == "true"):
+            return ModelError(message)
         # A gateway that gave up says nothing about what the provider behind it did.
-        sent = status in (502, 504) or (effect != "read" and status not in (429, 503, 529))
-        return ModelUnavailable(message, retry_after=_retry_after(headers), sent=sent)
-    return _refusal(message, text) if status != 413 else ContextOverflow(message)
+        may_have_worked = status in (None, 502, 504) or self._is_inner or is_bad_output
+        sent = may_have_worked or (effect != "read" and status not in (429, 503, 529))
+        return ModelUnavailable(message, transient=may_pass != "false", retry_after=wait, sent=sent)
+
+    def _says(self, sign: re.Pattern[str]) -> bool:
+        return bool(sign.search(self.words))
+
+    def _inner_status(self) -> int | None:
+        for key, text in self._fields:
+            if key in CODES and re.fullmatch(r"[45]\d\d", text):
+                return int(text)
+        codes = " ".join(text for key, text in self._fields if key in CODES)
+        return 400 if quirks.REFUSED.search(codes) or quirks.FILE.search(codes) else None
+
+    def _wait(self) -> float:
+        """The seconds that the provider asks for, wherever it says so."""
+        for name, unit in (("retry-after-ms", 1000), ("retry-after", 1)):
+            with suppress(KeyError, ValueError):
+                return float(self._headers[name]) / unit
+        if date := parsedate_tz(self._headers.get("retry-after", "")):
+            return mktime_tz(date) - time.time()
+        hints = dict(self._fields)
+        with suppress(KeyError, ValueError):  # OpenRouter gives the time, in milliseconds.
+            return int(hints["X-RateLimit-Reset"]) / 1000 - time.time()
+        found = quirks.WAIT.search(f"retryDelay {hints.get('retryDelay')}\n{self.words}")
+        amounts = re.findall(r"(\d+(?:\.\d+)?) ?([a-z]+)", found[1].lower()) if found else []
+        return sum(
+            float(count) * (0.001 if unit[:3] in ("ms", "mil") else SECONDS.get(unit[0], 0))
+            for count, unit in amounts
+        )
 
 
-def inner_failure(error: Json, *, has_begun: bool) -> ModelError | ModelUnavailable:
-    """An error inside a 200. Once a response `has_begun`, the request was accepted, and is paid."""
-    text, message = as_text(error), f"The provider reported an error: {_message(error)}"
-    details = error if isinstance(error, dict) else {}
-    codes = [details.get(key) for key in ("type", "code", "status_code")]
-    if not has_begun and NO_ACCESS.search(text):
-        return ModelUnavailable(message, transient=False)
-    refused = any(code in (*REFUSALS, 400, 413) for code in codes) and "tool_use_failed" not in text
-    if refused and not has_begun:
-        return _refusal(message, text)
-    return ModelUnavailable(message, sent=True)
-
-
-def _refusal(message: str, text: str) -> ModelError:
-    kind = ContextOverflow if OVERFLOW.search(text) else ModelError
-    return (StaleReasoning if STALE.search(text) else kind)(message)
-
-
-def _message(body: Json) -> str:
-    """Gemini wraps its error in a list."""
-    inner = body[0] if isinstance(body, list) and body else body
-    inner = inner.get("error") or inner if isinstance(inner, dict) else inner
-    return clip(as_text(inner.get("message") or inner if isinstance(inner, dict) else inner), 1500)
-
-
-def _retry_after(headers: Mapping[str, str]) -> float:
-    for name, unit in (("retry-after-ms", 1000), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):
-            return float(headers[name]) / unit
-    date = parsedate_tz(headers.get("retry-after", ""))
-    return mktime_tz(date) - time.time() if date else 0
+def _fields(value: Json, key: str) -> Iterator[tuple[str, str]]:
+    """Each text of an error with its key, those of the upstream error behind a gateway's too."""
+    if isinstance(value, str) and key in MESSAGES and value.lstrip().startswith(("{", "[")):
+        with suppress(RecursionError, ValueError):
+            value = json.loads(value)
+    if isinstance(value, list):  # Gemini wraps its error in one.
+        for item in value:
+            yield from _fields(item, key)
+    elif isinstance(value, dict):
+        if key in (*MESSAGES, *NESTED):
+            for inner, item in value.items():
+                yield from _fields(item, inner)
+    elif value not in (None, ""):
+        yield key, clip(str(value), 4000)

@@ -7,27 +7,37 @@ event. So requests go through their `post`, as bytes, and replies are read as pl
 import asyncio
 import json
 import os
+import re
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, ClassVar, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack
 from urllib.parse import urlsplit
 
-from exagent.models.failures import status_failure
+from attrs import evolve
+
+from exagent.models import quirks, refused_files, wire
+from exagent.models.extras import Extras, extras_of
+from exagent.models.failures import ProviderError
+from exagent.models.metering import UNCOUNTED, Metered
 from exagent.models.model import Model, Service
 from exagent.models.prices import Pricing, list_price
-from exagent.models.wire import Assembler
 from exagent.values.errors import DefinitionError
-from exagent.values.messages import Effect, Emit, ModelRequest, ModelResponse
+from exagent.values.messages import Effect, Emit, ModelRequest, ModelResponse, UserMessage
 from exagent.values.normalise import Json, as_text
-from exagent.values.signals import ModelError, ModelUnavailable
+from exagent.values.signals import ModelFailure, ModelUnavailable
 from exagent.values.text import clip
 
-MAX_EVENT_BYTES = 32 << 20
-NO_ENDPOINT = (404, 405, 501)
+if TYPE_CHECKING:
+    from exagent.models.sse import Assembler
+
 UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout")
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+MAX_FILE_REFUSALS = 8
+"""In one request. A provider may name only the first of the files that it refuses."""
+GO_ON = UserMessage("Go on.")
 
 
 class ModelOptions(TypedDict, total=False):
@@ -70,9 +80,11 @@ class HttpModel(Model):
         if not callable(options.get("client", type)):
             raise DefinitionError("client is a function that makes one: client=lambda: Async...().")
         self._sample = options["client"]() if "client" in options else None
-        self.name, self._options, self.provider = name.strip(), options, self.service.name
+        self.name, self._options = name.strip(), options
+        self.provider = quirks.VENDORS[self.vendor].convention if self.vendor else self.sdk
         self.effect, self.timeout = options.get("effect", "read"), options.get("timeout", 600)
         self.retries = options.get("retries", 2)
+        self.extras({})  # So that a mistake in its settings shows now.
         self.overhead_tokens += len(repr(options.get("settings", "")).encode())
         self._clients: dict[asyncio.AbstractEventLoop, tuple[Any, object]] = {}
 
@@ -83,10 +95,30 @@ class HttpModel(Model):
         raise NotImplementedError
 
     def decode(self, reply: Json) -> ModelResponse:
+        """Raises `ProviderError` if the reply is an error, or disowns its own content."""
         raise NotImplementedError
 
-    def assembler(self, emit: Emit | None) -> Assembler:
+    def meter(self, reply: Json) -> Metered:
         raise NotImplementedError
+
+    def assembler(self, emit: Emit | None) -> "Assembler":
+        raise NotImplementedError
+
+    def streams(self, request: ModelRequest) -> bool:
+        """Unless the option `stream` says."""
+        return request.emit is not None
+
+    def has(self, quirk: quirks.Quirk) -> bool:
+        return quirk.holds_for(self.vendor, self.name)
+
+    @cached_property
+    def vendor(self) -> str:
+        """Its key in `quirks.VENDORS`, or "" for a server that is not known."""
+        host = urlsplit(self.url).hostname or ""
+        for name, vendor in quirks.VENDORS.items():
+            if re.search(f"(^|[.-])({vendor.host})$", host):
+                return name
+        return self.service.name if self.service.name in quirks.VENDORS.keys() - {self.sdk} else ""
 
     @cached_property
     def price(self) -> Pricing | None:
@@ -109,15 +141,19 @@ class HttpModel(Model):
         own = super().output_cap(self._options.get("settings", {}))
         return own if (cap := super().output_cap(settings)) is None else cap
 
+    def extras(self, settings: Mapping[str, Any]) -> Extras:
+        return extras_of(self.name, wire.body_of(self.settings_with(settings)))
+
+    def timeout_for(self, cap: int | None) -> float:
+        """Unless a timeout is given, a long response has the time that it may need."""
+        length = 1 if "timeout" in self._options else (cap or 0) / quirks.LONGEST_UNSTREAMED
+        return self.timeout * max(1, length)
+
     async def respond(self, request: ModelRequest) -> ModelResponse:
         try:
-            return await self._respond(request)
-        except (ModelError, ModelUnavailable) as error:
-            client_key = getattr(self._sample, "api_key", None)
-            for secret in (self._key, client_key, *self._options.get("headers", {}).values()):
-                # Some servers echo it. A shorter one is only a placeholder.
-                if isinstance(secret, str) and len(secret := secret.split(" ")[-1]) >= 8:
-                    error.args = (str(error).replace(secret, "[API key]"),)
+            return await self._respond(self._ready_for_a_reply(request))
+        except ModelFailure as error:
+            error.args = (self._without_secrets(str(error)),)
             raise error from None
 
     @property
@@ -134,52 +170,115 @@ class HttpModel(Model):
         found = os.environ.get(f"{self.service.prefix}_API_KEY", "") if self._is_default else ""
         return (self._options.get("api_key") or found).strip()
 
+    def _without_secrets(self, text: str) -> str:
+        client_key = getattr(self._sample, "api_key", None)
+        for secret in (self._key, client_key, *self._options.get("headers", {}).values()):
+            # Some servers echo it. A shorter one is only a placeholder.
+            if isinstance(secret, str) and len(secret := secret.split(" ")[-1]) >= 8:
+                text = text.replace(secret, "[API key]")
+        return text
+
+    def _ready_for_a_reply(self, request: ModelRequest) -> ModelRequest:
+        """Only the model that has paused a turn takes a history that ends with a response."""
+        last = request.messages[-1] if request.messages else None
+        if isinstance(last, ModelResponse) and not wire.native_for(self.origin, last):
+            return request.replace(messages=[*request.messages, GO_ON])
+        return request
+
     async def _respond(self, request: ModelRequest) -> ModelResponse:
+        """A request that is refused for a file has cost nothing, so it goes again without it."""
+        stream = self._options.get("stream", self.streams(request))
+        refused = refused_files.recorded(request.messages, self.origin)
+        newly_refused: dict[str, str] = {}
+        for tries_left in reversed(range(MAX_FILE_REFUSALS + 1)):
+            if refused:
+                request = request.replace(
+                    messages=refused_files.with_notes(request.messages, refused)
+                )
+            content, reply = self.encode(request, stream=stream), None
+            try:
+                reply = await self._post(content, request.emit, stream=stream)
+                response = self._read(reply, request)
+                break
+            except ProviderError as error:
+                blamed = []
+                if error.is_about_a_file and tries_left:
+                    places = error.places
+                    blamed = refused_files.suspects(request.messages, json.loads(content), places)
+                if not blamed:
+                    return self._after_error(error, reply, request)
+                refused = dict.fromkeys(blamed, clip(self._without_secrets(str(error)), 300))
+                newly_refused |= refused
+        if newly_refused:
+            return refused_files.record(response, self.origin, newly_refused)
+        return response
+
+    async def _post(self, content: bytes, emit: Emit | None, *, stream: bool) -> Json:
         import httpx2
 
-        sdk, client, reply = import_module(self.sdk), await self._client(), None
-        stream = self._options.get("stream", request.emit is not None)
-        content = self.encode(request, stream=stream)
+        from exagent.models.sse import assemble
+
+        sdk, client = import_module(self.sdk), await self._client()
         # The clients for Azure and Bedrock rewrite the body, so they need it as an object.
         body = {"body": json.loads(content)} if "client" in self._options else {"content": content}
         try:
             answer = await client.post(self.path, cast_to=httpx2.Response, stream=stream, **body)
             async with aclosing(answer):
-                if stream and "json" not in answer.headers.get("content-type", ""):
-                    reply = await self._assemble(answer, request.emit)
-                else:
-                    reply = json.loads(await answer.aread())
-            return self.decode(reply)
+                kind = answer.headers.get("content-type", "")
+                if "event-stream" in kind or (stream and "json" not in kind):
+                    return await assemble(answer, self.assembler(emit), sdk.APIConnectionError)
+                return json.loads(await answer.aread())
         except sdk.APIStatusError as error:
-            status, headers = error.status_code, error.response.headers
-            failure = status_failure(status, error.body, headers, self.effect)
-            if status in NO_ENDPOINT and "model" not in str(failure).lower():
-                message = f"{failure}. The server has no {self.path}. {self.if_no_endpoint}"
-                failure = ModelUnavailable(message, transient=False)
-            raise failure from None
+            raise ProviderError(error.body, error.status_code, error.response.headers) from None
         except (sdk.APIConnectionError, httpx2.RequestError) as error:
             cause = error.__cause__ or error if isinstance(error, sdk.APIError) else error
             host, sent = urlsplit(self.url).hostname, type(cause).__name__ not in UNSENT
             raise ModelUnavailable(f"{host}: {cause!r}", sent=sent) from None
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            shown = clip(repr(error) if reply is None else as_text(reply), 500)
-            message = f"The reply from {self.path} is not in its format: {shown}"
-            raise ModelUnavailable(message, sent=True) from None
+        except MALFORMED as error:
+            raise self._malformed(repr(error)) from None
 
-    async def _assemble(self, answer: Any, emit: Emit | None) -> Json:
-        from httpx2 import EventSource
+    def _read(self, reply: Json, request: ModelRequest) -> ModelResponse:
+        try:
+            response, usage = self.decode(reply), self._usage(reply, request)
+        except MALFORMED:
+            raise self._malformed(as_text(reply)) from None
+        # Some servers give their usual reason for stopping when it was the cap that stopped them.
+        is_spent = request.max_tokens is not None and usage.output_tokens >= request.max_tokens
+        if is_spent and response.finish == "stop" and wire.is_unfinished(response):
+            return evolve(response, finish="length", usage=usage)
+        return evolve(response, usage=usage)
 
-        assembler, said_done = self.assembler(emit), False
-        events: Any = aiter(EventSource(answer, MAX_EVENT_BYTES))
-        async with aclosing(events):
-            async for event in events:
-                if event.data.startswith("[DONE]"):
-                    said_done = True
-                elif event.data:
-                    assembler.feed(json.loads(event.data))
-        if (reply := assembler.reply(said_done=said_done)) is None:
-            raise ModelUnavailable("The stream ended before its last event.", sent=True)
-        return reply
+    def _usage(self, reply: Json, request: ModelRequest) -> Metered:
+        """What the reply does not say of the tier and the tools is as the request asked."""
+        usage, extras = self.meter(reply), self.extras(request.settings)
+        tools = {
+            kind: count
+            for kind, count in usage.tools.items()
+            if kind in quirks.LISTED_TOOLS or (kind in extras.tools and kind != "advisor")
+        }
+        if "web_search_options" in self.settings_with(request.settings):
+            tools.setdefault("web_search", 1)
+        return evolve(usage, tier={**extras.tier, **usage.tier}, tools=tools)
+
+    def _after_error(
+        self, error: ProviderError, reply: Json, request: ModelRequest
+    ) -> ModelResponse:
+        """Raises, unless the error only says that the response was cut off."""
+        usage = UNCOUNTED
+        with suppress(*MALFORMED):
+            usage = self._usage(reply, request)
+        if error.is_cap_spent:
+            return ModelResponse(finish="length", usage=usage)
+        failure = error.failure(self.effect)
+        if error.is_missing_endpoint:
+            failure.args = (f"{failure}. The server has no {self.path}. {self.if_no_endpoint}",)
+        if error.has_begun or usage.tokens:
+            failure.usage = usage
+        raise failure
+
+    def _malformed(self, shown: str) -> ModelUnavailable:
+        message = f"The reply from {self.path} is not in its format: {clip(shown, 500)}"
+        return ModelUnavailable(message, sent=True)
 
     async def _client(self) -> Any:
         """A client's connections belong to one event loop, and one model may serve several."""

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from exagent.models.extras import NO_EXTRAS, Extras
 from exagent.models.prices import Pricing
 from exagent.values.messages import Effect, ModelRequest, ModelResponse
 
@@ -40,6 +41,17 @@ class Model(Protocol):
     def output_cap(self, settings: Mapping[str, Any]) -> int | None:
         """The most tokens of a response under an agent's settings, if there is a limit."""
         return next((settings[name] for name in CAPS if name in settings), None)
+
+    def default_cap(self, settings: Mapping[str, Any]) -> int | None:
+        """The cap to begin with where the settings give none, if the provider needs one."""
+        return None
+
+    def extras(self, settings: Mapping[str, Any]) -> Extras:
+        """What an agent's settings may add to the bill of a request."""
+        return NO_EXTRAS
+
+    def timeout_for(self, cap: int | None) -> float:
+        return self.timeout
 
     def respond(self, request: ModelRequest) -> ModelResponse | Awaitable[ModelResponse]:
         """Send the request once, with no retries. May be async; if not, it runs on a thread.

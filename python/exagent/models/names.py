@@ -2,15 +2,10 @@
 
 from exagent import models
 from exagent.models.model import Model, Service
+from exagent.models.quirks import VENDORS
 from exagent.values.errors import DefinitionError
 
-COMPATIBLE = {
-    "gemini": "https://generativelanguage.googleapis.com/v1beta/openai",
-    "deepseek": "https://api.deepseek.com",
-    "groq": "https://api.groq.com/openai/v1",
-    "mistral": "https://api.mistral.ai/v1",
-    "openrouter": "https://openrouter.ai/api/v1",
-}
+COMPATIBLE = {name: vendor.chat_url for name, vendor in VENDORS.items() if vendor.chat_url}
 """These speak Chat Completions."""
 OWN = {
     "openai": "OpenAIResponses",

@@ -1,16 +1,16 @@
 """The Chat Completions API: OpenAI's, and that of Gemini, Ollama, vLLM, OpenRouter and others."""
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Unpack
-from urllib.parse import urlsplit
 
-from exagent.models import wire
-from exagent.models.chat_stream import THINKING, ChatStream, split_content
-from exagent.models.failures import inner_failure
+from exagent.models import quirks, schemas, wire
+from exagent.models.chat_stream import THINKING, ChatStream, split_content, split_tagged
+from exagent.models.failures import ProviderError
 from exagent.models.http_model import HttpModel, ModelOptions
+from exagent.models.metering import Metered, openai_usage
 from exagent.models.model import Service
-from exagent.values.budget import Usage
 from exagent.values.files import PDF, File
 from exagent.values.messages import (
     Emit,
@@ -23,22 +23,30 @@ from exagent.values.messages import (
     UserMessage,
 )
 from exagent.values.normalise import Json, as_text
-from exagent.values.signals import ModelError, ModelUnavailable
+from exagent.values.signals import ModelError
 
 OPENAI = Service("openai", "OPENAI", "https://api.openai.com/v1")
 FINISH: dict[str, Finish] = {
     "length": "length",
-    "model_length": "length",
     "max_tokens": "length",
     "content_filter": "filter",
-    "safety": "filter",
+    **dict.fromkeys(["safety", "recitation", "prohibited_content", "blocklist", "spii"], "filter"),
+    **dict.fromkeys(["refusal", "sensitive"], "filter"),
 }
-BROKEN = ("error", "abort", "insufficient_system_resource", "function_call_filter", "malformed")
-NEW_CAP_HOSTS = (".openai.com", ".azure.com")
-"""These refuse `max_tokens` for reasoning models. Some other servers know no other name."""
+BROKEN = (
+    "error",
+    "abort",
+    "network_error",
+    "insufficient_system_resource",
+    "function_call_filter",
+    "malformed",
+    "model_context_window_exceeded",
+    "model_length",
+)
 SENT_BACK = ("reasoning_details", "reasoning_content", "reasoning", "extra_content")
-UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-"""What Gemini wants on a call that another model made."""
+NO_REASONING = "(not recorded)"
+AFTER_RESULTS = wire.items([{"role": "assistant", "content": "I have the results."}])
+"""Stands between a tool's result and a user's message, for a model that needs something to."""
 
 
 class OpenAIChat(HttpModel):
@@ -51,109 +59,128 @@ class OpenAIChat(HttpModel):
         super().__init__(name, **options)
 
     def encode(self, request: ModelRequest, *, stream: bool) -> bytes:
-        settings, host = self.settings_with(request.settings), urlsplit(self.url).hostname or ""
+        settings = self.settings_with(request.settings)
         body = wire.body_of(settings) | {"model": self.name}
         if request.max_tokens is not None:
-            new = "max_completion_tokens" in settings or host.endswith(NEW_CAP_HOSTS)
+            new = "max_completion_tokens" in settings or self.has(quirks.NEW_NAME_FOR_CAP)
             body["max_completion_tokens" if new else "max_tokens"] = request.max_tokens
-        functions = [
-            {"name": each.name, "description": each.description, "parameters": each.schema}
-            for each in request.tools
-        ]
+        functions = wire.functions(request, "parameters")
         tools = [*({"type": "function", "function": f} for f in functions), *body.pop("tools", ())]
         if tools:
             body["tools"] = tools
         else:
             body = {k: v for k, v in body.items() if k not in wire.NEED_TOOLS}
-        if request.must_call and "deepseek" not in self.name.lower():  # It refuses while thinking.
+        if request.must_call and not self.has(quirks.NEVER_FORCED_TO_CALL):
             body.setdefault("tool_choice", "required")
         if request.output_schema:
-            format = wire.json_schema_format(request.output_schema)
+            format = schemas.json_schema_format(request.output_schema)
             body["response_format"] = {"type": "json_schema", "json_schema": format}
         if stream:
             body["stream"] = True
-            if not host.endswith(".mistral.ai"):  # It refuses this, and reports usage unasked.
+            if not self.has(quirks.NO_STREAM_OPTIONS):
                 body.setdefault("stream_options", {"include_usage": True})
+        if self.vendor == "openrouter" and self.has(quirks.CACHES_ONLY_IF_ASKED):
+            body.setdefault("cache_control", wire.CACHE)
         system = [{"role": "system", "content": text}] if (text := request.instructions) else []
         return wire.with_array(body, "messages", [wire.items(system), *self._history(request)])
 
     def decode(self, reply: Json) -> ModelResponse:
         if error := reply.get("error"):
-            raise inner_failure(error, has_begun=bool(reply.get("choices")))
+            raise ProviderError(error, has_begun=bool(reply.get("choices")))
         choice = reply["choices"][0]
         reason = (choice.get("finish_reason") or "").lower()
         if choice.get("error") or reason.startswith(BROKEN):
-            why = as_text(choice.get("error") or reason)
-            raise ModelUnavailable(f"The provider broke the response off: {why}", sent=True)
+            raise ProviderError(choice.get("error") or f"It stopped with {reason}.", has_begun=True)
         finish = FINISH.get(reason.partition(":")[0], "stop")
         message = choice["message"] if finish == "stop" else choice.get("message") or {}
         calls, refusal = message.get("tool_calls") or (), message.get("refusal")
         text, thinking = split_content(message.get("content"))
+        text, tagged = split_tagged(text)
         return ModelResponse(
             content=refusal or text,
             calls=tuple(map(_call, calls)),
             finish="filter" if refusal else finish,
-            usage=_usage(reply.get("usage") or {}),
-            thinking=thinking or next(filter(None, map(message.get, THINKING)), ""),
-            native=self._native(message, thinking),
+            usage=self.meter(reply),
+            thinking=thinking or next(filter(None, map(message.get, THINKING)), tagged),
+            native=self._native(message, thinking, tagged),
         )
+
+    def meter(self, reply: Json) -> Metered:
+        return openai_usage(reply)
 
     def assembler(self, emit: Emit | None) -> ChatStream:
         return ChatStream(emit)
 
-    def _native(self, message: Json, thinking: str) -> Json:
+    def _native(self, message: Json, thinking: str, tagged: str) -> Json:
         fields = {name: message[name] for name in SENT_BACK if message.get(name)}
         if "reasoning_details" in fields:  # OpenRouter's `reasoning` only repeats these.
             fields.pop("reasoning", None)
         signatures = [call.get("extra_content") for call in message.get("tool_calls") or ()]
-        data = {"fields": fields, "calls": signatures, "thinking": thinking}
-        return {"to": self.origin, "data": data} if fields or thinking or any(signatures) else None
+        data = {"fields": fields, "calls": signatures, "thinking": thinking, "tagged": tagged}
+        has_any = fields or thinking or tagged or any(signatures)
+        return {"to": self.origin, "data": data} if has_any else None
 
     def _history(self, request: ModelRequest) -> Iterator[bytes]:
         """A tool message holds only text, so its files follow the last result of its turn."""
+        bridge = AFTER_RESULTS if self.has(quirks.MISTRAL_HISTORY) else b""
         files: list[bytes] = []
-        for is_result, encoded, attached in self._encodings.of(request.messages):
-            if files and not is_result:
-                yield from files
+        last_role = ""
+        for role, encoded, attached in self._encodings.of(request.messages):
+            if last_role == "tool" != role and (files or role == "user"):
+                yield from (bridge, *files)
                 files = []
             yield encoded
+            last_role = role
             if attached:
                 files.append(attached)
-        yield from files
+        if files:
+            yield from (bridge, *files)
 
     @cached_property
-    def _encodings(self) -> wire.Encodings[tuple[bool, bytes, bytes]]:
-        return wire.Encodings(self._message)
+    def _encodings(self) -> wire.Encodings[Message, tuple[str, bytes, bytes]]:
+        return wire.Encodings(lambda message: (message.role, *self._message(message)))
 
-    def _message(self, message: Message) -> tuple[bool, bytes, bytes]:
+    def _message(self, message: Message) -> tuple[bytes, bytes]:
+        """The message, and another for any files that it cannot hold."""
         match message:
             case UserMessage():
-                return False, wire.items([_user(wire.parts(message))]), b""
+                return wire.items([_user(wire.parts(message))]), b""
             case ModelResponse():
-                return False, wire.items([self._assistant(message)]), b""
-            case ToolResult(call_id):
-                parts = wire.parts(message)
+                return wire.items([self._assistant(message)]), b""
+            case ToolResult():
+                id, parts = self._id(message.call_id), wire.parts(message)
                 text, files = "\n".join(map(str, parts)), [p for p in parts if type(p) is File]
-                result = {"role": "tool", "tool_call_id": call_id, "content": text}
-                attached = [_user([f"The files of call {call_id}:", *files])] if files else []
-                return True, wire.items([result]), wire.items(attached)
+                result = {"role": "tool", "tool_call_id": id, "content": text}
+                attached = [_user([f"The files of call {id}:", *files])] if files else []
+                return wire.items([result]), wire.items(attached)
+
+    def _id(self, id: str) -> str:
+        return wire.call_id(id, self._accepted_ids)
+
+    @cached_property
+    def _accepted_ids(self) -> re.Pattern[str]:
+        return quirks.MISTRAL_CALL_ID if self.has(quirks.MISTRAL_HISTORY) else quirks.CHAT_CALL_ID
 
     def _assistant(self, response: ModelResponse) -> Json:
         native = wire.native_for(self.origin, response) or {}
         text = response.content if response.content.strip() else None
         content: Json = text or (None if response.calls else wire.EMPTY)
+        if tagged := native.get("tagged"):
+            content = f"<think>{tagged}</think>{text or ''}"
         if thinking := native.get("thinking"):  # Mistral's, which is a part of the content.
             thought = {"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}
             content = [thought, {"type": "text", "text": content}] if content else [thought]
         message = {"role": "assistant", "content": content, **native.get("fields", {})}
         signatures = dict(enumerate(native.get("calls", ())))
-        if "gemini" in self.name.lower() and not (signatures.get(0) or native.get("fields")):
-            signatures[0] = UNSIGNED
+        if self.has(quirks.SIGNED_CALLS) and not (signatures.get(0) or native.get("fields")):
+            signatures[0] = quirks.UNSIGNED
+        if response.calls and not native and self.has(quirks.REASONING_WITH_EVERY_CALL):
+            message["reasoning_content"] = NO_REASONING
         for index, call in enumerate(response.calls):
             name, args = wire.legal(call)
             function = {"name": name, "arguments": as_text(args)}
             signed = {"extra_content": signatures[index]} if signatures.get(index) else {}
-            wired = {"id": call.id, "type": "function", "function": function, **signed}
+            wired = {"id": self._id(call.id), "type": "function", "function": function, **signed}
             message.setdefault("tool_calls", []).append(wired)
         return message
 
@@ -177,17 +204,3 @@ def _part(part: str | File) -> Json:
 def _call(call: Json) -> ToolCall:
     function = call["function"]
     return ToolCall(function.get("name") or "", function.get("arguments"), call.get("id") or "")
-
-
-def _usage(usage: Json) -> Usage | None:
-    input, output = usage.get("prompt_tokens"), usage.get("completion_tokens")
-    if not input or output is None:  # Some servers report zeros when they did not count.
-        return None
-    details = usage.get("prompt_tokens_details") or {}
-    return Usage(
-        input_tokens=input,
-        # Some count reasoning in the total only.
-        output_tokens=max(output, (usage.get("total_tokens") or 0) - input),
-        cached_tokens=details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
-        cache_write_tokens=details.get("cache_write_tokens") or 0,
-    )

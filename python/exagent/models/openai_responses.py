@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from exagent.models import wire
-from exagent.models.failures import inner_failure
+from exagent.models import quirks, schemas, wire
+from exagent.models.failures import ProviderError
 from exagent.models.http_model import HttpModel
+from exagent.models.metering import Metered, openai_usage
 from exagent.models.openai_chat import OPENAI
-from exagent.values.budget import Usage
 from exagent.values.files import PDF, File
 from exagent.values.messages import (
     Emit,
@@ -20,11 +20,12 @@ from exagent.values.messages import (
     UserMessage,
 )
 from exagent.values.normalise import Json, as_text
-from exagent.values.signals import ModelUnavailable
 
-INCOMPLETE: dict[str, Finish] = {"max_output_tokens": "length", "content_filter": "filter"}
-NO_REASONING = ("gpt-3", "gpt-4", "chatgpt")
-"""These refuse to be asked for encrypted reasoning."""
+INCOMPLETE: dict[str, Finish] = {
+    "max_output_tokens": "length",
+    "max_tokens": "length",
+    "content_filter": "filter",
+}
 
 
 class OpenAIResponses(HttpModel):
@@ -34,36 +35,37 @@ class OpenAIResponses(HttpModel):
     def encode(self, request: ModelRequest, *, stream: bool) -> bytes:
         body = _settings(wire.body_of({"store": False} | self.settings_with(request.settings)))
         body |= {"model": self.name, "stream": stream}
-        if not self.name.startswith(NO_REASONING):
+        if not self.has(quirks.NO_ENCRYPTED_REASONING):
             body["include"] = sorted({*body.get("include", ()), "reasoning.encrypted_content"})
         if request.instructions:
             body["instructions"] = request.instructions
         if request.max_tokens is not None:
             body["max_output_tokens"] = request.max_tokens
         functions = [
-            {"type": "function", "name": each.name, "description": each.description}
-            | {"parameters": each.schema, "strict": False}  # Strict would require every argument.
-            for each in request.tools
+            {"type": "function", **each, "strict": False}  # Strict would require every argument.
+            for each in wire.functions(request, "parameters")
         ]
         if tools := [*functions, *body.pop("tools", ())]:
             body["tools"] = tools
         else:
             body = {key: value for key, value in body.items() if key not in wire.NEED_TOOLS}
-        if request.must_call:
+        if request.must_call and not self.has(quirks.NEVER_FORCED_TO_CALL):
             body.setdefault("tool_choice", "required")
         if request.output_schema:
-            format = {"type": "json_schema", **wire.json_schema_format(request.output_schema)}
+            format = {"type": "json_schema", **schemas.json_schema_format(request.output_schema)}
             body["text"] = {**body.get("text", {}), "format": format}
+        if self.vendor == "openrouter" and self.has(quirks.CACHES_ONLY_IF_ASKED):
+            body.setdefault("cache_control", wire.CACHE)
         return wire.with_array(body, "input", self._encodings.of(request.messages))
 
     def decode(self, reply: Json) -> ModelResponse:
         if error := reply.get("error"):
-            raise inner_failure(error, has_begun=bool(reply.get("output")))
+            raise ProviderError(error, has_begun=bool(reply.get("output")))
         finish: Finish | None = "stop"
-        if (status := reply.get("status")) not in (None, "completed", "complete"):
+        if (status := reply.get("status")) not in (None, "completed", "complete", "done"):
             reason = (reply.get("incomplete_details") or {}).get("reason")
             if (finish := INCOMPLETE.get(reason or "")) is None:
-                raise ModelUnavailable(f"The response is {status} ({reason}).", sent=True)
+                raise ProviderError(f"The response is {status} ({reason}).", has_begun=True)
         texts, calls = [], []
         thoughts: list[str] = []
         layout: list[Json] = []
@@ -86,16 +88,19 @@ class OpenAIResponses(HttpModel):
             entry.keys() & {"length", "call"} and "phase" not in entry["block"] for entry in layout
         )
         native = None if is_plain else {"to": self.origin, "data": layout}
-        usage, thinking = _usage(reply.get("usage") or {}), "\n\n".join(thoughts)
+        usage, thinking = self.meter(reply), "\n\n".join(thoughts)
         return ModelResponse(
             "".join(texts), tuple(calls), finish or "stop", usage, thinking, native
         )
+
+    def meter(self, reply: Json) -> Metered:
+        return openai_usage(reply)
 
     def assembler(self, emit: Emit | None) -> "ResponsesStream":
         return ResponsesStream(emit)
 
     @cached_property
-    def _encodings(self) -> wire.Encodings[bytes]:
+    def _encodings(self) -> wire.Encodings[Message, bytes]:
         return wire.Encodings(lambda message: wire.items(self._items(message)))
 
     def _items(self, message: Message) -> Iterator[Json]:
@@ -103,15 +108,16 @@ class OpenAIResponses(HttpModel):
             case UserMessage():
                 yield {"role": "user", "content": _content(wire.parts(message))}
             case ToolResult(call_id):
-                output = _content(wire.parts(message))
-                yield {"type": "function_call_output", "call_id": call_id, "output": output}
+                id, output = wire.call_id(call_id), _content(wire.parts(message))
+                yield {"type": "function_call_output", "call_id": id, "output": output}
             case ModelResponse() if not (message.content.strip() or message.calls):
                 yield _said({}, wire.EMPTY)  # Reasoning that nothing follows is refused.
             case ModelResponse():
                 for block, filling in wire.weave(wire.native_for(self.origin, message), message):
                     if isinstance(filling, ToolCall):
                         name, args = wire.legal(filling)
-                        call = {"call_id": filling.id, "name": name, "arguments": as_text(args)}
+                        id = wire.call_id(filling.id)
+                        call = {"call_id": id, "name": name, "arguments": as_text(args)}
                         yield {"type": "function_call", **block, **call}
                     elif filling is not None:
                         yield _said(block, filling)
@@ -124,7 +130,7 @@ class ResponsesStream:
         self._emit = emit
         self._items: list[Json] = []
         self._tools: list[str] = []
-        self._has_begun = False
+        self._has_begun = self.has_ended = False
         self._reply: Json = None
 
     def feed(self, event: Json) -> None:
@@ -143,11 +149,12 @@ class ResponsesStream:
                     self._tools.append(event["item"]["name"])
             case "response.output_item.done":
                 self._items.append(event["item"])
-            case "response.completed" | "response.incomplete" | "response.failed":
-                self._reply = event["response"]
+            case "response.completed" | "response.incomplete" | "response.failed" | "response.done":
+                self._reply, self.has_ended = event["response"], True
+                self._reply.setdefault("status", event["type"].removeprefix("response."))
                 self._reply["output"] = self._reply.get("output") or self._items
-            case "error" | None:
-                raise inner_failure(event.get("error") or event, has_begun=self._has_begun)
+            case "error" | "response.error" | None:
+                raise ProviderError(event.get("error") or event, has_begun=self._has_begun)
             case _:
                 pass
 
@@ -200,15 +207,3 @@ def _part(part: str | File) -> Json:
         return {"type": "input_file", "file_url": part.url}
     name = part.name or "document.pdf"
     return {"type": "input_file", "filename": name, "file_data": wire.data_url(part)}
-
-
-def _usage(usage: Json) -> Usage | None:
-    if not usage.get("input_tokens") or usage.get("output_tokens") is None:
-        return None
-    details = usage.get("input_tokens_details") or {}
-    return Usage(
-        input_tokens=usage["input_tokens"],
-        output_tokens=usage["output_tokens"],
-        cached_tokens=details.get("cached_tokens") or 0,
-        cache_write_tokens=details.get("cache_write_tokens") or 0,
-    )

@@ -1,47 +1,55 @@
 """What the three wire formats share."""
 
+import json
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
+from exagent._native import digest
+from exagent.models import quirks
 from exagent.models.model import CAPS
+from exagent.models.schemas import portable
 from exagent.values.files import File
-from exagent.values.messages import Message, ModelResponse, ToolCall, ToolResult, UserMessage
+from exagent.values.messages import ModelRequest, ModelResponse, ToolCall, ToolResult, UserMessage
 from exagent.values.normalise import Json, as_text
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 EMPTY = "(empty)"
 """Providers refuse an empty text, even one that their own model sent."""
+CACHE = {"type": "ephemeral"}
 NEED_TOOLS = ("tool_choice", "parallel_tool_calls")
 """Settings that are refused in a request with no tools."""
 
 
-class Assembler(Protocol):
-    """Builds from a stream's events the reply that the same request would get without streaming."""
+class Encodings(Generic[K, T]):
+    """Encodes each message or tool once, for as long as it lives. A request only joins them."""
 
-    def feed(self, event: Json) -> None: ...
-
-    def reply(self, *, said_done: bool) -> Json | None:
-        """None if the stream ended early."""
-
-
-class Encodings(Generic[T]):
-    """Encodes each message once, for as long as it lives, so that a request only joins bytes."""
-
-    def __init__(self, encode: Callable[[Message], T]) -> None:
+    def __init__(self, encode: Callable[[K], T]) -> None:
         self._encode = encode
         self._known: dict[int, tuple[T, object]] = {}
 
-    def of(self, messages: Iterable[Message]) -> list[T]:
+    def of(self, items: Iterable[K]) -> list[T]:
         known = self._known
-        return [(known.get(id(message)) or self._add(message))[0] for message in messages]
+        return [(known.get(id(item)) or self._add(item))[0] for item in items]
 
-    def _add(self, message: Message) -> tuple[T, object]:
-        known, key = self._known, id(message)
-        known[key] = entry = self._encode(message), weakref.ref(message, lambda _: known.pop(key))
+    def _add(self, item: K) -> tuple[T, object]:
+        known, key = self._known, id(item)
+        known[key] = entry = self._encode(item), weakref.ref(item, lambda _: known.pop(key, None))
         return entry
+
+
+_TOOLS = Encodings(portable)
+
+
+def functions(request: ModelRequest, schema_key: str) -> list[dict[str, Json]]:
+    """The request's tools, each with its schema under the API's name for that."""
+    return [
+        {"name": spec.name, "description": description, schema_key: schema}
+        for spec, (description, schema) in zip(request.tools, _TOOLS.of(request.tools), strict=True)
+    ]
 
 
 def items(values: Iterable[Json]) -> bytes:
@@ -56,7 +64,7 @@ def with_array(body: dict[str, Json], key: str, pieces: Iterable[bytes]) -> byte
 
 def body_of(settings: Mapping[str, Any]) -> dict[str, Json]:
     """The SDKs' `extra_body` needs no wrapper here, but is understood."""
-    merged = {**settings, **settings.get("extra_body", {})}
+    merged = {**settings, **(settings.get("extra_body") or {})}
     return {key: value for key, value in merged.items() if key not in (*CAPS, "extra_body")}
 
 
@@ -82,6 +90,26 @@ def legal(call: ToolCall) -> tuple[str, dict[str, Json]]:
     """Servers refuse a history that has an illegal name or broken arguments, even the model's."""
     name = re.sub(r"[^a-zA-Z0-9_-]", "_", call.name)[:64] or "unnamed"
     return name, call.args if isinstance(call.args, dict) else {}
+
+
+def call_id(id: str, accepted: re.Pattern[str] = quirks.CALL_ID) -> str:
+    """The id, or a short digest of it if it is another provider's and would be refused."""
+    return id if accepted.fullmatch(id) else digest(id)[:9]
+
+
+def is_unfinished(response: ModelResponse) -> bool:
+    """Whether it has neither text nor a call, or breaks off inside its last call."""
+    if not response.calls:
+        return not response.content.strip()
+    return isinstance(args := response.calls[-1].args, str) and not is_whole_json(args)
+
+
+def is_whole_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except (RecursionError, ValueError):
+        return False
+    return True
 
 
 def native_for(origin: str, response: ModelResponse) -> Json:
@@ -115,40 +143,3 @@ def weave(layout: Json, response: ModelResponse) -> Iterator[tuple[Json, str | T
             yield entry["block"], call
     for call in calls:
         yield {}, call
-
-
-def strict(schema: Json) -> Json | None:
-    """The schema as OpenAI's strict mode wants it, or None if it has an object of free keys."""
-    try:
-        return _closed(schema)
-    except ValueError:
-        return None
-
-
-def _closed(schema: Json) -> Json:
-    if "$ref" in schema and "$defs" not in schema:
-        return {"$ref": schema["$ref"]}
-    closed = {
-        key: value for key, value in schema.items() if key not in ("default", "discriminator")
-    }
-    if "oneOf" in closed:
-        closed["anyOf"] = closed.pop("oneOf")
-    if not closed.keys() & {"type", "anyOf", "enum", "const"} or "prefixItems" in closed:
-        raise ValueError("it takes any value, or is a tuple")
-    for key in closed.keys() & {"properties", "$defs"}:
-        closed[key] = {name: _closed(each) for name, each in closed[key].items()}
-    if "anyOf" in closed:
-        closed["anyOf"] = [*map(_closed, closed["anyOf"])]
-    if closed.get("type") == "array":
-        closed["items"] = _closed(closed.get("items", {}))
-        closed.pop("uniqueItems", None)
-    if closed.get("type") == "object":
-        if "properties" not in closed:
-            raise ValueError("its keys are free")
-        closed |= {"additionalProperties": False, "required": list(closed["properties"])}
-    return closed
-
-
-def json_schema_format(schema: Json) -> dict[str, Json]:
-    closed = strict(schema)
-    return {"name": "output", "schema": closed or schema, "strict": closed is not None}

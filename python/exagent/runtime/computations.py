@@ -124,6 +124,8 @@ async def _brief(work: Instruct, ports: Ports) -> tuple[str, list[str] | None, J
         raise TypeError("before_model may change only instructions and settings, and drop tools")
     if unfit := changed.keys() & {*CAPS, *NOT_SETTINGS}:
         raise TypeError(f"before_model may not change the setting {min(unfit)!r}")
+    for model in agent.models if changed else ():
+        model.extras(request.settings)  # It raises for settings that cannot be sent.
     offered = None if len(set(names)) == len(first.tools) else names
     return normalise(request.instructions), offered, normalise(changed) or None
 

@@ -21,22 +21,25 @@ from exagent.core.work import (
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.context import Context
 from exagent.models import Model
+from exagent.models.metering import Metered
 from exagent.runtime import intake
 from exagent.runtime.computations import CALLBACK_SECONDS, compute, pass_on_shutdown
 from exagent.runtime.host import invoke
 from exagent.runtime.nursery import Suspension
 from exagent.runtime.ports import Answer, Ports
 from exagent.values.errors import DefinitionError
-from exagent.values.messages import OUTPUT_TOOL, Emit, ModelRequest
+from exagent.values.messages import OUTPUT_TOOL, Emit, ModelRequest, ModelResponse
 from exagent.values.money import to_pico
 from exagent.values.normalise import Json
 from exagent.values.signals import (
     NOT_DONE,
     ContextOverflow,
     Done,
-    ModelError,
+    ModelFailure,
     ModelRetry,
     ModelUnavailable,
+    OverRateAllowance,
+    SafetyStop,
     StaleReasoning,
 )
 from exagent.values.text import clip
@@ -52,7 +55,7 @@ def execute(work: EffectWork | Computation, ports: Ports) -> Awaitable[Answer]:
 def timeout_of(work: EffectWork | Computation, catalog: Catalog) -> float | None:
     match work:
         case CallModel():
-            return model_of(work, catalog).timeout
+            return model_of(work, catalog).timeout_for(work.cap)
         case CallTool() | CallReconciler():
             return catalog.tools[work.definition][work.call.name].timeout
         case CallVerifier():
@@ -100,10 +103,10 @@ def _forces_a_call(choice: Json) -> bool:
 
 
 async def _attempt(work: EffectWork, ports: Ports) -> Finished:
-    ctx, used = None, None
+    ctx, used, served_by = None, None, ""
     try:
         if isinstance(work, CallModel):
-            result, used = await _call_model(work, ports)
+            result, used, served_by = await _call_model(work, ports)
         else:
             ctx = ports.ctx(work)
             result = await _call(work, ctx, ports)
@@ -111,28 +114,46 @@ async def _attempt(work: EffectWork, ports: Ports) -> Finished:
         result = _failure(error, work, ports)
     if ctx and ctx.charged is not None:
         used = Amount(picodollars=to_pico(ctx.charged))
-    return Finished(ports.host.time(), work.job, work.attempt, result, used)
+    return Finished(ports.host.time(), work.job, work.attempt, result, used, served_by)
 
 
-async def _call_model(work: CallModel, ports: Ports) -> tuple[Result, Amount | None]:
+async def _call_model(work: CallModel, ports: Ports) -> tuple[Result, Amount | None, str]:
+    """The result, its cost if that is known, and the model that the provider says has answered."""
     model = model_of(work, ports.catalog)
     emit = ports.narrator.deltas(work.job) if ports.narrator else None
     try:
         reply = await invoke(model.respond, request_of(work, ports.catalog, emit))
-    except ModelError as error:
-        if not work.choice or isinstance(error, ContextOverflow | StaleReasoning):
-            raise
-        # The first model has not refused it, so the run can still go on when that one is back.
-        raise ModelUnavailable(f"The fallback {model.name}: {error}", transient=False) from None
-    response, used = (
-        intake.response(reply, ports.catalog.call_ids),
-        intake.usage(reply.usage, model.price),
-    )
-    if work.summarises and not response.content.strip():
-        return Unavailable(f"The summary by {model.name} is empty.", True, 0, sent=True), used
-    if work.summarises and response.finish == "length":  # Most of a summary is better than none.
-        response = evolve(response, finish="stop")
-    return Responded(response), used
+    except ModelFailure as error:
+        used = None
+        if error.usage:  # With no count, the work that was begun is charged at its reservation.
+            used = intake.usage(error.usage, model.price) or Amount(unknown=1)
+        return _failure(_outage_if_mendable(error, work, ports.catalog), work, ports), used, ""
+    response = intake.response(reply, ports.catalog.call_ids)
+    result = _summary(response, work, ports.catalog) if work.summarises else Responded(response)
+    served_by = reply.usage.model if isinstance(reply.usage, Metered) else ""
+    return result, intake.usage(reply.usage, model.price), served_by
+
+
+def _outage_if_mendable(error: ModelFailure, work: CallModel, catalog: Catalog) -> ModelFailure:
+    """Some refusals say nothing against the run, which can go on with another model or later."""
+    if isinstance(error, OverRateAllowance) and not catalog.agents[work.definition].compaction:
+        return ModelUnavailable(str(error), transient=False)
+    stands = isinstance(error, ModelUnavailable | SafetyStop | ContextOverflow | StaleReasoning)
+    if stands or not work.choice:
+        return error
+    # The first model has not refused it, so the run can still go on when that one is back.
+    name = model_of(work, catalog).name
+    return ModelUnavailable(f"The fallback {name}: {error}", transient=False)
+
+
+def _summary(response: ModelResponse, work: CallModel, catalog: Catalog) -> Result:
+    model, is_cut = model_of(work, catalog), response.finish == "length"
+    if response.content.strip():  # Most of a summary is better than none.
+        return Responded(evolve(response, finish="stop") if is_cut else response)
+    has_own_cap = model.output_cap(catalog.agents[work.definition].summary_request.settings)
+    if response.finish == "filter" or (is_cut and work.cap and not has_own_cap):
+        return Responded(response)  # A safety stop stands, and a cap of exagent's is raised.
+    return Unavailable(f"The summary by {model.name} is empty.", True, 0, sent=True)
 
 
 async def _call(

@@ -18,6 +18,7 @@ from exagent.values.runs import Question
 from exagent.values.signals import (
     ContextOverflow,
     Impossible,
+    Misaligned,
     ModelError,
     ModelRetry,
     ModelUnavailable,
@@ -51,6 +52,8 @@ def failure(error: BaseException, *, from_model: bool) -> Result:
             _text(error), bool(error.transient), round(wait * 1000), bool(error.sent)
         )
     if isinstance(error, ModelError) and from_model:
+        if isinstance(error, Misaligned):
+            return Refused("unsafe", _text(error))
         if isinstance(error, ContextOverflow):
             return Refused("overflow", _text(error))
         return Refused("stale" if isinstance(error, StaleReasoning) else "failed", _text(error))
@@ -110,9 +113,8 @@ def usage(reported: Usage | None, price: Pricing | None) -> Amount | None:
         cost = to_pico(price.cost(reported)) if price else 0
     except ValueError:  # The counts contradict each other.
         return None
-    return Amount(
-        0, 1, 0, 0, *tokens, cost, int(reported.accuracy == "estimated"), 0, int(not price)
-    )
+    is_estimated, is_priced = reported.accuracy == "estimated", price and price.covers(reported)
+    return Amount(0, 1, 0, 0, *tokens, cost, int(is_estimated), 0, int(not is_priced))
 
 
 def _call(call: ToolCall, used_ids: Container[str]) -> ToolCall:

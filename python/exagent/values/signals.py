@@ -1,6 +1,6 @@
 """What tools, verifiers, reconcilers and models raise or return to steer a run.
 
-Raised in a tool, each of the exceptions before `ModelError` asserts that the tool changed nothing.
+Raised in a tool, each exception before `ModelFailure` asserts that the tool changed nothing.
 """
 
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from typing import Final
 
 from attrs import frozen
 
+from exagent.values.budget import Usage
 from exagent.values.errors import ExAgentError
 
 
@@ -56,19 +57,38 @@ class NeedsHuman(ExAgentError):
         self.options, self.risk, self.cost, self.action = options, risk, cost, action
 
 
-class ModelError(ExAgentError):
+class ModelFailure(ExAgentError):
+    """The base of what a model raises for a request that gave no response."""
+
+    usage: Usage | None = None
+    """Set if the provider had begun to work, which is then charged."""
+
+
+class ModelError(ModelFailure):
     """The provider refused this request and would refuse it again. The node fails."""
+
+
+class SafetyStop(ModelError):
+    """The provider's safety system refused this request, so no other model is asked either."""
+
+
+class Misaligned(SafetyStop):
+    """The provider's monitor has stopped the agent. The whole run fails, as a safety violation."""
 
 
 class ContextOverflow(ModelError):
     """The request is too long for the model. With a compaction, a shorter one is tried."""
 
 
+class OverRateAllowance(ContextOverflow):
+    """The request is too long for the account's rate limit. With no compaction it is an outage."""
+
+
 class StaleReasoning(ModelError):
     """The provider no longer accepts the reasoning in the history. It is then left out."""
 
 
-class ModelUnavailable(ExAgentError):
+class ModelUnavailable(ModelFailure):
     """The provider cannot serve requests now.
 
     `transient` says that trying again soon may help, `retry_after` says in how many seconds, and

@@ -1,0 +1,69 @@
+"""What a request's settings add to its bill: a dearer tier, server-side tools, further passes."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from attrs import Factory, frozen
+
+from exagent.models import quirks
+from exagent.values.errors import DefinitionError
+from exagent.values.normalise import Json
+
+TOKENS_PER_USE = 10_000
+"""Reserved for what one use of a server-side tool returns. Only the provider knows the truth."""
+
+
+@frozen(kw_only=True)
+class Extras:
+    """The most that a request may use, beside one pass over its input and its output cap."""
+
+    tier: Mapping[str, str] = Factory(dict)
+    """The settings that choose among a model's prices, such as `service_tier`."""
+    tools: Mapping[str, int | None] = Factory(dict)
+    """How often each server-side tool that has a fee may be used. None is without limit."""
+    uses: int = 0
+    """How many uses of server-side tools to reserve tokens for, with a fee or without."""
+    passes: int = 1
+    """How often the model may read the request and write up to its cap."""
+    unbounded: str = ""
+    """A setting whose cost has no upper bound that a price could give, if there is one."""
+
+
+NO_EXTRAS = Extras()
+
+
+def extras_of(model: str, body: Mapping[str, Json]) -> Extras:
+    """`body` has the settings as they will be sent, in any of the three APIs."""
+    for setting in ("n", "best_of"):
+        if body.get(setting) not in (None, 1):
+            raise DefinitionError(f"A run takes one reply, so {model} cannot be given {setting!r}.")
+    tier = {name: str(body[name]) for name in quirks.TIER_SETTINGS if body.get(name)}
+    if (body.get("prompt_cache_options") or {}).get("ttl") not in (None, "30m"):
+        tier["prompt_cache_options.ttl"] = body["prompt_cache_options"]["ttl"]
+    tools = dict(_server_tools(body))
+    uses = body.get("max_tool_calls") if tools else 0  # That limit is for all tools together.
+    uses = uses or sum(limit or 1 for limit in tools.values())
+    unbounded = [name for name in quirks.UNBOUNDED_SETTINGS if body.get(name)]
+    unbounded += ["advisor"] * ("advisor" in tools) + re.findall(":online", model)
+    compacts = "compact" in str(body.get("context_management") or "") or "compaction" in body
+    return Extras(
+        tier=tier,
+        tools={kind: n for kind, n in tools.items() if kind not in quirks.TOOLS_WITHOUT_FEE},
+        uses=uses,
+        passes=1 + uses + compacts,
+        unbounded=unbounded[0] if unbounded else "",
+    )
+
+
+def tool_kind(type: str) -> str:
+    """`web_search_20250305`, `web_search_preview` and `web_search_call` are all `web_search`."""
+    kind = re.sub(r"(_preview|_call|_tool_\w+|_use|_\d[\d_]*)+$", "", type)
+    return "code_execution" if kind.endswith("code_execution") else kind
+
+
+def _server_tools(body: Mapping[str, Json]) -> Iterator[tuple[str, int | None]]:
+    for tool in body.get("tools") or ():
+        if (kind := tool_kind(tool.get("type") or "custom")) not in quirks.CLIENT_TOOLS:
+            yield kind, tool.get("max_uses") or body.get("max_tool_calls")
+    if body.get("web_search_options") is not None:  # Chat Completions searches once.
+        yield "web_search", 1

@@ -1,0 +1,124 @@
+"""Reads what a provider says that a request has used, from wherever it says so."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+
+from attrs import Factory, frozen
+
+from exagent.models import quirks
+from exagent.models.extras import tool_kind
+from exagent.values.budget import Usage
+from exagent.values.normalise import Json
+
+TOKENS = (
+    "input_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "cache_write_tokens",
+    "long_cache_write_tokens",
+)
+
+
+@frozen(kw_only=True)
+class Metered(Usage):
+    """A request's tokens, with all else that its price depends on."""
+
+    model: str = ""
+    """The model that the provider says has answered."""
+    parts: tuple[tuple[str, Usage], ...] = ()
+    """If the provider bills several passes: each one's tokens, and its model if that is another."""
+    tier: Mapping[str, str] = Factory(dict)
+    tools: Mapping[str, int] = Factory(dict)
+    """How often each server-side tool was used."""
+    stated: Decimal | None = None
+    """The cost in dollars, if the provider gives it."""
+
+
+UNCOUNTED = Metered(accuracy="unknown")
+
+
+def openai_usage(reply: Json) -> Metered:
+    """For Chat Completions and Responses, as OpenAI and all who imitate it report them."""
+    usage, model = reply.get("usage") or {}, str(reply.get("model") or "")
+    input = usage.get("prompt_tokens", usage.get("input_tokens"))
+    output = usage.get("completion_tokens", usage.get("output_tokens"))
+    if not input or output is None:  # Some servers report zeros when they did not count.
+        return Metered(accuracy="unknown", model=model)
+    read, written = _first(usage, quirks.CACHE_READS), _first(usage, quirks.CACHE_WRITES)
+    if read + written > input:  # A gateway has passed on Anthropic's count, which leaves them out.
+        input += read + written
+    tools = Counter(tool_kind(item["type"]) for item in reply.get("output") or () if _has_fee(item))
+    for path in ("tool_usage.web_search.num_requests", "usage.num_search_queries"):
+        if (searches := _at(reply, path)) is not None:  # OpenAI's own count, or Perplexity's.
+            tools["web_search"] = searches
+    return Metered(
+        input_tokens=input,
+        # Some count reasoning in the total only.
+        output_tokens=max(output, (usage.get("total_tokens") or 0) - input),
+        cached_tokens=read,
+        cache_write_tokens=written,
+        model=model,
+        tier={"service_tier": tier} if (tier := reply.get("service_tier")) else {},
+        tools=tools,
+        stated=_stated(usage),
+    )
+
+
+def anthropic_usage(reply: Json) -> Metered:
+    """The counts at the top leave out compactions, advisors and attempts that a fallback ended."""
+    usage, model = reply.get("usage") or {}, str(reply.get("model") or "")
+    passes = list(usage.get("iterations") or ())
+    kinds = {each.get("type") for each in passes}
+    if not kinds & {"message", "fallback_message"}:
+        passes.append(usage)
+    parts = [
+        ("" if each.get("type") in (None, "message") else each.get("model") or "", _tokens(each))
+        for each in passes
+    ]
+    totals: Json = {name: sum(getattr(part, name) for _, part in parts) for name in TOKENS}
+    if not totals["input_tokens"] or usage.get("output_tokens") is None:
+        return Metered(accuracy="unknown", model=model)
+    blocks = (each for each in reply.get("content") or () if each["type"] == "server_tool_use")
+    tools = Counter(tool_kind(block["name"]) for block in blocks)
+    if (searches := _at(usage, "server_tool_use.web_search_requests")) is not None:
+        tools["web_search"] = searches
+    # Its `service_tier` tells which capacity served the request, and changes no list price.
+    tier = {name: usage[name] for name in ("speed", "inference_geo") if usage.get(name)}
+    return Metered(**totals, model=model, parts=tuple(parts), tier=tier, tools=tools)
+
+
+def _tokens(usage: Json) -> Usage:
+    """Anthropic's input is only what was neither read from the cache nor written to it."""
+    read = usage.get("cache_read_input_tokens") or 0
+    written = usage.get("cache_creation_input_tokens") or 0
+    return Usage(
+        input_tokens=(usage.get("input_tokens") or 0) + read + written,
+        output_tokens=usage.get("output_tokens") or 0,
+        cached_tokens=read,
+        cache_write_tokens=written,
+        long_cache_write_tokens=_at(usage, "cache_creation.ephemeral_1h_input_tokens") or 0,
+    )
+
+
+def _has_fee(item: Json) -> bool:
+    """Opening a page that a search has found is free."""
+    return item["type"].endswith("_call") and _at(item, "action.type") in (None, "search")
+
+
+def _stated(usage: Json) -> Decimal | None:
+    """OpenRouter's cost. With the user's own key, the provider behind it bills the rest."""
+    if type(usage.get("cost")) not in (int, float):
+        return None
+    upstream = usage.get("is_byok") and _at(usage, "cost_details.upstream_inference_cost")
+    return Decimal(str(usage["cost"])) + Decimal(str(upstream or 0))
+
+
+def _first(usage: Json, paths: Iterable[str]) -> int:
+    return next((count for path in paths if (count := _at(usage, path))), 0)
+
+
+def _at(value: Json, path: str) -> Json:
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

@@ -1,0 +1,83 @@
+"""Puts a note in place of each image or document that a provider refuses.
+
+Such a file stays in the history, so it would otherwise end its run and every later turn. The
+response that follows records the refusal, so later requests leave the file out from the start.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from attrs import evolve
+
+from exagent._native import digest
+from exagent.values.files import MARK, File
+from exagent.values.messages import Message, ModelResponse
+from exagent.values.normalise import Json, as_text, normalise
+
+KEY = "refused_files"
+"""In a response's `native`: the digest of each file that was refused, and the provider's words."""
+
+
+def recorded(messages: Sequence[Message], origin: str) -> dict[str, str]:
+    """What this model at this address has refused before. Another may well take the same file."""
+    refused: dict[str, str] = {}
+    for message in messages:
+        if type(message) is ModelResponse and type(native := message.native) is dict:
+            refused |= native[KEY] if KEY in native and native.get("to") == origin else {}
+    return refused
+
+
+def record(response: ModelResponse, origin: str, refused: Mapping[str, str]) -> ModelResponse:
+    native = response.native or {"to": origin, "data": None}
+    return evolve(response, native=native | {KEY: dict(refused)})
+
+
+def with_notes(messages: Sequence[Message], refused: Mapping[str, str]) -> list[Message]:
+    def with_note(message: Message) -> Message:
+        parts = [_note(part, refused) or part for part in message.parts]
+        has_files = File in map(type, parts)
+        return evolve(
+            message, content=normalise(parts) if has_files else "\n".join(map(str, parts))
+        )
+
+    return [
+        with_note(each) if any(digest(file) in refused for file in _files(each.content)) else each
+        for each in messages
+    ]
+
+
+def suspects(messages: Sequence[Message], body: Json, places: list[str]) -> list[str]:
+    """The digests of the files to blame: those at the `places` of the request's `body` that the
+    provider names, or else those that it has not been sent before, or else all."""
+    files: list[Json] = []
+    unsent = 0
+    for message in messages:
+        files += _files(message.content)
+        unsent = len(files) if type(message) is ModelResponse else unsent
+    named = as_text([_find(body, place) for place in places])
+    blamed = [file for file in files if f'{file["data"] or file["url"]}"' in named]
+    return [*map(digest, blamed or files[unsent:] or files)]
+
+
+def _note(part: str | File, refused: Mapping[str, str]) -> str | None:
+    why = refused.get(digest(part.to_json())) if isinstance(part, File) else None
+    return why and f"{part} is left out, because the provider refused it. {why}"
+
+
+def _files(value: Json) -> Iterator[Json]:
+    """In their stored form. A text is sent as text, so it is never the one that is refused."""
+    if type(value) is dict and MARK in value:
+        if not value[MARK].startswith("text/") and value[MARK] != "application/json":
+            yield value
+    elif type(value) in (dict, list):
+        for item in value.values() if type(value) is dict else value:
+            yield from _files(item)
+
+
+def _find(body: Json, place: str) -> Json:
+    """As deep as the path leads: Anthropic ends its own with names that the request lacks."""
+    with suppress(LookupError, TypeError):
+        for step in re.findall(r"\w+", place):
+            body = body[int(step) if step.isdecimal() else step]
+    return body
