@@ -50,7 +50,7 @@ class Checked(pydantic.BaseModel):
         (Path("a/b"), "a/b"),
         ({None: 1, (1, 2): 2, Colour.RED: 3}, {"null": 1, "[1,2]": 2, "red": 3}),
         (OrderedDict(b=deque([1]), a={}.values()), {"b": [1], "a": []}),
-        (namedtuple("Pair", "a b")(1, 2), [1, 2]),
+        (namedtuple("Pair", "a b")(1, 2), {"a": 1, "b": 2}),
         (Frozen(Plain(date(2020, 1, 2))), {"inner": {"when": "2020-01-02"}}),
         (Checked(tags={"b", "c", "a"}, sum=1), {"tags": ["a", "b", "c"], "sum": "1"}),
         (pydantic.SecretStr("key"), "**********"),

@@ -71,7 +71,9 @@ def _validate(job: Job, call: ToolCall, tool: ToolPolicy, policy: NodePolicy) ->
         problem = f"There is no tool named {call.name!r}. The tools are: {known}."
     else:
         try:
-            return Validation(job.id, call.args, tool.validate(call.args), tool.gated)
+            given = tool.mend(call.args)
+            mended = None if given is call.args else given
+            return Validation(job.id, call.args, tool.validate(given), tool.gated, hooked=mended)
         except (InvalidInput, ModelRetry) as error:
             problem = str(error)
     return Validation(job.id, call.args, problem=Refused("retry", clip(problem, room.ERROR_TEXT)))

@@ -269,7 +269,7 @@ class Checked:
     """It may run beside its neighbours."""
     problem: Refused | None = None
     given: Json = None
-    """What a hook has put in place of the model's arguments."""
+    """What stands for the model's arguments, if they were mended or a hook has changed them."""
 
 
 @frozen

@@ -24,12 +24,15 @@ from exagent.core.results import (
 )
 from exagent.core.state import ROOT, Doubt, Job
 from exagent.core.work import Suspend
+from exagent.values.files import MARK
 from exagent.values.normalise import Json, as_text
 from exagent.values.runs import FINAL
 from exagent.values.text import clip
 
 MAX_CALLS = 1000
 """In one response."""
+MAX_MARKERS = 100
+"""In one result."""
 
 
 def record(draft: Draft, finished: Finished, owner: str) -> int:
@@ -141,10 +144,23 @@ def within(slot: int, result: Result) -> Result:
     if size <= slot:
         return result
     if isinstance(result, Returned):
-        return Omitted(_marker(result.value, size, slot))
+        return Omitted(_small_fields(result.value, slot) or _marker(result.value, size, slot))
     if isinstance(result, Refused):
         return evolve(result, evidence=_marker(result.evidence, size, slot))
     return Refused("failed", f"The reply takes {size} bytes to store, and the slot is {slot}.")
+
+
+def _small_fields(value: Json, slot: int) -> Json:
+    """A marker that keeps an object's smaller fields, such as a receipt, if that is any use."""
+    if type(value) is not dict or "omitted" in value or MARK in value:
+        return None
+    sizes = {key: measure(item) for key, item in value.items()}
+    large = [key for key, size in sizes.items() if size > slot // 8]
+    if not 0 < len(large) < min(len(value), MAX_MARKERS):
+        return None
+    kept = value | {key: _marker(value[key], sizes[key], slot) for key in large}
+    kept["omitted"] = f"Its large fields are left out, since only {slot} bytes can be stored."
+    return kept if measure(kept) <= slot else None
 
 
 def _marker(value: Json, size: int, slot: int) -> Json:

@@ -24,6 +24,8 @@ class ToolPolicy:
     max_picodollars: int = 0
     settle_ms: int | None = None
     """None if the tool has no reconciler."""
+    mend: Callable[[Json], Json] = lambda given: given
+    """Gives what the model clearly meant, or else the same object. It must be pure and quick."""
     validate: Callable[[Json], Json] | None = lambda args: args
     """Gives the arguments with their defaults, or raises `ModelRetry`. It must be pure and quick.
     With None, the driver is asked to `Validate` instead, and says whether each call is gated."""

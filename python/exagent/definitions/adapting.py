@@ -10,6 +10,7 @@ import attrs
 import typing_extensions
 from pydantic import AfterValidator
 
+from exagent.definitions.hints import is_alias
 from exagent.values.errors import DefinitionError
 
 
@@ -20,6 +21,10 @@ def adapt(annotation: Any, *, checked: bool = True, within: tuple[type, ...] = (
         return adapt(each, checked=checked, within=(*within, annotation))
 
     origin, args = get_origin(annotation), get_args(annotation)
+    if is_alias(annotation) and annotation not in within:  # It keeps its name, if it can.
+        return (
+            annotation if (value := inner(annotation.__value__)) == annotation.__value__ else value
+        )
     if origin is Annotated:
         return Annotated[inner(args[0]), *args[1:]]
     if origin not in (None, Literal):

@@ -1,18 +1,20 @@
 """A function's parameters as a JSON schema and a validator, by way of pydantic."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, get_type_hints
 
-import docstring_parser
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from exagent.definitions.adapting import adapt
-from exagent.definitions.signatures import is_context, label, parameters
+from exagent.definitions.docstrings import divide, docstring_of
+from exagent.definitions.hints import notes_in, texts_in
+from exagent.definitions.signatures import Signature, label
 from exagent.values.errors import DefinitionError
-from exagent.values.normalise import Json, as_text
+from exagent.values.normalise import Json, as_text, normalise
 from exagent.values.signals import ModelRetry
 from exagent.values.text import clip
 
@@ -21,18 +23,17 @@ CONFIG = ConfigDict(val_json_bytes="base64", ser_json_bytes="base64")
 
 
 class Arguments:
+    """The parameters that a model fills in: not the context, nor any that is already bound."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
-        own = [each for each in parameters(function) if not is_context(each)]
+        signature = Signature(function)
+        own = [signature.with_type(p) for p in signature.parameters if not signature.is_context(p)]
         for each in own:
-            if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
                 raise DefinitionError(
                     f"The tool {label(function)} cannot take {each}: name each one."
                 )
-        if own and own[0].name in ("self", "cls"):
-            raise DefinitionError(
-                f"Make a tool of the bound method, as in tool(shop.{label(function)})."
-            )
-        self.names = [each.name for each in own]
+        self.names, self.bound = [each.name for each in own], signature.bound
         try:
             adapter = TypeAdapter[dict[str, Any]](_collector(own), config=CONFIG)
             self.schema: Json = adapter.json_schema(schema_generator=Untitled)
@@ -44,11 +45,24 @@ class Arguments:
         self._validate = adapter.validator.validate_json
         core = adapter.core_schema
         self.is_plain = core["type"] == "call" and not _runs_user_code(core["arguments_schema"])
-        self.are_scalars = (
-            all(each.annotation in (str, int, bool) for each in own) and self.is_plain
-        )
+        self._aliases = _aliases(core)
+        _rename(self.schema, self._aliases)
+        is_scalar = all(each.annotation in (str, int, bool) for each in own)
+        self.are_scalars = is_scalar and self.is_plain and not self._aliases
         """Then the validated JSON is what the function takes."""
-        self.description = _document(function, self.schema)
+        untyped = {each.name for each in own if each.annotation in (each.empty, Any)}
+        names = {*self.names, *self._aliases.values(), *signature.all_names}
+        self.description, entries = divide(docstring_of(function), names, untyped)
+        for each in own:
+            key = self._aliases.get(each.name, each.name)
+            entry = entries.get(each.name) or entries.get(key, "")
+            _describe(self.schema, key, [*notes_in(each.annotation), entry])
+
+    def shown(self, values: dict[str, Any]) -> Json:
+        """Validated values as JSON, under the names that the model knows them by."""
+        if self._aliases:
+            values = {self._aliases.get(name, name): value for name, value in values.items()}
+        return normalise(values)
 
     def parse(self, args: Json) -> dict[str, Any]:
         if not isinstance(args, dict):
@@ -68,10 +82,59 @@ def problems(error: ValidationError) -> str:
 
 
 class Untitled(GenerateJsonSchema):
-    """Titles only repeat the names, and cost tokens."""
+    """Leaves out titles, which only repeat the names, and adds what `Annotated` says of fields."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def model_schema(self, schema: Any) -> Json:
+        found = super().model_schema(schema)
+        for name, field in schema["cls"].model_fields.items():
+            key = field.validation_alias if isinstance(field.validation_alias, str) else name
+            _describe(found, key, [*texts_in(field.metadata), *notes_in(field.annotation)])
+        return found
+
+    def dataclass_schema(self, schema: Any) -> Json:
+        return _with_notes(super().dataclass_schema(schema), schema["cls"])
+
+    def typed_dict_schema(self, schema: Any) -> Json:
+        return _with_notes(super().typed_dict_schema(schema), schema.get("cls"))
+
+
+def _with_notes(schema: Json, cls: type | None) -> Json:
+    with suppress(NameError, TypeError):  # Pydantic may have found names that are out of our reach.
+        for name, hint in get_type_hints(cls, include_extras=True).items():
+            _describe(schema, name, notes_in(hint))
+    return schema
+
+
+def _describe(schema: Json, key: str, texts: Iterable[str]) -> None:
+    """Add to what the schema says of one property, without saying anything twice."""
+    if (described := schema.get("properties", {}).get(key)) is not None:
+        said = dict.fromkeys(filter(None, [described.get("description"), *texts]))
+        if said:
+            described["description"] = "\n".join(said)
+
+
+def _rename(schema: Json, aliases: dict[str, str]) -> None:
+    """Pydantic shows a parameter with a choice of aliases by its own name, which it then refuses."""
+    properties = schema["properties"]
+    names = {name: alias for name, alias in aliases.items() if alias not in properties}
+    schema["properties"] = {names.get(name, name): each for name, each in properties.items()}
+    if "required" in schema:
+        schema["required"] = [names.get(name, name) for name in schema["required"]]
+
+
+def _aliases(core: Any) -> dict[str, str]:
+    """The parameters that are given under other names, each with the first of those."""
+    core = core["schema"] if core["type"] == "definitions" else core
+    aliases = {}
+    for parameter in core["arguments_schema"]["arguments_schema"]:
+        alias = parameter.get("alias")
+        paths = [[alias]] if isinstance(alias, str) else alias or ()
+        if name := next((path[0] for path in paths if type(path) is list and len(path) == 1), None):
+            aliases[parameter["name"]] = name
+    return aliases
 
 
 def _collector(own: list[inspect.Parameter]) -> Any:
@@ -97,12 +160,3 @@ def _runs_user_code(schema: object) -> bool:
     if any(map(schema.get, ("function", "default_factory", "post_init", "custom_init"))):
         return True
     return any(_runs_user_code(value) for key, value in schema.items() if key != "metadata")
-
-
-def _document(function: Callable[..., Any], schema: Json) -> str:
-    """Describe each parameter in the schema from the docstring, and give the rest of it."""
-    doc = docstring_parser.parse(inspect.getdoc(getattr(function, "func", function)) or "")
-    for param in doc.params:
-        if param.description and param.arg_name in schema["properties"]:
-            schema["properties"][param.arg_name].setdefault("description", param.description)
-    return (doc.description or "").strip()

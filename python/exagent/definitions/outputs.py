@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
@@ -14,6 +13,7 @@ from exagent._native import digest
 from exagent.core.results import Accepted
 from exagent.definitions.adapting import Unchecked, adapt
 from exagent.definitions.arguments import CONFIG, Untitled, problems
+from exagent.definitions.mending import json_in, mend, without_reasoning
 from exagent.definitions.tools import over
 from exagent.values.errors import DefinitionChanged, DefinitionError, InvalidInput
 from exagent.values.messages import OUTPUT_TOOL, ToolCall, ToolSpec
@@ -48,6 +48,7 @@ class Output:
 
     def accept(self, answer: str | ToolCall) -> Accepted:
         """What to store of a valid answer. Raises `ModelRetry`."""
+        answer = without_reasoning(answer) if isinstance(answer, str) else answer
         if self.takes_text and isinstance(answer, str) and not self._is_structured(answer):
             return Accepted(answer)
         try:
@@ -105,16 +106,17 @@ class Output:
                     f"The answer must be a JSON object, not: {clip(as_text(given), 200)}"
                 )
         else:
-            fenced = re.fullmatch(r"\s*```\w*\n(.*)```\s*", answer, re.S)
             try:
-                given = normalise(json.loads(fenced[1] if fenced else answer))
-            except (RecursionError, ValueError):
+                given = json_in(answer)
+            except ValueError:
                 how = (
                     "as JSON in the given schema" if self.is_native else f"by calling {OUTPUT_TOOL}"
                 )
                 raise ModelRetry(f"Give your answer {how}, not as plain text.") from None
-        is_wrapped = self._is_wrapped and isinstance(given, dict) and given.keys() == {WRAPPER}
-        return given[WRAPPER] if is_wrapped else given
+        if not self._is_wrapped:
+            return mend(self.spec.schema, given)
+        is_wrapped = isinstance(given, dict) and given.keys() == {WRAPPER}
+        return mend(self.spec.schema, given if is_wrapped else {WRAPPER: given})[WRAPPER]
 
     @cached_property
     def _unchecked(self) -> SchemaValidator:

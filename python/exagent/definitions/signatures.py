@@ -1,48 +1,120 @@
 """Reads users' functions: their parameters, and how to pass them their arguments."""
 
 import inspect
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeAlias, get_origin
+from inspect import Parameter
+from typing import Any, TypeAlias
 
 from exagent.definitions.context import Context
+from exagent.definitions.hints import Hints, outermost
 from exagent.values.errors import DefinitionError
 
 Binder: TypeAlias = Callable[[Context, dict[str, Any]], Callable[[], Any]]
 Positional: TypeAlias = Callable[[Context, list[Any]], Callable[[], Any]]
 
+CONTEXT_NAMES = ("ctx", "_ctx", "_")
+BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+UNEVALUATED: dict[str, Any] = {}
+if sys.version_info >= (3, 14):  # There, `inspect.signature` would evaluate every hint.
+    from annotationlib import Format
+
+    UNEVALUATED["annotation_format"] = Format.FORWARDREF
+
+
+class Signature:
+    """What a callable still takes, after what its partials and its instance have bound."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.label, found = label(function), list(layers(function))
+        called = next((each for each in found if inspect.isfunction(each)), None)
+        if inspect.isgeneratorfunction(called) or inspect.isasyncgenfunction(called):
+            raise DefinitionError(f"{self.label} is a generator, so calling it would do nothing.")
+        try:
+            self.parameters = _parameters(function)
+        except (TypeError, ValueError) as error:
+            raise DefinitionError(f"Cannot read the signature of {self.label}: {error}") from error
+        self.bound: dict[str, Any] = {}
+        """The keywords that partials have fixed."""
+        for each in reversed(found):
+            self.bound |= each.keywords if isinstance(each, partial) else {}
+        instance = next((each.__self__ for each in found if inspect.ismethod(each)), None)
+        self._innermost = found[-1]
+        self._hints = Hints(found[-1], instance if isinstance(instance, type) else type(instance))
+
+    @property
+    def all_names(self) -> list[str]:
+        """With those of the parameters that are bound."""
+        return [each.name for each in _parameters(self._innermost)]
+
+    @property
+    def receiver(self) -> str | None:
+        """The first parameter's name, if this is a method that is not bound yet."""
+        first = self.parameters[0].name if self.parameters else None
+        return first if first in ("self", "cls") else None
+
+    def with_type(self, parameter: Parameter) -> Parameter:
+        try:
+            return parameter.replace(annotation=self._hints.resolve(parameter.annotation))
+        except Exception as error:
+            raise DefinitionError(
+                f"Cannot read the type of {parameter.name!r} in {self.label}: {error}. The type "
+                "must be defined, or importable, by the time that the tool is made."
+            ) from error
+
+    def is_context(self, parameter: Parameter) -> bool:
+        hint, is_named_so = outermost(parameter.annotation), parameter.name in CONTEXT_NAMES
+        if isinstance(hint, str):
+            try:
+                hint = outermost(self._hints.resolve(hint))
+            except Exception:
+                return is_named_so or hint.rpartition(".")[2] == "Context"
+        if isinstance(hint, type) and issubclass(hint, Context):
+            return True
+        return is_named_so and hint in (parameter.empty, Any, object)
+
+
+def layers(function: Any) -> Iterator[Any]:
+    """The callable, and then each one that it is made of, down to the function with the code."""
+    while function is not None:
+        yield function
+        if isinstance(function, partial):
+            function = function.func
+        elif inspect.ismethod(function):
+            function = function.__func__
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        else:
+            has_call = inspect.isfunction(getattr(type(function), "__call__", None))  # noqa: B004
+            function = function.__call__ if has_call and not isinstance(function, type) else None
+
 
 def label(function: object) -> str:
+    while isinstance(function, partial) and not hasattr(function, "__name__"):
+        function = function.func
     return getattr(function, "__name__", type(function).__name__)
 
 
-def parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise DefinitionError(f"{label(function)} is a generator, so calling it would do nothing.")
-    try:
-        return list(inspect.signature(function, eval_str=True).parameters.values())
-    except (AttributeError, NameError, TypeError, ValueError) as error:
-        raise DefinitionError(f"Cannot read the signature of {label(function)}: {error}") from error
+def binder(
+    function: Callable[..., Any], names: Collection[str], fixed: Mapping[str, Any] | None = None
+) -> Binder:
+    """A callback takes what it asks for by name: `ctx`, any of `names`, or all as `args`.
 
-
-def is_context(parameter: inspect.Parameter) -> bool:
-    annotation = parameter.annotation
-    if Context in (annotation, get_origin(annotation)):
-        return True
-    return parameter.name in ("ctx", "_ctx", "_") and annotation in (parameter.empty, Any)
-
-
-def binder(function: Callable[..., Any], names: Collection[str]) -> Binder:
-    """A callback takes what it asks for by name: `ctx`, any of `names`, or all as `args`."""
-    contexts, wholes, wanted = [], [], set[str]()
-    for parameter in parameters(function):
+    It may also ask for any of the `fixed` values, which are the same in every call.
+    """
+    signature, fixed = Signature(function), fixed or {}
+    contexts, wholes, wanted, constants = [], [], set[str](), {}
+    for parameter in signature.parameters:
         if parameter.kind is parameter.VAR_KEYWORD:
-            wanted.update(names)
-        elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
+            wanted.update(set(names) - signature.bound.keys())
+        elif parameter.kind is parameter.VAR_POSITIONAL:
             raise DefinitionError(f"{label(function)} must take {parameter.name!r} by name.")
         elif parameter.name in names:
             wanted.add(parameter.name)
-        elif is_context(parameter):
+        elif parameter.name in fixed:
+            constants[parameter.name] = fixed[parameter.name]
+        elif signature.is_context(parameter):
             contexts.append(parameter.name)
         elif parameter.name == "args":
             wholes.append(parameter.name)
@@ -53,27 +125,31 @@ def binder(function: Callable[..., Any], names: Collection[str]) -> Binder:
             )
 
     wants_all = len(wanted) == len(names)
+    leading = [each for each in signature.parameters if each.kind is each.POSITIONAL_ONLY]
 
     def bind(ctx: Context, values: dict[str, Any]) -> Callable[[], Any]:
-        given = {**values} if wants_all else {k: v for k, v in values.items() if k in wanted}
+        taken = values if wants_all else {k: v for k, v in values.items() if k in wanted}
+        given = {**constants, **taken}
         for name in contexts:
             given[name] = ctx
         for name in wholes:
             given[name] = values
-        return partial(function, **given)
+        if not leading:
+            return partial(function, **given)
+        first = [given.pop(each.name, each.default) for each in leading]
+        return partial(function, *first, **given)
 
     return bind
 
 
 def positional(function: Callable[..., Any], count: int) -> Positional:
     """A flow's function takes its `count` values in order, after `ctx` if it wants that."""
+    if inspect.isbuiltin(function) or isinstance(function, type):
+        return lambda _, values: partial(function, *values)
+    signature = Signature(function)
+    own = signature.parameters
+    wants_context = bool(own) and own[0].name != "_" and signature.is_context(own[0])
     try:
-        own = (
-            []
-            if inspect.isbuiltin(function) or isinstance(function, type)
-            else parameters(function)
-        )
-        wants_context = bool(own) and own[0].name != "_" and is_context(own[0])
         if own or inspect.isfunction(function):
             inspect.Signature(own).bind(*range(count + wants_context))
     except TypeError:
@@ -83,3 +159,47 @@ def positional(function: Callable[..., Any], count: int) -> Positional:
     if wants_context:
         return lambda ctx, values: partial(function, ctx, *values)
     return lambda _, values: partial(function, *values)
+
+
+def cannot_be_entered(call: Callable[[], Any]) -> bool:
+    """Whether Python refuses this call for its arguments, before any of its code has run."""
+    if not isinstance(call, partial):
+        return False
+    try:
+        signature = inspect.signature(call.func, follow_wrapped=False, **UNEVALUATED)
+    except (TypeError, ValueError):
+        return False
+    try:
+        signature.bind(*call.args, **call.keywords)
+    except TypeError:
+        return True
+    return False
+
+
+def _parameters(function: Any) -> list[Parameter]:
+    """`inspect.signature` leaves a partial's keywords open to change, and overlooks a partial
+    that has been through `update_wrapper`."""
+    if isinstance(function, partial):
+        return _unbound(_parameters(function.func), len(function.args), function.keywords)
+    if inspect.ismethod(function):
+        return _unbound(_parameters(function.__func__), 1, {})
+    if hasattr(function, "__wrapped__") and not hasattr(function, "__signature__"):
+        return _parameters(function.__wrapped__)
+    return list(inspect.signature(function, **UNEVALUATED).parameters.values())
+
+
+def _unbound(parameters: list[Parameter], count: int, keywords: Collection[str]) -> list[Parameter]:
+    # A misspelt keyword would leave the one that was meant to the model, so it raises here.
+    taken = inspect.Signature(parameters).bind_partial(*range(count), **dict.fromkeys(keywords))
+    left, follows_keyword = [], False
+    for each in parameters:
+        if each.name in taken.arguments and each.kind not in (
+            each.VAR_POSITIONAL,
+            each.VAR_KEYWORD,
+        ):
+            follows_keyword |= each.name in keywords and each.kind in BY_POSITION
+        elif not follows_keyword or each.kind is each.VAR_KEYWORD:
+            left.append(each)
+        elif each.kind is not each.VAR_POSITIONAL:
+            left.append(each.replace(kind=each.KEYWORD_ONLY))
+    return left

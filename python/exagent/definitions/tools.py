@@ -6,12 +6,15 @@ import math
 import operator
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from functools import update_wrapper
+from functools import partial, update_wrapper
+from types import MethodType
 from typing import (
     Any,
+    Concatenate,
     Generic,
     ParamSpec,
     Protocol,
+    Self,
     TypedDict,
     TypeVar,
     Unpack,
@@ -26,7 +29,8 @@ from attrs import evolve
 from exagent._native import digest
 from exagent.core.policy import ToolPolicy
 from exagent.definitions.context import Context
-from exagent.definitions.signatures import Binder, binder, label
+from exagent.definitions.mending import mend
+from exagent.definitions.signatures import Binder, Signature, binder, label
 from exagent.definitions.versions import version_of
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect, ToolSpec
@@ -35,6 +39,7 @@ from exagent.values.normalise import Json, normalise
 from exagent.values.signals import ModelRetry, Outdated
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -90,7 +95,10 @@ class Options(TypedDict, total=False):
 
 
 class FunctionTool(Generic[P, R]):
-    """A function as a tool. Calling it calls the function, with none of exagent's guarantees."""
+    """A function as a tool. Calling it calls the function, with none of exagent's guarantees.
+
+    On a method it is a template, of which each instance gets a copy that is bound to it.
+    """
 
     def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
         from exagent.definitions.arguments import Arguments  # pydantic is slow to import.
@@ -98,11 +106,14 @@ class FunctionTool(Generic[P, R]):
         name = check_name("tool", options.get("name", label(function)))
         _check_options(name, options)
         update_wrapper(self, function, updated=())
-        self.function, self.is_bare, self._arguments = function, not options, Arguments(function)
-        self._call = binder(function, self._arguments.names)
-        self._reconciler: Binder | None = None
+        self.function, self.is_bare = function, not options
+        self._receiver, self._template = Signature(function).receiver, self
+        self._arguments = Arguments(MethodType(function, self) if self._receiver else function)
         approval = options.get("approval", False)
-        self._predicate = binder(approval, self._arguments.names) if callable(approval) else None
+        self._asks = approval if callable(approval) else None
+        self._reconciler: Binder | None
+        self._finds: Callable[..., Any] | None = None
+        self._attach(self if self._receiver else None)  # A stand-in, so that mistakes show now.
 
         schema = normalise(self._arguments.schema)
         description = options.get("description", self._arguments.description)
@@ -119,6 +130,7 @@ class FunctionTool(Generic[P, R]):
             retries=options.get("retries", 2),
             concurrent=options.get("concurrent", False),
             max_picodollars=to_pico(dollars(options.get("max_usd", 0))),
+            mend=partial(mend, schema),
             validate=self._validate if is_quick else None,
             gated=approval is True,
         )
@@ -128,6 +140,28 @@ class FunctionTool(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(
+        self: "FunctionTool[Concatenate[Any, Q], R]", instance: object, owner: type | None = None, /
+    ) -> "FunctionTool[Q, R]": ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any:
+        if self._receiver == "cls" and not isinstance(instance, type):
+            instance = owner
+        if self._receiver is None or instance is None:
+            return self
+        bound = copy.copy(self)
+        bound._attach(instance)
+        bound.function = bound.__dict__["__wrapped__"] = MethodType(self.function, instance)
+        bound._receiver = None
+        return bound
+
+    def is_same_as(self, other: "FunctionTool[..., Any]") -> bool:
+        """A bare function becomes a new tool at each use, and so does a method at each access."""
+        is_alike = self._template is other._template or (self.is_bare and other.is_bare)
+        return self is other or (is_alike and self.function == other.function)
 
     @overload
     def reconcile(self, function: F, /) -> F: ...
@@ -141,11 +175,14 @@ class FunctionTool(Generic[P, R]):
         """
         if self.policy.effect == "read":
             raise DefinitionError(f"{self.spec.name} is a read, so it has nothing to reconcile.")
+        if self._template._receiver and not self._receiver:
+            raise DefinitionError(f"Declare the reconciler of {self.spec.name} in its class.")
         if not _is_number(settle) or not (function is None or callable(function)):
             raise DefinitionError(f"Give the reconciler of {self.spec.name} settle=<seconds>.")
 
         def register(reconciler: F) -> F:
-            self._reconciler, self.is_bare = binder(reconciler, self._arguments.names), False
+            self._reconciler = self._binder(reconciler, self if self._receiver else None)
+            self._finds, self.is_bare = reconciler, False
             self.policy = evolve(self.policy, settle_ms=math.ceil(settle * 1000))
             return reconciler
 
@@ -153,7 +190,7 @@ class FunctionTool(Generic[P, R]):
 
     def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
         values = self._arguments.parse(given)
-        args = over(given, normalise(values))
+        args = over(given, self._arguments.shown(values))
         return args, self._predicate(ctx, values)() if self._predicate else self.policy.gated
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
@@ -164,8 +201,19 @@ class FunctionTool(Generic[P, R]):
             raise DefinitionError(f"{self.spec.name} has no reconciler.")
         return self._reconciler(ctx, self._rebuild(given, args))
 
+    def _attach(self, instance: object) -> None:
+        self._call = self._binder(self.function, instance)
+        self._predicate = self._binder(self._asks, instance) if self._asks else None
+        self._reconciler = self._binder(self._finds, instance) if self._finds else None
+
+    def _binder(self, function: Callable[..., Any], instance: object) -> Binder:
+        """A method's predicate and reconciler may take its `self` too."""
+        if instance is not None and Signature(function).receiver:
+            function = MethodType(function, instance)
+        return binder(function, self._arguments.names, self._arguments.bound)
+
     def _validate(self, given: Json) -> Json:
-        args = normalise(self._arguments.parse(given))
+        args = self._arguments.shown(self._arguments.parse(given))
         return args if self._arguments.are_scalars else over(given, args)
 
     def _rebuild(self, given: Json, args: Json) -> dict[str, Any]:
@@ -181,7 +229,7 @@ class FunctionTool(Generic[P, R]):
             except ModelRetry as error:
                 problem = str(error)
             else:
-                if self._arguments.is_plain or over(source, normalise(values)) == args:
+                if self._arguments.is_plain or over(source, self._arguments.shown(values)) == args:
                     return values
         raise Outdated(f"Not called, because its stored arguments cannot be rebuilt: {problem}")
 
@@ -202,16 +250,26 @@ def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
     version: what approvals are bound to, in place of a digest of the function's source.
     """
     if function is None:
-        return lambda function: FunctionTool(function, **options)
+        return lambda function: tool(function, **options)
+    if isinstance(function, classmethod | staticmethod):
+        function = function.__func__
     if not callable(function):
         raise DefinitionError(f"A tool is made from a function, not from {function!r}.")
     return FunctionTool(function, **options)
 
 
 def as_tool(item: Tool | Callable[..., Any]) -> Tool:
+    if inspect.ismethod(item) and isinstance(item.__func__, FunctionTool):  # Under `@classmethod`.
+        return item.__func__.__get__(item.__self__)
+    made = _made_once(item) if inspect.isfunction(item) else item
+    made = made if isinstance(made, FunctionTool | Tool) else tool(made)
+    if isinstance(made, FunctionTool) and made._receiver:
+        raise DefinitionError(f"Give the method of an instance, as in shop.{made.spec.name}.")
+    return made
+
+
+def _made_once(item: Callable[..., Any]) -> Tool:
     """Making one takes milliseconds, so a plain function keeps its own, until it is changed."""
-    if not inspect.isfunction(item):
-        return item if isinstance(item, FunctionTool | Tool) else tool(item)
     parts = (item, *(getattr(item, f"__{part}__") for part in FUNCTION_PARTS))
     made, made_from = item.__dict__.get("_exagent_tool", (None, ()))  # `wraps` may have copied it.
     if made is None or not all(map(operator.is_, parts, made_from)):

@@ -54,7 +54,6 @@ def _sets_bytes(runnable: Runnable) -> bool:
 
 
 def _is_same(one: Runnable, other: Runnable) -> bool:
-    """A bare function that is a step in two places has been made a tool twice."""
     if isinstance(one, FunctionTool) and isinstance(other, FunctionTool):
-        return one is other or (one.is_bare and other.is_bare and one.function == other.function)
+        return one.is_same_as(other)
     return one is other

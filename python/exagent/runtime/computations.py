@@ -77,7 +77,7 @@ async def _check(work: Validate, job: int, call: ToolCall, ports: Ports) -> Vali
     )
 
     async def check() -> Validation:
-        given = call.args
+        given = tool.policy.mend(call.args)
         for hook in agent.chains.before_tool if agent and isinstance(given, dict) else ():
             shown = evolve(call, args=copy_json(given))
             returned = await invoke(hook(ports.ctx(), {"call": shown}))

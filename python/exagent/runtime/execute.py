@@ -20,6 +20,8 @@ from exagent.core.work import (
 )
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.context import Context
+from exagent.definitions.signatures import cannot_be_entered
+from exagent.definitions.tools import Tool
 from exagent.models import Model
 from exagent.models.metering import Metered
 from exagent.runtime import intake
@@ -32,6 +34,7 @@ from exagent.values.messages import OUTPUT_TOOL, Emit, ModelRequest, ModelRespon
 from exagent.values.money import to_pico
 from exagent.values.normalise import Json
 from exagent.values.signals import (
+    CHANGED_NOTHING,
     NOT_DONE,
     ContextOverflow,
     Done,
@@ -41,6 +44,7 @@ from exagent.values.signals import (
     OverRateAllowance,
     SafetyStop,
     StaleReasoning,
+    ToolFailed,
 )
 from exagent.values.text import clip
 
@@ -170,13 +174,34 @@ async def _call(
         return intake.value(evidence)
     tool = ports.catalog.tools[work.definition][work.call.name]
     if isinstance(work, CallTool):
-        return intake.value(await invoke(tool.bind(ctx, work.call.args, work.args)))
+        return intake.value(await _enter(tool, ctx, work))
     finding = await invoke(tool.bind_reconciler(ctx, work.call.args, work.args))
     if isinstance(finding, Done):
         return intake.value(finding.value)
     if finding is NOT_DONE:
         return NotFoundDone()
     raise TypeError(f"a reconciler returns Done(value) or NOT_DONE, not {clip(repr(finding), 100)}")
+
+
+async def _enter(tool: Tool, ctx: Context, work: CallTool) -> object:
+    """A function that was not entered has changed nothing, whatever kept it from being called."""
+    try:
+        call = tool.bind(ctx, work.call.args, work.args)
+    except CHANGED_NOTHING:
+        raise
+    except Exception as error:
+        raise _not_called(error, work) from error
+    try:
+        return await invoke(call)
+    except TypeError as error:
+        if cannot_be_entered(call):
+            raise _not_called(error, work) from error
+        raise
+
+
+def _not_called(error: Exception, work: CallTool) -> ToolFailed:
+    logger.error("The tool %s could not be called", work.call.name, exc_info=error)
+    return ToolFailed(f"Not called, because of a {type(error).__name__}: {error}")
 
 
 def _failure(error: BaseException, work: EffectWork, ports: Ports) -> Result:

@@ -13,7 +13,7 @@ from exagent.models.prices import Pricing
 from exagent.values.budget import Usage
 from exagent.values.messages import Finish, ModelResponse, ToolCall
 from exagent.values.money import to_pico
-from exagent.values.normalise import Json, as_text, normalise
+from exagent.values.normalise import Json, as_text, normalise, omitted, salvage
 from exagent.values.runs import Question
 from exagent.values.signals import (
     ContextOverflow,
@@ -40,9 +40,9 @@ logger = logging.getLogger("exagent")
 def value(returned: object) -> Returned | Omitted:
     """What happened stays a success, even if its value cannot be stored."""
     try:
-        return Returned(normalise(returned))
+        return Returned(salvage(returned))
     except Exception as error:
-        return Omitted({"omitted": clip(f"The value cannot be stored: {error}", 500)})
+        return Omitted(omitted(error))
 
 
 def failure(error: BaseException, *, from_model: bool) -> Result:
@@ -125,7 +125,10 @@ def _call(call: ToolCall, used_ids: Container[str]) -> ToolCall:
 def _arguments(args: object) -> Json:
     """Arguments that cannot be read are kept as text, and the model is then told so."""
     try:
-        parsed = json.loads(args.strip() or "null") if isinstance(args, str) else args
+        parsed = args
+        for _ in range(2):  # Some models encode them twice, and leave line breaks as they are.
+            if isinstance(parsed, str):
+                parsed = json.loads(parsed.strip() or "null", strict=False)
         return {} if parsed is None else normalise(parsed)
     except (RecursionError, ValueError) as error:
         return normalise(args if isinstance(args, str) else f"(unreadable: {error})")

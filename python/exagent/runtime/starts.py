@@ -75,7 +75,7 @@ def checked_limits(budget: object) -> Limits:
 
 def checked_context(context: object) -> Json:
     try:
-        stored = normalise({} if context is None else context)
+        stored = normalise({} if context is None else context, MAX_CONTEXT)
     except InvalidInput as error:
         raise InvalidInput(f"The context cannot be stored, so use `deps`: {error}") from None
     if not isinstance(stored, dict):

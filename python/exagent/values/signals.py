@@ -1,6 +1,6 @@
 """What tools, verifiers, reconcilers and models raise or return to steer a run.
 
-Raised in a tool, each exception before `ModelFailure` asserts that the tool changed nothing.
+Raised in a tool, each exception in `CHANGED_NOTHING` asserts that the tool changed nothing.
 """
 
 from collections.abc import Sequence
@@ -55,6 +55,9 @@ class NeedsHuman(ExAgentError):
     ) -> None:
         super().__init__(question)
         self.options, self.risk, self.cost, self.action = options, risk, cost, action
+
+
+CHANGED_NOTHING = (ModelRetry, ToolFailed, Impossible, SafetyViolation, NeedsHuman)
 
 
 class ModelFailure(ExAgentError):

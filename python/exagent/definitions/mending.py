@@ -1,0 +1,146 @@
+"""Reads what a model meant by a value or an answer, where it can have meant only one thing."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NoReturn
+
+from exagent.values.normalise import Json, normalise
+
+KINDS = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+ANYTHING: dict[str, Json] = {}
+FENCED = re.compile(r"```\w*[ \t]*\n(.*?)```", re.S)
+LEAD_IN = re.compile(r"(?:^|[:.!?\n])[ \t]*(?=[{\[])")
+
+
+def mend(root: Json, value: Json) -> Json:
+    """The value with JSON text read where the schema `root` takes no text, and without a `null`
+    for an optional property that takes none. If nothing changes it is the very same object."""
+    mended = _mend(value, [root], root)
+    try:
+        return value if mended is value else normalise(mended)
+    except ValueError:  # What was read nests too deeply in its place.
+        return value
+
+
+def without_reasoning(text: str) -> str:
+    """Some servers leave it in its tags, before the answer."""
+    return text.partition("</think>")[2].lstrip() if text.lstrip().startswith("<think>") else text
+
+
+def json_in(text: str) -> Json:
+    """The one JSON value of an answer: all of it, a fenced block, or what a sentence leads to.
+
+    Raises `ValueError` if there is none, or more than one.
+    """
+    with suppress(ValueError):
+        return _loads(text)
+    if not text.lstrip().startswith("```"):  # The opening tag may have been part of the prompt.
+        text = text.rpartition("</think>")[2]
+    if blocks := FENCED.findall(text):
+        (block,) = set(blocks)
+        return _loads(block)
+    if lead_in := LEAD_IN.search(text):
+        start, end = lead_in.end(), max(text.rfind("}"), text.rfind("]")) + 1
+        stands_alone = not text[end:].partition("\n")[0].strip(" \t\r.")
+        if stands_alone and "{" not in text[:start]:
+            return _loads(text[start:end])
+    raise ValueError("there is no JSON")
+
+
+def _mend(value: Json, schemas: list[Json], root: Json) -> Json:
+    """`schemas` are all that might apply at this place."""
+    if type(value) not in (str, list, dict):
+        return value
+    found = (option for schema in schemas for option in _options(schema, root, ()))
+    options = list({id(option): option for option in found}.values())  # Recursion repeats them.
+    if type(value) is str:
+        if any(_takes(option, value) for option in options):
+            return value
+        try:
+            read = _loads(value)
+        except ValueError:
+            return value
+        fits = any(_takes(option, read) for option in options)
+        return _mend(read, options, root) if fits else value
+    options = [option for option in options if _takes(option, value)]
+    if not options:
+        return value
+    if type(value) is list:
+        items = [_mend(item, _of_item(options, index), root) for index, item in enumerate(value)]
+        return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+    mended, has_changed = {}, False
+    for key, item in value.items():
+        if item is None and _means_default(key, options, root):
+            has_changed = True
+        else:
+            mended[key] = _mend(item, _of_property(options, key), root)
+            has_changed |= mended[key] is not item
+    return mended if has_changed else value
+
+
+def _options(schema: Json, root: Json, seen: tuple[str, ...]) -> Iterator[dict[str, Json]]:
+    """The plain schemas that a value may fit. What is not understood takes anything."""
+    if not isinstance(schema, dict):
+        yield from [ANYTHING] if schema else []
+    elif (ref := schema.get("$ref")) and ref not in seen:
+        target = root if ref.startswith("#") else True
+        for step in ref.split("/")[1:]:
+            target = target.get(step, True) if isinstance(target, dict) else True
+        yield from _options(target, root, (*seen, ref))
+    elif "type" not in schema and (keys := schema.keys() & {"anyOf", "oneOf", "allOf"}):
+        for branch in (each for key in sorted(keys) for each in schema[key]):
+            yield from _options(branch, root, seen)
+    else:
+        yield schema
+
+
+def _takes(option: dict[str, Json], value: Json) -> bool:
+    """Whether it takes some value of the same kind."""
+    kinds = option.get("type")
+    if kinds is None:
+        listed = [option["const"]] if "const" in option else option.get("enum", [value])
+        kinds = [KINDS[type(each)] for each in listed]
+    kinds, kind = [kinds] if type(kinds) is str else kinds, KINDS[type(value)]
+    if kind == "null" and option.get("nullable"):
+        return True
+    return kind in kinds or (kind == "integer" and "number" in kinds)
+
+
+def _of_item(options: list[Json], index: int) -> list[Json]:
+    tuples = ((each.get("prefixItems", ()), each.get("items", True)) for each in options)
+    return [first[index] if index < len(first) else rest for first, rest in tuples]
+
+
+def _of_property(options: list[Json], key: str) -> list[Json]:
+    declared = [each["properties"][key] for each in options if key in each.get("properties", ())]
+    return declared or [each.get("additionalProperties", True) for each in options]
+
+
+def _means_default(key: str, options: list[Json], root: Json) -> bool:
+    declaring = [each for each in options if key in each.get("properties", ())]
+    if not declaring or any(key in each.get("required", ()) for each in declaring):
+        return False
+    schemas = _of_property(declaring, key)
+    return not any(_takes(each, None) for schema in schemas for each in _options(schema, root, ()))
+
+
+def _loads(text: str) -> Json:
+    """Models leave line breaks in strings as they are."""
+
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is no JSON")
+
+    try:
+        return normalise(json.loads(text, strict=False, parse_constant=refuse))
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
