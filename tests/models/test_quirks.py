@@ -42,6 +42,7 @@ def test_mistral_gets_its_own_ids_and_no_user_straight_after_a_tool(model):
     FORMATS["OpenAIChat"].check(sent)
     assert [bool(re.fullmatch("[a-zA-Z0-9]{9}", id)) for id in ids_in(sent)] == [True] * 4
     assert ("tool", "user") not in pairwise(message["role"] for message in sent["messages"])
+    assert "base64,cG5n" in json.dumps(sent)
 
 
 @pytest.mark.parametrize("model", ["openai:m", "openai-chat:m", "anthropic:m"])

@@ -197,7 +197,7 @@ class HttpModel(Model):
                 )
             content, reply = self.encode(request, stream=stream), None
             try:
-                reply = await self._post(content, request.emit, stream=stream)
+                reply = await self._post(content, request.emit if stream else None, stream=stream)
                 response = self._read(reply, request)
                 break
             except ProviderError as error:

@@ -121,20 +121,17 @@ class OpenAIChat(HttpModel):
         return {"to": self.origin, "data": data} if has_any else None
 
     def _history(self, request: ModelRequest) -> Iterator[bytes]:
-        """A tool message holds only text, so its files follow the last result of its turn."""
-        bridge = AFTER_RESULTS if self.has(quirks.MISTRAL_HISTORY) else b""
-        files: list[bytes] = []
-        last_role = ""
-        for role, encoded, attached in self._encodings.of(request.messages):
-            if last_role == "tool" != role and (files or role == "user"):
-                yield from (bridge, *files)
-                files = []
+        """A tool message holds only text, so its files go in a user's message beside its turn.
+
+        That follows the turn's last result, or for Mistral precedes the calls.
+        """
+        is_mistral = self.has(quirks.MISTRAL_HISTORY)
+        encodings, last_role = self._encodings.of(request.messages), ""
+        for role, encoded in _with_files(encodings, are_before=is_mistral):
+            if is_mistral and (last_role, role) == ("tool", "user"):
+                yield AFTER_RESULTS
             yield encoded
             last_role = role
-            if attached:
-                files.append(attached)
-        if files:
-            yield from (bridge, *files)
 
     @cached_property
     def _encodings(self) -> wire.Encodings[Message, tuple[str, bytes, bytes]]:
@@ -151,7 +148,9 @@ class OpenAIChat(HttpModel):
                 id, parts = self._id(message.call_id), wire.parts(message)
                 text, files = "\n".join(map(str, parts)), [p for p in parts if type(p) is File]
                 result = {"role": "tool", "tool_call_id": id, "content": text}
-                attached = [_user([f"The files of call {id}:", *files])] if files else []
+                attached = (
+                    [_user([f"The files in the result of call {id}:", *files])] if files else []
+                )
                 return wire.items([result]), wire.items(attached)
 
     def _id(self, id: str) -> str:
@@ -183,6 +182,25 @@ class OpenAIChat(HttpModel):
             wired = {"id": self._id(call.id), "type": "function", "function": function, **signed}
             message.setdefault("tool_calls", []).append(wired)
         return message
+
+
+def _with_files(
+    encodings: list[tuple[str, bytes, bytes]], *, are_before: bool
+) -> list[tuple[str, bytes]]:
+    """Each message's role and encoding, with the files of each turn before it or after it."""
+    messages: list[tuple[str, bytes]] = []
+    files: list[tuple[str, bytes]] = []
+    turn_start = 0
+    for role, encoded, attached in [*encodings, ("end", b"", b"")]:
+        if role != "tool":
+            if files:
+                place = turn_start if are_before else len(messages)
+                messages[place:place], files = files, []
+            turn_start = len(messages)
+        messages.append((role, encoded))
+        if attached:
+            files.append(("user", attached))
+    return messages[:-1]
 
 
 def _user(parts: list[str | File]) -> Json:
