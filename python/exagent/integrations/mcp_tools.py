@@ -1,5 +1,6 @@
 """An MCP server's tools as exagent's: their names, their checks, and one call."""
 
+import asyncio
 import base64
 import json
 import logging
@@ -8,15 +9,16 @@ from functools import partial
 from typing import Any
 
 import httpx2
-from mcp import types
+from mcp import ClientSession, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from exagent._native import digest
 from exagent.core.policy import ToolPolicy
 from exagent.definitions.context import Context
+from exagent.definitions.mending import mend
 from exagent.definitions.schemas import SchemaCheck
 from exagent.integrations.mcp import MCP, legal
-from exagent.integrations.mcp_link import Link, describe
+from exagent.integrations.mcp_link import HttpRefusal, Link, describe, is_refusal
 from exagent.values.errors import DefinitionError, InvalidInput, ToolsUnavailable
 from exagent.values.files import File
 from exagent.values.messages import Effect, ToolSpec
@@ -26,6 +28,7 @@ from exagent.values.text import clip
 
 NOT_CARRIED_OUT = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.HEADER_MISMATCH)
 IN_PART = "It may have taken effect even so. Unless this says otherwise, check before trying again."
+RECONNECT_SECONDS = (0.1, 0.2)
 KEY = "exagent/idempotency-key"
 
 logger = logging.getLogger("exagent")
@@ -36,7 +39,8 @@ class Server:
         self._config, self._link = config, Link(config)
 
     async def tools(self, taken: Collection[str]) -> list["RemoteTool"]:
-        config, (_, listed) = self._config, await self._link.listing()
+        async with self._link.listing() as (_, listed):
+            config = self._config
         wanted = {each.name: each for each in listed if config.matches(each.name, config.include)}
         # A slip in `approval` would let a write run unasked.
         for glob in {*config.approval, *config.include} - {"*"}:
@@ -84,6 +88,7 @@ class RemoteTool:
             contract=digest(normalise([said, effect, gated]))[:32],
             schema=schema,
             effect=effect,
+            mend=partial(mend, schema),
             validate=self._validate,
             gated=gated,
             aliases=tuple({own, legal(own)} - {name}),
@@ -109,10 +114,24 @@ class RemoteTool:
 
     async def _call(self, args: Json, key: str) -> object:
         """Listing first finds a dead server, or a changed tool, while nothing has been sent."""
-        try:
-            session, listing = await self._link.listing()
-        except ToolsUnavailable as error:
-            raise ToolFailed(str(error)) if self.policy.effect == "write" else error from None
+        effect, pauses = self.policy.effect, iter(RECONNECT_SECONDS)
+        while True:
+            try:
+                async with self._link.listing() as (session, listing):
+                    return await self._send(session, listing, args, key)
+            except HttpRefusal as error:
+                raise Reported(f"The server did not take the call. {error}") from None
+            except ToolsUnavailable as error:
+                if effect == "read":  # It is retried, as after any exception.
+                    raise
+                # Any other exception would put in doubt a call that was never sent.
+                if effect == "write" or (pause := next(pauses, None)) is None:
+                    raise ToolFailed(str(error)) from None
+                await asyncio.sleep(pause)
+
+    async def _send(
+        self, session: ClientSession, listing: list[types.Tool], args: Json, key: str
+    ) -> object:
         was = self._listed
         if (was.name, was.description, was.input_schema) not in [
             (now.name, now.description, now.input_schema) for now in listing
@@ -128,6 +147,7 @@ class RemoteTool:
             )
             if (
                 is_unsent
+                or is_refusal(error)
                 or isinstance(error, SessionNotFoundError)
                 or error.code in NOT_CARRIED_OUT
             ):
