@@ -122,6 +122,8 @@ def count(text: str) -> int:
 def duration(text: str) -> timedelta:
     units = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
     match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d+)?)\s*([a-z]+)\s*", text.lower())
+    if match and text.rstrip().endswith("M"):
+        raise ValueError(f"{text!r} could be minutes or months: write {match[1]}min, or days")
     if not (
         match
         and match[2] != "ms"

@@ -117,7 +117,7 @@ def _describe(schema: Json, key: str, texts: Iterable[str]) -> None:
 
 
 def _rename(schema: Json, aliases: dict[str, str]) -> None:
-    """Pydantic shows a parameter with a choice of aliases by its own name, which it then refuses."""
+    """Pydantic shows a parameter with a choice of aliases by its own name, which it refuses."""
     properties = schema["properties"]
     names = {name: alias for name, alias in aliases.items() if alias not in properties}
     schema["properties"] = {names.get(name, name): each for name, each in properties.items()}

@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool, PoolTimeout
 
 from exagent._native import FORMAT
 from exagent.journal import postgres_sql
 from exagent.journal.postgres_lane import FORMATS
+from exagent.journal.postgres_url import read_url
 from exagent.values.errors import (
     CorruptJournal,
     InvalidInput,
@@ -46,13 +45,11 @@ SELECT to_regnamespace(%(schema)s) IS NOT NULL, EXISTS (
 
 class Link:
     def __init__(self, url: str, schema: str | None, connections: int, *, create: bool) -> None:
-        url, named = _without_schema(
-            re.sub(r"^[a-z]+(\+\w+)?:", "postgresql:", url.strip(), flags=re.I)
-        )
+        options, named = read_url(url)
         self.schema = (schema or named or "exagent").strip()
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,62}", self.schema):
             raise InvalidInput(f"A schema's name is letters, digits and _, not {self.schema!r}.")
-        self._options = DEFAULTS | _parse(url) | {"client_encoding": "utf8"}
+        self._options = DEFAULTS | options | {"client_encoding": "utf8"}
         where = (self._options.get(part, "") for part in ("host", "port", "dbname"))
         self.label = "PostgreSQL at {}:{}/{}".format(*where)
         self.in_schema = cache(lambda text: text.replace("$.", f'"{self.schema}".').encode())
@@ -164,24 +161,3 @@ def _kind_of(error: psycopg.Error) -> type[StoreError]:
             return CorruptJournal
         case _:
             return StoreUnavailable
-
-
-def _without_schema(url: str) -> tuple[str, str | None]:
-    address, _, query = url.partition("?")
-    kept = [part for part in query.split("&") if part and not part.startswith("schema=")]
-    return f"{address}?{'&'.join(kept)}" if kept else address, dict(parse_qsl(query)).get("schema")
-
-
-def _parse(url: str) -> dict[str, Any]:
-    """An error says nothing of the URL: any part of a malformed one may be its password."""
-    try:
-        options = conninfo_to_dict(url)
-    except (psycopg.Error, ValueError):
-        options = None
-    shown = [str(options.get(part, "")) for part in ("host", "port", "dbname")] if options else []
-    if options is None or "@" in "".join(shown) or not re.fullmatch(r"[\d,]*", "".join(shown[1:2])):
-        raise InvalidInput(
-            "The PostgreSQL URL is malformed. It is postgresql://user:password@host:port/database, "
-            "with any of @ / ? : % in the password written as %40 %2F %3F %3A %25."
-        )
-    return options

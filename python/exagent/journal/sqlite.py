@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import apsw
@@ -11,7 +10,7 @@ import apsw
 from exagent.journal import cas
 from exagent.journal.presence import Presence
 from exagent.journal.pubsub import MemoryPubSub, PubSub
-from exagent.journal.sqlite_file import Database, named_errors
+from exagent.journal.sqlite_file import Database, checked_path, named_errors
 from exagent.journal.sqlite_rows import Appender, fetch, insert, update
 from exagent.journal.store import (
     PRUNED,
@@ -61,7 +60,7 @@ class SQLiteStore:
         create: bool = True,
         clock: Callable[[], int] = wall_clock,
     ) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = checked_path(path)
         self._clock = clock
         self.pubsub: PubSub = MemoryPubSub()
         self._presence = Presence(self.path.with_name(f"{self.path.name}-owners"))

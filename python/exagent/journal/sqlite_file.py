@@ -1,5 +1,7 @@
 """Opens a SQLite file as an exagent database, and names what can go wrong with one."""
 
+import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +15,7 @@ from exagent.journal.sqlite_guard import FileGuard
 from exagent.values.errors import (
     CorruptJournal,
     ForeignDatabase,
+    InvalidInput,
     NewerFormat,
     NotFound,
     StoreBusy,
@@ -21,6 +24,7 @@ from exagent.values.errors import (
 
 APPLICATION_ID = int.from_bytes(b"exag")
 BUSY_SECONDS = 5
+ADDRESS = re.compile(r":.*@|(^|[\s;&?])(dbname|host|password|pwd)\s*=|^[a-z][\w+]+:/", re.I | re.S)
 
 SCHEMA = f"""
 CREATE TABLE heads (
@@ -173,6 +177,21 @@ class WriteTransactions(Transactions):
             raise
         finally:
             self._guard.end_write()
+
+
+def checked_path(given: str | os.PathLike[str]) -> Path:
+    """Refuses a new path that looks like a server's address, before an error can show it."""
+    text = os.fspath(given)
+    if not os.path.lexists(text):
+        folder, name = os.path.split(text)
+        if ADDRESS.search(name if os.path.isdir(folder) else text):
+            raise InvalidInput(
+                "That is no path, but looks like a server's address. Give PostgreSQL as a URL in "
+                "a str: postgresql://user:password@host/database."
+            )
+        if variable := re.fullmatch(r"\$\{?(\w+)\}?", text):
+            raise InvalidInput(f"The database is the name ${variable[1]}, and not its value.")
+    return Path(text).expanduser().resolve()
 
 
 @contextmanager

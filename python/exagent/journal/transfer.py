@@ -7,6 +7,7 @@ tombstone. Its commits are the stored bytes, so their chain is verified again on
 import base64
 import json
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from exagent._native import FORMAT
 from exagent.core.conversation import ConversationState
@@ -61,22 +62,25 @@ def read_lines(lines: Iterable[str | bytes]) -> Iterator[Whole]:
         if not line.strip():
             continue
         try:
-            row = json.loads(line)
+            row = _row(line)
             if "exagent" in row:
-                if row["exagent"] > FORMAT:
+                if _field(row, "exagent", int) > FORMAT:
                     raise NewerFormat(f"The export has format {row['exagent']}. Upgrade exagent.")
                 has_begun, has_ended = True, False
             elif not has_begun or has_ended:
-                raise ValueError("it is outside any export")
+                raise ValueError("an export begins with a line that names its format")
             elif "records" in row:
-                if row["records"] != count:
+                if _field(row, "records", int) != count:
                     raise ValueError(f"it counts {row['records']} records, and there were {count}")
                 count, has_ended = 0, True
             else:
                 yield _whole(row)
                 count += 1
-        except (CorruptJournal, LookupError, RecursionError, TypeError, ValueError) as error:
-            raise InvalidInput(f"Line {number} is no line of an exagent export: {error}") from None
+        except (CorruptJournal, ValueError) as error:
+            why = str(error).removesuffix(".")
+            raise InvalidInput(f"Line {number} is no line of an exagent export: {why}.") from None
+    if not has_begun:
+        raise InvalidInput("The export is empty, so there is nothing to import.")
     if not has_ended:
         raise InvalidInput("The export is cut short: it lacks its last line, which has the count.")
 
@@ -130,14 +134,39 @@ def _line(head: Head, commits: list[bytes]) -> str:
     return json.dumps(head.key._asdict() | head.listing._asdict() | fields | chain)
 
 
-def _whole(row: Json) -> Whole:
-    key = Key(name("A namespace", row["namespace"]), name("An id", row["id"]))
-    listing = Listing(*(row[field] for field in Listing._fields))
-    created, updated, lease, revision, fence = (int(row[f]) for f in (*TIMES, "revision", "fence"))
-    head = Head(
-        key, listing, created, bytes.fromhex(row["tip"]), revision, fence, lease, 0, updated
-    )
-    commits = [base64.b64decode(commit, validate=True) for commit in row["commits"]]
+def _row(line: str | bytes) -> dict[str, Json]:
+    try:
+        row = json.loads(line)
+    except (RecursionError, ValueError):
+        raise ValueError(
+            "it is not whole JSON. An export is UTF-8 text with one object on each line, so it "
+            "must not be compressed, reformatted or cut"
+        ) from None
+    if not isinstance(row, dict):
+        raise ValueError("it is not a JSON object")
+    return row
+
+
+def _field(row: dict[str, Json], field: str, kind: Any) -> Any:
+    if field not in row:
+        raise ValueError(f"it lacks the field {field!r}")
+    if not isinstance(value := row[field], kind) or (type(value) is int and abs(value) >> 63):
+        raise ValueError(f"its field {field!r} has the wrong kind of value")
+    return value
+
+
+def _whole(row: dict[str, Json]) -> Whole:
+    namespace, id, tip = (_field(row, field, str) for field in ("namespace", "id", "tip"))
+    key = Key(name("Its namespace", namespace), name("Its id", id))
+    listing = Listing(*(_field(row, *each) for each in Listing.__annotations__.items()))
+    numbers = (_field(row, field, int) for field in (*TIMES, "revision", "fence"))
+    created, updated, lease, revision, fence = numbers
+    encoded = _field(row, "commits", list)
+    try:
+        commits = [base64.b64decode(commit, validate=True) for commit in encoded]
+        head = Head(key, listing, created, bytes.fromhex(tip), revision, fence, lease, 0, updated)
+    except (TypeError, ValueError):
+        raise ValueError("its commits are not base64, or its tip is not hexadecimal") from None
     state = _fold(head, commits)
     return Whole(head, commits, request_rows(state)) if state else Whole(head, [], [])
 

@@ -2,26 +2,32 @@
 
 import asyncio
 import os
+import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from exagent.values.errors import ExAgentError
 
 T = TypeVar("T")
+Close: TypeAlias = Callable[[], Awaitable[Awaitable[object] | None]]
+
+_SHARING = threading.Lock()
+_SHARED: dict[int, tuple[asyncio.AbstractEventLoop, threading.Thread]] = {}
 
 
 class LoopThread:
-    def __init__(self, close: Callable[[], Awaitable[Awaitable[object] | None]]) -> None:
+    def __init__(self, close: Close) -> None:
         """`close` ends the loop's work, and gives what must still be waited for, if anything."""
-        self._loop, self._pid = asyncio.new_event_loop(), os.getpid()
-        self._closing, self._closed = asyncio.Event(), threading.Event()
+        self._pid, self._closing, self._closed = os.getpid(), asyncio.Event(), threading.Event()
         self._lock = threading.Lock()
         self._accepting = True
-        self._thread = threading.Thread(target=self._serve, args=[close], daemon=True)
-        self._thread.name = "exagent-loop"
-        self._thread.start()
+        if _threads_are_greenlets():
+            self._loop, self._thread = _shared_loop(self._pid)
+            self._loop.call_soon_threadsafe(self._join, close)
+        else:
+            self._loop, self._thread = _start(lambda: self._main(close), self._closed.set)
 
     def wait_for(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         self._check_caller()
@@ -59,19 +65,53 @@ class LoopThread:
         if threading.current_thread() is self._thread:
             raise ExAgentError("An async function of a run cannot wait for its own Runtime.")
 
-    def _serve(self, close: Callable[[], Awaitable[Awaitable[object] | None]]) -> None:
-        async def main() -> None:
-            await self._closing.wait()
-            if lingering := await close():  # This loop outlives the caller's wait.
-                self._closed.set()
-                await lingering
+    def _join(self, close: Close) -> None:
+        self._task = self._loop.create_task(self._main(close))
+        self._task.add_done_callback(lambda _: self._closed.set())
 
+    async def _main(self, close: Close) -> None:
+        await self._closing.wait()
+        if lingering := await close():  # This loop outlives the caller's wait.
+            self._closed.set()
+            await lingering
+
+
+def _start(
+    main: Callable[[], Coroutine[Any, Any, object]], then: Callable[[], None]
+) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+    """Run a new loop until `main` has ended, and `then` call that."""
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
         try:
-            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 task = runner.get_loop().create_task(main())
                 while not task.done():
                     # A task of a tool's own may exit, and that is not the end of every run.
                     with suppress(SystemExit, KeyboardInterrupt):
-                        self._loop.run_until_complete(task)
+                        loop.run_until_complete(task)
         finally:
-            self._closed.set()
+            then()
+
+    thread = threading.Thread(target=serve, name="exagent-loop", daemon=True)
+    thread.start()
+    return loop, thread
+
+
+def _threads_are_greenlets() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and bool(monkey.is_module_patched("threading"))
+
+
+def _shared_loop(pid: int) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+    """Greenlets are all on one real thread, which can run only one loop. So runtimes share it."""
+    with _SHARING:
+        if pid not in _SHARED:
+            with suppress(RuntimeError):  # It is raised if no loop is running, as we hope.
+                asyncio.get_running_loop()
+                raise ExAgentError(
+                    "Under gevent, a Runtime cannot start beside another event loop. Use "
+                    "AsyncRuntime on that loop."
+                )
+            _SHARED[pid] = _start(asyncio.Event().wait, lambda: None)
+    return _SHARED[pid]

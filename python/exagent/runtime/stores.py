@@ -3,35 +3,53 @@
 import os
 import re
 from typing import TypeAlias
+from urllib.parse import parse_qsl, unquote
 
 from exagent.journal import MemoryStore, SQLiteStore, Store
 from exagent.values.errors import InvalidInput
 
 Location: TypeAlias = str | os.PathLike[str] | None
 
+POSTGRES = re.compile(r"(jdbc:)?(postgres(ql)?|postgis|pgsql|psql)(\+\w+)?:", re.I)
+SQLITE = re.compile(
+    r"(?:(?:jdbc:)?sqlite3?(?:\+\w+)?:(?:///?)?|(file):(?://(?=/))?)(.*)", re.I | re.S
+)
+PASTED = re.compile(r"""(?:(?:export +)?[A-Z_]+ *= *|psql +)?(["']?)(.*)\1""", re.S)
+"""A URL may come with the quotes, the variable or the command that it was copied with."""
+HARMLESS = ("check_same_thread", "timeout", "uri", "cache", "connection_limit", "foreign_keys")
+"""Options of other SQLite clients, which do not change what is opened or how safely."""
+
 
 def open_store(location: Location, *, create: bool = True) -> Store:
     """`sqlite:runs.db` and `sqlite:///runs.db` are relative; `sqlite:////srv/runs.db` is not."""
     if location is None:
         return MemoryStore()
-    if isinstance(location, str):
-        if re.match(r"\s*postgres(ql)?(\+\w+)?:", location, re.I):
-            from exagent.journal.postgres import PostgresStore
+    if not isinstance(location, str):
+        return SQLiteStore(location, create=create)
+    path = location.removeprefix("\ufeff").strip()
+    url = pasted[2] if (pasted := PASTED.fullmatch(path)) else path
+    if POSTGRES.match(url):
+        from exagent.journal.postgres import PostgresStore
 
-            return PostgresStore(location, create=create)
-        if re.search(r"\b(dbname|password)\s*=", location):
-            raise InvalidInput(
-                "Give PostgreSQL as a URL: postgresql://user:password@host/database."
-            )
-        if url := re.fullmatch(r"sqlite:(?:///?)?(.*)", location.strip(), re.I | re.S):
-            location = url[1]
-        elif url := re.match(r"([a-z][a-z0-9+]*)://", location.strip(), re.I):
-            raise InvalidInput(
-                f"There is no store for {url[1]}: URLs. Give a path, sqlite: or postgresql:."
-            )
-        location = location.strip()
-        if location == ":memory:":
-            return MemoryStore()
-        if not location:
-            raise InvalidInput("The path of the database is empty.")
-    return SQLiteStore(location, create=create)
+        return PostgresStore(url, create=create)
+    if found := SQLITE.fullmatch(url):
+        path = _without_options(unquote(found[2]) if found[1] else found[2])
+    elif scheme := re.match(r"([a-z][\w+:]*)://", url, re.I):
+        raise InvalidInput(
+            f"There is no store for {scheme[1]}: URLs. Give a path, sqlite: or postgresql:."
+        )
+    elif pasted and pasted[1]:
+        path = url
+    if path == ":memory:":
+        return MemoryStore()
+    if not path:
+        raise InvalidInput("The path of the database is empty.")
+    return SQLiteStore(path, create=create)
+
+
+def _without_options(rest: str) -> str:
+    path, _, query = rest.removeprefix("file:").partition("?")
+    for name, value in parse_qsl(query, keep_blank_values=True):
+        if name not in HARMLESS and (name, value) not in (("mode", "rw"), ("mode", "rwc")):
+            raise InvalidInput(f"The SQLite URL has the option {name!r}, which exagent lacks.")
+    return path.strip()

@@ -10,8 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import pytest
-
 from exagent import _native
 from exagent.blocking import Runtime
 from exagent.definitions.tools import tool
@@ -33,6 +31,12 @@ from exagent.journal.store import (
     WorkQuery,
 )
 from exagent.testing.faults import FaultyStore
+from exagent.values.errors import DefinitionError
+
+try:
+    import pytest
+except ImportError:
+    raise DefinitionError("This needs pytest: install exagent with its extra `testing`.") from None
 
 LEASE_MS = 1000
 
