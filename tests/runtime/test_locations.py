@@ -34,6 +34,14 @@ def test_sqlite(location):
     assert os.listdir() == ["runs.db"]
 
 
+@pytest.mark.parametrize(("scheme", "name"), [("sqlite:///", "a.db?timeout=9"), ("", "file:a.db")])
+def test_a_database_that_has_such_a_name_is_still_the_one_that_is_opened(scheme, name):
+    with Runtime(Path(name)) as rt:
+        rt.call(os.getcwd, id="r")
+    with Runtime(scheme + name) as rt:
+        assert rt.get("r").status == "succeeded"
+
+
 @pytest.mark.parametrize(
     "spelling",
     [

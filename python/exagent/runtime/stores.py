@@ -24,7 +24,7 @@ def open_store(location: Location, *, create: bool = True) -> Store:
     """`sqlite:runs.db` and `sqlite:///runs.db` are relative; `sqlite:////srv/runs.db` is not."""
     if location is None:
         return MemoryStore()
-    if not isinstance(location, str):
+    if not isinstance(location, str) or os.path.isfile(location):
         return SQLiteStore(location, create=create)
     path = location.removeprefix("\ufeff").strip()
     url = pasted[2] if (pasted := PASTED.fullmatch(path)) else path
@@ -48,6 +48,8 @@ def open_store(location: Location, *, create: bool = True) -> Store:
 
 
 def _without_options(rest: str) -> str:
+    if os.path.isfile(os.path.expanduser(rest)):  # A file's own name may have a question mark.
+        return rest
     path, _, query = rest.removeprefix("file:").partition("?")
     for name, value in parse_qsl(query, keep_blank_values=True):
         if name not in HARMLESS and (name, value) not in (("mode", "rw"), ("mode", "rwc")):
