@@ -106,6 +106,28 @@ def test_a_request_is_priced_at_the_tier_that_served_it(
     assert usage_of(model, settings=settings).usd == usd
 
 
+def test_the_size_of_the_history_is_that_of_the_last_pass(provider):
+    passes = [
+        {"type": "compaction", "input_tokens": 150_000},
+        {"type": "message", "input_tokens": 900},
+    ]
+    first = FORMATS["Anthropic"].reply(Say(calls=[("c", "step", '{"n": 1}')]))
+    first["usage"]["iterations"] = passes
+    provider.replies += [Raw(first), Say("ok")]
+    agent = Agent("a", provider.model("Anthropic"), tools=[step])
+    assert exagent.run(agent, "Go", budget=Budget(tokens=170_000)).output == "ok"
+
+
+def test_a_pass_before_a_fallback_has_the_price_of_its_own_model(provider, listed):
+    counts, other = {"input_tokens": 1000, "output_tokens": 10}, "claude-fable-5-2"
+    passes = [("message", CLAUDE), ("message", other), ("fallback_message", other)]
+    iterations = [{"type": kind, "model": model, **counts} for kind, model in passes]
+    provider.replies.append(reply("Anthropic", usage={"iterations": iterations}))
+    assert usage_of(listed("Anthropic")).usd == billed(CLAUDE, **counts) + 2 * billed(
+        other, **counts
+    )
+
+
 def test_a_tier_counts_in_a_stream(provider, listed):
     events = FORMATS["OpenAIChat"].events(Say("ok", usage=(1000, 100)))
     provider.replies.append(stream([events[0] | {"service_tier": "priority"}, *events[1:]]))
@@ -188,6 +210,8 @@ CODE = {"type": "code_interpreter", "container": {"type": "auto"}}
     [
         ("Anthropic", {"tools": [SEARCH]}, "max_uses"),
         ("OpenAIResponses", {"tools": [{"type": "web_search_preview"}]}, "max_tool_calls"),
+        ("OpenAIResponses", {"tools": [{"type": "mcp"}]}, "max_tool_calls"),
+        ("Anthropic", {"tools": [{"type": "web_fetch_20260209"}]}, "max_uses"),
         ("OpenAIResponses", {"tools": [CODE], "max_tool_calls": 1}, "fee of .* 'code_interpreter'"),
         ("OpenAIResponses", {"service_tier": "scale"}, "no list price for service_tier='scale'"),
         ("OpenAIResponses", {"prompt_cache_options": {"ttl": "12h"}}, "no list price"),
@@ -214,9 +238,8 @@ def test_with_no_budget_a_fee_that_is_not_known_makes_the_cost_unknown(provider,
 
 def test_tools_with_no_fee_need_no_price(provider):
     provider.replies.append(Say("ok"))
-    tools = [
-        {"type": f"{kind}_20260209"} for kind in ("web_fetch", "tool_search_tool_bm25", "bash")
-    ]
+    tools = [{"type": f"{kind}_20260209"} for kind in ("tool_search_tool_bm25", "bash")]
+    tools.append({"type": "web_fetch_20260209", "max_uses": 2})
     agent = Agent("a", provider.model("Anthropic"), settings={"tools": tools})
     assert exagent.run(agent, "Go", budget=Budget(usd=1)).output == "ok"
 

@@ -68,6 +68,28 @@ def test_with_no_room_for_a_larger_cap_the_run_is_exhausted(provider, api):
         assert rt.resume(run.id).output == "42"
 
 
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "max_tokens is too large: 32000. This model supports at most 20000 completion tokens.",
+        "max_tokens: 32000 > 20000, which is the maximum allowed",
+        "`max_tokens` must be less than or equal to `20000`, which is less than the context_window",
+    ],
+)
+@pytest.mark.parametrize(("tokens", "reason"), [(19_000, None), (21_000, "model_error")])
+def test_a_cap_above_the_models_limit_gives_way_to_that(provider, api, refusal, tokens, reason):
+    def reply(request):
+        return error(400, refusal) if cap_of(request) > 20_000 else needing(tokens)(request)
+
+    provider.replies += [reply] * 9
+    run = exagent.run(Agent("a", provider.model(api)), "Go", budget=ROOMY)
+    assert (run.reason, [*map(cap_of, provider.requests)]) == (
+        reason,
+        [8192, 16_384, 32_000, 20_000],
+    )
+    assert run.usage.output_tokens == 8192 + 16_384 + min(tokens, 20_000)
+
+
 def test_raising_ends_at_the_largest_cap(provider):
     provider.replies += [needing(10**6)] * 5
     run = exagent.run(Agent("a", provider.model("Anthropic")), "Go")

@@ -42,6 +42,14 @@ def test_a_whole_stream_may_lack_any_of_its_usual_ends(provider, end):
         lambda: stream([*PIECES[:-1], USAGE, DONE]),
         lambda: stream([*PIECES[:2], DONE]),
         lambda: stream([DONE]),
+        lambda: stream(
+            [*FORMATS["OpenAIChat"].events(Say(calls=[("c", "echo", "{}")]))[:-3], DONE]
+        ),
+        lambda: stream([*PIECES, {"object": "error", "message": "upstream"}, DONE]),
+        lambda: Raw([*stream(PIECES).body, b'error: {"code": 500}\n\ndata: [DONE]\n\n']),
+        lambda: Raw(
+            [*stream(PIECES).body, b'event: error\ndata: {"code": 500}\n\ndata: [DONE]\n\n']
+        ),
         lambda: stream([*PIECES, {"error": "upstream"}, DONE]),
         lambda: Raw([*stream(PIECES).body, b"event: error\ndata: upstream\n\ndata: [DONE]\n\n"]),
         lambda: Raw(hanging_up(stream([*PIECES, REASON]).body)),

@@ -69,6 +69,10 @@ def google(*details):
         (403, said(code="misalignment_policy_violation"), Misaligned),
         (None, {"code": "bio_policy", "message": "No."}, SafetyStop),
         (400, said(code="content_filter"), SafetyStop),
+        (None, {"code": "invalid_prompt", "message": "We have limited access."}, SafetyStop),
+        (400, {"errors": [{"message": "The context window is exceeded."}]}, ContextOverflow),
+        (400, {"error": "Incorrect API key provided."}, "mend"),
+        (None, "Unexpected endpoint or method. (POST /v1/responses)", "mend"),
         (403, said("The model requires moderation. Your input was flagged."), SafetyStop),
         (502, said(metadata={"error_type": "refusal"}), SafetyStop),
         (400, routed(said("prompt is too long: 3 tokens > 2 maximum")), ContextOverflow),
@@ -108,6 +112,28 @@ def test_what_an_error_means(status, body, meaning):
 def test_a_hint_about_retrying_is_respected(status, body, headers, transient, seconds):
     failure = ProviderError(body, status, headers).failure("read")
     assert (failure.transient, failure.retry_after) == (transient, seconds)
+
+
+def test_a_rate_limit_inside_a_200_is_charged_only_once_a_response_has_begun():
+    errors = (ProviderError({"code": "rate_limit_exceeded"}, has_begun=b) for b in (False, True))
+    assert [each.failure("read").sent for each in errors] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("message", "is_about_a_file"),
+    [
+        ("Unable to download the file. Please verify the URL.", True),
+        ("The prompt is longer than the maximum model length. For image inputs, see…", False),
+    ],
+)
+def test_which_errors_are_about_a_file(message, is_about_a_file):
+    assert ProviderError(said(message), 400).is_about_a_file == is_about_a_file
+
+
+def test_a_filter_that_a_gateway_calls_an_error_is_not_passed_on(provider):
+    choice = {"finish_reason": "error", "native_finish_reason": "PROHIBITED_CONTENT"}
+    provider.replies.append(Raw({"choices": [choice]}))
+    assert exagent.run(Agent("a", provider.model(), fallbacks=[SPARE]), "Go").reason == "cut_off"
 
 
 def test_a_gateways_time_of_reset_is_a_hint():
@@ -190,6 +216,9 @@ def test_a_request_over_the_rate_allowance_is_shortened_or_else_handed_on(provid
         for each in (Window(), None)
     ]
     assert (outputs, len(provider.requests)) == (["shorter", "from the fallback"], 5)
+    provider.replies.append(too_large)
+    uncuttable = Agent("a", provider.model(), fallbacks=[SPARE], compaction=Window())
+    assert exagent.run(uncuttable, "Go").output == "from the fallback"
 
 
 def test_a_model_that_writes_is_uncertain_after_any_error_in_mid_response(provider):

@@ -81,6 +81,13 @@ def recover(
     return False
 
 
+def could_be_shorter(messages: Sequence[Message]) -> bool:
+    """Whether these have an older turn to leave out, or a long result to cut."""
+    responses = sum(type(each) is ModelResponse for each in messages)
+    sizes = (message_bound(each) for each in messages if type(each) is ToolResult)
+    return responses > 1 or any(size > 4 * LEAST_SHOWN for size in sizes)
+
+
 def transcript(node: Node, policy: NodePolicy, overflows: int) -> UserMessage:
     """What the summariser reads: its last summary, and the messages left out since."""
     lines = [*map(_line, _history(node, policy)[node.summarised : _window(node).start])]

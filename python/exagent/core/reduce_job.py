@@ -25,6 +25,7 @@ from exagent.core.ledger import ONE_SLOT, ZERO, Amount
 from exagent.core.results import Asked, Refused, Responded, Returned
 from exagent.core.state import Job, Node, Pending, State
 from exagent.values.errors import IllegalEvent
+from exagent.values.messages import CONTEXT_TOKENS
 from exagent.values.runs import Request
 
 
@@ -44,6 +45,8 @@ def reduce_job(edit: Edit, event: JobEvent, size: int) -> None:
             _charge(
                 edit, job, intent.hold.minus(ONE_SLOT) if job.waiting else intent.hold, event.cost
             )
+            if job.kind == "model":
+                _note_size_of_history(edit, job, event)
             if job.waiting:  # More than a few bytes were admitted: see `outcomes.record`.
                 left = job.room - room.CLOSE
             life_cycle.after_outcome(state, job, intent, event)
@@ -176,10 +179,6 @@ def _charge(edit: Edit, job: Job, hold: Amount, cost: Amount) -> None:
     node = edit.node(job.node)
     if cost.steps:
         node.steps += cost.steps
-        # A reported count is a far tighter bound for the next request than counting bytes.
-        is_summary = job.prompt and job.prompt.summarises
-        if cost.input_tokens and not (cost.estimated or cost.unknown or is_summary):
-            node.history_tokens = node.counted_tokens = cost.input_tokens
     while True:
         node.held, node.spent = node.held.minus(hold), node.spent.plus(cost)
         if node.parent is None:
@@ -188,6 +187,17 @@ def _charge(edit: Edit, job: Job, hold: Amount, cost: Amount) -> None:
             node.busy_ms += edit.state.active - node.busy_since
         node = edit.node(node.parent)
         node.busy_children -= fell_idle
+
+
+def _note_size_of_history(edit: Edit, job: Job, outcome: Outcome) -> None:
+    """A reported count is a far tighter bound for the next request than counting bytes."""
+    cost, is_summary = outcome.cost, job.prompt and job.prompt.summarises
+    if cost.steps and cost.input_tokens and not (cost.estimated or cost.unknown or is_summary):
+        native = outcome.result.response.native if type(outcome.result) is Responded else None
+        counted = native.get(CONTEXT_TOKENS) if type(native) is dict else None
+        node = edit.node(job.node)
+        node.history_tokens = counted if type(counted) is int else cost.input_tokens
+        node.counted_tokens = node.history_tokens
 
 
 def _raise(state: State, job: Job, event: Raised) -> None:

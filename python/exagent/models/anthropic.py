@@ -12,10 +12,11 @@ from exagent.core.admission import DEFAULT_CAP
 from exagent.models import quirks, schemas, wire
 from exagent.models.failures import ProviderError
 from exagent.models.http_model import HttpModel, ModelOptions
-from exagent.models.metering import Metered, anthropic_usage
+from exagent.models.metering import Metered, anthropic_usage, context_tokens
 from exagent.models.model import Service
 from exagent.values.files import PDF, File
 from exagent.values.messages import (
+    CONTEXT_TOKENS,
     Emit,
     Finish,
     Message,
@@ -114,7 +115,9 @@ class Anthropic(HttpModel):
         if finish == "filter" and not texts:
             texts = [(reply.get("stop_details") or {}).get("explanation") or ""]
         is_plain = not any(entry["block"] for entry in layout)
-        native = None if is_plain else {"to": self.origin, "data": layout}
+        native: Json = None if is_plain else {"to": self.origin, "data": layout}
+        if counted := context_tokens(reply):
+            native = {"to": self.origin, "data": layout, CONTEXT_TOKENS: counted}
         usage, thinking = self.meter(reply), "\n\n".join(thoughts)
         return ModelResponse("".join(texts), tuple(calls), finish, usage, thinking, native)
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from attrs import Factory, define
 
+from exagent.models import quirks
 from exagent.models.failures import ProviderError
 from exagent.models.wire import is_whole_json
 from exagent.values.messages import Emit
@@ -20,6 +21,12 @@ def split_content(content: Json) -> tuple[str, str]:
         return as_text(content or ""), ""
     thoughts = (split_content(part["thinking"])[0] for part in content if "thinking" in part)
     return "".join(part["text"] for part in content if part["type"] == "text"), "".join(thoughts)
+
+
+def finish_reason(choice: Json) -> str:
+    """OpenRouter may call it an error when the provider behind it has filtered a response."""
+    native = (choice.get("native_finish_reason") or "").lower()
+    return native if native in quirks.FILTERED else (choice.get("finish_reason") or "").lower()
 
 
 def split_tagged(content: str) -> tuple[str, str]:
@@ -87,7 +94,7 @@ class ChatStream:
         self._usage: Json = None
 
     def feed(self, event: Json) -> None:
-        if error := event.get("error"):
+        if error := event if event.get("object") == "error" else event.get("error"):
             raise ProviderError(error, has_begun=bool(self._texts or self._calls))
         # Gemini repeats its running total on every chunk. Groq once had it only under its own key.
         self._usage = event.get("usage") or (event.get("x_groq") or {}).get("usage") or self._usage
@@ -98,7 +105,7 @@ class ChatStream:
             if error := choice.get("error"):
                 raise ProviderError(error, has_begun=True)
             self._usage = choice.get("usage") or self._usage  # Moonshot's place for it.
-            self._reason = choice.get("finish_reason") or self._reason
+            self._reason = finish_reason(choice) or self._reason
             for field, value in (choice.get("delta") or {}).items():
                 if value:
                     self._take(field, value, choice["delta"])
@@ -135,10 +142,10 @@ class ChatStream:
         two. A gateway may add `[DONE]` to a stream that broke, so alone it proves no call whole."""
         if self._reason:
             return True
-        arguments = (
-            "".join(call.arguments) or ("{}" if self._usage else "") for call in self._calls
-        )
-        return said_done and bool(self._texts or self._calls) and all(map(is_whole_json, arguments))
+        arguments = ["".join(call.arguments) or "{}" for call in self._calls]
+        may_lack_arguments = "{}" in arguments and not self._usage
+        are_whole = all(map(is_whole_json, arguments)) and not may_lack_arguments
+        return said_done and bool(self._texts or self._calls) and are_whole
 
     def _take(self, field: str, value: Json, delta: Json) -> None:
         if field == "content":

@@ -20,9 +20,9 @@ class Extras:
     tier: Mapping[str, str] = Factory(dict)
     """The settings that choose among a model's prices, such as `service_tier`."""
     tools: Mapping[str, int | None] = Factory(dict)
-    """How often each server-side tool that has a fee may be used. None is without limit."""
+    """How often each server-side tool may be used. None is without limit."""
     uses: int = 0
-    """How many uses of server-side tools to reserve tokens for, with a fee or without."""
+    """How many uses of all of them to reserve tokens for."""
     passes: int = 1
     """How often the model may read the request and write up to its cap."""
     unbounded: str = ""
@@ -40,7 +40,7 @@ def extras_of(model: str, body: Mapping[str, Json]) -> Extras:
     tier = {name: str(body[name]) for name in quirks.TIER_SETTINGS if body.get(name)}
     if (body.get("prompt_cache_options") or {}).get("ttl") not in (None, "30m"):
         tier["prompt_cache_options.ttl"] = body["prompt_cache_options"]["ttl"]
-    tools = dict(_server_tools(body))
+    tools = dict(_server_tools(model, body))
     uses = body.get("max_tool_calls") if tools else 0  # That limit is for all tools together.
     uses = uses or sum(limit or 1 for limit in tools.values())
     unbounded = [name for name in quirks.UNBOUNDED_SETTINGS if body.get(name)]
@@ -48,11 +48,15 @@ def extras_of(model: str, body: Mapping[str, Json]) -> Extras:
     compacts = "compact" in str(body.get("context_management") or "") or "compaction" in body
     return Extras(
         tier=tier,
-        tools={kind: n for kind, n in tools.items() if kind not in quirks.TOOLS_WITHOUT_FEE},
+        tools={kind: n for kind, n in tools.items() if kind not in quirks.SMALL_TOOLS},
         uses=uses,
         passes=1 + uses + compacts,
         unbounded=unbounded[0] if unbounded else "",
     )
+
+
+def searches_unasked(model: str, body: Mapping[str, Json]) -> bool:
+    return body.get("web_search_options") is not None or bool(quirks.SEARCHING_MODEL.search(model))
 
 
 def tool_kind(type: str) -> str:
@@ -61,9 +65,9 @@ def tool_kind(type: str) -> str:
     return "code_execution" if kind.endswith("code_execution") else kind
 
 
-def _server_tools(body: Mapping[str, Json]) -> Iterator[tuple[str, int | None]]:
+def _server_tools(model: str, body: Mapping[str, Json]) -> Iterator[tuple[str, int | None]]:
     for tool in body.get("tools") or ():
         if (kind := tool_kind(tool.get("type") or "custom")) not in quirks.CLIENT_TOOLS:
             yield kind, tool.get("max_uses") or body.get("max_tool_calls")
-    if body.get("web_search_options") is not None:  # Chat Completions searches once.
+    if searches_unasked(model, body):
         yield "web_search", 1

@@ -22,7 +22,7 @@ from exagent.values.signals import (
 )
 from exagent.values.text import clip
 
-MESSAGES = ("error", "message", "msg", "detail", "raw")
+MESSAGES = ("error", "errors", "message", "msg", "detail", "raw")
 CODES = ("code", "type", "error_code", "error_type", "status", "status_code", "reason", "quotaId")
 PLACES = ("param", "paths")
 NESTED = ("metadata", "details", "violations", "innererror", "headers")
@@ -50,9 +50,10 @@ class ProviderError(Exception):
         messages = dict.fromkeys(text for key, text in fields if key in MESSAGES)
         said = clip(": ".join(messages) or as_text(body or "no message"), 1500)
         super().__init__(f"HTTP {status}: {said}" if status else f"The provider reported: {said}")
-        self.words = "\n".join([*messages, *(text for key, text in fields if key in CODES)])
+        codes = [text for key, text in fields if key in CODES]
+        self.words = "\n".join([*(messages or [said]), *codes])
         self.has_begun, self._is_inner, self._headers = has_begun, status is None, headers or {}
-        self.status = status or self._inner_status()
+        self.status = status or self._inner_status(codes)
 
     @property
     def places(self) -> list[str]:
@@ -71,7 +72,15 @@ class ProviderError(Exception):
         others = (quirks.MISALIGNED, quirks.BLOCKED, quirks.ACCOUNT, quirks.NO_MODEL)
         if self.has_begun or self.status not in (None, 400, 403, 404, 413, 415, 422, 500):
             return False
+        if self._says(quirks.OVERFLOW) and not quirks.FILE.search(" ".join(self.places)):
+            return False
         return self._says(quirks.FILE) and not any(map(self._says, others))
+
+    @property
+    def largest_cap(self) -> int:
+        """The model's own limit, if the request was refused for a cap above it, or else 0."""
+        found = quirks.CAP_TOO_LARGE.search(self.words)
+        return int(next(filter(None, found.groups()))) if found else 0
 
     @property
     def is_missing_endpoint(self) -> bool:
@@ -82,7 +91,7 @@ class ProviderError(Exception):
         message, status, wait = str(self), self.status, self._wait()
         if self._says(quirks.MISALIGNED):
             return Misaligned(message)
-        if self._says(quirks.BLOCKED):
+        if self._says(quirks.BLOCKED) and not self._says(quirks.OVERFLOW):
             return SafetyStop(message)
         if self.has_begun and effect != "read":  # Its server-side tools may have acted.
             return ModelUnavailable(message, sent=True)
@@ -95,6 +104,8 @@ class ProviderError(Exception):
             return ModelUnavailable(
                 message, transient=transient, retry_after=wait * transient, sent=self.has_begun
             )
+        if self.largest_cap:
+            return ModelError(message)
         if status == 413 or (status != 429 and self._says(quirks.OVERFLOW)):
             return ContextOverflow(message)
         if self._says(quirks.STALE):
@@ -104,19 +115,19 @@ class ProviderError(Exception):
         if not (is_outage or is_bad_output or self.has_begun or may_pass == "true"):
             return ModelError(message)
         # A gateway that gave up says nothing about what the provider behind it did.
-        may_have_worked = status in (None, 502, 504) or self._is_inner or is_bad_output
-        sent = may_have_worked or (effect != "read" and status not in (429, 503, 529))
+        may_have_worked = (
+            status in (502, 504) or is_bad_output or self._is_inner or effect != "read"
+        )
+        sent = self.has_begun or (may_have_worked and status not in (429, 503, 529))
         return ModelUnavailable(message, transient=may_pass != "false", retry_after=wait, sent=sent)
 
     def _says(self, sign: re.Pattern[str]) -> bool:
         return bool(sign.search(self.words))
 
-    def _inner_status(self) -> int | None:
-        for key, text in self._fields:
-            if key in CODES and re.fullmatch(r"[45]\d\d", text):
-                return int(text)
-        codes = " ".join(text for key, text in self._fields if key in CODES)
-        return 400 if quirks.REFUSED.search(codes) or quirks.FILE.search(codes) else None
+    def _inner_status(self, codes: list[str]) -> int | None:
+        given = (int(code) for code in codes if re.fullmatch(r"[45]\d\d", code))
+        implied = (status for status, sign in quirks.STATUSES.items() if self._says(sign))
+        return next(given, None) or next(implied, None)
 
     def _wait(self) -> float:
         """The seconds that the provider asks for, wherever it says so."""

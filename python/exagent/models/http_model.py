@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 from attrs import evolve
 
 from exagent.models import quirks, refused_files, wire
-from exagent.models.extras import Extras, extras_of
+from exagent.models.extras import Extras, extras_of, searches_unasked
 from exagent.models.failures import ProviderError
 from exagent.models.metering import UNCOUNTED, Metered
 from exagent.models.model import Model, Service
@@ -27,7 +27,7 @@ from exagent.models.prices import Pricing, list_price
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect, Emit, ModelRequest, ModelResponse, UserMessage
 from exagent.values.normalise import Json, as_text
-from exagent.values.signals import ModelFailure, ModelUnavailable
+from exagent.values.signals import ModelError, ModelFailure, ModelUnavailable
 from exagent.values.text import clip
 
 if TYPE_CHECKING:
@@ -35,8 +35,8 @@ if TYPE_CHECKING:
 
 UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout")
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
-MAX_FILE_REFUSALS = 8
-"""In one request. A provider may name only the first of the files that it refuses."""
+MAX_MENDS = 8
+"""Of one request. A provider may name only the first of the files that it refuses."""
 GO_ON = UserMessage("Go on.")
 
 
@@ -86,6 +86,7 @@ class HttpModel(Model):
         self.retries = options.get("retries", 2)
         self.extras({})  # So that a mistake in its settings shows now.
         self.overhead_tokens += len(repr(options.get("settings", "")).encode())
+        self._largest_cap = 0
         self._clients: dict[asyncio.AbstractEventLoop, tuple[Any, object]] = {}
 
     def __repr__(self) -> str:
@@ -186,32 +187,37 @@ class HttpModel(Model):
         return request
 
     async def _respond(self, request: ModelRequest) -> ModelResponse:
-        """A request that is refused for a file has cost nothing, so it goes again without it."""
+        """A request that is refused for a file, or for a cap that exagent chose, has cost nothing
+        and done nothing. So it goes again without that file, or with the model's largest cap."""
         stream = self._options.get("stream", self.streams(request))
-        refused = refused_files.recorded(request.messages, self.origin)
-        newly_refused: dict[str, str] = {}
-        for tries_left in reversed(range(MAX_FILE_REFUSALS + 1)):
-            if refused:
-                request = request.replace(
-                    messages=refused_files.with_notes(request.messages, refused)
-                )
+        emit, asked_cap = request.emit if stream else None, request.max_tokens or 0
+        chose_cap = self.output_cap(request.settings) is None
+        request = refused_files.with_notes(request, refused_files.recorded(request, self.origin))
+        refused: dict[str, str] = {}
+        for tries_left in reversed(range(MAX_MENDS + 1)):
+            if chose_cap and self._largest_cap and self._largest_cap < asked_cap:
+                request = request.replace(max_tokens=self._largest_cap)
             content, reply = self.encode(request, stream=stream), None
             try:
-                reply = await self._post(content, request.emit if stream else None, stream=stream)
+                reply = await self._post(content, emit, stream=stream)
                 response = self._read(reply, request)
                 break
             except ProviderError as error:
-                blamed = []
-                if error.is_about_a_file and tries_left:
-                    places = error.places
-                    blamed = refused_files.suspects(request.messages, json.loads(content), places)
-                if not blamed:
-                    return self._after_error(error, reply, request)
-                refused = dict.fromkeys(blamed, clip(self._without_secrets(str(error)), 300))
-                newly_refused |= refused
-        if newly_refused:
-            return refused_files.record(response, self.origin, newly_refused)
-        return response
+                if tries_left and chose_cap and 0 < error.largest_cap < (request.max_tokens or 0):
+                    self._largest_cap = error.largest_cap
+                elif tries_left and (blamed := refused_files.blamed(error, request, content)):
+                    refused |= dict.fromkeys(blamed, clip(self._without_secrets(str(error)), 300))
+                    request = refused_files.with_notes(request, refused)
+                else:
+                    response = self._after_error(error, reply, request)
+                    break
+        if response.finish == "length" and (request.max_tokens or 0) < asked_cap:
+            failure = ModelError(
+                f"The response reached {self.name}'s limit of {request.max_tokens}."
+            )
+            failure.usage = response.usage  # No larger cap would help, so none is to be tried.
+            raise failure
+        return refused_files.record(response, self.origin, refused) if refused else response
 
     async def _post(self, content: bytes, emit: Emit | None, *, stream: bool) -> Json:
         import httpx2
@@ -251,12 +257,9 @@ class HttpModel(Model):
     def _usage(self, reply: Json, request: ModelRequest) -> Metered:
         """What the reply does not say of the tier and the tools is as the request asked."""
         usage, extras = self.meter(reply), self.extras(request.settings)
-        tools = {
-            kind: count
-            for kind, count in usage.tools.items()
-            if kind in quirks.LISTED_TOOLS or (kind in extras.tools and kind != "advisor")
-        }
-        if "web_search_options" in self.settings_with(request.settings):
+        with_fee = {*quirks.LISTED_TOOLS, *extras.tools} - {"advisor", *quirks.TOOLS_WITHOUT_FEE}
+        tools = {kind: count for kind, count in usage.tools.items() if kind in with_fee}
+        if searches_unasked(self.name, self.settings_with(request.settings)):
             tools.setdefault("web_search", 1)
         return evolve(usage, tier={**extras.tier, **usage.tier}, tools=tools)
 

@@ -48,6 +48,8 @@ def openai_usage(reply: Json) -> Metered:
     read, written = _first(usage, quirks.CACHE_READS), _first(usage, quirks.CACHE_WRITES)
     if read + written > input:  # A gateway has passed on Anthropic's count, which leaves them out.
         input += read + written
+    if "citation_tokens" in usage:  # Perplexity bills these beside the completion.
+        output += (usage["citation_tokens"] or 0) + (usage.get("reasoning_tokens") or 0)
     tools = Counter(tool_kind(item["type"]) for item in reply.get("output") or () if _has_fee(item))
     for path in ("tool_usage.web_search.num_requests", "usage.num_search_queries"):
         if (searches := _at(reply, path)) is not None:  # OpenAI's own count, or Perplexity's.
@@ -72,10 +74,11 @@ def anthropic_usage(reply: Json) -> Metered:
     kinds = {each.get("type") for each in passes}
     if not kinds & {"message", "fallback_message"}:
         passes.append(usage)
-    parts = [
-        ("" if each.get("type") in (None, "message") else each.get("model") or "", _tokens(each))
-        for each in passes
-    ]
+    has_fallen_back = "fallback_message" in kinds
+    parts = []
+    for each in passes:
+        is_own = each.get("type") == "message" and not has_fallen_back
+        parts.append(("" if is_own else each.get("model") or "", _tokens(each)))
     totals: Json = {name: sum(getattr(part, name) for _, part in parts) for name in TOKENS}
     if not totals["input_tokens"] or usage.get("output_tokens") is None:
         return Metered(accuracy="unknown", model=model)
@@ -86,6 +89,13 @@ def anthropic_usage(reply: Json) -> Metered:
     # Its `service_tier` tells which capacity served the request, and changes no list price.
     tier = {name: usage[name] for name in ("speed", "inference_geo") if usage.get(name)}
     return Metered(**totals, model=model, parts=tuple(parts), tier=tier, tools=tools)
+
+
+def context_tokens(reply: Json) -> int | None:
+    """The input of Anthropic's last pass, if there were several. That is the history's size."""
+    passes = _at(reply, "usage.iterations") or ()
+    own = [each for each in passes if each.get("type") in ("message", "fallback_message")]
+    return _tokens(own[-1]).input_tokens if own and len(passes) > 1 else None
 
 
 def _tokens(usage: Json) -> Usage:
@@ -107,11 +117,12 @@ def _has_fee(item: Json) -> bool:
 
 
 def _stated(usage: Json) -> Decimal | None:
-    """OpenRouter's cost. With the user's own key, the provider behind it bills the rest."""
-    if type(usage.get("cost")) not in (int, float):
+    """With the user's own key at OpenRouter, the provider behind it bills the rest."""
+    cost = _at(usage, "cost.total_cost") or usage.get("cost")
+    if type(cost) not in (int, float):
         return None
     upstream = usage.get("is_byok") and _at(usage, "cost_details.upstream_inference_cost")
-    return Decimal(str(usage["cost"])) + Decimal(str(upstream or 0))
+    return Decimal(str(cost)) + Decimal(str(upstream or 0))
 
 
 def _first(usage: Json, paths: Iterable[str]) -> int:

@@ -6,7 +6,13 @@ from functools import cached_property
 from typing import Unpack
 
 from exagent.models import quirks, schemas, wire
-from exagent.models.chat_stream import THINKING, ChatStream, split_content, split_tagged
+from exagent.models.chat_stream import (
+    THINKING,
+    ChatStream,
+    finish_reason,
+    split_content,
+    split_tagged,
+)
 from exagent.models.failures import ProviderError
 from exagent.models.http_model import HttpModel, ModelOptions
 from exagent.models.metering import Metered, openai_usage
@@ -27,22 +33,9 @@ from exagent.values.signals import ModelError
 
 OPENAI = Service("openai", "OPENAI", "https://api.openai.com/v1")
 FINISH: dict[str, Finish] = {
-    "length": "length",
-    "max_tokens": "length",
-    "content_filter": "filter",
-    **dict.fromkeys(["safety", "recitation", "prohibited_content", "blocklist", "spii"], "filter"),
-    **dict.fromkeys(["refusal", "sensitive"], "filter"),
+    **dict.fromkeys(["length", "max_tokens"], "length"),
+    **dict.fromkeys(quirks.FILTERED, "filter"),
 }
-BROKEN = (
-    "error",
-    "abort",
-    "network_error",
-    "insufficient_system_resource",
-    "function_call_filter",
-    "malformed",
-    "model_context_window_exceeded",
-    "model_length",
-)
 SENT_BACK = ("reasoning_details", "reasoning_content", "reasoning", "extra_content")
 NO_REASONING = "(not recorded)"
 AFTER_RESULTS = wire.items([{"role": "assistant", "content": "I have the results."}])
@@ -88,8 +81,8 @@ class OpenAIChat(HttpModel):
         if error := reply.get("error"):
             raise ProviderError(error, has_begun=bool(reply.get("choices")))
         choice = reply["choices"][0]
-        reason = (choice.get("finish_reason") or "").lower()
-        if choice.get("error") or reason.startswith(BROKEN):
+        reason = finish_reason(choice)
+        if choice.get("error") or reason.startswith(quirks.BROKEN_OFF):
             raise ProviderError(choice.get("error") or f"It stopped with {reason}.", has_begun=True)
         finish = FINISH.get(reason.partition(":")[0], "stop")
         message = choice["message"] if finish == "stop" else choice.get("message") or {}

@@ -121,8 +121,7 @@ class ListPrice(Pricing):
         )
 
     def _stated(self, details: Metered) -> Decimal | None:
-        """OpenRouter's price depends on where it has routed a request, so its own word is taken."""
-        return details.stated if self.provider.id == "openrouter" else None
+        return details.stated if self.provider.id in quirks.STATED_COST else None
 
     def _tokens(self, name: str, usage: Usage, tier: Mapping[str, str]) -> Decimal:
         import genai_prices
@@ -198,17 +197,18 @@ def _most_fees(extras: Extras, fee_of: Callable[[str], Decimal | None]) -> Decim
         raise UnknownPrice(f"No price covers what {extras.unbounded!r} may spend. Leave it out.")
     total = Decimal(0)
     for tool, limit in extras.tools.items():
-        if (fee := fee_of(tool)) is None:
+        fee = fee_of(tool)
+        if fee is None and tool not in quirks.TOOLS_WITHOUT_FEE:
             raise UnknownPrice(
                 f"The fee of its server-side tool {tool!r} is not known. Give the model a "
                 "price=Price(input=..., output=..., server_tool=...)."
             )
-        if fee and limit is None:
+        if limit is None and fee != 0:  # A fee of 0 is the user's word that it costs nothing.
             raise UnknownPrice(
                 f"Its server-side tool {tool!r} may be used any number of times. Give the tool "
                 "`max_uses`, or for OpenAI add the setting `max_tool_calls`."
             )
-        total += fee * (limit or 0)
+        total += 0 if tool in quirks.TOOLS_WITHOUT_FEE else (fee or 0) * (limit or 0)
     return total
 
 

@@ -88,7 +88,7 @@ SIGNED_CALLS = Quirk("'Function call is missing a thought_signature'", models="g
 UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 """What such a model takes on a call that another model made."""
 NO_ENCRYPTED_REASONING = Quirk(
-    "'Encrypted content is not supported with this model'", models="^(gpt-[34]|chatgpt)"
+    "'Encrypted content is not supported with this model'", models="^(ft:)?(gpt-[34]|chatgpt)"
 )
 CACHES_ONLY_IF_ASKED = Quirk(
     "openrouter.ai/docs/guides/best-practices/prompt-caching", models="^~?anthropic/"
@@ -139,8 +139,14 @@ US_ONLY_FACTOR = "1.1"
 """For Anthropic's `inference_geo: "us"`, which genai-prices lacks (LiteLLM's price table)."""
 LISTED_TOOLS = {"web_search": "web_searches", "file_search": "storage_searches"}
 """The server-side tools whose fees genai-prices has, and its name for each."""
-TOOLS_WITHOUT_FEE = ("web_fetch", "mcp", "mcp_toolset", "tool_search", "clock", "wait")
+TOOLS_WITHOUT_FEE = ("web_fetch", "mcp", "mcp_toolset")
 """These cost only the tokens that they add (the SDKs' tool types, and their usage types)."""
+SMALL_TOOLS = ("tool_search", "clock", "wait")
+"""These have no fee either, and bring in nothing from outside."""
+SEARCHING_MODEL = re.compile(r"-search-(api|preview)")
+"""OpenAI's search once for each request, as any does that is given `web_search_options`."""
+STATED_COST = ("openrouter", "perplexity")
+"""Their price depends on a route or a search that the table lacks, so their own word is taken."""
 CLIENT_TOOLS = ("function", "custom", "namespace", "bash", "text_editor", "computer", "memory")
 """The provider only describes these to the model."""
 UNBOUNDED_SETTINGS = ("fallbacks", "models", "plugins", "audio", "search_parameters")
@@ -149,6 +155,19 @@ fallbacks and plugins, OpenAI's speech, and xAI's search."""
 
 
 # How they complain. These are searched for in an error's codes and messages.
+
+FILTERED = (
+    *("content_filter", "refusal", "sensitive"),  # OpenAI, Anthropic behind a gateway, Z.ai.
+    *("safety", "recitation", "prohibited_content", "blocklist", "spii"),  # Gemini.
+    *("guardrail_intervened", "content_filtered"),  # Bedrock.
+)
+"""The reasons for which a Chat Completions response stops at a safety system."""
+BROKEN_OFF = (
+    *("error", "abort", "network_error"),  # OpenRouter and Mistral, vLLM, Z.ai.
+    *("insufficient_system_resource", "function_call_filter", "malformed"),  # DeepSeek, Gemini.
+    *("model_length", "model_context_window_exceeded"),  # Mistral and Z.ai, at a full context.
+)
+"""How the reasons begin for which such a response is disowned."""
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -159,7 +178,7 @@ MISALIGNED = _any_of("misalignment_policy_violation")  # openai.types.responses.
 """The provider's monitor has stopped the agent, and asks that nothing more is dispatched."""
 BLOCKED = _any_of(
     r"(bio|cyber)_policy|content_policy_violation",  # openai.types.responses.response_error.
-    r"flagged as potentially violating",  # OpenAI, with the code `invalid_prompt`.
+    r"invalid_prompt|flagged as potentially violating|for safety reasons",  # OpenAI.
     r"\bcontent_filter\b|ResponsibleAIPolicyViolation",  # Azure.
     r"blocked by content filtering",  # Anthropic.
     r"input was flagged|^Request blocked|(?m:^refusal$)",  # openrouter.ai/docs/api/errors.
@@ -183,12 +202,14 @@ ACCOUNT = _any_of(
     r"API_KEY_INVALID|API key (not valid|expired)|pass a valid API key|FAILED_PRECONDITION",
     r"PerDayPerProject|, limit: 0\b",
     r"organization_restricted|blocked_api_access|model_terms_required",  # Groq.
+    r"Incorrect API key|Arrearage",  # xAI, and Alibaba.
     r"Insufficient Balance|exceeded_current_quota|budget_exceeded",  # DeepSeek, Kimi, LiteLLM.
 )
 """Only a person can mend this, in the account."""
 NO_MODEL = _any_of(
     r"model_not_found|model_decommissioned|DeploymentNotFound",  # OpenAI, Groq, Azure.
     r"invalid.model\b|Model Not Exist|not a valid model",  # Mistral, DeepSeek, OpenRouter.
+    r"unknown_model|model_not_available",  # Azure, and Together.
     r"model identifier is invalid|end of its life",  # Bedrock.
     r"model\b.{0,80} (has been|is|was) (deprecated|retired|decommissioned|no longer available)",
 )
@@ -199,6 +220,13 @@ CAP_SPENT = _any_of(
     r"max_tokens_exceeded",  # openrouter.components.apierrortype.
 )
 """The response reached its cap, and the provider says so with an error."""
+CAP_TOO_LARGE = _any_of(
+    r"at most (\d+) completion tokens|max_output_tokens.*value <= (\d+)",  # OpenAI.
+    r"max_tokens: \d+ > (\d+)",  # Anthropic.
+    r"max_\w*tokens\W* must be less than or equal to \W?(\d+)",  # Groq.
+    r"range of max_tokens (?:is|should be) \[1, ?(\d+)\]",  # DeepSeek, and Alibaba.
+)
+"""The cap is above the model's own limit, which the group that matches holds."""
 OVER_RATE_ALLOWANCE = _any_of(r"Request too large for .* per (min|day)")  # OpenAI and Groq.
 """One request has more tokens than the account may send in a minute, so waiting cannot help."""
 OVERFLOW = _any_of(
@@ -219,6 +247,7 @@ FILE = _any_of(
     r"image|\bpdf\b|multimodal",  # As in the codes of openai.types.responses.response_error.
     r"media_(processing|download)_failed|media_urls_disabled|too much media",  # anthropic.types.
     r"invalid_file|file_data|file_url",  # OpenAI, of a document.
+    r"download|robots\.txt|Cannot fetch content",  # Anthropic, OpenAI and Gemini, of a URL.
     r"content must be a string",  # Groq, for a model that reads only text.
 )
 """An image or a document of the request is refused."""
@@ -231,8 +260,12 @@ STALE = _any_of(
 """What the provider once signed or encrypted is no longer accepted."""
 BAD_GENERATION = _any_of(r"tool_use_failed|json_validate_failed|output_parse_failed")  # Groq.
 """The provider refuses its own model's output. The next may be good."""
-REFUSED = _any_of(r"invalid_request|invalid_prompt|BadRequestError|INVALID_ARGUMENT")
-"""In an error that comes with no status of its own, these stand for 400."""
+STATUSES = {
+    429: _any_of(r"rate_limit|slow_down|overloaded"),
+    404: _any_of(r"Unexpected endpoint"),  # LM Studio.
+    400: _any_of(r"invalid_request|BadRequestError|INVALID_ARGUMENT|(?m:^\w*image\w*$)"),
+}
+"""What stands for each status, in an error that comes inside a 200 and has none."""
 WAIT = re.compile(r"(?:try again in|retry in|retry after|retryDelay) ((?:[\d.]+ ?[a-z]+)+)", re.I)
 """OpenAI and Groq: 'try again in 1m2.5s'. Azure: 'retry after 6 seconds'. Gemini: `RetryInfo`."""
 TRANSIENT_STATUSES = (408, 409, 424, 425, 429, 498, 499)

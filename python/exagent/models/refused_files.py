@@ -4,25 +4,27 @@ Such a file stays in the history, so it would otherwise end its run and every la
 response that follows records the refusal, so later requests leave the file out from the start.
 """
 
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from attrs import evolve
 
 from exagent._native import digest
+from exagent.models.failures import ProviderError
 from exagent.values.files import MARK, File
-from exagent.values.messages import Message, ModelResponse
+from exagent.values.messages import Message, ModelRequest, ModelResponse
 from exagent.values.normalise import Json, as_text, normalise
 
 KEY = "refused_files"
 """In a response's `native`: the digest of each file that was refused, and the provider's words."""
 
 
-def recorded(messages: Sequence[Message], origin: str) -> dict[str, str]:
+def recorded(request: ModelRequest, origin: str) -> dict[str, str]:
     """What this model at this address has refused before. Another may well take the same file."""
     refused: dict[str, str] = {}
-    for message in messages:
+    for message in request.messages:
         if type(message) is ModelResponse and type(native := message.native) is dict:
             refused |= native[KEY] if KEY in native and native.get("to") == origin else {}
     return refused
@@ -33,31 +35,33 @@ def record(response: ModelResponse, origin: str, refused: Mapping[str, str]) -> 
     return evolve(response, native=native | {KEY: dict(refused)})
 
 
-def with_notes(messages: Sequence[Message], refused: Mapping[str, str]) -> list[Message]:
+def with_notes(request: ModelRequest, refused: Mapping[str, str]) -> ModelRequest:
     def with_note(message: Message) -> Message:
+        if not any(digest(file) in refused for file in _files(message.content)):
+            return message
         parts = [_note(part, refused) or part for part in message.parts]
         has_files = File in map(type, parts)
         return evolve(
             message, content=normalise(parts) if has_files else "\n".join(map(str, parts))
         )
 
-    return [
-        with_note(each) if any(digest(file) in refused for file in _files(each.content)) else each
-        for each in messages
-    ]
+    return request.replace(messages=[*map(with_note, request.messages)]) if refused else request
 
 
-def suspects(messages: Sequence[Message], body: Json, places: list[str]) -> list[str]:
-    """The digests of the files to blame: those at the `places` of the request's `body` that the
-    provider names, or else those that it has not been sent before, or else all."""
+def blamed(error: ProviderError, request: ModelRequest, sent: bytes) -> list[str]:
+    """The digests of the files that an error is about: those at the places that it names, or else
+    those that the provider has not been sent before, or else all."""
+    if not error.is_about_a_file:
+        return []
     files: list[Json] = []
     unsent = 0
-    for message in messages:
+    for message in request.messages:
         files += _files(message.content)
         unsent = len(files) if type(message) is ModelResponse else unsent
-    named = as_text([_find(body, place) for place in places])
-    blamed = [file for file in files if f'{file["data"] or file["url"]}"' in named]
-    return [*map(digest, blamed or files[unsent:] or files)]
+    body = json.loads(sent)
+    places = as_text([_find(body, place) for place in error.places])
+    named = [file for file in files if f'{file["data"] or file["url"]}"' in places]
+    return [*map(digest, named or files[unsent:] or files)]
 
 
 def _note(part: str | File, refused: Mapping[str, str]) -> str | None:

@@ -36,10 +36,11 @@ async def assemble(answer: httpx2.Response, assembler: Assembler, lost: type[Exc
             async for event in events:
                 if linger.when() is not None:
                     continue
-                if (data := event.data.strip()).startswith("{"):  # Others are signs of life.
-                    assembler.feed(json.loads(data))
-                elif event.event == "error":
+                data = event.data.strip()
+                if event.event == "error":
                     assembler.feed({"type": "error", "error": data or "an error"})
+                elif data.startswith("{"):  # Anything else is a sign of life.
+                    assembler.feed(json.loads(data))
                 said_done = data.startswith("[DONE]")
                 if said_done or assembler.has_ended:
                     linger.reschedule(asyncio.get_running_loop().time() + LINGER_SECONDS)
@@ -53,11 +54,14 @@ async def assemble(answer: httpx2.Response, assembler: Assembler, lost: type[Exc
 
 
 def _events(answer: httpx2.Response) -> Any:
-    """Some servers leave out the content type, or the blank line after the last event."""
+    """Some servers leave out the content type, or the blank line after the last event, and
+    llama.cpp gives an error a field of its own, which a standard reader would pass over."""
 
     async def content() -> AsyncIterator[bytes]:
+        last = b"\n"
         async for chunk in answer.aiter_bytes():
-            yield chunk
+            yield (last + chunk).replace(b"\nerror:", b"\nevent: error\ndata:")[1:]
+            last = chunk[-1:] or last
         yield b"\n\n"
 
     headers = {"content-type": "text/event-stream; charset=utf-8"}

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 
 from attrs import evolve
 
+from exagent.core.compaction import MAX_OVERFLOWS, could_be_shorter
 from exagent.core.ledger import Amount
 from exagent.core.observations import Finished
 from exagent.core.results import Crashed, NotFoundDone, Responded, Result, Suspended, Unavailable
@@ -140,8 +141,10 @@ async def _call_model(work: CallModel, ports: Ports) -> tuple[Result, Amount | N
 
 def _outage_if_mendable(error: ModelFailure, work: CallModel, catalog: Catalog) -> ModelFailure:
     """Some refusals say nothing against the run, which can go on with another model or later."""
-    if isinstance(error, OverRateAllowance) and not catalog.agents[work.definition].compaction:
-        return ModelUnavailable(str(error), transient=False)
+    if isinstance(error, OverRateAllowance):
+        may_compact = catalog.agents[work.definition].compaction and work.attempt < MAX_OVERFLOWS
+        if not (may_compact and could_be_shorter(work.messages)):
+            return ModelUnavailable(str(error), transient=False)
     stands = isinstance(error, ModelUnavailable | SafetyStop | ContextOverflow | StaleReasoning)
     if stands or not work.choice:
         return error

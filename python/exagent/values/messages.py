@@ -19,6 +19,8 @@ CallStatus: TypeAlias = Literal[
 
 OUTPUT_TOOL = "final_result"
 """How an agent with a typed output gives its answer."""
+CONTEXT_TOKENS = "context_tokens"
+"""In a response's `native`: the size of its request, where the bill counts that several times."""
 
 
 class _Content:

@@ -84,7 +84,7 @@ class ContextOverflow(ModelError):
 
 
 class OverRateAllowance(ContextOverflow):
-    """The request is too long for the account's rate limit. With no compaction it is an outage."""
+    """The request is too long for the account's rate limit. If it cannot be cut, an outage."""
 
 
 class StaleReasoning(ModelError):
