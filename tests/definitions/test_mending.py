@@ -70,6 +70,11 @@ def test_a_hook_and_a_predicate_judge_what_was_meant():
     assert seen == [run.pending[0].args] == [{"to": ["a", "b"]}]
 
 
+def test_a_property_that_a_pattern_covers_is_left_alone():
+    schema = {"patternProperties": {"^x": {}}, "additionalProperties": {"type": "integer"}}
+    assert mend(schema, {"xa": "12"}) == {"xa": "12"}
+
+
 def test_a_recursive_union_takes_no_longer_than_its_value():
     branch = {"type": "object", "properties": {"kid": {"$ref": "#"}, "n": {"type": "integer"}}}
     value = {"n": "1"}
@@ -90,6 +95,9 @@ def answer(reply, output=Box):
         'Sure:\n```json\n{"side": 2}\n```\nAnything else?',
         '```\r\n{"side": 2}\r\n```',
         'Here it is [as asked]: {"side": 2, "tags": null}',
+        '**Answer:** {"side": 2} Hope that helps.',
+        '<thinking>```json\n{"side": 1}\n```</thinking>{"side": 2}',
+        '```sql\nSELECT side\n```\nResult: {"side": 2}',
         'I measured it.\n\n{"side": 2}\n\nThat is all.',
         ToolCall("final_result", {"side": 2, "tags": "[]"}),
     ],
@@ -104,6 +112,7 @@ def test_an_answer_is_found_after_reasoning_or_a_sentence(reply):
         'Either:\n{"side": 1}\nor:\n{"side": 2}',
         '```json\n{"side": 1}\n```\nor\n```json\n{"side": 2}\n```',
         'It cannot be {"side": 2}',
+        '```json\n{"side": 1}\n```\nCorrection:\n{"side": 2}',
         'Wrong: {"side": 2} would be too small.',
         'Here {"outer": {"side": 2}',
         '<think>So:\n{"side": 2}',

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import inspect
 import json
 from typing import Annotated, Optional
 
@@ -32,6 +33,12 @@ def logged(function):
     return wrapper
 
 
+def signed(function):
+    wrapper = logged(function)
+    wrapper.__signature__ = inspect.signature(function)
+    return wrapper
+
+
 def invoices(token: str, tenant: str, month: str):
     """List invoices.
 
@@ -50,6 +57,7 @@ def invoices(token: str, tenant: str, month: str):
         functools.partial(invoices, "sk-123", tenant="ours"),
         functools.partial(logged(functools.partial(invoices, token="sk-123")), tenant="ours"),
         functools.update_wrapper(functools.partial(invoices, "sk-123", tenant="ours"), invoices),
+        signed(functools.partial(invoices, token="sk-123", tenant="ours")),
     ],
 )
 def test_what_a_partial_binds_is_hidden_and_cannot_be_changed(rt, bound):
@@ -109,6 +117,35 @@ def test_a_methods_tool_predicate_and_reconciler_are_bound_to_each_instance(rt):
     with pytest.raises(ConnectionError):
         small.pay(7)
     assert (small.paid, list(described(small.pay))) == ([7], ["cents"])
+
+
+def test_a_subclass_overrides_a_predicate_and_a_reconciler_for_itself_alone(rt):
+    class Bank:
+        def is_large(self, cents):
+            return False
+
+        @tool(approval=is_large)
+        def pay(self, cents: int):
+            raise ConnectionError
+
+        @pay.reconcile
+        def find(self):
+            return Done("at the bank")
+
+    class Card(Bank):
+        def is_large(self, cents):
+            return cents > 1
+
+        def find(self):
+            return Done("on the card")
+
+    assert [rt.call(kind().pay, {"cents": 1}).output for kind in (Card, Bank)] == [
+        "on the card",
+        "at the bank",
+    ]
+    assert rt.call(Card().pay, {"cents": 2}).reason == "approval"
+    with pytest.raises(DefinitionError, match="in its class"):
+        Bank.pay.reconcile(Card.find)
 
 
 @pytest.mark.parametrize("owner", [Till, Till(1)])
@@ -266,7 +303,8 @@ STYLES = {
 
     Returns
     -------
-    Seconds taken.
+    passes : int
+        Seconds taken.
 
     Ask the owner first.
     """,
@@ -359,6 +397,15 @@ def test_a_function_that_was_not_entered_is_never_uncertain(rt):
     def flaky(cents: Annotated[int, pydantic.AfterValidator(lambda n: n * next(checks))]): ...
 
     by_position = functools.wraps(pay)(lambda *args: pay(*args))
-    runs = [rt.call(each, {"cents": 1}) for each in (by_position, flaky, pay, logged(pay))]
-    assert [run.status for run in runs] == ["failed", "failed", "uncertain", "uncertain"]
-    assert all("Not called" in run.detail for run in runs[:2])
+    injecting = functools.wraps(pay)(lambda **given: pay("a connection", **given))
+
+    def again(cents: int):
+        again()
+
+    unentered, entered = (
+        (by_position, logged(by_position), injecting, flaky),
+        (pay, logged(pay), again),
+    )
+    assert all("Not called" in rt.call(each, {"cents": 1}).detail for each in unentered)
+    assert [rt.call(each, {"cents": 1}).status for each in entered] == ["uncertain"] * 3
+    assert [request.tool for request in rt.pending()].count("pay") == 2

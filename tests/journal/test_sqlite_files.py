@@ -85,6 +85,33 @@ def test_a_runtime_whose_file_has_gone_starts_nothing_more(tmp_path, suffix, har
     assert paid == []
 
 
+@pytest.mark.parametrize("suffix", ["", "-wal"])
+def test_a_file_that_is_written_over_in_place_starts_nothing_more(tmp_path, suffix):
+    path, paid = tmp_path / "runs.db", []
+    SQLiteStore(backup := tmp_path / "backup.db").close()
+    with Runtime(path) as rt:
+        rt.call(os.getcwd)
+        Path(f"{path}{suffix}").write_bytes(b"" if suffix else backup.read_bytes())
+        with pytest.raises(StoreError, match=f"runs.db{suffix} was removed or replaced"):
+            rt.call(tool(lambda: paid.append(1), name="pay"))
+    assert paid == []
+
+
+def test_checkpoints_and_a_vacuum_by_another_process_are_no_replacement(tmp_path):
+    upkeep = """
+import sqlite3, sys
+db = sqlite3.connect(sys.argv[1], timeout=60, isolation_level=None)
+for mode in ("PASSIVE", "RESTART", "TRUNCATE") * 30:
+    db.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
+    db.execute("VACUUM")
+"""
+    with Runtime(path := tmp_path / "runs.db") as rt:
+        with subprocess.Popen([sys.executable, "-c", upkeep, path]) as other:
+            while other.poll() is None:
+                rt.prune(rt.call(os.getcwd).id)
+        assert (other.returncode, rt.call(os.getcwd).status) == (0, "succeeded")
+
+
 @pytest.mark.parametrize("removed", [["-wal"], ["-shm"], ["-wal", "-shm"]])
 def test_the_commits_of_a_deleted_log_are_saved_on_closing(tmp_path, removed):
     path, paid = tmp_path / "runs.db", []

@@ -31,6 +31,7 @@ def serve(store):
 
 jobs = [gevent.spawn(serve, store) for store in (None, "runs.db", "runs.db")]
 print([job.get() for job in jobs], serve(None))
+asyncio.run(asyncio.sleep(0))  # The shared loop has ended with its last runtime.
 """
 
 

@@ -87,6 +87,12 @@ def test_other_clients_options_keep_their_meaning():
         ("sqlite+pysqlcipher://:hunter2@/runs.db", "server's address"),
         ("sqlite:///runs.db?mode=ro", "option 'mode'"),
         ("sqlite:///runs.db?key=hunter2", "option 'key'"),
+        ("jdbc:postgresql://127.0.0.1:1/db;user=u;password=hunter2", "joined by &"),
+        ("postgresql://127.0.0.1:1/db?sslmode=require;password=hunter2", "joined by &"),
+        ("postgresql://127.0.0.1:1/db?schema=a?password=hunter2", "joined by &"),
+        ("PGPASSWORD=hunter2 psql -h 127.0.0.1 db", "server's address"),
+        ("127.0.0.1:5432:db:u:hunter2", "server's address"),
+        ('{"user": "u", "password": "hunter2"}', "server's address"),
         ("${DATABASE_URL}", "not its value"),
     ],
 )

@@ -4,7 +4,9 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from email.message import EmailMessage
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
@@ -38,6 +40,7 @@ ROWS = [{"city": "Bern", "n": 1, "x": 0.1}, {"city": None, "n": 2, "x": None}]
         (SALES.groupby("city")[["n"]].sum(), [{"city": "Bern", "n": 1}]),
         (pd.DataFrame([[1, 2]], columns=["id", "id"]), [{"id": 1, "id_2": 2}]),
         (SALES.n, [1, 2]),
+        (pd.Series([False, False, True]).value_counts(), {"false": 2, "true": 1}),
         (SALES.city.value_counts(), {"Bern": 1}),
         (pd.Series([1, 2], ["a", "a"], name="n"), [{"index": "a", "n": n} for n in (1, 2)]),
         (next(SALES[["n"]].itertuples()), {"Index": 0, "n": 1}),
@@ -70,6 +73,12 @@ def test_rows_keep_their_column_names():
     with (engine := sqlalchemy.create_engine("sqlite://")).connect() as db:
         assert normalise(db.exec_driver_sql(query).all()) == [row]
     engine.dispose()
+
+
+@pytest.mark.parametrize("value", [ElementTree.fromstring("<a><b/></a>"), EmailMessage()])
+def test_what_only_has_keys_is_no_row(value):
+    with pytest.raises(InvalidInput, match="no JSON form"):
+        normalise(value)
 
 
 def doubled(times):
@@ -115,6 +124,8 @@ def test_a_value_that_would_expand_past_its_limit_is_refused_unexpanded(huge):
 def test_one_bad_field_does_not_cost_the_receipt(bad):
     with Runtime() as rt:
         output = rt.call(tool(lambda: {"extra": bad(), "receipt": "R7"}, name="pay")).output
+        inner = rt.call(tool(lambda: {"data": (bad(), "R8")}, name="pay")).output
+    assert inner["data"][1] == "R8"
     assert (output["receipt"], "cannot be stored" in str(output["extra"])) == ("R7", True)
 
 

@@ -37,7 +37,12 @@ class Arguments:
         try:
             adapter = TypeAdapter[dict[str, Any]](_collector(own), config=CONFIG)
             self.schema: Json = adapter.json_schema(schema_generator=Untitled)
-        except PydanticUserError as error:
+        except (NameError, PydanticUserError) as error:
+            if isinstance(error, NameError) or error.code == "class-not-fully-defined":
+                raise DefinitionError(
+                    f"A class among the parameters of {label(function)} has a field whose type is "
+                    f"not imported at run time. {str(error).splitlines()[0]}"
+                ) from error
             raise DefinitionError(
                 f"A parameter of the tool {label(function)} has no JSON schema. Live objects "
                 f"belong in `deps`. {error.message.splitlines()[0]}"
@@ -50,9 +55,9 @@ class Arguments:
         is_scalar = all(each.annotation in (str, int, bool) for each in own)
         self.are_scalars = is_scalar and self.is_plain and not self._aliases
         """Then the validated JSON is what the function takes."""
-        untyped = {each.name for each in own if each.annotation in (each.empty, Any)}
-        names = {*self.names, *self._aliases.values(), *signature.all_names}
-        self.description, entries = divide(docstring_of(function), names, untyped)
+        hints = dict.fromkeys([*signature.all_names, *self._aliases.values()], "")
+        hints |= {each.name: str(each.annotation) for each in own}
+        self.description, entries = divide(docstring_of(function), hints)
         for each in own:
             key = self._aliases.get(each.name, each.name)
             entry = entries.get(each.name) or entries.get(key, "")

@@ -7,7 +7,7 @@ and Markdown. All else stays as it was written, where a parser would drop what i
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from exagent.definitions.signatures import layers
@@ -24,7 +24,9 @@ ENTRY = re.compile(
     r"([-*] +)?[`*]*(?P<names>\w+)[`*]* *(\((?P<type>.*?)\))? *(:|--?|—)(?P<text>.*)"
 )
 NUMPY_ENTRY = re.compile(r"(?P<names>\w+(, *\w+)*)( *:(?P<type>.*))?(?P<text>)")
-ONLY_A_TYPE = re.compile(r"[\w.\[\]|]*((, *| *\| *| o[fr] )[\w.\[\]|]+)*")
+OTHER_HEADING = re.compile(r"#+ .*|\**[A-Z][\w ]*\**:\**")
+SYNONYMS = {"string": "str", "integer": "int", "boolean": "bool", "number": "float"}
+FILLERS = ("optional", "of", "or")
 
 
 def docstring_of(function: Callable[..., Any]) -> str:
@@ -44,12 +46,13 @@ def docstring_of(function: Callable[..., Any]) -> str:
     return "\n\n".join(texts)
 
 
-def divide(
-    docstring: str, names: Collection[str], untyped: Collection[str]
-) -> tuple[str, dict[str, str]]:
-    """What is left once the entries for `names` are taken out, and the text of each of those."""
+def divide(docstring: str, hints: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """What is left once the parameters' entries are taken out, and the text of each of those.
+
+    `hints` has each parameter's name, and its type hint as text.
+    """
     kept: list[str] = []
-    texts: dict[str, list[str]] = {name: [] for name in names}
+    texts: dict[str, list[str]] = {name: [] for name in hints}
     for heading, blocks in _sections(docstring.splitlines()):
         style = NUMPY_ENTRY if len(heading) == 2 else ENTRY
         left = []
@@ -58,7 +61,7 @@ def divide(
             named = re.split(", *", entry["names"]) if entry else []
             if entry and set(named) <= texts.keys():
                 for name in named:
-                    texts[name] += _said(entry, more, has_hint=name not in untyped)
+                    texts[name] += _said(entry, more, hints[name])
             else:
                 left += [first, *more]
         # The heading goes with its entries, unless it still has one.
@@ -81,6 +84,12 @@ def _sections(lines: list[str]) -> Iterator[tuple[list[str], list[list[str]]]]:
             heading, blocks = [line], []
         elif heading and not blocks and UNDERLINE.fullmatch(line):
             heading.append(line)
+        elif heading and blocks and UNDERLINE.fullmatch(line):  # The last line was a heading.
+            yield heading, blocks[:-1]
+            heading, blocks = [], [blocks[-1], [line]]
+        elif heading and blocks and OTHER_HEADING.fullmatch(line):
+            yield heading, blocks
+            heading, blocks = [], [[line]]
         elif blocks and (not line.strip() or _indent(line) > _indent(blocks[-1][0])):
             blocks[-1].append(line)
         elif line.strip():
@@ -88,13 +97,14 @@ def _sections(lines: list[str]) -> Iterator[tuple[list[str], list[list[str]]]]:
     yield heading, blocks
 
 
-def _said(entry: re.Match[str], more: list[str], *, has_hint: bool) -> list[str]:
+def _said(entry: re.Match[str], more: list[str], hint: str) -> list[str]:
     """An entry's text, and its type if that says more than the hint does."""
     text = "\n".join([entry["text"], textwrap.dedent("\n".join(more))]).strip()
     kind = (entry["type"] or "").strip()
     if entry.groupdict().get("field") == "type":
         text, kind = "", text
-    adds_nothing = not kind or (has_hint and ONLY_A_TYPE.fullmatch(kind))
+    words = {SYNONYMS.get(word, word) for word in re.findall(r"\w+", kind.lower())}
+    adds_nothing = words <= {*re.findall(r"\w+", hint.lower()), *FILLERS}
     return [*filter(None, [text, "" if adds_nothing else f"({kind})"])]
 
 

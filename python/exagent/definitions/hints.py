@@ -38,15 +38,12 @@ class Hints:
                 self._locals[name] = found[name]
 
     def _further(self, name: str) -> dict[str, Any]:
-        """Names of the function's class, or else those that an `if TYPE_CHECKING:` would bind."""
-        of_class = self._enclosing(of_functions=False)
-        if self._owner and hasattr(self._owner, name):
-            of_class[name] = getattr(self._owner, name)
-        if name in of_class:
-            return of_class
+        """What an `if TYPE_CHECKING:` would bind, or else the names of the function's class."""
         names = dict(self._globals)
         self._bind_as_a_type_checker(name, names)
-        return names
+        if name not in names and self._owner and hasattr(self._owner, name):
+            return {name: getattr(self._owner, name)}
+        return self._enclosing(of_functions=False) | names
 
     def _bind_as_a_type_checker(self, name: str, names: dict[str, Any]) -> None:
         """Run only the statement that binds the name: the others may be slow, or circular."""

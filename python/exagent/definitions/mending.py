@@ -18,8 +18,13 @@ KINDS = {
     dict: "object",
 }
 ANYTHING: dict[str, Json] = {}
-FENCED = re.compile(r"```\w*[ \t]*\n(.*?)```", re.S)
-LEAD_IN = re.compile(r"(?:^|[:.!?\n])[ \t]*(?=[{\[])")
+REASONING = re.compile(r"\s*<(think|thinking|reasoning)>.*?(</\1>\s*|\Z)", re.S)
+FENCED = re.compile(r"\s*```\w*[ \t\r]*\n(.*)```\s*", re.S)
+OPENING = re.compile(r"""\{\s*["}]|\[\s*[-\d"{\[\]]""")
+"""Where an object or an array begins, unlike the brackets of prose."""
+LEAD_IN = re.compile(r"(\A|[:.,!?\n]|```\w*)[\s*`]*\Z")
+GOES_ON = re.compile(r"[ \t`]*[a-z,]")
+"""After a value, this shows that it is only a part of a sentence."""
 
 
 def mend(root: Json, value: Json) -> Json:
@@ -34,27 +39,28 @@ def mend(root: Json, value: Json) -> Json:
 
 def without_reasoning(text: str) -> str:
     """Some servers leave it in its tags, before the answer."""
-    return text.partition("</think>")[2].lstrip() if text.lstrip().startswith("<think>") else text
+    return text[reasoning.end() :] if (reasoning := REASONING.match(text)) else text
 
 
 def json_in(text: str) -> Json:
-    """The one JSON value of an answer: all of it, a fenced block, or what a sentence leads to.
+    """The one JSON value of an answer: all of it, or what a sentence or a code fence leads to.
 
-    Raises `ValueError` if there is none, or more than one.
+    Raises `ValueError` if there is none, or a broken one, or more than one.
     """
     with suppress(ValueError):
+        return _loads(fenced[1] if (fenced := FENCED.fullmatch(text)) else text)
+    text = text.rpartition("</think>")[2]  # The opening tag may have been part of the prompt.
+    if (opening := OPENING.search(text)) is None:
         return _loads(text)
-    if not text.lstrip().startswith("```"):  # The opening tag may have been part of the prompt.
-        text = text.rpartition("</think>")[2]
-    if blocks := FENCED.findall(text):
-        (block,) = set(blocks)
-        return _loads(block)
-    if lead_in := LEAD_IN.search(text):
-        start, end = lead_in.end(), max(text.rfind("}"), text.rfind("]")) + 1
-        stands_alone = not text[end:].partition("\n")[0].strip(" \t\r.")
-        if stands_alone and "{" not in text[:start]:
-            return _loads(text[start:end])
-    raise ValueError("there is no JSON")
+    start = opening.start()
+    try:
+        _, end = json.JSONDecoder(strict=False).raw_decode(text, start)
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
+    is_led_to = LEAD_IN.search(text[max(0, start - 200) : start])
+    if not is_led_to or GOES_ON.match(text, end) or OPENING.search(text, end):
+        raise ValueError("it is only mentioned, or is not the only one")
+    return _loads(text[start:end])
 
 
 def _mend(value: Json, schemas: list[Json], root: Json) -> Json:
@@ -123,6 +129,10 @@ def _of_item(options: list[Json], index: int) -> list[Json]:
 
 def _of_property(options: list[Json], key: str) -> list[Json]:
     declared = [each["properties"][key] for each in options if key in each.get("properties", ())]
+    if any(
+        "patternProperties" in each for each in options
+    ):  # It is not worth finding out which pattern applies.
+        return declared or [True]
     return declared or [each.get("additionalProperties", True) for each in options]
 
 

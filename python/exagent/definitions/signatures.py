@@ -1,7 +1,9 @@
 """Reads users' functions: their parameters, and how to pass them their arguments."""
 
 import inspect
+import re
 import sys
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from inspect import Parameter
@@ -16,6 +18,7 @@ Positional: TypeAlias = Callable[[Context, list[Any]], Callable[[], Any]]
 
 CONTEXT_NAMES = ("ctx", "_ctx", "_")
 BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+WRONG_ARGUMENTS = re.compile(r"(\S+)\(\) (missing|takes|got) ")
 UNEVALUATED: dict[str, Any] = {}
 if sys.version_info >= (3, 14):  # There, `inspect.signature` would evaluate every hint.
     from annotationlib import Format
@@ -39,6 +42,7 @@ class Signature:
         """The keywords that partials have fixed."""
         for each in reversed(found):
             self.bound |= each.keywords if isinstance(each, partial) else {}
+        self.parameters = [each for each in self.parameters if each.name not in self.bound]
         instance = next((each.__self__ for each in found if inspect.ismethod(each)), None)
         self._innermost = found[-1]
         self._hints = Hints(found[-1], instance if isinstance(instance, type) else type(instance))
@@ -161,19 +165,15 @@ def positional(function: Callable[..., Any], count: int) -> Positional:
     return lambda _, values: partial(function, *values)
 
 
-def cannot_be_entered(call: Callable[[], Any]) -> bool:
-    """Whether Python refuses this call for its arguments, before any of its code has run."""
-    if not isinstance(call, partial):
+def was_not_entered(call: Callable[[], Any], error: TypeError) -> bool:
+    """Whether the error is Python's refusal to call the function, or one of its wrappers, with
+    the arguments that it was given. The function's own code has then not run."""
+    functions = [each for each in layers(call) if inspect.isfunction(each)]
+    ran = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    refused = WRONG_ARGUMENTS.match(str(error))
+    if refused is None or not functions or functions[-1].__code__ in ran:
         return False
-    try:
-        signature = inspect.signature(call.func, follow_wrapped=False, **UNEVALUATED)
-    except (TypeError, ValueError):
-        return False
-    try:
-        signature.bind(*call.args, **call.keywords)
-    except TypeError:
-        return True
-    return False
+    return any(refused[1] == each.__qualname__ for each in functions)
 
 
 def _parameters(function: Any) -> list[Parameter]:

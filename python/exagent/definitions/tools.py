@@ -111,6 +111,7 @@ class FunctionTool(Generic[P, R]):
         self._arguments = Arguments(MethodType(function, self) if self._receiver else function)
         approval = options.get("approval", False)
         self._asks = approval if callable(approval) else None
+        self._is_in_a_class = False
         self._reconciler: Binder | None
         self._finds: Callable[..., Any] | None = None
         self._attach(self if self._receiver else None)  # A stand-in, so that mistakes show now.
@@ -141,6 +142,9 @@ class FunctionTool(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._is_in_a_class = True
+
     @overload
     def __get__(self, instance: None, owner: type, /) -> Self: ...
     @overload
@@ -155,7 +159,7 @@ class FunctionTool(Generic[P, R]):
         bound = copy.copy(self)
         bound._attach(instance)
         bound.function = bound.__dict__["__wrapped__"] = MethodType(self.function, instance)
-        bound._receiver = None
+        bound._receiver, bound._is_in_a_class = None, True
         return bound
 
     def is_same_as(self, other: "FunctionTool[..., Any]") -> bool:
@@ -175,13 +179,16 @@ class FunctionTool(Generic[P, R]):
         """
         if self.policy.effect == "read":
             raise DefinitionError(f"{self.spec.name} is a read, so it has nothing to reconcile.")
-        if self._template._receiver and not self._receiver:
-            raise DefinitionError(f"Declare the reconciler of {self.spec.name} in its class.")
+        if self._template._receiver and self._is_in_a_class:  # Other instances would get it too.
+            raise DefinitionError(
+                f"Declare the reconciler of {self.spec.name} in its class. A subclass may then "
+                "override that method."
+            )
         if not _is_number(settle) or not (function is None or callable(function)):
             raise DefinitionError(f"Give the reconciler of {self.spec.name} settle=<seconds>.")
 
         def register(reconciler: F) -> F:
-            self._reconciler = self._binder(reconciler, self if self._receiver else None)
+            self._reconciler = self._callback(reconciler, self if self._receiver else None)
             self._finds, self.is_bare = reconciler, False
             self.policy = evolve(self.policy, settle_ms=math.ceil(settle * 1000))
             return reconciler
@@ -202,14 +209,15 @@ class FunctionTool(Generic[P, R]):
         return self._reconciler(ctx, self._rebuild(given, args))
 
     def _attach(self, instance: object) -> None:
-        self._call = self._binder(self.function, instance)
-        self._predicate = self._binder(self._asks, instance) if self._asks else None
-        self._reconciler = self._binder(self._finds, instance) if self._finds else None
+        function = self.function if instance is None else MethodType(self.function, instance)
+        self._call = binder(function, self._arguments.names)
+        self._predicate = self._callback(self._asks, instance) if self._asks else None
+        self._reconciler = self._callback(self._finds, instance) if self._finds else None
 
-    def _binder(self, function: Callable[..., Any], instance: object) -> Binder:
+    def _callback(self, function: Callable[..., Any], instance: object) -> Binder:
         """A method's predicate and reconciler may take its `self` too."""
         if instance is not None and Signature(function).receiver:
-            function = MethodType(function, instance)
+            function = _method_of(instance, function)
         return binder(function, self._arguments.names, self._arguments.bound)
 
     def _validate(self, given: Json) -> Json:
@@ -266,6 +274,16 @@ def as_tool(item: Tool | Callable[..., Any]) -> Tool:
     if isinstance(made, FunctionTool) and made._receiver:
         raise DefinitionError(f"Give the method of an instance, as in shop.{made.spec.name}.")
     return made
+
+
+def _method_of(instance: object, function: Callable[..., Any]) -> Any:
+    """The function bound to the instance, or what the instance's class overrides it with."""
+    owner = instance if isinstance(instance, type) else type(instance)
+    for base in owner.__mro__[1:]:
+        for name, value in vars(base).items():
+            if (value.__func__ if isinstance(value, classmethod) else value) is function:
+                return getattr(instance, name)
+    return MethodType(function, instance)
 
 
 def _made_once(item: Callable[..., Any]) -> Tool:

@@ -20,6 +20,7 @@ OTHER_CLIENTS_OPTIONS = re.compile(
 RENAMED = {"applicationname": "application_name", "connecttimeout": "connect_timeout"}
 SSL_MODES = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
 """For `ssl=`. As in libpq, `true` requires TLS. Any other value is taken for an `sslmode`."""
+MISPLACED_PASSWORD = re.compile(r"(password|pwd)\s*=", re.I)
 MALFORMED = (
     "The PostgreSQL URL is malformed in {}. It is postgresql://user:password@host:port/database, "
     "with any of @ / ? : % & in the password written as %40 %2F %3F %3A %25 %26."
@@ -29,6 +30,9 @@ MALFORMED = (
 def read_url(url: str) -> tuple[dict[str, Any], str | None]:
     """Options for libpq, and the schema if the URL names one."""
     address, _, query = re.sub(r"^[\w+:]*?:(?=//)", "postgresql:", url.strip()).partition("?")
+    values = (part.partition("=")[2] for part in query.split("&") if part[:9] != "password=")
+    if any(map(MISPLACED_PASSWORD.search, [address.rpartition("@")[2], *values])):
+        raise InvalidInput(MALFORMED.format("its options, which follow one ? and are joined by &"))
     options, schema = _address(address), None
     pairs = [part.partition("=") for part in query.split("&") if part]
     names = [name.lower() for name, _, _ in pairs]

@@ -24,7 +24,12 @@ from exagent.values.errors import (
 
 APPLICATION_ID = int.from_bytes(b"exag")
 BUSY_SECONDS = 5
-ADDRESS = re.compile(r":.*@|(^|[\s;&?])(dbname|host|password|pwd)\s*=|^[a-z][\w+]+:/", re.I | re.S)
+ADDRESS = re.compile(
+    r":.*@|^[a-z][\w+]+:/"  # A URL, or a part of one.
+    r"|(^|[\s;&?])(dbname|host)\s*=|(password|pwd)\W*[=:]"  # Settings, as text or as JSON.
+    r"|^[^:/]+:(\d{4,5}|\*):",  # A line of `.pgpass`.
+    re.I | re.S,
+)
 
 SCHEMA = f"""
 CREATE TABLE heads (

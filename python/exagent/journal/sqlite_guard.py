@@ -14,7 +14,7 @@ import struct
 import sys
 import threading
 from pathlib import Path
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 from weakref import WeakSet, WeakValueDictionary, finalize
 
 from exagent.values.errors import StoreError
@@ -27,34 +27,55 @@ IN_USE = {"": (0x4000_0002, 510), "-shm": (128, 1)}
 show that it uses the file (SHARED_FIRST and UNIX_SHM_DMS in its source)."""
 FLOCK = struct.Struct("hhqqi4x")
 """Linux's `struct flock`: the kind of lock, whence, start, length and process."""
+INDEX = struct.Struct("=14xHI12x8s56xI28xI")
+"""The fields of `_Progress` in the log's index (sqlite.org/walformat.html)."""
+
+
+class _Progress(NamedTuple):
+    """How far the log has come, and the checkpoints that copy it into the database."""
+
+    page_size: int
+    frames: int
+    salt: bytes
+    """It changes whenever the log starts again."""
+    copied: int
+    being_copied: int
 
 
 class FileGuard:
     """One store's hold on the database, its log and the log's index, which must all exist."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._log_path = str(path), f"{path}-wal"
-        self._identities = {
-            name: _identity(name) for name in (self._path, self._log_path, f"{path}-shm")
-        }
-        self._log = _Descriptor(self._log_path)
+        self._paths = (str(path), f"{path}-wal", f"{path}-shm")
+        self._identities = [_identity(_stat(each)) for each in self._paths]
+        self._log = _Descriptor(self._paths[1])
         self._marks = [_InUse.share(f"{path}{suffix}", *span) for suffix, span in IN_USE.items()]
+        self._index = self._marks[1].file
+        self._seen = self._progress(), os.stat(path).st_mtime_ns
+        self._changed: str | None = None
 
     def check(self) -> None:
         """Raise unless the next process to open the path would find what we have open."""
+        if not self._log.close.alive:
+            raise StoreError("A SQLite store cannot be used after it was closed, or after a fork.")
         if changed := self.changed():
             raise StoreError(
-                f"{changed[0]} was removed or replaced while the database was open, so nothing "
+                f"{changed} was removed or replaced while the database was open, so nothing "
                 "more is started. Stop every process that uses it, run `exagent verify`, and "
                 "compare the open runs with the outside world before you resume them."
             )
 
-    def changed(self) -> list[str]:
-        return [name for name, known in self._identities.items() if _identity(name) != known]
+    def changed(self) -> str | None:
+        """The first file that is no longer ours. Once one is found, it stays so."""
+        if not self._index.close.alive:  # We are a forked child, and the files are the parent's.
+            return self._paths[0]
+        if changed := self._changed or self._look():
+            self._changed = changed
+        return changed
 
     def has_only_copy_of_log(self) -> bool:
         """Whether the log was deleted from beside our database, and nobody has begun another."""
-        return self._path not in self.changed() and _identity(self._log_path) is None
+        return self.changed() == self._paths[1] and _stat(self._paths[1]) is None
 
     def try_to_write(self) -> bool:
         """Take the turn to write. It is a lock on the log, a file which SQLite never locks."""
@@ -66,6 +87,28 @@ class FileGuard:
 
     def end_write(self) -> None:
         fcntl.flock(self._log.number, fcntl.LOCK_UN)
+
+    def _look(self) -> str | None:
+        (then, modified), before = self._seen, self._progress()
+        files = []
+        for path, identity in zip(self._paths, self._identities, strict=True):
+            if (found := _stat(path)) is None or _identity(found) != identity:
+                return path
+            files.append(found)
+        database, log, _ = files
+        # `cp` writes over a file and leaves its identity. SQLite writes only in checkpoints.
+        if database.st_mtime_ns != modified:
+            now = self._progress()
+            if now[2:] == then[2:] and now.copied == now.being_copied:
+                return self._paths[0]
+        if log.st_size < before.frames * before.page_size and self._progress() == before:
+            return self._paths[1]
+        self._seen = before, database.st_mtime_ns
+        return None
+
+    def _progress(self) -> _Progress:
+        header = os.pread(self._index.number, INDEX.size, 0)
+        return _Progress(*INDEX.unpack(header.ljust(INDEX.size, b"\0")))
 
     def release(self) -> None:
         """Call this before closing the connections, so that the last of them can tidy up."""
@@ -81,16 +124,10 @@ class _Descriptor:
     open_ones: ClassVar[WeakSet["_Descriptor"]] = WeakSet()
 
     def __init__(self, path: str) -> None:
-        self._number = os.open(path, os.O_RDONLY)
-        self.close = finalize(self, os.close, self._number)
+        self.number = os.open(path, os.O_RDONLY)
+        self.close = finalize(self, os.close, self.number)
         self.close.atexit = False  # A thread may still be committing while Python exits.
         self.open_ones.add(self)
-
-    @property
-    def number(self) -> int:
-        if not self.close.alive:
-            raise StoreError("A SQLite store cannot be used after it was closed, or after a fork.")
-        return self._number
 
 
 class _InUse:
@@ -103,15 +140,15 @@ class _InUse:
     _shared: ClassVar[WeakValueDictionary[Identity | None, "_InUse"]] = WeakValueDictionary()
 
     def __init__(self, path: str, start: int, length: int) -> None:
-        self._identity, self._users, self._file = _identity(path), 0, _Descriptor(path)
+        self._identity, self._users, self.file = _identity(_stat(path)), 0, _Descriptor(path)
         if sys.platform == "linux":  # Elsewhere, `FileGuard.check` finds a log that was deleted.
             lock = FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, start, length, 0)
-            fcntl.fcntl(self._file.number, fcntl.F_OFD_SETLKW, lock)
+            fcntl.fcntl(self.file.number, fcntl.F_OFD_SETLKW, lock)
 
     @classmethod
     def share(cls, path: str, start: int, length: int) -> "_InUse":
         with cls._lock:
-            mark = cls._shared.get(_identity(path)) or cls(path, start, length)
+            mark = cls._shared.get(_identity(_stat(path))) or cls(path, start, length)
             cls._shared[mark._identity] = mark
             mark._users += 1
         return mark
@@ -121,7 +158,7 @@ class _InUse:
             self._users -= 1
             if not self._users:
                 self._shared.pop(self._identity, None)
-                self._file.close()
+                self.file.close()
 
     @classmethod
     def forget_all(cls) -> None:
@@ -129,12 +166,15 @@ class _InUse:
         cls._shared.clear()
 
 
-def _identity(path: str) -> Identity | None:
+def _stat(path: str) -> os.stat_result | None:
     try:
-        found = os.stat(path)
+        return os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return found.st_dev, found.st_ino
+
+
+def _identity(file: os.stat_result | None) -> Identity | None:
+    return file and (file.st_dev, file.st_ino)
 
 
 def _after_fork() -> None:

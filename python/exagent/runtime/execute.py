@@ -21,7 +21,7 @@ from exagent.core.work import (
 )
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.context import Context
-from exagent.definitions.signatures import cannot_be_entered
+from exagent.definitions.signatures import was_not_entered
 from exagent.definitions.tools import Tool
 from exagent.models import Model
 from exagent.models.metering import Metered
@@ -197,7 +197,7 @@ async def _enter(tool: Tool, ctx: Context, work: CallTool) -> object:
     try:
         return await invoke(call)
     except TypeError as error:
-        if cannot_be_entered(call):
+        if was_not_entered(call, error):
             raise _not_called(error, work) from error
         raise
 

@@ -6,15 +6,13 @@ import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from exagent.values.errors import ExAgentError
 
 T = TypeVar("T")
 Close: TypeAlias = Callable[[], Awaitable[Awaitable[object] | None]]
-
-_SHARING = threading.Lock()
-_SHARED: dict[int, tuple[asyncio.AbstractEventLoop, threading.Thread]] = {}
+Main: TypeAlias = Callable[[], Awaitable[None]]
 
 
 class LoopThread:
@@ -23,11 +21,8 @@ class LoopThread:
         self._pid, self._closing, self._closed = os.getpid(), asyncio.Event(), threading.Event()
         self._lock = threading.Lock()
         self._accepting = True
-        if _threads_are_greenlets():
-            self._loop, self._thread = _shared_loop(self._pid)
-            self._loop.call_soon_threadsafe(self._join, close)
-        else:
-            self._loop, self._thread = _start(lambda: self._main(close), self._closed.set)
+        host = _Loop.serving(lambda: self._main(close), self._closed.set)
+        self._loop, self._thread = host.loop, host.thread
 
     def wait_for(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         self._check_caller()
@@ -65,10 +60,6 @@ class LoopThread:
         if threading.current_thread() is self._thread:
             raise ExAgentError("An async function of a run cannot wait for its own Runtime.")
 
-    def _join(self, close: Close) -> None:
-        self._task = self._loop.create_task(self._main(close))
-        self._task.add_done_callback(lambda _: self._closed.set())
-
     async def _main(self, close: Close) -> None:
         await self._closing.wait()
         if lingering := await close():  # This loop outlives the caller's wait.
@@ -76,42 +67,81 @@ class LoopThread:
             await lingering
 
 
-def _start(
-    main: Callable[[], Coroutine[Any, Any, object]], then: Callable[[], None]
-) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
-    """Run a new loop until `main` has ended, and `then` call that."""
-    loop = asyncio.new_event_loop()
+class _Loop:
+    """A loop and its thread, which last until their last user has ended.
 
-    def serve() -> None:
+    Under gevent all threads are greenlets on one real thread, which can run only one loop. There
+    the runtimes of a process share one. Elsewhere each has its own.
+    """
+
+    _shared: ClassVar[dict[int, "_Loop"]] = {}
+    """By process id."""
+
+    def __init__(self) -> None:
+        self.loop, self._is_idle = asyncio.new_event_loop(), asyncio.Event()
+        self._users: set[asyncio.Task[None]] = set()
+        self._count, self._last_words = 0, list[Callable[[], None]]()
+        self.thread = threading.Thread(target=self._serve, name="exagent-loop", daemon=True)
+
+    @classmethod
+    def serving(cls, main: Main, then: Callable[[], None]) -> "_Loop":
+        """Run `main`, and `then` call that: after the loop has closed, if it was the last user."""
+        monkey, pid = sys.modules.get("gevent.monkey"), os.getpid()
+        shares = monkey is not None and monkey.is_module_patched("threading")
+        while shares and (host := cls._shared.get(pid)):
+            if host._count:
+                host._add(main, then)
+                return host
+            host.thread.join()
+        if shares and _is_a_loop_running():
+            raise ExAgentError(
+                "Under gevent, a Runtime cannot start beside another event loop. Use AsyncRuntime "
+                "on that loop."
+            )
+        host = cls()
+        if shares:
+            cls._shared[pid] = host
+        host._add(main, then)
+        host.thread.start()
+        return host
+
+    def _add(self, main: Main, then: Callable[[], None]) -> None:
+        async def use() -> None:
+            try:
+                await main()
+            finally:
+                self._count -= 1
+                if self._count:
+                    then()
+                else:
+                    self._last_words.append(then)
+                    self._is_idle.set()
+
+        def start() -> None:
+            self._users.add(task := self.loop.create_task(use()))
+            task.add_done_callback(self._users.discard)
+
+        self._count += 1
+        self.loop.call_soon_threadsafe(start)
+
+    def _serve(self) -> None:
         try:
-            with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                task = runner.get_loop().create_task(main())
+            with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+                task = runner.get_loop().create_task(self._is_idle.wait())
                 while not task.done():
                     # A task of a tool's own may exit, and that is not the end of every run.
                     with suppress(SystemExit, KeyboardInterrupt):
-                        loop.run_until_complete(task)
+                        self.loop.run_until_complete(task)
         finally:
-            then()
-
-    thread = threading.Thread(target=serve, name="exagent-loop", daemon=True)
-    thread.start()
-    return loop, thread
-
-
-def _threads_are_greenlets() -> bool:
-    monkey = sys.modules.get("gevent.monkey")
-    return monkey is not None and bool(monkey.is_module_patched("threading"))
+            if self._shared.get(os.getpid()) is self:
+                del self._shared[os.getpid()]
+            for then in self._last_words:
+                then()
 
 
-def _shared_loop(pid: int) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
-    """Greenlets are all on one real thread, which can run only one loop. So runtimes share it."""
-    with _SHARING:
-        if pid not in _SHARED:
-            with suppress(RuntimeError):  # It is raised if no loop is running, as we hope.
-                asyncio.get_running_loop()
-                raise ExAgentError(
-                    "Under gevent, a Runtime cannot start beside another event loop. Use "
-                    "AsyncRuntime on that loop."
-                )
-            _SHARED[pid] = _start(asyncio.Event().wait, lambda: None)
-    return _SHARED[pid]
+def _is_a_loop_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -36,7 +36,8 @@ def simplify(value: Any) -> object:
     if attrs.has(type(value)):
         return attrs.asdict(value, recurse=False)
     if dataclasses.is_dataclass(type(value)):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
     if (columns := _columns(value)) is not None:
         return _row(columns, value)
     if isinstance(value, Sequence | ValuesView):
@@ -52,6 +53,9 @@ def least_size(value: Any) -> int:
         return len(value)
     if hasattr(type(value), "__pydantic_fields__"):
         return _count_parts(value, {})
+    if _is_from_pandas(value) and isinstance(value, sys.modules["pandas"].DataFrame):
+        cells = (9 if kind.kind == "f" else 1 for kind in value.dtypes)
+        return len(value) * (sum(len(str(name)) + 1 for name in value.columns) + sum(cells))
     if hasattr(type(value), "__array__") and isinstance(
         shape := getattr(value, "shape", ()), tuple
     ):
@@ -90,7 +94,8 @@ def _columns(value: Any) -> Sequence[object] | None:
         return fields
     if described := getattr(value, "cursor_description", None):
         return [column[0] for column in described]
-    return list(value.keys()) if hasattr(type(value), "keys") else None
+    is_row = isinstance(value, Sequence) or type(value).__name__.endswith(("Row", "Record"))
+    return list(value.keys()) if is_row and hasattr(type(value), "keys") else None
 
 
 def _row(columns: Iterable[object], row: Any) -> dict[object, object]:
@@ -153,7 +158,9 @@ def _from_pandas(value: Any, pandas: Any) -> object:
 
 def _has_labels(index: Any) -> bool:
     """Whether it says more than each row's position."""
-    return any(name is not None for name in index.names) or list(index) != list(range(len(index)))
+    is_named = any(name is not None for name in index.names)
+    counts = index.dtype.kind in "iu" and list(index) == list(range(len(index)))
+    return is_named or not (counts or index.empty)
 
 
 def _cells(series: Any) -> list[object]:

@@ -18,6 +18,7 @@ Json: TypeAlias = Any
 MAX_DEPTH = 90
 """Flows wrap values in up to 32 more levels, and a commit may have 128."""
 MAX_INTEGER_BITS = 8000
+RECORD_DEPTH = 3
 WORTH_REMEMBERING = 64
 
 
@@ -93,12 +94,18 @@ class _Normaliser:
 
     def _compound(self, value: Any, depth: int) -> Json:
         kind, part = type(value), self._part if self._salvages else self.convert
+        if (
+            self._salvages
+            and depth < RECORD_DEPTH
+            and (kind is tuple or isinstance(value, Mapping))
+        ):
+            part = self._field
         if kind is list or kind is tuple:
             self._take(len(value))
             return [part(item, depth + 1) for item in value]
         if kind is dict or isinstance(value, Mapping):
             self._take(len(value))
-            result, part = {}, self._field if self._salvages and not depth else part
+            result = {}
             for key, item in value.items():
                 text = key if type(key) is str and key.isascii() else self._key(key, depth)
                 self._left -= len(text)
@@ -132,11 +139,13 @@ class _Normaliser:
             return marker
 
     def _field(self, value: object, depth: int) -> Json:
-        """A field of the outermost object is given up for its size too."""
+        """A field near the top of a value is given up for its size too, if it is the cause."""
         before = self._left
         try:
             return self._part(value, depth)
         except TooLarge as error:
+            if 2 * before < self._limit and depth > 1:
+                raise
             self._left = before
             return omitted(error)
 
