@@ -30,6 +30,8 @@ GOES_ON = re.compile(r"[ \t`]*[a-z,]")
 def mend(root: Json, value: Json) -> Json:
     """The value with JSON text read where the schema `root` takes no text, and without a `null`
     for an optional property that takes none. If nothing changes it is the very same object."""
+    if type(value) is dict and _is_as_declared(value, root.get("properties", ANYTHING)):
+        return value
     mended = _mend(value, [root], root)
     try:
         return value if mended is value else normalise(mended)
@@ -61,6 +63,19 @@ def json_in(text: str) -> Json:
     if not is_led_to or GOES_ON.match(text, end) or OPENING.search(text, end):
         raise ValueError("it is only mentioned, or is not the only one")
     return _loads(text[start:end])
+
+
+def _is_as_declared(value: dict[str, Json], properties: dict[str, Json]) -> bool:
+    """A quick look, for the usual call whose arguments are all scalars of the declared types."""
+    for key, item in value.items():
+        declared, kind = properties.get(key), type(item)
+        if (
+            kind in (list, dict)
+            or type(declared) is not dict
+            or declared.get("type") != KINDS[kind]
+        ):
+            return False
+    return True
 
 
 def _mend(value: Json, schemas: list[Json], root: Json) -> Json:

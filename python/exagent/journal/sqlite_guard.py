@@ -13,6 +13,7 @@ import os
 import struct
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, NamedTuple, TypeAlias
 from weakref import WeakSet, WeakValueDictionary, finalize
@@ -46,9 +47,9 @@ class FileGuard:
     """One store's hold on the database, its log and the log's index, which must all exist."""
 
     def __init__(self, path: Path) -> None:
-        self._paths = (str(path), f"{path}-wal", f"{path}-shm")
-        self._identities = [_identity(_stat(each)) for each in self._paths]
-        self._log = _Descriptor(self._paths[1])
+        self._path, self._log_path, self._index_path = str(path), f"{path}-wal", f"{path}-shm"
+        self._identity = _identity(os.stat(path))
+        self._log = _Descriptor(self._log_path)
         self._marks = [_InUse.share(f"{path}{suffix}", *span) for suffix, span in IN_USE.items()]
         self._index = self._marks[1].file
         self._seen = self._progress(), os.stat(path).st_mtime_ns
@@ -68,14 +69,14 @@ class FileGuard:
     def changed(self) -> str | None:
         """The first file that is no longer ours. Once one is found, it stays so."""
         if not self._index.close.alive:  # We are a forked child, and the files are the parent's.
-            return self._paths[0]
+            return self._path
         if changed := self._changed or self._look():
             self._changed = changed
         return changed
 
     def has_only_copy_of_log(self) -> bool:
         """Whether the log was deleted from beside our database, and nobody has begun another."""
-        return self.changed() == self._paths[1] and _stat(self._paths[1]) is None
+        return self.changed() == self._log_path and _stat(self._log_path) is None
 
     def try_to_write(self) -> bool:
         """Take the turn to write. It is a lock on the log, a file which SQLite never locks."""
@@ -90,19 +91,20 @@ class FileGuard:
 
     def _look(self) -> str | None:
         (then, modified), before = self._seen, self._progress()
-        files = []
-        for path, identity in zip(self._paths, self._identities, strict=True):
-            if (found := _stat(path)) is None or _identity(found) != identity:
-                return path
-            files.append(found)
-        database, log, _ = files
+        database = _stat(self._path)
+        if database is None or _identity(database) != self._identity:
+            return self._path
+        if not self._log.is_at_its_path():
+            return self._log_path
+        if _identity(_stat(self._index_path)) != self._index.identity:
+            return self._index_path
         # `cp` writes over a file and leaves its identity. SQLite writes only in checkpoints.
         if database.st_mtime_ns != modified:
             now = self._progress()
             if now[2:] == then[2:] and now.copied == now.being_copied:
-                return self._paths[0]
-        if log.st_size < before.frames * before.page_size and self._progress() == before:
-            return self._paths[1]
+                return self._path
+        if self._log.size() < before.frames * before.page_size and self._progress() == before:
+            return self._log_path
         self._seen = before, database.st_mtime_ns
         return None
 
@@ -124,10 +126,21 @@ class _Descriptor:
     open_ones: ClassVar[WeakSet["_Descriptor"]] = WeakSet()
 
     def __init__(self, path: str) -> None:
-        self.number = os.open(path, os.O_RDONLY)
+        self.path, self.number = path, os.open(path, os.O_RDONLY)
+        self.identity = _identity(os.fstat(self.number))
         self.close = finalize(self, os.close, self.number)
         self.close.atexit = False  # A thread may still be committing while Python exits.
         self.open_ones.add(self)
+
+    def is_at_its_path(self) -> bool:
+        """Linux is asked without a `stat`, after which the next write and sync would be slower."""
+        with suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{self.number}") == self.path:
+                return True
+        return _identity(_stat(self.path)) == self.identity
+
+    def size(self) -> int:
+        return os.lseek(self.number, 0, os.SEEK_END)
 
 
 class _InUse:
@@ -140,7 +153,7 @@ class _InUse:
     _shared: ClassVar[WeakValueDictionary[Identity | None, "_InUse"]] = WeakValueDictionary()
 
     def __init__(self, path: str, start: int, length: int) -> None:
-        self._identity, self._users, self.file = _identity(_stat(path)), 0, _Descriptor(path)
+        self._users, self.file = 0, _Descriptor(path)
         if sys.platform == "linux":  # Elsewhere, `FileGuard.check` finds a log that was deleted.
             lock = FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, start, length, 0)
             fcntl.fcntl(self.file.number, fcntl.F_OFD_SETLKW, lock)
@@ -149,7 +162,7 @@ class _InUse:
     def share(cls, path: str, start: int, length: int) -> "_InUse":
         with cls._lock:
             mark = cls._shared.get(_identity(_stat(path))) or cls(path, start, length)
-            cls._shared[mark._identity] = mark
+            cls._shared[mark.file.identity] = mark
             mark._users += 1
         return mark
 
@@ -157,7 +170,7 @@ class _InUse:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._shared.pop(self._identity, None)
+                self._shared.pop(self.file.identity, None)
                 self.file.close()
 
     @classmethod

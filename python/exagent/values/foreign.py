@@ -8,59 +8,69 @@ import dataclasses
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Sequence, ValuesView
 from enum import Enum
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import attrs
 
 from exagent.values.errors import InvalidInput
 
 
-def simplify(value: Any) -> object:
-    """Something simpler that holds the same data, though its parts may need simplifying too."""
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, bytes | bytearray | memoryview):
-        return base64.b64encode(value).decode()
-    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
-        return _from_numpy(value, numpy)
-    if _is_from_pandas(value):
-        return _from_pandas(value, sys.modules["pandas"])
-    if isinstance(value, Iterator):
-        raise InvalidInput(f"a {type(value).__name__} may never end: give a list")
-    if hasattr(type(value), "__pydantic_fields__"):  # Not yet as JSON, so that its sets get sorted.
-        return value.__pydantic_serializer__.to_python(value, by_alias=True)
-    if attrs.has(type(value)):
-        return attrs.asdict(value, recurse=False)
-    if dataclasses.is_dataclass(type(value)):
-        names = (field.name for field in dataclasses.fields(value))
-        return {name: getattr(value, name) for name in names if hasattr(value, name)}
-    if (columns := _columns(value)) is not None:
-        return _row(columns, value)
-    if isinstance(value, Sequence | ValuesView):
-        return list(value)
-    return _by_pydantic(value)
+class Conversion(NamedTuple):
+    """How the values of one type are taken a step towards JSON."""
+
+    least_size: Callable[[Any], int] | None
+    """Where that step could expand a value: a lower bound of its bytes, found without it."""
+    simplify: Callable[[Any], object]
+    """Gives something simpler with the same data, whose parts may need simplifying too."""
 
 
-def least_size(value: Any) -> int:
-    """A lower bound of the bytes that `simplify` would make of it, found without doing so."""
-    if isinstance(value, range):  # It may be too long for `len`.
-        return (value.stop - value.start) // value.step
-    if isinstance(value, Sequence):
-        return len(value)
-    if hasattr(type(value), "__pydantic_fields__"):
-        return _count_parts(value, {})
-    if _is_from_pandas(value) and isinstance(value, sys.modules["pandas"].DataFrame):
-        cells = (9 if kind.kind == "f" else 1 for kind in value.dtypes)
-        return len(value) * (sum(len(str(name)) + 1 for name in value.columns) + sum(cells))
-    if hasattr(type(value), "__array__") and isinstance(
-        shape := getattr(value, "shape", ()), tuple
-    ):
-        return math.prod(max(1, length) for length in shape)
-    return 0
+@lru_cache(maxsize=1024)
+def conversion_of(kind: type) -> Conversion:
+    libraries = {str(each.__module__).partition(".")[0] for each in kind.__mro__}
+    numpy = sys.modules.get("numpy")
+    if issubclass(kind, Enum):
+        return Conversion(None, lambda value: value.value)
+    if issubclass(kind, str):
+        return Conversion(None, str.__str__)
+    if issubclass(kind, bytes | bytearray | memoryview):
+        return Conversion(len, lambda value: base64.b64encode(value).decode())
+    if numpy and issubclass(kind, numpy.ndarray | numpy.generic):
+        return Conversion(_count_cells, lambda value: _from_numpy(value, numpy))
+    if "pandas" in libraries and not issubclass(kind, tuple):  # `itertuples` gives named tuples.
+        return Conversion(_count_cells, lambda value: _from_pandas(value, sys.modules["pandas"]))
+    if issubclass(kind, Iterator):
+        raise InvalidInput(f"a {kind.__name__} may never end: give a list")
+    if hasattr(kind, "__pydantic_fields__"):
+        return Conversion(lambda value: _count_parts(value, {}), _from_model)
+    if attrs.has(kind):
+        return Conversion(None, lambda value: attrs.asdict(value, recurse=False))
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]
+        return Conversion(
+            None, lambda value: {n: getattr(value, n) for n in names if hasattr(value, n)}
+        )
+    if _is_row(kind):
+        return Conversion(None, lambda value: _row(_columns(value), value))
+    if kind is range:  # It may be too long for `len`.
+        return Conversion(lambda value: (value.stop - value.start) // value.step, list)
+    if issubclass(kind, Sequence | ValuesView):
+        return Conversion(len, list)
+    return Conversion(None, _by_pydantic)
+
+
+def _from_model(value: Any) -> object:
+    """Not yet as JSON, so that its sets get sorted."""
+    return value.__pydantic_serializer__.to_python(value, by_alias=True)
+
+
+def _count_cells(value: Any) -> int:
+    if hasattr(type(value), "columns"):  # A table repeats the names of its columns in every row.
+        cells = sum(9 if each.kind == "f" else 1 for each in value.dtypes)
+        return len(value) * (cells + sum(len(str(name)) + 1 for name in value.columns))
+    return math.prod(max(1, length) for length in getattr(value, "shape", ()))
 
 
 def _count_parts(value: Any, known: dict[int, int]) -> int:
@@ -78,33 +88,36 @@ def _count_parts(value: Any, known: dict[int, int]) -> int:
 
 
 def _by_pydantic(value: object) -> object:
-    from pydantic_core import to_jsonable_python
+    import pydantic_core
 
     try:
-        return to_jsonable_python(value, inf_nan_mode="strings")
+        return pydantic_core.to_jsonable_python(value, inf_nan_mode="strings")
     except ValueError as error:
         raise InvalidInput(f"the type {type(value).__name__} has no JSON form: {error}") from error
 
 
-def _columns(value: Any) -> Sequence[object] | None:
-    """The names in a row: a named tuple's, SQLAlchemy's, pyodbc's, sqlite3's or asyncpg's."""
-    if not hasattr(type(value), "__getitem__"):
-        return None
-    if isinstance(fields := getattr(value, "_fields", None), tuple):
-        return fields
-    if described := getattr(value, "cursor_description", None):
-        return [column[0] for column in described]
-    is_row = isinstance(value, Sequence) or type(value).__name__.endswith(("Row", "Record"))
-    return list(value.keys()) if is_row and hasattr(type(value), "keys") else None
+def _is_row(kind: type) -> bool:
+    """A named tuple, or a row of SQLAlchemy, pyodbc, sqlite3, psycopg2 or asyncpg."""
+    has_cells = issubclass(kind, Sequence) or kind.__name__.endswith(("Row", "Record"))
+    return has_cells and any(hasattr(kind, n) for n in ("_fields", "cursor_description", "keys"))
+
+
+def _columns(row: Any) -> Iterable[object]:
+    if hasattr(type(row), "cursor_description"):
+        return [column[0] for column in row.cursor_description]
+    return list(row._fields if hasattr(type(row), "_fields") else row.keys())
 
 
 def _row(columns: Iterable[object], row: Any) -> dict[object, object]:
     """A name that a join has repeated is numbered from its second use: `id`, `id_2`."""
     columns = list(columns)
-    is_in_order = isinstance(row, Sequence) or len(set(columns)) < len(columns)
-    values = row if is_in_order else [row[column] for column in columns]
+    is_in_order = isinstance(row, Sequence) or hasattr(type(row), "cursor_description")
+    if len(set(columns)) == len(columns):
+        return dict(
+            zip(columns, row if is_in_order else map(row.__getitem__, columns), strict=True)
+        )
     found, uses = dict[object, object](), Counter[object]()
-    for column, item in zip(columns, values, strict=True):
+    for column, item in zip(columns, row, strict=True):
         name = column
         while name in found or (name is not column and name in columns):
             uses[column] += 1
@@ -126,12 +139,6 @@ def _from_numpy(value: Any, numpy: Any) -> object:
     if kind in "mM" and isinstance(value.item(), int):  # Python has no nanoseconds.
         return value.astype(f"{kind}8[us]").item()
     return complex(value) if kind == "c" else value.item()
-
-
-def _is_from_pandas(value: object) -> bool:
-    modules = (each.__module__ or "" for each in type(value).__mro__)
-    is_pandas = any(module.partition(".")[0] == "pandas" for module in modules)
-    return is_pandas and not isinstance(value, tuple)  # `itertuples` gives named tuples.
 
 
 def _from_pandas(value: Any, pandas: Any) -> object:

@@ -9,7 +9,7 @@ from exagent._native import canonical
 from exagent.values.budget import MAX_SLOT
 from exagent.values.errors import InvalidInput
 from exagent.values.files import MARK, File
-from exagent.values.foreign import least_size, simplify
+from exagent.values.foreign import conversion_of
 from exagent.values.text import clip, mend
 
 # Loose on purpose: a recursive union would make users narrow every value that they read.
@@ -19,6 +19,7 @@ MAX_DEPTH = 90
 """Flows wrap values in up to 32 more levels, and a commit may have 128."""
 MAX_INTEGER_BITS = 8000
 RECORD_DEPTH = 3
+"""Down to this level, a field that is too large is given up alone."""
 WORTH_REMEMBERING = 64
 
 
@@ -33,14 +34,15 @@ def normalise(value: object, limit: int = MAX_SLOT) -> Json:
     """
     if type(value) is str:
         return value if value.isascii() else mend(value)
-    return _Normaliser(limit, salvages=False).convert(value, 0)
+    return _Normaliser(limit).convert(value, 0)
 
 
 def salvage(value: object) -> Json:
     """As `normalise`, but a part that cannot be stored becomes a marker, and the rest is kept."""
-    if type(value) is str:
+    try:
         return normalise(value)
-    return _Normaliser(MAX_SLOT, salvages=True).convert(value, 0)
+    except Exception:
+        return _Salvager(MAX_SLOT).convert(value, 0)
 
 
 def omitted(error: Exception) -> Json:
@@ -51,13 +53,11 @@ def omitted(error: Exception) -> Json:
 class _Normaliser:
     """One pass over one value. A large part that it meets again is counted, but not walked."""
 
-    __slots__ = ("_done", "_left", "_limit", "_open", "_salvages")
+    __slots__ = ("_done", "_left", "_limit")
 
-    def __init__(self, limit: int, *, salvages: bool) -> None:
+    def __init__(self, limit: int) -> None:
         self._limit = self._left = limit
-        self._salvages = salvages
-        self._open: set[int] = set()
-        self._done: dict[tuple[int, int], tuple[object, Json, int]] = {}
+        self._done: dict[int, tuple[object, int, Json, int]] = {}
 
     def convert(self, value: Any, depth: int) -> Json:
         kind = type(value)
@@ -66,59 +66,59 @@ class _Normaliser:
             if self._left < 0:
                 raise self._too_large()
             return value if value.isascii() else mend(value)
-        if value is None or kind is bool:
-            return value
         if kind is int:
-            if (bits := value.bit_length()) > MAX_INTEGER_BITS:
-                raise InvalidInput(f"an integer has more than {MAX_INTEGER_BITS} bits")
-            self._left -= bits >> 3
+            if (bits := value.bit_length()) > 64:
+                if bits > MAX_INTEGER_BITS:
+                    raise InvalidInput(f"an integer has more than {MAX_INTEGER_BITS} bits")
+                self._left -= bits // 8
+            return value
+        if value is None or kind is bool:
             return value
         if kind is float:
             return value if math.isfinite(value) else json.dumps(value)
         if depth >= MAX_DEPTH:
-            raise TooLarge(f"a value nests deeper than {MAX_DEPTH} levels")
-        identity, before = id(value), self._left
-        if self._done and (done := self._done.get((identity, depth))):
-            self._take(done[2])
-            return done[1]
-        if identity in self._open:
-            raise InvalidInput("a value contains itself")
-        self._open.add(identity)
-        try:
-            result = self._compound(value, depth)
-        finally:
-            self._open.remove(identity)
-        if before - self._left > WORTH_REMEMBERING:  # The value is kept, so its id stays its own.
-            self._done[identity, depth] = value, result, before - self._left
+            raise TooLarge(f"a value nests deeper than {MAX_DEPTH} levels, or contains itself")
+        before = self._left
+        if (done := self._done.get(id(value))) and depth <= done[1]:
+            result, self._left = done[2], before - done[3]
+        elif kind is list or kind is tuple:
+            self._left -= len(value)
+            result = [self.convert(item, depth + 1) for item in value]
+        elif kind is dict:
+            result = self._mapping(value, depth)
+        else:
+            result = self._other(value, depth)
+        if self._left < 0:
+            raise self._too_large()
+        if (size := before - self._left) > WORTH_REMEMBERING:
+            self._done[id(value)] = (
+                value,
+                depth,
+                result,
+                size,
+            )  # Kept, so that its id stays its own.
         return result
 
-    def _compound(self, value: Any, depth: int) -> Json:
-        kind, part = type(value), self._part if self._salvages else self.convert
-        if (
-            self._salvages
-            and depth < RECORD_DEPTH
-            and (kind is tuple or isinstance(value, Mapping))
-        ):
-            part = self._field
-        if kind is list or kind is tuple:
-            self._take(len(value))
-            return [part(item, depth + 1) for item in value]
-        if kind is dict or isinstance(value, Mapping):
-            self._take(len(value))
-            result = {}
-            for key, item in value.items():
-                text = key if type(key) is str and key.isascii() else self._key(key, depth)
-                self._left -= len(text)
-                result[f"{text}_" if text == MARK else text] = part(item, depth + 1)
-            if len(result) != len(value):
-                raise InvalidInput("two keys of a mapping are the same once they are text")
-            return result
+    def _mapping(self, value: Mapping[Any, Any], depth: int) -> Json:
+        result, convert = {}, self.convert
+        for key, item in value.items():
+            text = key if type(key) is str and key.isascii() else self._key(key, depth)
+            result[f"{text}_" if text == MARK else text] = convert(item, depth + 1)
+        if len(result) != len(value):
+            raise InvalidInput("two keys of a mapping are the same once they are text")
+        self._left -= len(result) + sum(map(len, result))
+        return result
+
+    def _other(self, value: Any, depth: int) -> Json:
         if isinstance(value, File):
             return {key: self.convert(item, depth) for key, item in value.to_json().items()}
+        if isinstance(value, Mapping):
+            return self._mapping(value, depth)
         if isinstance(value, Set):
-            self._take(len(value))
-            return sorted((part(item, depth + 1) for item in value), key=canonical)
-        if least_size(value) > self._left:
+            return sorted(self.convert(list(value), depth), key=canonical)
+        kind: type = type(value)
+        least_size, simplify = conversion_of(kind)
+        if least_size and least_size(value) > self._left:
             raise self._too_large()
         simpler = simplify(value)
         # Each step counts as a level, unless it gives a container, which counts for itself.
@@ -127,35 +127,43 @@ class _Normaliser:
     def _key(self, key: object, depth: int) -> str:
         """A named tuple's names would only lengthen it."""
         plain = tuple(key) if isinstance(key, tuple) else key
-        return as_text(_Normaliser(self._left, salvages=False).convert(plain, depth))
-
-    def _part(self, value: object, depth: int) -> Json:
-        try:
-            return self.convert(value, depth)
-        except TooLarge:
-            raise
-        except Exception as error:
-            self._take(len((marker := omitted(error))["omitted"]))
-            return marker
-
-    def _field(self, value: object, depth: int) -> Json:
-        """A field near the top of a value is given up for its size too, if it is the cause."""
-        before = self._left
-        try:
-            return self._part(value, depth)
-        except TooLarge as error:
-            if 2 * before < self._limit and depth > 1:
-                raise
-            self._left = before
-            return omitted(error)
-
-    def _take(self, size: int) -> None:
-        self._left -= size
-        if self._left < 0:
-            raise self._too_large()
+        return as_text(_Normaliser(self._limit).convert(plain, depth))
 
     def _too_large(self) -> TooLarge:
         return TooLarge(f"it is too large, where the limit is {self._limit} bytes")
+
+
+class _Salvager(_Normaliser):
+    """Puts a marker in place of each part that is at fault."""
+
+    __slots__ = ("_path",)
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit)
+        self._path: dict[int, object] = {}
+        """The values that are being converted, outermost first, by their ids."""
+
+    def convert(self, value: Any, depth: int) -> Json:
+        if id(value) in self._path:
+            return omitted(InvalidInput("it contains itself"))
+        parent, before = next(reversed(self._path.values()), None), self._left
+        self._path[id(value)] = value
+        try:
+            return super().convert(value, depth)
+        except TooLarge as error:
+            # A list is too large as a whole, and a field that came late may be no cause.
+            is_field = isinstance(parent, Mapping | tuple) and depth <= RECORD_DEPTH
+            if not (is_field and (depth == 1 or 2 * before > self._limit)):
+                raise
+            marker = omitted(error)
+        except Exception as error:
+            if not isinstance(parent, Mapping | tuple | list):
+                raise
+            marker = omitted(error)
+        finally:
+            del self._path[id(value)]
+        self._left = before - len(marker["omitted"])
+        return marker
 
 
 def copy_json(value: Json) -> Json:
