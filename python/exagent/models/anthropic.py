@@ -11,9 +11,10 @@ from typing import Any, Unpack
 from exagent.core.admission import DEFAULT_CAP
 from exagent.models import quirks, schemas, wire
 from exagent.models.failures import ProviderError
-from exagent.models.http_model import HttpModel, ModelOptions
+from exagent.models.http_model import HttpModel
 from exagent.models.metering import Metered, anthropic_usage, context_tokens
 from exagent.models.model import Service
+from exagent.models.sdk_model import ModelOptions
 from exagent.values.files import PDF, File
 from exagent.values.messages import (
     CONTEXT_TOKENS,

@@ -14,9 +14,10 @@ from exagent.models.chat_stream import (
     split_tagged,
 )
 from exagent.models.failures import ProviderError
-from exagent.models.http_model import HttpModel, ModelOptions
+from exagent.models.http_model import HttpModel
 from exagent.models.metering import Metered, openai_usage
 from exagent.models.model import Service
+from exagent.models.sdk_model import ModelOptions
 from exagent.values.files import PDF, File
 from exagent.values.messages import (
     Emit,

@@ -1,0 +1,131 @@
+"""A model's options, its address, its key, and the SDK's client that reaches it."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator, Callable, Mapping
+from functools import cached_property
+from importlib import import_module
+from typing import Any, ClassVar, TypedDict
+from urllib.parse import urlsplit
+
+from exagent.models import quirks
+from exagent.models.model import Model, Service
+from exagent.models.prices import Pricing
+from exagent.values.errors import DefinitionError
+from exagent.values.messages import Effect
+from exagent.values.signals import ModelUnavailable
+
+
+class ModelOptions(TypedDict, total=False):
+    base_url: str | None
+    api_key: str | None
+    price: Pricing | None
+    effect: Effect
+    timeout: float
+    retries: int
+    settings: Mapping[str, Any]
+    """For this model alone. The agent's come on top."""
+    headers: Mapping[str, str]
+    stream: bool
+    """Always, or never. By default a request is streamed when somebody watches it."""
+    client: Callable[[], Any]
+    """Makes an async client of the SDK's, such as `AsyncAzureOpenAI`: one for each event loop."""
+
+
+class SdkModel(Model):
+    """It sends a key or a header from the environment only to the provider that it is for."""
+
+    sdk: ClassVar[str]
+    """The package, which is also the name of the extra."""
+    client_class: ClassVar[str]
+    key_header: ClassVar = ("authorization", "Bearer ")
+    service: Service
+
+    def __init__(self, name: str, options: ModelOptions) -> None:
+        kind, url = type(self).__name__, options.get("base_url")
+        if unknown := options.keys() - ModelOptions.__optional_keys__:
+            raise DefinitionError(f"{kind} has no option {min(unknown)!r}.")
+        if url is not None and urlsplit(url.strip()).scheme not in ("http", "https"):
+            raise DefinitionError(f"base_url must start with http:// or https://, not {url!r}.")
+        if not callable(options.get("client", type)):
+            raise DefinitionError("client is a function that makes one: client=lambda: Async...().")
+        self._sample = options["client"]() if "client" in options else None
+        self.name, self._options = name.strip(), options
+        self._clients: dict[asyncio.AbstractEventLoop, tuple[Any, object]] = {}
+
+    @property
+    def url(self) -> str:
+        given = str(self._sample.base_url) if self._sample else self._options.get("base_url")
+        return (given or self._default_url).strip().rstrip("/")
+
+    @cached_property
+    def vendor(self) -> str:
+        """Its key in `quirks.VENDORS`, or "" for a server that is not known."""
+        host = urlsplit(self.url).hostname or ""
+        for name, vendor in quirks.VENDORS.items():
+            if re.search(f"(^|[.-])({vendor.host})$", host):
+                return name
+        return self.service.name if self.service.name in quirks.VENDORS.keys() - {self.sdk} else ""
+
+    @property
+    def _default_url(self) -> str:
+        url = os.environ.get(f"{self.service.prefix}_BASE_URL", "")
+        return url.strip().rstrip("/") or self.service.url
+
+    @property
+    def _is_default(self) -> bool:
+        return self.url in (self.service.url, self._default_url)
+
+    @property
+    def _key(self) -> str:
+        found = os.environ.get(f"{self.service.prefix}_API_KEY", "") if self._is_default else ""
+        return (self._options.get("api_key") or found).strip()
+
+    def _without_secrets(self, text: str) -> str:
+        client_key = getattr(self._sample, "api_key", None)
+        for secret in (self._key, client_key, *self._options.get("headers", {}).values()):
+            # Some servers echo it. A shorter one is only a placeholder.
+            if isinstance(secret, str) and len(secret := secret.split(" ")[-1]) >= 8:
+                text = text.replace(secret, "[API key]")
+        return text
+
+    async def _client(self) -> Any:
+        """A client's connections belong to one event loop, and one model may serve several."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._clients:
+            if not (self._key or self._sample) and self.url == self.service.url:
+                advice = f"Set {self.service.prefix}_API_KEY, or pass api_key= to the model."
+                raise ModelUnavailable(f"There is no API key. {advice}", transient=False)
+            keeper = self._keep_client(loop)
+            self._clients[loop] = (await anext(keeper), keeper)
+        return self._clients[loop][0]
+
+    async def _keep_client(self, loop: asyncio.AbstractEventLoop) -> AsyncIterator[Any]:
+        """A generator, because asyncio finalises those when their loop shuts down."""
+        sdk, headers = import_module(self.sdk), self._options.get("headers", {})
+        terms = {"max_retries": 0, "timeout": sdk.Timeout(None, connect=min(10, self.timeout / 2))}
+        if "client" in self._options:
+            client = self._options["client"]().with_options(default_headers=headers, **terms)
+        else:
+            headers = {**self._withheld(sdk), **headers}
+            client = getattr(sdk, self.client_class)(
+                base_url=self.url, api_key=self._key or "none", default_headers=headers, **terms
+            )
+        try:
+            yield client
+        finally:
+            self._clients.pop(loop, None)
+            await client.close()
+
+    def _withheld(self, sdk: Any) -> dict[str, Any]:
+        """The SDK adds headers from the environment. Like its key, they are for its provider."""
+        if self._is_default and self.service.name == self.sdk:
+            return {}
+        lines = os.environ.get(f"{self.sdk.upper()}_CUSTOM_HEADERS", "").splitlines()
+        names = [line.partition(":")[0].strip() for line in lines if ":" in line]
+        header, scheme = self.key_header
+        return {
+            name: scheme + (self._key or "none") if name.lower() == header else sdk.Omit()
+            for name in (*names, "OpenAI-Organization", "OpenAI-Project")
+        }
