@@ -72,7 +72,12 @@ def test_the_readme_runs_through_approval_and_restart_on_a_real_name(on_loopback
 
 
 @pytest.mark.parametrize(
-    "reply", [Raw(b"404 page not found", 404), Raw({"detail": "Method Not Allowed"}, 405)]
+    "reply",
+    [
+        Raw(b"404 page not found", 404),
+        Raw(b"<h1>Not found</h1> This model server has /v1/models and /v1/chat/completions.", 404),
+        Raw({"detail": "Method Not Allowed"}, 405),
+    ],
 )
 def test_a_server_without_responses_is_named_and_the_run_goes_on(on_loopback, reply):
     on_loopback.replies += [reply, Say("Hi")]
@@ -81,6 +86,16 @@ def test_a_server_without_responses_is_named_and_the_run_goes_on(on_loopback, re
         assert (run.reason, '"openai-chat:<name>"' in run.detail) == ("model_unavailable", True)
         assert rt.run(Agent("a", "openai-chat:m"), "Go", id="r").output == "Hi"
     assert ["messages" in request for request in on_loopback.requests] == [False, True]
+
+
+@pytest.mark.parametrize("said", ["model 'qwen3:8b' does not exist", "Model not found"])
+def test_a_missing_model_is_not_taken_for_a_missing_endpoint(on_loopback, said):
+    on_loopback.replies.append(Raw({"error": {"message": said}}, 404))
+    with exagent.Runtime() as rt:
+        run = rt.run(Agent("a", "openai:qwen3:8b"), "Go")
+    assert run.reason == "model_unavailable"
+    assert said in run.detail
+    assert "openai-chat" not in run.detail
 
 
 def test_settings_written_for_chat_completions_serve_responses(on_loopback):

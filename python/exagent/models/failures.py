@@ -82,9 +82,10 @@ class ProviderError(Exception):
         found = quirks.CAP_TOO_LARGE.search(self.words)
         return int(next(filter(None, found.groups()))) if found else 0
 
-    @property
-    def is_missing_endpoint(self) -> bool:
-        return self.status in NO_ENDPOINT and not re.search("model|deployment", self.words, re.I)
+    def is_missing_endpoint(self, model: str) -> bool:
+        """Whether it is the path that the server does not know, rather than this model."""
+        names_it = re.search(rf"\b{re.escape(model)}\b", self.words)
+        return self.status in NO_ENDPOINT and not (names_it or self._says(quirks.NO_MODEL))
 
     def failure(self, effect: Effect) -> ModelFailure:
         """What to raise to the run."""

@@ -47,8 +47,8 @@ class HttpModel(SdkModel):
     def __init__(self, name: str, **options: Unpack[ModelOptions]) -> None:
         if find_spec(self.sdk) is None:
             raise DefinitionError(
-                f"{type(self).__name__} needs the {self.sdk} package: install exagent with its extra "
-                f"`{self.sdk}`, or run `pip install {self.sdk}`."
+                f"{type(self).__name__} needs the {self.sdk} package: install exagent with its "
+                f"extra `{self.sdk}`, or run `pip install {self.sdk}`."
             )
         super().__init__(name, options)
         self.provider = quirks.VENDORS[self.vendor].convention if self.vendor else self.sdk
@@ -206,7 +206,7 @@ class HttpModel(SdkModel):
         if error.is_cap_spent:
             return ModelResponse(finish="length", usage=usage)
         failure = error.failure(self.effect)
-        if error.is_missing_endpoint:
+        if error.is_missing_endpoint(self.name):
             failure.args = (f"{failure}. The server has no {self.path}. {self.if_no_endpoint}",)
         if error.has_begun or usage.tokens:
             failure.usage = usage

@@ -207,7 +207,7 @@ ACCOUNT = _any_of(
 )
 """Only a person can mend this, in the account."""
 NO_MODEL = _any_of(
-    r"model_not_found|model_decommissioned|DeploymentNotFound",  # OpenAI, Groq, Azure.
+    r"model.not.found|model_decommissioned|DeploymentNotFound",  # OpenAI, Groq, Azure.
     r"invalid.model\b|Model Not Exist|not a valid model",  # Mistral, DeepSeek, OpenRouter.
     r"unknown_model|model_not_available",  # Azure, and Together.
     r"model identifier is invalid|end of its life",  # Bedrock.
