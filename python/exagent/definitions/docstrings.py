@@ -8,6 +8,7 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from exagent.definitions.signatures import layers
@@ -33,13 +34,11 @@ def docstring_of(function: Callable[..., Any]) -> str:
     """That of the outermost layer which has one of its own. An object adds that of `__call__`."""
     texts = []
     for layer in layers(function):
-        kind = type(layer)
-        if kind.__module__ == "functools" and "__doc__" not in vars(layer):
-            continue  # It would describe `partial`.
         is_call = getattr(layer, "__name__", "") == "__call__"
         text = inspect.cleandoc(layer.__doc__ or "") if is_call else inspect.getdoc(layer) or ""
         # A dataclass is given its signature, with the defaults of its fields, as a docstring.
-        if text and not text.startswith((f"{kind.__name__}(", "partial(func")):
+        is_signature = text.startswith(f"{type(layer).__name__}(")
+        if text and text != inspect.getdoc(partial) and not is_signature:
             texts.append(text)
             if hasattr(layer, "__name__"):
                 break
