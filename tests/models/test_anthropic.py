@@ -35,7 +35,7 @@ def test_cache_reads_and_writes_have_their_list_prices():
         "cache_creation_input_tokens": 300,
         "cache_creation": {"ephemeral_1h_input_tokens": 100},
     }
-    usage = model.decode({"content": [], "stop_reason": "end_turn", "usage": counts}).usage
+    usage = model.meter({"content": [], "stop_reason": "end_turn", "usage": counts})
     fresh = model.price.cost(Usage(input_tokens=1))
     assert usage.input_tokens == 2310
     assert model.price.cost(usage) / fresh == 10 + Decimal(2000) / 10 + 200 * Decimal("1.25") + 200

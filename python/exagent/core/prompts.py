@@ -35,23 +35,20 @@ def advance(draft: Draft, node: Node, job: Job, policy: NodePolicy) -> None:
     choice = min(tried.choice, len(models) - 1) if tried and tried.summarises == summarises else 0
     standing = attempts.standing(job, models[choice].effect, models[choice].retries)
     if standing == "due":
-        if not _gone_astray(draft, node, policy):
-            _request(draft, node, job, policy, models, choice, summarises)
+        _request(draft, node, job, policy, models, choice, summarises)
     elif standing == "flying":
         pass
     elif standing == "unknown":
         attempts.stay_uncertain(draft, job)
     elif isinstance(last, Unavailable | Crashed) and choice + 1 < len(models):
-        if not _gone_astray(draft, node, policy):
-            _request(draft, node, job, policy, models, choice + 1, summarises)
+        _request(draft, node, job, policy, models, choice + 1, summarises)
     elif isinstance(last, Unavailable):
         wait = max(last.retry_after_ms, attempts.LONGEST_WAIT_MS)
         if job.had_outage and job.last_at + wait > draft.state.now:
             draft.wake_at(job.last_at + wait)
         draft.stall("needs_human", "model_unavailable", error_of(last))
     elif isinstance(last, Responded) and _may_get_a_larger_cap(node, job, models[choice]):
-        if not _gone_astray(draft, node, policy):
-            _request(draft, node, job, policy, models, choice, summarises)
+        _request(draft, node, job, policy, models, choice, summarises)
     elif isinstance(last, Responded):
         is_shown = last.response.finish == "filter" and not node.hooked.responses
         said = last.response.content if is_shown else ""
@@ -59,8 +56,8 @@ def advance(draft: Draft, node: Node, job: Job, policy: NodePolicy) -> None:
     elif not (isinstance(last, Refused) and last.why in ("overflow", "stale")):
         attempts.fail_for(draft, node, job, "model_error")
     elif summarises and job.overflows < compaction.MAX_OVERFLOWS and last.why == "overflow":
-        if not _gone_astray(draft, node, policy):  # With less of each message.
-            _request(draft, node, job, policy, models, choice, summarises)
+        # With less of each message.
+        _request(draft, node, job, policy, models, choice, summarises)
     elif compaction.recover(draft, node, policy, last, may_shrink=not summarises):
         advance(draft, draft.state.nodes[node.id], draft.state.jobs[job.id], policy)
 
@@ -114,6 +111,8 @@ def _request(
     choice: int,
     summarises: bool,
 ) -> None:
+    if _gone_astray(draft, node, policy):
+        return
     state, model, brief = draft.state, models[choice], None
     messages: Sequence[Message]
     if summarises:

@@ -21,10 +21,9 @@ def adapt(annotation: Any, *, checked: bool = True, within: tuple[type, ...] = (
         return adapt(each, checked=checked, within=(*within, annotation))
 
     origin, args = get_origin(annotation), get_args(annotation)
-    if is_alias(annotation) and annotation not in within:  # It keeps its name, if it can.
-        return (
-            annotation if (value := inner(annotation.__value__)) == annotation.__value__ else value
-        )
+    if is_alias(annotation) and annotation not in within:
+        value = inner(annotation.__value__)
+        return annotation if value == annotation.__value__ else value  # So it keeps its name.
     if origin is Annotated:
         return Annotated[inner(args[0]), *args[1:]]
     if origin not in (None, Literal):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NoReturn
 
+from exagent.models.schemas import target_of
 from exagent.values.normalise import Json, normalise
 
 KINDS = {
@@ -114,10 +115,7 @@ def _options(schema: Json, root: Json, seen: tuple[str, ...]) -> Iterator[dict[s
     if not isinstance(schema, dict):
         yield from [ANYTHING] if schema else []
     elif (ref := schema.get("$ref")) and ref not in seen:
-        target = root if ref.startswith("#") else True
-        for step in ref.split("/")[1:]:
-            target = target.get(step, True) if isinstance(target, dict) else True
-        yield from _options(target, root, (*seen, ref))
+        yield from _options(target_of(ref, root), root, (*seen, ref))
     elif "type" not in schema and (keys := schema.keys() & {"anyOf", "oneOf", "allOf"}):
         for branch in (each for key in sorted(keys) for each in schema[key]):
             yield from _options(branch, root, seen)
@@ -144,10 +142,8 @@ def _of_item(options: list[Json], index: int) -> list[Json]:
 
 def _of_property(options: list[Json], key: str) -> list[Json]:
     declared = [each["properties"][key] for each in options if key in each.get("properties", ())]
-    if any(
-        "patternProperties" in each for each in options
-    ):  # It is not worth finding out which pattern applies.
-        return declared or [True]
+    if any("patternProperties" in each for each in options):
+        return declared or [True]  # It is not worth finding out which pattern applies.
     return declared or [each.get("additionalProperties", True) for each in options]
 
 

@@ -193,10 +193,8 @@ def _unbound(parameters: list[Parameter], count: int, keywords: Collection[str])
     taken = inspect.Signature(parameters).bind_partial(*range(count), **dict.fromkeys(keywords))
     left, follows_keyword = [], False
     for each in parameters:
-        if each.name in taken.arguments and each.kind not in (
-            each.VAR_POSITIONAL,
-            each.VAR_KEYWORD,
-        ):
+        is_variadic = each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if each.name in taken.arguments and not is_variadic:
             follows_keyword |= each.name in keywords and each.kind in BY_POSITION
         elif not follows_keyword or each.kind is each.VAR_KEYWORD:
             left.append(each)

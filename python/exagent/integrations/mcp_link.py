@@ -46,10 +46,8 @@ class _Connection:
                 await self.closing.wait()
         except BaseException as error:
             if not self.session.done():
-                is_ordinary = isinstance(error, Exception)
-                self.session.set_exception(
-                    error if is_ordinary else ConnectionError(describe(error))
-                )
+                why = error if isinstance(error, Exception) else ConnectionError(describe(error))
+                self.session.set_exception(why)
                 self.session.exception()  # Nobody may be waiting any more.
             if not isinstance(error, Exception):
                 raise

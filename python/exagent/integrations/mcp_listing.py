@@ -49,11 +49,10 @@ def _input_schema(given: dict[str, Json]) -> dict[str, Json]:
         del schema["properties"]
     properties, required = schema.get("properties", {}), schema.get("required", [])
     passes_the_sdk = (
-        (
-            type(properties) is dict
-            and all(type(each) in (dict, bool) for each in properties.values())
-        )
-        and (type(required) is list and all(type(name) is str for name in required))
+        type(properties) is dict
+        and all(type(each) in (dict, bool) for each in properties.values())
+        and type(required) is list
+        and all(type(name) is str for name in required)
         and type(schema.get("$schema", "")) is str
     )
     # One level down the SDK does not look, and our own check then leaves out this tool alone.

@@ -119,8 +119,8 @@ class Anthropic(HttpModel):
         native: Json = None if is_plain else {"to": self.origin, "data": layout}
         if counted := context_tokens(reply):
             native = {"to": self.origin, "data": layout, CONTEXT_TOKENS: counted}
-        usage, thinking = self.meter(reply), "\n\n".join(thoughts)
-        return ModelResponse("".join(texts), tuple(calls), finish, usage, thinking, native)
+        text, thinking = "".join(texts), "\n\n".join(thoughts)
+        return ModelResponse(text, tuple(calls), finish, thinking=thinking, native=native)
 
     def meter(self, reply: Json) -> Metered:
         return anthropic_usage(reply)

@@ -65,7 +65,7 @@ class HttpModel(SdkModel):
         raise NotImplementedError
 
     def decode(self, reply: Json) -> ModelResponse:
-        """Raises `ProviderError` if the reply is an error, or disowns its own content."""
+        """All but its usage. Raises `ProviderError` if it is an error, or disowns its content."""
         raise NotImplementedError
 
     def meter(self, reply: Json) -> Metered:

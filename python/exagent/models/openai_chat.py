@@ -94,7 +94,6 @@ class OpenAIChat(HttpModel):
             content=refusal or text,
             calls=tuple(map(_call, calls)),
             finish="filter" if refusal else finish,
-            usage=self.meter(reply),
             thinking=thinking or next(filter(None, map(message.get, THINKING)), tagged),
             native=self._native(message, thinking, tagged),
         )

@@ -88,10 +88,8 @@ class OpenAIResponses(HttpModel):
             entry.keys() & {"length", "call"} and "phase" not in entry["block"] for entry in layout
         )
         native = None if is_plain else {"to": self.origin, "data": layout}
-        usage, thinking = self.meter(reply), "\n\n".join(thoughts)
-        return ModelResponse(
-            "".join(texts), tuple(calls), finish or "stop", usage, thinking, native
-        )
+        text, thinking = "".join(texts), "\n\n".join(thoughts)
+        return ModelResponse(text, tuple(calls), finish or "stop", thinking=thinking, native=native)
 
     def meter(self, reply: Json) -> Metered:
         return openai_usage(reply)

@@ -33,12 +33,18 @@ def portable(spec: ToolSpec) -> tuple[str, Json]:
     return (spec.description + note).lstrip(), schema | {"type": "object", "properties": properties}
 
 
+def target_of(ref: str, root: Json) -> Json:
+    """What a `$ref` names in `root`, or else True, which is the schema that takes anything."""
+    target = root if ref.startswith("#") else True
+    for step in ref.split("/")[1:]:
+        target = target.get(step, True) if isinstance(target, dict) else True
+    return target
+
+
 def _referred(root: Json, schema: Json) -> dict[str, Json]:
     """The schema, or the definition in `root` that it refers to."""
     if isinstance(schema, dict) and "$ref" in schema:
-        path, schema = schema["$ref"].split("/")[1:], root
-        for step in path:
-            schema = schema.get(step) if isinstance(schema, dict) else None
+        schema = target_of(schema["$ref"], root)
     return schema if isinstance(schema, dict) else {}
 
 

@@ -91,12 +91,8 @@ class _Normaliser:
         if self._left < 0:
             raise self._too_large()
         if (size := before - self._left) > WORTH_REMEMBERING:
-            self._done[id(value)] = (
-                value,
-                depth,
-                result,
-                size,
-            )  # Kept, so that its id stays its own.
+            # The value is kept too, so that its id stays its own.
+            self._done[id(value)] = value, depth, result, size
         return result
 
     def _mapping(self, value: Mapping[Any, Any], depth: int) -> Json:
