@@ -138,11 +138,20 @@ def test_a_frozen_owner_is_taken_over_and_starts_nothing_when_it_thaws(app):
     assert (app.ledger, app.operator.events("r")) == ([str(heir.pid)], before)
 
 
+OUTLIVE_THE_WRITE = """
+def run_and_outlive_the_write(rt):
+    try:
+        return rt.run(agent, 'go', id='r')
+    finally:  # It may learn of its lost lease first, and must not exit before it has reported.
+        while rt.get('r').status == 'uncertain':
+            time.sleep(0.005)
+"""
+
+
 def test_the_write_of_a_frozen_owner_cannot_be_ruled_out_and_settles_itself_late(app):
-    app.deploy(
-        paying("first_time('in'); wait_for('thaw'); log(ctx.idempotency_key)", more=reconciler())
-    )
-    frozen = app.start(lease=0.5)
+    write = "first_time('in'); wait_for('thaw'); log(ctx.idempotency_key)"
+    app.deploy(paying(write, more=reconciler() + OUTLIVE_THE_WRITE))
+    frozen = app.start("run_and_outlive_the_write(rt)", lease=0.5)
     app.wait_for("in")
     freeze(app, frozen)
     assert app.run("rt.resume('r', wait=True)") == "uncertain"
