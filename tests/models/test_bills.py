@@ -106,6 +106,15 @@ def test_a_request_is_priced_at_the_tier_that_served_it(
     assert usage_of(model, settings=settings).usd == usd
 
 
+@pytest.mark.parametrize(
+    "settings", [{"web_search_options": {}}, {"extra_body": {"web_search_options": {}}}]
+)
+def test_a_search_that_no_reply_reports_is_charged(provider, settings):
+    provider.replies.append(reply("OpenAIChat"))
+    model = provider.model(price=Price(input=0, output=0, server_tool="0.01"))
+    assert usage_of(model, settings=settings).usd == Decimal("0.01")
+
+
 def test_the_size_of_the_history_is_that_of_the_last_pass(provider):
     passes = [
         {"type": "compaction", "input_tokens": 150_000},

@@ -25,6 +25,8 @@ class Extras:
     """How many uses of all of them to reserve tokens for."""
     passes: int = 1
     """How often the model may read the request and write up to its cap."""
+    searches_unasked: bool = False
+    """Whether each request makes one search, which its reply may not report."""
     unbounded: str = ""
     """A setting whose cost has no upper bound that a price could give, if there is one."""
 
@@ -40,7 +42,9 @@ def extras_of(model: str, body: Mapping[str, Json]) -> Extras:
     tier = {name: str(body[name]) for name in quirks.TIER_SETTINGS if body.get(name)}
     if (body.get("prompt_cache_options") or {}).get("ttl") not in (None, "30m"):
         tier["prompt_cache_options.ttl"] = body["prompt_cache_options"]["ttl"]
-    tools = dict(_server_tools(model, body))
+    is_told_to_search = body.get("web_search_options") is not None
+    searches_unasked = is_told_to_search or bool(quirks.SEARCHING_MODEL.search(model))
+    tools = dict(_server_tools(body)) | ({"web_search": 1} if searches_unasked else {})
     uses = body.get("max_tool_calls") if tools else 0  # That limit is for all tools together.
     uses = uses or sum(limit or 1 for limit in tools.values())
     unbounded = [name for name in quirks.UNBOUNDED_SETTINGS if body.get(name)]
@@ -51,12 +55,9 @@ def extras_of(model: str, body: Mapping[str, Json]) -> Extras:
         tools={kind: n for kind, n in tools.items() if kind not in quirks.SMALL_TOOLS},
         uses=uses,
         passes=1 + uses + compacts,
+        searches_unasked=searches_unasked,
         unbounded=unbounded[0] if unbounded else "",
     )
-
-
-def searches_unasked(model: str, body: Mapping[str, Json]) -> bool:
-    return body.get("web_search_options") is not None or bool(quirks.SEARCHING_MODEL.search(model))
 
 
 def tool_kind(type: str) -> str:
@@ -65,9 +66,7 @@ def tool_kind(type: str) -> str:
     return "code_execution" if kind.endswith("code_execution") else kind
 
 
-def _server_tools(model: str, body: Mapping[str, Json]) -> Iterator[tuple[str, int | None]]:
+def _server_tools(body: Mapping[str, Json]) -> Iterator[tuple[str, int | None]]:
     for tool in body.get("tools") or ():
         if (kind := tool_kind(tool.get("type") or "custom")) not in quirks.CLIENT_TOOLS:
             yield kind, tool.get("max_uses") or body.get("max_tool_calls")
-    if searches_unasked(model, body):
-        yield "web_search", 1

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 from attrs import evolve
 
 from exagent.models import quirks, refused_files, wire
-from exagent.models.extras import Extras, extras_of, searches_unasked
+from exagent.models.extras import Extras, extras_of
 from exagent.models.failures import ProviderError
 from exagent.models.metering import UNCOUNTED, Metered
 from exagent.models.prices import Pricing, list_price
@@ -192,7 +192,7 @@ class HttpModel(SdkModel):
         usage, extras = self.meter(reply), self.extras(request.settings)
         with_fee = {*quirks.LISTED_TOOLS, *extras.tools} - {"advisor", *quirks.TOOLS_WITHOUT_FEE}
         tools = {kind: count for kind, count in usage.tools.items() if kind in with_fee}
-        if searches_unasked(self.name, self.settings_with(request.settings)):
+        if extras.searches_unasked:
             tools.setdefault("web_search", 1)
         return evolve(usage, tier={**extras.tier, **usage.tier}, tools=tools)
 
