@@ -129,6 +129,32 @@ def test_one_bad_field_does_not_cost_the_receipt(bad):
     assert (output["receipt"], "cannot be stored" in str(output["extra"])) == ("R7", True)
 
 
+def test_a_bad_field_of_a_model_does_not_cost_the_receipt():
+    class Payment(pydantic.BaseModel):
+        receipt: str = pydantic.Field(serialization_alias="id")
+        card: pydantic.SecretStr
+        token: str = pydantic.Field(exclude=True)
+        log: Any = None
+
+        @pydantic.computed_field
+        def customer(self) -> str:
+            raise LookupError("the session is closed")
+
+    payment = Payment(receipt="R7", card="4242", token="sk-1", log=doubled(60))
+    with Runtime() as rt:
+        output = rt.call(tool(lambda: payment, name="pay")).output
+    assert output.keys() == {"id", "card", "log", "customer"}
+    assert (output["id"], output["card"]) == ("R7", "**********")
+    assert "too large" in output["log"]["omitted"]
+    assert "the session is closed" in output["customer"]["omitted"]
+
+
+def test_a_bad_key_does_not_cost_the_receipt():
+    with Runtime() as rt:
+        pay = tool(lambda: {object(): 1, "receipt": "R7", object(): 2}, name="pay")
+        assert rt.call(pay).output == {"omitted key 1": 1, "receipt": "R7", "omitted key 2": 2}
+
+
 def test_a_field_that_is_larger_than_the_slot_does_not_cost_the_receipt():
     pay = tool(lambda: {"receipt": "R7", "log": "x" * 10_000}, name="pay")
     run = exagent.run(scripted([ToolCall("pay"), "ok"], pay), "Go", budget=Budget(slot=4096))

@@ -44,7 +44,7 @@ def conversion_of(kind: type) -> Conversion:
     if issubclass(kind, Iterator):
         raise InvalidInput(f"a {kind.__name__} may never end: give a list")
     if hasattr(kind, "__pydantic_fields__"):
-        return Conversion(lambda value: _count_parts(value, {}), _from_model)
+        return Conversion(lambda value: count_parts(value, {}), from_model)
     if attrs.has(kind):
         return Conversion(None, lambda value: attrs.asdict(value, recurse=False))
     if dataclasses.is_dataclass(kind):
@@ -61,9 +61,20 @@ def conversion_of(kind: type) -> Conversion:
     return Conversion(None, _by_pydantic)
 
 
-def _from_model(value: Any) -> object:
+def separate_fields(value: Any) -> list[str]:
+    """Those of a pydantic model that it writes one by one, so that each can be had alone."""
+    kind = type(value)
+    if not hasattr(kind, "model_computed_fields") or kind.__pydantic_root_model__:
+        return []
+    if kind.__pydantic_decorators__.model_serializers:
+        return []
+    shown = (name for name, field in kind.model_fields.items() if not field.exclude)
+    return [*shown, *(value.model_extra or ()), *kind.model_computed_fields]
+
+
+def from_model(value: Any, only: set[str] | None = None) -> Any:
     """Not yet as JSON, so that its sets get sorted."""
-    return value.__pydantic_serializer__.to_python(value, by_alias=True)
+    return value.__pydantic_serializer__.to_python(value, by_alias=True, include=only)
 
 
 def _count_cells(value: Any) -> int:
@@ -73,7 +84,7 @@ def _count_cells(value: Any) -> int:
     return math.prod(max(1, length) for length in getattr(value, "shape", ()))
 
 
-def _count_parts(value: Any, known: dict[int, int]) -> int:
+def count_parts(value: Any, known: dict[int, int]) -> int:
     """Each shared part is walked once, where pydantic's serialiser would expand them all."""
     if type(value) in (list, tuple, set, frozenset):
         parts = value
@@ -83,7 +94,7 @@ def _count_parts(value: Any, known: dict[int, int]) -> int:
         return len(value) if type(value) is str else 1
     if id(value) not in known:
         known[id(value)] = 1  # So that a cycle ends here.
-        known[id(value)] += sum(_count_parts(part, known) for part in parts)
+        known[id(value)] += sum(count_parts(part, known) for part in parts)
     return known[id(value)]
 
 

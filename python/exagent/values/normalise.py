@@ -9,7 +9,7 @@ from exagent._native import canonical
 from exagent.values.budget import MAX_SLOT
 from exagent.values.errors import InvalidInput
 from exagent.values.files import MARK, File
-from exagent.values.foreign import conversion_of
+from exagent.values.foreign import conversion_of, count_parts, from_model, separate_fields
 from exagent.values.text import clip, mend
 
 # Loose on purpose: a recursive union would make users narrow every value that they read.
@@ -112,13 +112,16 @@ class _Normaliser:
             return self._mapping(value, depth)
         if isinstance(value, Set):
             return sorted(self.convert(list(value), depth), key=canonical)
+        simpler = self._simplify(value)
+        # Each step counts as a level, unless it gives a container, which counts for itself.
+        return self.convert(simpler, depth + (type(simpler) not in (dict, list)))
+
+    def _simplify(self, value: Any) -> object:
         kind: type = type(value)
         least_size, simplify = conversion_of(kind)
         if least_size and least_size(value) > self._left:
             raise self._too_large()
-        simpler = simplify(value)
-        # Each step counts as a level, unless it gives a container, which counts for itself.
-        return self.convert(simpler, depth + (type(simpler) not in (dict, list)))
+        return simplify(value)
 
     def _key(self, key: object, depth: int) -> str:
         """A named tuple's names would only lengthen it."""
@@ -132,10 +135,11 @@ class _Normaliser:
 class _Salvager(_Normaliser):
     """Puts a marker in place of each part that is at fault."""
 
-    __slots__ = ("_path",)
+    __slots__ = ("_lost_keys", "_path")
 
     def __init__(self, limit: int) -> None:
         super().__init__(limit)
+        self._lost_keys = 0
         self._path: dict[int, object] = {}
         """The values that are being converted, outermost first, by their ids."""
 
@@ -160,6 +164,30 @@ class _Salvager(_Normaliser):
             del self._path[id(value)]
         self._left = before - len(marker["omitted"])
         return marker
+
+    def _simplify(self, value: Any) -> object:
+        """A pydantic model fails as a whole, so then each of its fields is tried alone."""
+        try:
+            return super()._simplify(value)
+        except Exception:
+            if not (names := separate_fields(value)):
+                raise
+        return {key: item for name in names for key, item in self._field(value, name).items()}
+
+    def _field(self, model: Any, name: str) -> Json:
+        try:
+            if count_parts(getattr(model, name), {}) > self._limit:
+                raise self._too_large()
+            return from_model(model, {name})
+        except Exception as error:
+            return {name: omitted(error)}
+
+    def _key(self, key: object, depth: int) -> str:
+        try:
+            return super()._key(key, depth)
+        except Exception:
+            self._lost_keys += 1
+            return f"omitted key {self._lost_keys}"
 
 
 def copy_json(value: Json) -> Json:
