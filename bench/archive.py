@@ -18,9 +18,9 @@ import apsw
 import psycopg
 
 from exagent import Agent, Runtime, ToolCall, tool
-from exagent.journal.postgres_sql import HEAD
+from exagent.journal.postgres.sql import HEAD
 from exagent.journal.store import WorkQuery
-from exagent.runtime.stores import open_store
+from exagent.runtime.storage.open import open_store
 from exagent.testing import ScriptedModel
 
 COPY_HEADS = """

@@ -11,7 +11,8 @@ from bench.drivers.floor import raw_journal
 from bench.drivers.ours import agent
 from bench.workload import Workload
 from exagent import AsyncRuntime, _native
-from exagent.journal import MemoryStore, SQLiteStore, codec
+from exagent.core.encoding import codec
+from exagent.journal import MemoryStore, SQLiteStore
 from exagent.journal.record import CLAIM, OWNER, Record, catch_up
 from exagent.journal.store import Append, Key
 

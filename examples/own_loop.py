@@ -7,11 +7,11 @@ import secrets
 import time
 
 from exagent.core import EMPTY, fold, transition, view
-from exagent.core.ledger import Amount
-from exagent.core.observations import Claim, Decide, Finished, Start, Time
-from exagent.core.policy import ModelPolicy, NodePolicy, ToolPolicy
-from exagent.core.results import Approve, Responded, Returned
-from exagent.core.work import CallModel
+from exagent.core.types.ledger import Amount
+from exagent.core.types.observations import Claim, Decide, Finished, Start, Time
+from exagent.core.types.policy import ModelPolicy, NodePolicy, ToolPolicy
+from exagent.core.types.results import Approve, Responded, Returned
+from exagent.core.types.work import CallModel
 from exagent.values.messages import ModelResponse, ToolCall
 
 POLICY = {

@@ -12,9 +12,9 @@ from pathlib import Path
 import cbor2
 
 from exagent import ToolCall, Window, _native
-from exagent.core.conversation import ConversationState
-from exagent.core.session import SessionState
-from exagent.journal import codec
+from exagent.core.encoding import codec
+from exagent.core.multi_run.conversation import ConversationState
+from exagent.core.multi_run.session import SessionState
 from exagent.journal.kinds import AnyState, kind_of
 from exagent.journal.record import CLAIM, GUEST, OWNER, kind_in
 from exagent.journal.store import RunQuery
@@ -39,9 +39,9 @@ def summary(state: AnyState) -> dict:
         "status": state.status,
         "reason": state.reason,
         "fence": state.fence,
-        "active_ms": state.active,
+        "active_ms": state.active_ms,
         "spent": codec.describe(root.spent),
-        "held": codec.describe(root.held),
+        "held": codec.describe(root.reserved),
         "pending": {id: state.pending[id].raised.kind for id in sorted(state.pending)},
         "history": [getattr(message, "status", message.role) for message in root.history],
         "output": root.output,
@@ -53,7 +53,7 @@ def summary(state: AnyState) -> dict:
 
 
 def _shared(state: ConversationState | SessionState) -> dict:
-    return {"status": state.status, "run": state.run, "spent": codec.describe(state.purse.spent)}
+    return {"status": state.status, "run": state.run, "spent": codec.describe(state.budget.spent)}
 
 
 def names_in(value) -> set[str]:

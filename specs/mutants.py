@@ -30,7 +30,7 @@ class Mutant(NamedTuple):
     """A file under python/exagent or a Rust file, the text to find once, and what replaces it."""
 
 
-NO_RECHECK = ("core/reduce_job.py", "if not _admits(state, job, event):", "if False:")
+NO_RECHECK = ("core/folding/job_events.py", "if not _admits(state, job, event):", "if False:")
 
 MUTANTS = [
     Mutant(
@@ -63,7 +63,11 @@ MUTANTS = [
         SIMULATION,
         [
             ("journal/record.py", "fence or after.fence", "after.fence"),
-            ("runtime/owner.py", "if record.state.owner != self.tenure.lease.owner:", "if False:"),
+            (
+                "runtime/ownership/owner.py",
+                "if record.state.owner != self.held_lease.lease.owner:",
+                "if False:",
+            ),
         ],
     ),
     Mutant(
@@ -72,7 +76,7 @@ MUTANTS = [
         SIMULATION,
         [
             (
-                "runtime/owner.py",
+                "runtime/ownership/owner.py",
                 "        self._sent = events\n",
                 "        self._sent = events\n        self._start_work()\n",
             )
@@ -82,91 +86,118 @@ MUTANTS = [
         "at-most-once",
         "only an idempotent call is repeated while in doubt",
         SIMULATION,
-        [("core/life_cycle.py", 'effect == doubt.effect == "idempotent"', "True")],
+        [("core/folding/job.py", 'effect == doubt.effect == "idempotent"', "True")],
     ),
     Mutant(
         "at-most-once",
         "a reconciler is trusted only after the attempt has ended",
         SIMULATION,
-        [("core/reconciling.py", "ended = life_cycle.ended_at(job)", "ended = 0")],
+        [("core/decide/tools/reconcile.py", "ended = life_cycle.ended_at(job)", "ended = 0")],
     ),
     Mutant(
         "at-most-once",
         "a reconciler is trusted only after `settle`",
         SIMULATION,
-        [("core/reconciling.py", " and state.now >= settled", "")],
+        [("core/decide/tools/reconcile.py", " and state.now >= settled", "")],
     ),
     Mutant(
         "at-most-once",
         "a person's NOT_DONE needs a request raised after the end",
         f"{MACHINES} -k story",
-        [("core/operators.py", "not (pending.after_end or verdict.force)", "False")],
+        [("core/decide/guests.py", "not (pending.after_end or verdict.force)", "False")],
     ),
     Mutant(
         "no-invention",
         "a lost model call stays charged",
         SIMULATION,
-        [("core/outcomes.py", "ZERO if type(result) is Refused else", "ZERO if True else")],
+        [("core/decide/outcomes.py", "ZERO if type(result) is Refused else", "ZERO if True else")],
     ),
     Mutant(
         "no-invention",
         "only a proven death ends an attempt",
         SIMULATION,
-        [("core/outcomes.py", "ended=job.started_by in dead", "ended=True")],
+        [("core/decide/outcomes.py", "ended=job.started_by in dead", "ended=True")],
     ),
     Mutant(
         "approved",
         "a gated call asks",
         SIMULATION,
-        [("core/calls.py", '(job.gated or ruling == "ask") and', "False and"), NO_RECHECK],
+        [
+            ("core/decide/tools/batch.py", '(job.gated or ruling == "ask") and', "False and"),
+            NO_RECHECK,
+        ],
     ),
     Mutant(
         "approved",
         "an approval is bound to its digest",
         SIMULATION,
-        [("core/authority.py", "approval.digest == call_digest(state, job)", "True")],
+        [("core/rules/authority.py", "approval.digest == call_digest(state, job)", "True")],
     ),
     Mutant(
         "ceiling",
         "admission counts open reservations",
         "tests/core/test_every_state.py -k budget",
-        [("core/admission.py", "read(node.spent) + read(node.held)", "read(node.spent)")],
+        [
+            (
+                "core/decide/admission.py",
+                "read(node.spent) + read(node.reserved)",
+                "read(node.spent)",
+            )
+        ],
     ),
     Mutant(
         "ceiling",
         "a request reserves for its server-side tools",
         "tests/models/test_bills.py",
-        [("core/policy.py", " + rates.fees if", " if")],
+        [("core/types/policy.py", " + rates.fees if", " if")],
     ),
     Mutant(
         "at-most-once",
         "a model that writes is not asked again for a larger cap",
         "tests/models/test_caps.py",
-        [("core/prompts.py", ' and model.effect != "write"', "")],
+        [("core/decide/agent/model_request.py", ' and model.effect != "write"', "")],
     ),
     Mutant(
         "counted-once",
         "an outcome is charged once",
         SIMULATION,
-        [("core/reduce_job.py", "node.spent.plus(cost)", "node.spent.plus(cost).plus(cost)")],
+        [
+            (
+                "core/folding/job_events.py",
+                "node.spent.plus(cost)",
+                "node.spent.plus(cost).plus(cost)",
+            )
+        ],
     ),
     Mutant(
         "narrowing",
         "the original permissions still apply",
         "tests/runtime/test_authority.py",
-        [("core/authority.py", "for rules in (node.rules, ", "for rules in ([], ")],
+        [("core/rules/authority.py", "for rules in (node.rules, ", "for rules in ([], ")],
     ),
     Mutant(
         "closable",
         "an intent reserves its slot",
         SIMULATION,
-        [("core/admission.py", "room.attempt(state, effect) + 2 * room.CLOSE + more_bytes", "0")],
+        [
+            (
+                "core/decide/admission.py",
+                "byte_budget.attempt(state, effect) + 2 * byte_budget.CLOSE + more_bytes",
+                "0",
+            )
+        ],
     ),
     Mutant(
         "paired",
         "empty and repeated call ids are replaced",
         SIMULATION,
-        [("core/turns.py", "while not call.id or call.id in node.call_ids:", "while False:")],
+        [
+            (
+                "core/folding/agent.py",
+                "while not call.id or call.id in node.call_ids:",
+                "while False:",
+            )
+        ],
     ),
     Mutant(
         "live",
@@ -174,7 +205,7 @@ MUTANTS = [
         SIMULATION,
         [
             (
-                "core/attempts.py",
+                "core/decide/attempts.py",
                 "draft.wake_at(job.last_at + wait, backs_off=True)",
                 "draft.agenda = draft.agenda.with_computation(0)",
             )
@@ -197,19 +228,19 @@ MUTANTS = [
         "final",
         "a cancel keeps an unknown write pending",
         SIMULATION,
-        [("core/attempts.py", "            raise_doubt(draft, job)\n", "")],
+        [("core/decide/attempts.py", "            raise_doubt(draft, job)\n", "")],
     ),
     Mutant(
         "final",
         "a flow that drains admits nothing",
         "tests/runtime/test_flows.py -k drains",
-        [("core/admission.py", "    if draft.draining:\n", "    if False:\n")],
+        [("core/decide/admission.py", "    if draft.draining:\n", "    if False:\n")],
     ),
     Mutant(
         "ceiling",
         "every ancestor's limit is checked",
         f"{MACHINES} -k 'tree and not postgres'",
-        [("core/admission.py", "in state.lineage(state.nodes[node.id]):", "in [node]:")],
+        [("core/decide/admission.py", "in state.lineage(state.nodes[node.id]):", "in [node]:")],
     ),
     Mutant(
         "replay",
@@ -217,9 +248,9 @@ MUTANTS = [
         SIMULATION,
         [
             (
-                "core/draft.py",
+                "core/decide/draft.py",
                 "        self.events.append(event)\n",
-                "        self.events.append(event)\n        self.state.active += 1\n",
+                "        self.events.append(event)\n        self.state.active_ms += 1\n",
             )
         ],
     ),
@@ -228,8 +259,12 @@ MUTANTS = [
         "a message's id is looked up",
         TALK,
         [
-            ("core/conversation.py", "    if message.id in state.seen:", "    if False:"),
-            ("core/conversation.py", "Queued() if event.id not in state.seen:", "Queued():"),
+            ("core/multi_run/conversation.py", "    if message.id in state.seen:", "    if False:"),
+            (
+                "core/multi_run/conversation.py",
+                "Queued() if event.id not in state.seen:",
+                "Queued():",
+            ),
         ],
     ),
     Mutant(
@@ -238,11 +273,15 @@ MUTANTS = [
         TALK,
         [
             (
-                "core/conversation.py",
+                "core/multi_run/conversation.py",
                 "heard=heard)] if event.run == state.run else",
                 "heard=heard)] or",
             ),
-            ("core/conversation.py", "Consumed() if event.run == state.run and", "Consumed() if"),
+            (
+                "core/multi_run/conversation.py",
+                "Consumed() if event.run == state.run and",
+                "Consumed() if",
+            ),
         ],
     ),
 ]

@@ -6,7 +6,7 @@ from hypothesis import Phase, settings
 
 from exagent import Runtime
 from exagent.journal.audit import audit_store
-from exagent.runtime.stores import open_store
+from exagent.runtime.storage.open import open_store
 from tests.support.app import App
 from tests.support.provider import Provider
 from tests.support.servers import Postgres

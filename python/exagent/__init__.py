@@ -39,18 +39,6 @@ from exagent.values.messages import (
     UserMessage,
 )
 from exagent.values.runs import NodeInfo, Request, Run
-from exagent.values.signals import (
-    NOT_DONE,
-    ContextOverflow,
-    Done,
-    Impossible,
-    ModelError,
-    ModelRetry,
-    ModelUnavailable,
-    NeedsHuman,
-    SafetyViolation,
-    ToolFailed,
-)
 from exagent.values.stream import (
     AnswerRejected,
     ArgumentsDelta,
@@ -66,14 +54,26 @@ from exagent.values.stream import (
     ToolStarted,
     Voided,
 )
+from exagent.values.tool_outcomes import (
+    NOT_DONE,
+    ContextOverflow,
+    Done,
+    Impossible,
+    ModelError,
+    ModelRetry,
+    ModelUnavailable,
+    NeedsHuman,
+    SafetyViolation,
+    ToolFailed,
+)
 
 if TYPE_CHECKING:
     from exagent.async_runtime import AsyncRuntime
     from exagent.blocking import Conversation, Runtime, Session, run
-    from exagent.coordination.conversation import AsyncConversation
-    from exagent.coordination.participants import Participant
-    from exagent.coordination.policies import Initiative, RoundRobin, Supervisor, TurnPolicy
-    from exagent.coordination.session import AsyncSession
+    from exagent.coordination.conversation.handle import AsyncConversation
+    from exagent.coordination.session.handle import AsyncSession
+    from exagent.coordination.session.participants import Participant
+    from exagent.coordination.session.policies import Initiative, RoundRobin, Supervisor, TurnPolicy
     from exagent.definitions.agent import Agent
     from exagent.definitions.attachments import read_file
     from exagent.definitions.compaction import Compaction, Summariser, Window
@@ -104,11 +104,12 @@ else:
         "PubSub": "journal",
         "AsyncRuntime": "async_runtime",
         **dict.fromkeys(["Conversation", "Runtime", "Session", "run"], "blocking"),
-        "AsyncConversation": "coordination.conversation",
-        "AsyncSession": "coordination.session",
-        "Participant": "coordination.participants",
+        "AsyncConversation": "coordination.conversation.handle",
+        "AsyncSession": "coordination.session.handle",
+        "Participant": "coordination.session.participants",
         **dict.fromkeys(
-            ["Initiative", "RoundRobin", "Supervisor", "TurnPolicy"], "coordination.policies"
+            ["Initiative", "RoundRobin", "Supervisor", "TurnPolicy"],
+            "coordination.session.policies",
         ),
     }
 

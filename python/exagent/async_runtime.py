@@ -10,32 +10,43 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
-from exagent.coordination.book import Shelf
-from exagent.coordination.conversation import AsyncConversation, ConversationOptions
-from exagent.coordination.dialogue import Dialogue
-from exagent.coordination.session import NO_STATE, AsyncSession, Minutes, SessionOptions
+from exagent.coordination.conversation.handle import AsyncConversation, ConversationOptions
+from exagent.coordination.conversation.record import ConversationRecord
+from exagent.coordination.record_handle import RecordCache
+from exagent.coordination.session.handle import (
+    NO_STATE,
+    AsyncSession,
+    SessionOptions,
+    SessionRecord,
+)
 from exagent.core import State
-from exagent.core.compatibility import check_output
-from exagent.core.forecast import Finding, forecast
+from exagent.core.read.deploy_check import Finding, forecast
+from exagent.core.rules.compatibility import check_output
 from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
-from exagent.definitions.delegation import Delegating, Runnable
+from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.definitions.flows import as_runnable
 from exagent.definitions.tools import Tool
 from exagent.definitions.tree import identify
 from exagent.journal import PubSub, Store
 from exagent.journal.store import Head, Key, WorkQuery
-from exagent.runtime.engine import Caller, Engine, check_same
-from exagent.runtime.host import CURRENT_HOST
-from exagent.runtime.journal import Journal
-from exagent.runtime.known import Known
-from exagent.runtime.narrator import Narrator
-from exagent.runtime.operator import Authorize, Operator
-from exagent.runtime.ports import Tracing
-from exagent.runtime.signals import stop_signals
-from exagent.runtime.starts import RunOptions, check_keys, checked_input, new_lifetime, new_start
-from exagent.runtime.stores import Location, open_store
-from exagent.runtime.streams import open_stream
+from exagent.runtime.api.inputs import (
+    RunOptions,
+    check_keys,
+    checked_input,
+    new_lifetime,
+    new_start,
+)
+from exagent.runtime.api.operator import Authorize, Operator
+from exagent.runtime.api.streams import open_stream
+from exagent.runtime.engine import DriveOptions, Engine, check_same
+from exagent.runtime.execute.env import Tracing
+from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.runtime.host.machine import CURRENT_HOST
+from exagent.runtime.host.os_signals import stop_signals
+from exagent.runtime.registry import DefinitionRegistry
+from exagent.runtime.storage.client import Journal
+from exagent.runtime.storage.open import Location, open_store
 from exagent.runtime.worker import HOLD_MS, Flag, Worker
 from exagent.values.errors import DefinitionChanged, InvalidInput
 from exagent.values.feed import Feed
@@ -84,7 +95,7 @@ class AsyncRuntime(Operator):
         if type(lease) not in (int, float) or not 0.01 <= lease <= 86_400:
             raise InvalidInput(f"lease must be from 0.01 to 86400 seconds, not {lease!r}.")
         namespace = name("A namespace", options.get("namespace", "default"))
-        known, host = Known(options.get("agents", ())), CURRENT_HOST.get()
+        registry, host = DefinitionRegistry(options.get("agents", ())), CURRENT_HOST.get()
         if store is None or isinstance(store, str | os.PathLike):
             store = open_store(store)
             self._release: Callable[[], None] | None = store.close
@@ -98,11 +109,13 @@ class AsyncRuntime(Operator):
             options.get("deps"),
             options.get("tracing"),
         )
-        engine = Engine(journal, host, known, math.ceil(lease * 1000), deps, tracing)
+        engine = Engine(journal, host, registry, math.ceil(lease * 1000), deps, tracing)
         super().__init__(engine, namespace, options.get("authorize"))
-        self._shelf = Shelf(engine)
+        self._shelf = RecordCache(engine)
 
-    async def run(self, agent: Delegating[T], prompt: Any, **options: Unpack[RunOptions]) -> Run[T]:
+    async def run(
+        self, agent: AgentOrFlow[T], prompt: Any, **options: Unpack[RunOptions]
+    ) -> Run[T]:
         """Drive a run until it is final, or stops for a person or for its budget.
 
         An agent's prompt is text, or a list of texts and files. A flow takes any value that can be
@@ -111,7 +124,7 @@ class AsyncRuntime(Operator):
         return await self._start(_agent_or_flow(agent), prompt, options, None)
 
     async def stream(
-        self, agent: Delegating[T] | str, prompt: Any = None, **options: Unpack[RunOptions]
+        self, agent: AgentOrFlow[T] | str, prompt: Any = None, **options: Unpack[RunOptions]
     ) -> AsyncGenerator[StreamEvent[T]]:
         """As `run`, or with a run's id as `resume`, with events as they happen.
 
@@ -128,7 +141,7 @@ class AsyncRuntime(Operator):
         **options: Unpack[RunOptions],
     ) -> Run[Any]:
         """A run of one tool call, for programs with a loop of their own."""
-        if isinstance(tool, Delegating):
+        if isinstance(tool, AgentOrFlow):
             raise InvalidInput("call takes a tool and a dict of its arguments.")
         return await self._start(as_runnable(tool), args, options, None)
 
@@ -141,13 +154,13 @@ class AsyncRuntime(Operator):
         key = Key(self.namespace, start.id)
         record = await engine.submit(key, start, Catalog(root).policy) or await engine.load(key)
         check_same(record.state, start)
-        engine.known.meet(root)
-        engine.known.remember(key, None if record.state.status in FINAL else root)
-        return engine.known.view(record.state)
+        engine.registry.meet(root)
+        engine.registry.remember(key, None if record.state.status in FINAL else root)
+        return engine.registry.view(record.state)
 
     async def resume(self, run_id: str, *, wait: bool = False) -> Run[Any]:
         """Continue a stored run with today's code. A final run is only returned."""
-        return await self._resume(self._key(run_id), Caller(wait))
+        return await self._resume(self._key(run_id), DriveOptions(wait))
 
     async def advance(self, run_id: str) -> Run[Any]:
         """`resume` for a scheduler. It waits for a live owner, and like a worker it tries a stopped
@@ -155,7 +168,7 @@ class AsyncRuntime(Operator):
         head = await self._head(run_id)
         alarm, now = head.listing.alarm, self._engine.host.time().wall
         is_due = head.listing.status != "ready" and alarm is not None and alarm <= now
-        return await self._resume(head.key, Caller(wait=True, retry=is_due))
+        return await self._resume(head.key, DriveOptions(wait=True, retry=is_due))
 
     async def work(self, **options: Unpack[WorkOptions]) -> int:
         """Drive the ready, due and abandoned runs of `agents`, and their conversations' queues.
@@ -187,7 +200,7 @@ class AsyncRuntime(Operator):
         With no agent, it can only be read, extended, aborted or reset.
         """
         key = self._key(f"chat-{new_lifetime(self._engine.host)}" if id is None else id)
-        return AsyncConversation(self._shelf.book(Dialogue, key), agent, **options)
+        return AsyncConversation(self._shelf.book(ConversationRecord, key), agent, **options)
 
     def session(
         self,
@@ -198,7 +211,7 @@ class AsyncRuntime(Operator):
     ) -> AsyncSession[T]:
         """The session with this id. `state` is what it begins with, and gives its type."""
         key = self._key(f"session-{new_lifetime(self._engine.host)}" if id is None else id)
-        return AsyncSession(self._shelf.book(Minutes, key), state, **options)
+        return AsyncSession(self._shelf.book(SessionRecord, key), state, **options)
 
     def scoped(self, namespace: str) -> Self:
         """This runtime, in another namespace. Closing that one does nothing."""
@@ -220,19 +233,22 @@ class AsyncRuntime(Operator):
         await self.close()
 
     async def _start(
-        self, root: Runnable, given: object, options: RunOptions, narrator: Narrator | None
+        self, root: Runnable, given: object, options: RunOptions, emitter: StreamEmitter | None
     ) -> Run[Any]:
         engine, catalog, definition = self._engine, Catalog(root), identify(root)
         start = new_start(engine.host, definition, checked_input(root, given), options)
-        key, caller = Key(self.namespace, start.id), Caller(options.get("wait", False), narrator)
-        engine.known.meet(root)
+        key, caller = (
+            Key(self.namespace, start.id),
+            DriveOptions(options.get("wait", False), emitter),
+        )
+        engine.registry.meet(root)
         state = await engine.start(key, start, catalog, caller, is_new=options.get("id") is None)
         if state.status == "succeeded":  # Its output would not be of the type that is promised.
             check_output(state, state.root, catalog.policy[definition])
-        return engine.known.view(state)
+        return engine.registry.view(state)
 
     async def _open_stream(
-        self, agent: Delegating[Any] | str, prompt: Any, options: RunOptions
+        self, agent: AgentOrFlow[Any] | str, prompt: Any, options: RunOptions
     ) -> Feed[StreamEvent[Any]]:
         if not isinstance(agent, str):
             return open_stream(
@@ -241,23 +257,25 @@ class AsyncRuntime(Operator):
         if prompt is not None or options.keys() - {"wait"}:
             raise InvalidInput("With a run's id, stream takes no prompt, and no option but wait.")
         key, wait = self._key(agent), options.get("wait", False)
-        return open_stream(self._engine, lambda narrator: self._resume(key, Caller(wait, narrator)))
+        return open_stream(
+            self._engine, lambda emitter: self._resume(key, DriveOptions(wait, emitter))
+        )
 
-    async def _resume(self, key: Key, caller: Caller) -> Run[Any]:
+    async def _resume(self, key: Key, caller: DriveOptions) -> Run[Any]:
         """A turn of a conversation gets its history, and gives its result back."""
         state = await self._engine.resume(key, partial(self._catalog_for, key), caller)
         if book := await self._dialogue_of(key, state):
             await book.conclude(state)
-        return self._engine.known.view(state)
+        return self._engine.registry.view(state)
 
     async def _catalog_for(self, key: Key, state: State) -> Catalog:
         root = self._engine.root_of(key, state)
         if not (book := await self._dialogue_of(key, state)):
             return Catalog(root)
-        root = root or self._engine.known.root(book.key, state.root.definition)
+        root = root or self._engine.registry.root(book.key, state.root.definition)
         return await book.catalog(root, book.state) if isinstance(root, Agent) else Catalog(None)
 
-    async def _dialogue_of(self, key: Key, run: State) -> Dialogue | None:
+    async def _dialogue_of(self, key: Key, run: State) -> ConversationRecord | None:
         """The conversation that has this run as its open turn."""
         if run.parent is None:
             return None
@@ -265,13 +283,13 @@ class AsyncRuntime(Operator):
         head = await self._engine.journal.head(parent)
         if head is None or (head.listing.kind, head.listing.link) != ("conversation", run.id):
             return None
-        book = self._shelf.book(Dialogue, parent)
+        book = self._shelf.book(ConversationRecord, parent)
         return book if (await book.refresh()).run == run.id else None
 
     async def _work(self, signalled: Flag, options: WorkOptions) -> int:
         check_keys("work", options, WorkOptions.__optional_keys__)
         self._engine.check_open()
-        names = tuple({name for _, name in self._engine.known.given})
+        names = tuple({name for _, name in self._engine.registry.given})
         concurrency, poll = options.get("concurrency", 10), options.get("poll", 0.5)
         if not names:
             raise InvalidInput("A worker drives the runtime's `agents`, and this one has none.")
@@ -286,12 +304,12 @@ class AsyncRuntime(Operator):
         )
         return worker.driven
 
-    async def _attend(self, head: Head, caller: Caller) -> None:
+    async def _attend(self, head: Head, caller: DriveOptions) -> None:
         if head.listing.kind == "run":
             await self._resume(head.key, caller)
             return
-        book = self._shelf.book(Dialogue, head.key)
-        agent = self._engine.known.root(head.key, ("agent", (await book.refresh()).agent))
+        book = self._shelf.book(ConversationRecord, head.key)
+        agent = self._engine.registry.root(head.key, ("agent", (await book.refresh()).agent))
         if not isinstance(agent, Agent):
             raise DefinitionChanged(
                 f"Conversation {head.key.id!r} needs the agent {head.listing.name!r}."
@@ -299,7 +317,7 @@ class AsyncRuntime(Operator):
         await book.answer(agent, caller)
 
 
-def _agent_or_flow(root: object) -> Delegating[Any]:
-    if not isinstance(root, Delegating):
+def _agent_or_flow(root: object) -> AgentOrFlow[Any]:
+    if not isinstance(root, AgentOrFlow):
         raise InvalidInput(f"run takes an agent or a flow, not {root!r}. For a tool, use call.")
     return root

@@ -19,17 +19,17 @@ from typing import (
 )
 
 from exagent.async_runtime import AsyncRuntime, RuntimeOptions, WorkOptions
-from exagent.coordination.conversation import AsyncConversation, ConversationOptions
-from exagent.coordination.session import NO_STATE, AsyncSession, SessionOptions
+from exagent.coordination.conversation.handle import AsyncConversation, ConversationOptions
+from exagent.coordination.session.handle import NO_STATE, AsyncSession, SessionOptions
 from exagent.definitions.agent import Agent
-from exagent.definitions.delegation import Delegating
+from exagent.definitions.delegation import AgentOrFlow
 from exagent.journal import Store
-from exagent.runtime.following import Cursor
-from exagent.runtime.loop_thread import LoopThread
-from exagent.runtime.ports import Tracing
-from exagent.runtime.signals import stop_signals
-from exagent.runtime.starts import RunOptions
-from exagent.runtime.stores import Location
+from exagent.runtime.api.follow import Cursor
+from exagent.runtime.api.inputs import RunOptions
+from exagent.runtime.execute.env import Tracing
+from exagent.runtime.host.loop_thread import LoopThread
+from exagent.runtime.host.os_signals import stop_signals
+from exagent.runtime.storage.open import Location
 from exagent.values.runs import Entry, Run
 from exagent.values.stream import StreamEvent
 
@@ -130,7 +130,7 @@ class Runtime(_Front[AsyncRuntime]):
     prune = _blocking(AsyncRuntime.prune)
 
     def stream(
-        self, agent: Delegating[T] | str, prompt: Any = None, **options: Unpack[RunOptions]
+        self, agent: AgentOrFlow[T] | str, prompt: Any = None, **options: Unpack[RunOptions]
     ) -> Generator[StreamEvent[T]]:
         """As `run`, or with a run's id as `resume`, with events as they happen.
 
@@ -206,7 +206,7 @@ class Runtime(_Front[AsyncRuntime]):
 
 
 def run(
-    agent: Delegating[T],
+    agent: AgentOrFlow[T],
     prompt: Any,
     *,
     deps: object = None,

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use sha2::{Digest, Sha256};
 
-pyo3::create_exception!(exagent._native, Refused, PyException);
+pyo3::create_exception!(exagent._native, CommitRejected, PyException);
 
 type ByteStrings<'py> = Vec<Bound<'py, PyBytes>>;
 
@@ -27,7 +27,7 @@ fn explain(refusal: &Refusal) -> (&'static str, String) {
 
 impl From<Refusal> for PyErr {
     fn from(refusal: Refusal) -> Self {
-        Refused::new_err(explain(&refusal))
+        CommitRejected::new_err(explain(&refusal))
     }
 }
 
@@ -36,7 +36,7 @@ mod _native {
     use super::*;
 
     #[pymodule_export]
-    use super::Refused;
+    use super::CommitRejected;
     #[pymodule_export]
     const FORMAT: u8 = record::FORMAT;
 
@@ -105,7 +105,7 @@ mod _native {
         let (tip, bodies) = record::verify(start, &commits).map_err(|(index, refusal)| {
             let (code, why) = explain(&refusal);
             let revision = start.revision as usize + index + 1;
-            Refused::new_err((code, format!("commit {revision}: {why}")))
+            CommitRejected::new_err((code, format!("commit {revision}: {why}")))
         })?;
         let bodies = bodies.iter().map(|body| PyBytes::new(py, body)).collect();
         Ok((tip.to_bytes(), bodies))

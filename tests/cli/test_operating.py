@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from exagent import Budget, Pruned, Runtime
-from exagent.runtime.stores import open_store
+from exagent.runtime.storage.open import open_store
 from tests.support import scripted, until
 
 APP = """

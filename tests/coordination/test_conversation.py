@@ -25,9 +25,9 @@ from exagent import (
     tool,
 )
 from exagent.core import EMPTY
-from exagent.core.invariants import check_pairs
+from exagent.core.read.invariants import check_pairs
 from exagent.journal.store import Key
-from exagent.runtime import journal
+from exagent.runtime.storage import client as journal
 from exagent.testing import FaultyStore, FunctionModel
 from tests.support import until
 from tests.support.provider import error

@@ -11,18 +11,28 @@ from rpds import HashTrieMap, HashTrieSet
 
 from exagent import ExAgentError, ModelResponse, ToolCall
 from exagent.core import EMPTY, State, reduce, transition
-from exagent.core import observations as told
-from exagent.core import results as came
-from exagent.core.invariants import check_decision, check_event, check_pairs, check_state
-from exagent.core.ledger import Amount
-from exagent.core.policy import ModelPolicy, NodePolicy, ToolPolicy
-from exagent.core.work import CallModel, CallReconciler, CallTool
+from exagent.core.read.invariants import check_decision, check_event, check_pairs, check_state
+from exagent.core.types import observations as told
+from exagent.core.types import results as came
+from exagent.core.types.ledger import Amount
+from exagent.core.types.policy import ModelPolicy, NodePolicy, ToolPolicy
+from exagent.core.types.work import CallModel, CallReconciler, CallTool
 from exagent.values.errors import IllegalEvent, InvariantViolated
 from exagent.values.log import Log
 from exagent.values.runs import FINAL, Question
 
 IGNORED = {
-    *("now", "seen", "steady", "active", "last_at", "alarm", "bytes", "room", "detail"),
+    *(
+        "now",
+        "owner_wall_ms",
+        "owner_steady_ms",
+        "active_ms",
+        "last_at",
+        "alarm",
+        "bytes",
+        "reserved_bytes",
+        "detail",
+    ),
     *("decided", "created_ms"),
 }
 TOOLS = {

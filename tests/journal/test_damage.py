@@ -14,8 +14,9 @@ from exagent import (
     ToolCall,
     tool,
 )
-from exagent.journal import SQLiteStore, sqlite_file
-from exagent.runtime import journal
+from exagent.journal import SQLiteStore
+from exagent.journal.sqlite import connection as sqlite_file
+from exagent.runtime.storage import client as journal
 from tests.support import scripted
 
 

@@ -54,7 +54,8 @@ def test_looking_at_the_files_loses_no_commit(app, look):
 
 def test_no_other_process_writes_when_sqlites_lock_is_dropped_in_mid_transaction(tmp_path):
     other = (
-        "import sys; from exagent.journal import SQLiteStore, sqlite_file; "
+        "import sys; from exagent.journal import SQLiteStore; "
+        "from exagent.journal.sqlite import connection as sqlite_file; "
         "sqlite_file.BUSY_SECONDS = 0; SQLiteStore(sys.argv[1]).renew([])"
     )
     with closing(SQLiteStore(tmp_path / "runs.db")) as store:

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from exagent import Agent, InvalidInput, Runtime
-from exagent.journal import MemoryStore, transfer
+from exagent.journal import MemoryStore
+from exagent.journal import export as transfer
 from exagent.journal.audit import audit_store
 from exagent.journal.store import Key
 from exagent.testing import FunctionModel

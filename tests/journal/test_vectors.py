@@ -3,7 +3,7 @@ import json
 import pytest
 
 from exagent import _native
-from exagent.journal import codec
+from exagent.core.encoding import codec
 from exagent.journal.kinds import KINDS
 from exagent.values.errors import IllegalEvent
 from specs.make_vectors import PATH, summary
@@ -22,7 +22,7 @@ def outcome_of(vector):
         events = [event for _, batch in events_in(vector) for event in batch]
         kind = KINDS[vector["kind"]]
         return {"state": summary(kind.fold(kind.empty, events))}
-    except _native.Refused as refusal:
+    except _native.CommitRejected as refusal:
         return {"error": "newer" if refusal.args[0] == "newer" else "corrupt"}
     except KeyError:
         return {"error": "corrupt"}

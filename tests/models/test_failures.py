@@ -9,7 +9,7 @@ import exagent
 from exagent import Agent, File, Map, Runtime, ToolCall, Window, tool
 from exagent.models.failures import ProviderError
 from exagent.testing import FunctionModel, ScriptedModel
-from exagent.values.signals import (
+from exagent.values.tool_outcomes import (
     ContextOverflow,
     Misaligned,
     ModelError,

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from exagent import ModelError, ModelRequest, ModelUnavailable, UserMessage
-from exagent.runtime import intake
+from exagent.runtime.execute import results
 from tests.support import shared
 from tests.support.provider import Raw
 
@@ -95,7 +95,7 @@ def by_the_sdk(family, url, streamed):
 
 
 def cuts(data):
-    """Whole, with CRLF, a byte at a time at first, and at random."""
+    """ExportedRecord, with CRLF, a byte at a time at first, and at random."""
     yield [data]
     yield [data.replace(b"\n", b"\r\n")]
     yield [*(data[n : n + 1] for n in range(600)), data[600:]]
@@ -127,7 +127,7 @@ def test_every_recording_gives_its_text_calls_and_usage_or_its_error(provider, f
                         runner.run(model.respond(request))
                     continue
                 reply = runner.run(model.respond(request))
-                response, usage = intake.response(reply), reply.usage
+                response, usage = results.response(reply), reply.usage
                 calls = [(call.id, call.name, call.args) for call in response.calls]
                 counts = (usage.input_tokens, usage.cached_tokens, usage.output_tokens)
                 assert (response.content, calls, counts) == expected, name
@@ -164,7 +164,7 @@ def test_recorded_reasoning_is_sent_back(provider, name, field):
     recorded = values([*map(json.loads, lines if streamed else [data])])
     provider.replies.append(Raw([data] if streamed else data))
     model = provider.model(APIS[name.partition("-")[0]], stream=streamed)
-    response = intake.response(asyncio.run(model.respond(ModelRequest([UserMessage("Hi")]))))
+    response = results.response(asyncio.run(model.respond(ModelRequest([UserMessage("Hi")]))))
     again = model.encode(ModelRequest([UserMessage("Hi"), response]), stream=False)
     assert recorded
     assert values(json.loads(again)) == recorded

@@ -23,14 +23,14 @@ def test_arbitrary_bytes_are_an_error_and_never_a_panic(tip, commit, stored):
         lambda: _native.admit(None, b"exj\x01" + commit, stored),
         lambda: _native.verify(ORIGIN, [commit]),
     ):
-        with pytest.raises(_native.Refused):
+        with pytest.raises(_native.CommitRejected):
             call()
 
 
 @settings(max_examples=3000)
 @given(st.binary(max_size=24))
 def test_a_body_that_passes_decodes_to_plain_json(tail):
-    with suppress(_native.Refused):
+    with suppress(_native.CommitRejected):
         _, (body,) = _native.verify(ORIGIN, [sealed(b"\x81" + tail)])
         assert _native.canonical(cbor2.loads(body))
 
@@ -39,7 +39,7 @@ def test_a_body_that_passes_decodes_to_plain_json(tail):
 @pytest.mark.parametrize("length", [2**31, 2**40, 2**64 - 1])
 def test_a_claimed_length_allocates_nothing(head, length):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with pytest.raises(_native.Refused):
+    with pytest.raises(_native.CommitRejected):
         _native.admit(None, sealed(b"\x81" + head + length.to_bytes(8)), None)
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < before * 1.5
 
@@ -55,5 +55,5 @@ def test_a_claimed_length_allocates_nothing(head, length):
     ids=range(4),
 )
 def test_a_well_hashed_body_is_still_checked(body, cause):
-    with pytest.raises(_native.Refused, match=cause):
+    with pytest.raises(_native.CommitRejected, match=cause):
         _native.admit(None, sealed(body), None)

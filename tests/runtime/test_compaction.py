@@ -14,7 +14,7 @@ from exagent import (
     tool,
 )
 from exagent.core import EMPTY
-from exagent.core.invariants import check_pairs
+from exagent.core.read.invariants import check_pairs
 from exagent.testing import FunctionModel, fault_trials
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from exagent import Agent, AsyncRuntime, Context, ToolCall
 from exagent.journal import record
-from exagent.runtime import owner
+from exagent.runtime.ownership import owner
 from exagent.testing import ScriptedModel
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from exagent import InvalidInput, Runtime
-from exagent.journal.postgres_url import read_url
+from exagent.journal.postgres.url import read_url
 
 
 @pytest.fixture(autouse=True)

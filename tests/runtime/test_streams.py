@@ -22,7 +22,7 @@ from exagent import (
     Voided,
     tool,
 )
-from exagent.runtime.narrator import BACKLOG
+from exagent.runtime.execute.stream_events import BACKLOG
 from exagent.testing import FunctionModel, ScriptedModel
 from tests.support import scripted, until
 

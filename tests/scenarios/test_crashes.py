@@ -285,7 +285,7 @@ def test_an_old_not_done_does_not_touch_the_next_unknown_attempt(app):
 
 FULL_DISK = """
     import resource, threading
-    import exagent.runtime.journal
+    import exagent.runtime.storage.client
     def set_limit(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
     def pay():
@@ -306,7 +306,7 @@ def test_a_disk_that_is_full_for_a_while_loses_nothing(app):
 
 
 def test_a_disk_that_stays_full_is_a_named_error_and_the_write_is_not_rerun(app):
-    app.deploy(FULL_DISK.format(then="exagent.runtime.journal.PATIENCE_MS = 200"))
+    app.deploy(FULL_DISK.format(then="exagent.runtime.storage.client.PATIENCE_MS = 200"))
     assert [app.run(), app.resume()] == ["StoreUnavailable", "uncertain"]
     assert app.ledger == ["paid"]
 

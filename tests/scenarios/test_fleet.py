@@ -24,7 +24,7 @@ from exagent import (
     tool,
 )
 from exagent.journal.postgres import PostgresStore
-from exagent.journal.postgres_sql import NOW
+from exagent.journal.postgres.sql import NOW
 from exagent.journal.store import Key, Lease
 from tests.conftest import assert_sound
 from tests.support import free_port, results, scripted, until

@@ -22,7 +22,7 @@ from exagent import (
     Window,
     tool,
 )
-from exagent.runtime.host import CURRENT_HOST, invoke
+from exagent.runtime.host.machine import CURRENT_HOST, invoke
 from exagent.testing import FunctionModel
 from tests.simulation.bank import SETTLE, TIMEOUT
 from tests.simulation.world import World
@@ -151,7 +151,7 @@ class AgentWorld(World):
         if "usd" in limits:
             totals["usd"] = limits["usd"] // 10**12 + 2
         if "seconds" in limits:
-            totals["seconds"] = max(state.active, limits["seconds"]) // 1000 + 100
+            totals["seconds"] = max(state.active_ms, limits["seconds"]) // 1000 + 100
         return Budget(**totals or {"steps": state.root.spent.steps + 60})
 
     async def _verify(self, ctx: Context):

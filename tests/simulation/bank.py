@@ -3,7 +3,7 @@
 from collections import Counter
 
 from exagent import NOT_DONE, Done, Impossible, ModelRetry, NeedsHuman, SafetyViolation, ToolFailed
-from exagent.runtime.host import invoke
+from exagent.runtime.host.machine import invoke
 
 SETTLE = 5
 TIMEOUT = 10

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from exagent import AsyncRuntime, StoreUnavailable
-from exagent.core.observations import Time
-from exagent.runtime.host import CURRENT_HOST, Host
+from exagent.core.types.observations import Time
+from exagent.runtime.host.machine import CURRENT_HOST, Host
 
 EPOCH = 1_800_000_000_000
 LEASE = 30

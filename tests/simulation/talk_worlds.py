@@ -19,9 +19,9 @@ from exagent import (
     tool,
 )
 from exagent.core import EMPTY
-from exagent.core.invariants import check_pairs
+from exagent.core.read.invariants import check_pairs
 from exagent.journal.audit import audit_store
-from exagent.runtime.host import invoke
+from exagent.runtime.host.machine import invoke
 from exagent.testing import FunctionModel
 from exagent.values.errors import AlreadyDecided, InvalidInput, InvariantViolated, NotFound, RunBusy
 from tests.simulation.machine import LEASE, Process

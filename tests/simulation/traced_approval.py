@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from exagent.core import events, results
+from exagent.core.types import events, results
 from specs.spin import Step
 from tests.simulation.agent_world import bank_tool
 from tests.simulation.world import OPERATOR, World

@@ -3,7 +3,7 @@
 from functools import cache
 
 from exagent import Agent, Budget, Price, ToolCall
-from exagent.core import events, results
+from exagent.core.types import events, results
 from exagent.testing import ScriptedModel
 from specs.spin import Step
 from tests.simulation.agent_world import bank_tool
@@ -68,5 +68,5 @@ class BudgetWorld(World):
 
     def _view(self):
         root = self.state.root
-        figures = root.limits["usd"], root.spent.picodollars, root.held.picodollars
+        figures = root.limits["usd"], root.spent.picodollars, root.reserved.picodollars
         return int("".join(f"{figure // DOLLAR:02}" for figure in figures))

@@ -3,7 +3,7 @@
 from functools import cache
 
 from exagent import Budget, Parallel
-from exagent.core import events, results
+from exagent.core.types import events, results
 from specs.spin import Step
 from tests.simulation.agent_world import bank_tool
 from tests.simulation.traced_budget import DOLLAR, BudgetWorld
@@ -74,6 +74,7 @@ class FanWorld(BudgetWorld):
         state = self.state
         root, branches = state.root, "".join(str(standing(state, id)) for id in (1, 2, 3))
         limit, spent, held = (
-            n // DOLLAR for n in (root.limits["usd"], root.spent.picodollars, root.held.picodollars)
+            n // DOLLAR
+            for n in (root.limits["usd"], root.spent.picodollars, root.reserved.picodollars)
         )
         return int(f"{limit}{spent:02}{held}{branches}")

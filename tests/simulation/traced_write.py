@@ -6,8 +6,9 @@ says what the real state looks like afterwards, in the model's terms.
 
 from functools import cache, reduce
 
-from exagent.core import events, fold, results
-from exagent.core.state import Job
+from exagent.core import fold
+from exagent.core.types import events, results
+from exagent.core.types.state import Job
 from specs.spin import Step
 from tests.simulation.agent_world import bank_tool
 from tests.simulation.witness import events_of
@@ -69,7 +70,7 @@ def action_of(decision, before, guest):
         case events.Decided():
             return "Resolve"
         case events.Late(result=results.Lost()):
-            return "Bury"
+            return "OwnersDied"
         case _ if guest and tick.steady is not None:
             return "Release"
         case events.Outcome() if isinstance(before.jobs[0].intent, events.ReconcileIntent):
@@ -159,6 +160,6 @@ class WriteWorld(World):
             action = action_of(decision, state, guest)
             state = fold(state, decision)
             shown = view(state, self._holders.get(state.owner.partition("/")[0], NOBODY))
-            who = 0 if action in ("Cancel", "Resolve", "Bury") else number
+            who = 0 if action in ("Cancel", "Resolve", "OwnersDied") else number
             self.trace.append(Step(action, who, shown))
         return shown

@@ -3,12 +3,13 @@
 from collections import Counter
 
 from exagent import _native
-from exagent.core import events, results, view
-from exagent.core.invariants import Auditor, check_pairs
-from exagent.journal import codec
+from exagent.core import view
+from exagent.core.encoding import codec
+from exagent.core.read.invariants import Auditor, check_pairs
+from exagent.core.types import events, results
 from exagent.journal.audit import audit_run
 from exagent.journal.record import CLAIM, OWNER
-from exagent.runtime.narrator import Narrator
+from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.values.errors import InvariantViolated
 from exagent.values.stream import ModelReplied, ToolFinished
 
@@ -51,7 +52,7 @@ class Witness:
         self._intents, self._invocations = Counter(), Counter()
         self.approved = []
         self._violations = []
-        self._narrator = Narrator()
+        self._emitter = StreamEmitter()
 
     @property
     def state(self):
@@ -104,8 +105,8 @@ class Witness:
         (head,) = self.world.store.heads([self.key])
         assert (head.revision if head else 0) == len(self.commits), "sequence"
         for process in self.world.processes:
-            for tenure in process.rt._engine._leases.tenures.values():
-                record = tenure.notify.__self__.record
+            for lease in process.rt._engine._leases.held_leases.values():
+                record = lease.notify.__self__.record
                 assert record.state == self.states[record.revision], "replay"
 
     def finish(self):
@@ -113,8 +114,8 @@ class Witness:
         assert commits == self.commits, "sequence"
         assert _native.verify(_native.origin(head.listing.lifetime), commits)[0] == head.tip
         assert audit_run(self.world.store, self.key) == self.state, "replay"
-        self._narrator.feed.end()
-        told = list(self._narrator.feed)
+        self._emitter.feed.end()
+        told = list(self._emitter.feed)
         for node in view(self.state).nodes:
             check_pairs(self.state, node.messages)
             own = [each for each in told if each.path == node.path]
@@ -140,7 +141,7 @@ class Witness:
             self._auditor.event(event)
             self.world.note("event", process, event=event, before=before)
         self._auditor.commit([])
-        self._narrator.committed(self.states[-1], batch, self.state)
+        self._emitter.committed(self.states[-1], batch, self.state)
         self.states.append(self.state)
         assert sum(map(len, self.commits)) <= self.state.bytes <= self.state.byte_limit, "closable"
 

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 from exagent import Runtime
-from exagent.runtime.stores import open_store
+from exagent.runtime.storage.open import open_store
 from tests.support import until
 
 RUN = "rt.run(agent, 'go', id='r')"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 FORMAT: int
 
-class Refused(Exception):
+class CommitRejected(Exception):
     """`args` is a code and an explanation.
 
     The code is one of corrupt, newer, lifetime, receipt, revision, fence and full.

@@ -17,7 +17,7 @@ from exagent.blocking import Conversation, Runtime, Session
 from exagent.cli.render import safe
 from exagent.journal import Store
 from exagent.journal.store import Key
-from exagent.runtime.stores import open_store
+from exagent.runtime.storage.open import open_store
 from exagent.values.errors import ExAgentError
 from exagent.values.normalise import Json
 from exagent.values.text import name

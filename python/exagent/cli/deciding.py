@@ -18,7 +18,7 @@ from exagent.cli.common import (
 from exagent.values.budget import Budget
 from exagent.values.normalise import Json
 from exagent.values.runs import Run
-from exagent.values.signals import NOT_DONE, Done
+from exagent.values.tool_outcomes import NOT_DONE, Done
 
 request_argument = click.argument("request_id")
 

@@ -13,9 +13,10 @@ import click
 
 from exagent.cli import render
 from exagent.cli.common import by_option, command, duration, runtime, setting, store
-from exagent.journal import Store, transfer
+from exagent.journal import Store
+from exagent.journal import export as transfer
 from exagent.journal.audit import all_heads
-from exagent.journal.store import Whole
+from exagent.journal.store import ExportedRecord
 from exagent.values.errors import NotFound, RunBusy, RunConflict
 
 ONE_COPY = (
@@ -82,7 +83,7 @@ def import_(file: TextIO) -> None:
     with store(create=True) as target, tempfile.TemporaryFile("w+", encoding="utf-8") as copy:
         shutil.copyfileobj(file, copy)
 
-        def records(doing: str) -> Iterator[Whole]:
+        def records(doing: str) -> Iterator[ExportedRecord]:
             copy.seek(0)
             found = render.progress(transfer.read_lines(copy), doing)
             return (

@@ -22,9 +22,9 @@ from exagent.cli.common import (
 )
 from exagent.cli.loading import deps_option, load, runnable, runnables, targets_argument
 from exagent.cli.tree import live_progress, tree_rows
-from exagent.core.forecast import Finding
+from exagent.core.read.deploy_check import Finding
 from exagent.definitions.agent import Agent
-from exagent.definitions.delegation import Delegating
+from exagent.definitions.delegation import AgentOrFlow
 from exagent.definitions.tree import identify
 from exagent.values.budget import Budget
 from exagent.values.errors import CorruptJournal, NewerFormat, NotFound
@@ -57,7 +57,7 @@ def run(
     with _keep_stdout_for_json():
         root = runnable(target)
         try:
-            is_tool = not isinstance(root, Delegating)
+            is_tool = not isinstance(root, AgentOrFlow)
             read = str if isinstance(root, Agent) else json_object if is_tool else json_or_text
             input = read(prompt)
         except ValueError as error:

@@ -7,10 +7,10 @@ A driver commits a decision's events, and only then invokes its effects. What th
 next observation. `terminal.verdict` is the order in which a run stops.
 """
 
+from exagent.core.read.view import view
 from exagent.core.reduce import fold, reduce
-from exagent.core.state import EMPTY, State
 from exagent.core.transition import transition
-from exagent.core.views import view
-from exagent.core.work import Decision
+from exagent.core.types.state import EMPTY, State
+from exagent.core.types.work import Decision
 
 __all__ = ["EMPTY", "Decision", "State", "fold", "reduce", "transition", "view"]

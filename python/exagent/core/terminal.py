@@ -1,8 +1,8 @@
 """The terminal order: whether a run stops now, and as what."""
 
-from exagent.core.events import Stopped
-from exagent.core.room import DETAIL_TEXT
-from exagent.core.state import State
+from exagent.core.rules.byte_budget import DETAIL_TEXT
+from exagent.core.types.events import Stopped
+from exagent.core.types.state import State
 from exagent.values.errors import InvariantViolated
 from exagent.values.text import clip
 
@@ -10,7 +10,7 @@ from exagent.values.text import clip
 def verdict(state: State, stalls: list[Stopped], *, busy: bool) -> Stopped | None:
     """None is the last rule: go on to the next transition."""
     root = state.root
-    if root.held.slots:  # What is in flight drains first, so that its outcome is recorded.
+    if root.in_flight:  # What is in flight drains first, so that its outcome is recorded.
         return None
     if halt := state.halt:  # A cancel or the deadline; failing those, a safety violation.
         return Stopped(halt.status, halt.reason, halt.detail)

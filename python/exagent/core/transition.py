@@ -8,14 +8,20 @@ Last, the terminal order says whether the run stops.
 from attrs import evolve
 
 from exagent._native import measure
-from exagent.core import attempts, flows, hooks, nodes, operators, outcomes, prompts, room, schedule
-from exagent.core.checks import record_validation
-from exagent.core.children import new_shapes
-from exagent.core.compatibility import check_definitions
-from exagent.core.draft import Draft
-from exagent.core.events import Claimed, Created, Opened, Recovered, Stopped, Tick
-from exagent.core.observations import (
-    Bury,
+from exagent.core.decide import attempts, guests, hooks, outcomes, schedule
+from exagent.core.decide.agent import advance as nodes
+from exagent.core.decide.agent import model_request
+from exagent.core.decide.draft import Draft
+from exagent.core.decide.tools.validation import record_validation
+from exagent.core.decide.tree import flows
+from exagent.core.decide.tree.ctx_run import record_spawn
+from exagent.core.decide.tree.open_node import new_shapes
+from exagent.core.rules import byte_budget
+from exagent.core.rules.blocked import requests_ahead, stop_for
+from exagent.core.rules.compatibility import check_definitions
+from exagent.core.terminal import verdict
+from exagent.core.types.events import Claimed, Created, Opened, Recovered, Stopped, Tick
+from exagent.core.types.observations import (
     Cancel,
     Claim,
     Decide,
@@ -25,6 +31,7 @@ from exagent.core.observations import (
     Inspected,
     Instructed,
     Observation,
+    OwnersDied,
     Release,
     Report,
     Spawn,
@@ -33,12 +40,9 @@ from exagent.core.observations import (
     Validated,
     Wake,
 )
-from exagent.core.policy import Policy
-from exagent.core.spawning import record_spawn
-from exagent.core.state import ROOT, State
-from exagent.core.terminal import verdict
-from exagent.core.waiting import requests_ahead, stop_for
-from exagent.core.work import Decision
+from exagent.core.types.policy import Policy
+from exagent.core.types.state import ROOT, State
+from exagent.core.types.work import Decision
 from exagent.values.budget import MAX_SLOT
 from exagent.values.errors import InvalidInput
 from exagent.values.runs import FINAL
@@ -63,7 +67,7 @@ def transition(state: State, observation: Observation, policy: Policy) -> Decisi
                 record_validation(draft, validation)
             return _proceed(draft, observation.node)
         case Instructed():
-            prompts.record_instructions(draft, observation)
+            model_request.record_instructions(draft, observation)
             return _proceed(draft, observation.node)
         case Inspected():
             hooks.record_inspection(draft, observation)
@@ -83,7 +87,7 @@ def transition(state: State, observation: Observation, policy: Policy) -> Decisi
             return _claim(draft, observation)
         case Release():
             return _release(state, observation)
-        case Decide() | Cancel() | Extend() | Steer() | Report() | Bury():
+        case Decide() | Cancel() | Extend() | Steer() | Report() | OwnersDied():
             return _visit(draft, observation)
 
 
@@ -95,7 +99,7 @@ def _proceed(draft: Draft, node: int | None) -> Decision:
     if not state.halt:
         if node is not None and draft.before.agenda:
             schedule.follow_up(draft, node)
-            if state.nodes[ROOT].held.slots or draft.agenda.is_busy:
+            if state.nodes[ROOT].in_flight or draft.agenda.is_busy:
                 return draft.decision(as_owner=True)
         schedule.visit_all(draft)
     if stop := verdict(state, draft.stalls, busy=draft.agenda.is_busy):
@@ -110,15 +114,15 @@ def _proceed(draft: Draft, node: int | None) -> Decision:
 
 def _check_deadline(draft: Draft) -> None:
     if draft.state.deadline is not None and draft.state.now >= draft.state.deadline:
-        operators.halt(draft, "deadline", "The run passed its deadline.")
+        guests.halt(draft, "deadline", "The run passed its deadline.")
 
 
 def _start(draft: Draft, start: Start) -> None:
     state, root = draft.state, draft.policy[start.kind, start.name]
     limits = {**root.limits, **start.limits}
     limits |= {field: min(limit, limits[field]) for field, limit in root.limits.items()}
-    byte_limit = limits.pop("bytes", room.DEFAULT_BYTES)
-    slot = limits.pop("slot", room.DEFAULT_SLOT)
+    byte_limit = limits.pop("bytes", byte_budget.DEFAULT_BYTES)
+    slot = limits.pop("slot", byte_budget.DEFAULT_SLOT)
     if (size := measure(start.input) + measure(start.context)) > MAX_SLOT:
         raise InvalidInput(f"The input and context take {size} bytes; the limit is {MAX_SLOT}.")
     about = (start.id, start.lifetime, start.context, start.deadline)
@@ -133,8 +137,8 @@ def _start(draft: Draft, start: Start) -> None:
         draft.emit(event)
     if start.owner is not None:
         draft.emit(Claimed(start.owner, start.at.steady, retry=False))
-    if not room.has(state, 0):
-        least = room.least_limit(state, 0)
+    if not byte_budget.has(state, 0):
+        least = byte_budget.least_limit(state, 0)
         raise InvalidInput(f"Storing and closing this run takes {least} bytes, not {byte_limit}.")
     check_definitions(state, draft.policy)
 
@@ -147,7 +151,7 @@ def _claim(draft: Draft, claim: Claim) -> Decision:
     if not draft.state.halt:
         check_definitions(before, draft.policy)
     if before.status == "running":
-        lost = max(0, min(claim.at.wall, claim.lease_end) - before.seen)
+        lost = max(0, min(claim.at.wall, claim.lease_end) - before.owner_wall_ms)
         draft.emit(Recovered(claim.owner, claim.at.steady, lost))
         outcomes.lose_flights(draft, claim.dead)
     else:
@@ -157,7 +161,7 @@ def _claim(draft: Draft, claim: Claim) -> Decision:
     after = decision.state
     match decision.events:
         case [Tick(), Claimed(), Stopped()] if after.status == before.status:
-            if after.reason == before.reason or not room.has(after, 0):
+            if after.reason == before.reason or not byte_budget.has(after, 0):
                 return Decision([], [], None, before)  # Polling a stopped run stores nothing.
     return decision
 
@@ -173,21 +177,23 @@ def _release(state: State, release: Release) -> Decision:
     return draft.decision(as_owner=False)
 
 
-def _visit(draft: Draft, observation: Decide | Cancel | Extend | Steer | Report | Bury) -> Decision:
+def _visit(
+    draft: Draft, observation: Decide | Cancel | Extend | Steer | Report | OwnersDied
+) -> Decision:
     """Record what somebody other than the owner has to say. This starts no work."""
     state = draft.state
     match observation:
         case Decide():
-            operators.decide(draft, observation)
+            guests.decide(draft, observation)
         case Cancel():
-            operators.cancel(draft, observation)
+            guests.cancel(draft, observation)
         case Extend():
-            operators.extend(draft, observation)
+            guests.extend(draft, observation)
         case Steer():
-            operators.steer(draft, observation)
+            guests.steer(draft, observation)
         case Report():
             outcomes.record(draft, observation.finished, observation.owner)
-        case Bury():
+        case OwnersDied():
             outcomes.bury(draft, observation.dead)
     if len(draft.events) > 1 and state.status not in (*FINAL, "running"):
         _check_deadline(draft)

@@ -8,13 +8,19 @@ from attrs import evolve, field, frozen
 from typing_extensions import TypeForm, TypeVar
 
 from exagent._native import digest
-from exagent.core.events import Hooking, Rules
-from exagent.core.ledger import limits_of
-from exagent.core.policy import CompactionPolicy, Definition, ModelPolicy, NodePolicy, ToolPolicy
-from exagent.core.tokens import token_bound
+from exagent.core.rules.tokens import token_bound
+from exagent.core.types.events import Hooking, Rules
+from exagent.core.types.ledger import limits_of
+from exagent.core.types.policy import (
+    CompactionPolicy,
+    Definition,
+    ModelPolicy,
+    NodePolicy,
+    ToolPolicy,
+)
 from exagent.definitions.compaction import Compaction
 from exagent.definitions.context import Context
-from exagent.definitions.delegation import Delegating, Delegation, Runnable
+from exagent.definitions.delegation import AgentOrFlow, Delegation, Runnable
 from exagent.definitions.hooks import Chains, Hooks, as_hooks
 from exagent.definitions.permissions import read_rules
 from exagent.definitions.signatures import Binder, binder
@@ -50,7 +56,7 @@ def _tools(tools: Iterable[Runnable | Toolset | Callable[..., Any]]) -> tuple[To
 
 
 def _tool(item: Runnable | Toolset | Callable[..., Any]) -> Tool | Toolset:
-    if isinstance(item, Delegating):
+    if isinstance(item, AgentOrFlow):
         return item.as_tool()
     return item if isinstance(item, Toolset) and not callable(item) else as_tool(item)
 
@@ -62,7 +68,7 @@ def _copy(mapping: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 
 @frozen(eq=False)
-class Agent(Delegating[T_co]):
+class Agent(AgentOrFlow[T_co]):
     """An inert definition. Any number of runs and runtimes may share one."""
 
     name: str
@@ -209,7 +215,7 @@ class Agent(Delegating[T_co]):
             model=model,
             fallbacks=tuple(fallbacks),
             rules=self.rules,
-            briefs=callable(self.instructions) or bool(chains.before_model),
+            prepares_requests=callable(self.instructions) or bool(chains.before_model),
             hooked=Hooking(bool(chains.after_model), bool(chains.after_tool)),
             output=self.typed.contract if self.typed else "",
             compaction=None

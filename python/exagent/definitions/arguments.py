@@ -15,8 +15,8 @@ from exagent.definitions.hints import notes_in, texts_in
 from exagent.definitions.signatures import Signature, label
 from exagent.values.errors import DefinitionError
 from exagent.values.normalise import Json, as_text, normalise
-from exagent.values.signals import ModelRetry
 from exagent.values.text import clip
+from exagent.values.tool_outcomes import ModelRetry
 
 # Bytes are base64 wherever exagent stores them.
 CONFIG = ConfigDict(val_json_bytes="base64", ser_json_bytes="base64")

@@ -5,9 +5,9 @@ from typing import Any
 
 from attrs import evolve
 
-from exagent.core.policy import Definition, NodePolicy
+from exagent.core.types.policy import Definition, NodePolicy
 from exagent.definitions.agent import Agent
-from exagent.definitions.delegation import Delegating, Runnable
+from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.definitions.flows import Flow
 from exagent.definitions.tools import Tool, Toolbox, Toolset
 from exagent.definitions.tree import definitions_in
@@ -37,7 +37,7 @@ class Catalog:
                 self._add_agent(key, runnable)
             elif isinstance(runnable, Flow):
                 self.flows[key], self.policy[key] = runnable, runnable.policy
-            elif not isinstance(runnable, Delegating):
+            elif not isinstance(runnable, AgentOrFlow):
                 self.tools[key] = {name: runnable}
                 self.policy[key] = NodePolicy(tools={name: runnable.policy})
         return added

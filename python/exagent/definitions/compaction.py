@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Sequence
 from typing import Protocol, runtime_checkable
 
-from exagent.core.tokens import BYTES_PER_TOKEN, message_bound
+from exagent.core.rules.tokens import BYTES_PER_TOKEN, message_bound
 from exagent.models import Model
 from exagent.models.names import as_model
 from exagent.values.errors import DefinitionError

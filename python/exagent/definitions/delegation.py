@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 from attrs import evolve
 from typing_extensions import TypeVar
 
-from exagent.core.policy import Definition
+from exagent.core.types.policy import Definition
 from exagent.definitions.tools import FunctionTool, Tool
 from exagent.values.budget import Budget
 from exagent.values.errors import ExAgentError
@@ -14,7 +14,7 @@ from exagent.values.errors import ExAgentError
 T_co = TypeVar("T_co", covariant=True, default=Any)
 
 
-class Delegating(Generic[T_co]):
+class AgentOrFlow(Generic[T_co]):
     """An agent or a flow, and the type of its output."""
 
     __slots__ = ()
@@ -44,13 +44,13 @@ class Delegating(Generic[T_co]):
         return Delegation(self, name, description, input, approval)
 
 
-Runnable: TypeAlias = Delegating | Tool
+Runnable: TypeAlias = AgentOrFlow | Tool
 
 
 class Delegation(FunctionTool[..., Any]):
     def __init__(
         self,
-        child: Delegating,
+        child: AgentOrFlow,
         name: str | None,
         description: str | None,
         input_type: Any,

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypedDict, Unpack
 
 from attrs import field, frozen
 
-from exagent.core.events import NodeKind
-from exagent.core.ledger import limits_of
-from exagent.core.policy import Definition, FlowPolicy, NodePolicy, StepPolicy
-from exagent.definitions.delegation import Delegating, Runnable
+from exagent.core.types.events import NodeKind
+from exagent.core.types.ledger import limits_of
+from exagent.core.types.policy import Definition, FlowPolicy, NodePolicy, StepPolicy
+from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.definitions.permissions import read_rules
 from exagent.definitions.signatures import Positional, positional
 from exagent.definitions.tools import Tool, as_tool, check_name
@@ -30,7 +30,7 @@ class FlowOptions(TypedDict, total=False):
 
 def as_runnable(item: StepLike) -> Runnable:
     """A bare function is a tool, and so a write."""
-    return item if isinstance(item, Delegating) else as_tool(item)
+    return item if isinstance(item, AgentOrFlow) else as_tool(item)
 
 
 class Outputs(dict[str, Any]):
@@ -52,7 +52,7 @@ class Step:
     """Its key among the outputs, if that is not to be its own name."""
 
 
-class Flow(Delegating):
+class Flow(AgentOrFlow):
     """An inert definition. It is run, resumed and made a tool as an agent is."""
 
     kind: ClassVar[NodeKind]
@@ -89,7 +89,7 @@ class Flow(Delegating):
         ]
         shape = [f"the kind {self.kind}", f"on_error={on_error}", *map(_line, plan)]
         helper_policy: StepPolicy | bool = helping is not None
-        if isinstance(helping, Delegating | Tool):
+        if isinstance(helping, AgentOrFlow | Tool):
             self._require(role != "until", "needs a plain function as `until`")
             self._children.append(helping)
             helper_policy = StepPolicy(role, identify(helping))

@@ -10,7 +10,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator, to_json
 
 from exagent._native import digest
-from exagent.core.results import Accepted
+from exagent.core.types.results import Accepted
 from exagent.definitions.adapting import Unchecked, adapt
 from exagent.definitions.arguments import CONFIG, Untitled, problems
 from exagent.definitions.mending import json_in, mend, without_reasoning
@@ -18,8 +18,8 @@ from exagent.definitions.tools import over
 from exagent.values.errors import DefinitionChanged, DefinitionError, InvalidInput
 from exagent.values.messages import OUTPUT_TOOL, ToolCall, ToolSpec
 from exagent.values.normalise import Json, as_text, normalise
-from exagent.values.signals import ModelRetry
 from exagent.values.text import clip
+from exagent.values.tool_outcomes import ModelRetry
 
 WRAPPER = "response"
 """Providers want an object, so any other type is its one property."""

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-from exagent.core.authority import STRICTNESS
-from exagent.core.events import Rules
+from exagent.core.rules.authority import STRICTNESS
+from exagent.core.types.events import Rules
 from exagent.values.errors import DefinitionError
 
 

@@ -27,7 +27,7 @@ from typing import (
 from attrs import evolve
 
 from exagent._native import digest
-from exagent.core.policy import ToolPolicy
+from exagent.core.types.policy import ToolPolicy
 from exagent.definitions.context import Context
 from exagent.definitions.mending import mend
 from exagent.definitions.signatures import Binder, Signature, binder, label
@@ -36,7 +36,7 @@ from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect, ToolSpec
 from exagent.values.money import Dollars, dollars, to_pico
 from exagent.values.normalise import Json, normalise
-from exagent.values.signals import ModelRetry, Outdated
+from exagent.values.tool_outcomes import ModelRetry, Outdated
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -1,14 +1,16 @@
 """The definitions in a tree, and what makes a tree of them valid."""
 
-from exagent.core.children import MAX_DEPTH
-from exagent.core.policy import Definition
-from exagent.definitions.delegation import Delegating, Delegation, Runnable
+from exagent.core.decide.tree.open_node import MAX_DEPTH
+from exagent.core.types.policy import Definition
+from exagent.definitions.delegation import AgentOrFlow, Delegation, Runnable
 from exagent.definitions.tools import FunctionTool
 from exagent.values.errors import DefinitionError
 
 
 def identify(runnable: Runnable) -> Definition:
-    return runnable.definition if isinstance(runnable, Delegating) else ("tool", runnable.spec.name)
+    return (
+        runnable.definition if isinstance(runnable, AgentOrFlow) else ("tool", runnable.spec.name)
+    )
 
 
 def definitions_in(root: Runnable, *, is_child: bool = False) -> dict[Definition, Runnable]:
@@ -43,13 +45,13 @@ def definitions_in(root: Runnable, *, is_child: bool = False) -> dict[Definition
 
 
 def _children(runnable: Runnable) -> list[Runnable]:
-    if isinstance(runnable, Delegating):
+    if isinstance(runnable, AgentOrFlow):
         return runnable.children
     return [runnable.child] if isinstance(runnable, Delegation) else []
 
 
 def _sets_bytes(runnable: Runnable) -> bool:
-    budget = runnable.budget if isinstance(runnable, Delegating) else None
+    budget = runnable.budget if isinstance(runnable, AgentOrFlow) else None
     return budget is not None and (budget.bytes, budget.slot) != (None, None)
 
 

@@ -8,10 +8,10 @@ from functools import wraps
 from typing import ParamSpec
 
 from exagent.core import State
-from exagent.core.events import Event, Failed, Succeeded
-from exagent.core.ledger import Amount
-from exagent.core.observations import Finished
-from exagent.core.results import (
+from exagent.core.types.events import Event, Failed, Succeeded
+from exagent.core.types.ledger import Amount
+from exagent.core.types.observations import Finished
+from exagent.core.types.results import (
     SUCCESSES,
     Asked,
     NotFoundDone,
@@ -21,12 +21,19 @@ from exagent.core.results import (
     Returned,
     Suspended,
 )
-from exagent.core.state import ROOT, Job, Node
-from exagent.core.work import Attempt, CallModel, CallReconciler, CallTool, Computation, EffectWork
+from exagent.core.types.state import ROOT, Job, Node
+from exagent.core.types.work import (
+    Attempt,
+    CallModel,
+    CallReconciler,
+    CallTool,
+    Computation,
+    EffectWork,
+)
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.tree import identify
-from exagent.runtime.execute import model_of, request_of
-from exagent.runtime.ports import Answer
+from exagent.runtime.execute.effects import model_of, request_of
+from exagent.runtime.execute.env import Answer
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.money import from_pico

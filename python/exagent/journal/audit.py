@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from exagent.core.invariants import Auditor
+from exagent.core.read.invariants import Auditor
 from exagent.journal.kinds import RUN, AnyState
 from exagent.journal.record import Record, catch_up, damaged, kind_in, read, request_rows
 from exagent.journal.store import PRUNED, Head, Key, RequestQuery, RunQuery, Store

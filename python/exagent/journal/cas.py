@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from exagent._native import Refused, admit
+from exagent._native import CommitRejected, admit
 from exagent.journal.store import PRUNED, Append, Head, Lease, Reply
 from exagent.values.runs import FINAL
 
@@ -22,9 +22,9 @@ def append(
         return "lifetime", None
     try:
         admitted = admit(head.tip if head else None, entry.commit, stored)
-    except Refused as refusal:
-        if head and entry.turn_ms and refusal.args[0] == "revision":
-            return "revision", head._replace(guest_until=now + entry.turn_ms)
+    except CommitRejected as refusal:
+        if head and entry.yield_ms and refusal.args[0] == "revision":
+            return "revision", head._replace(guest_until=now + entry.yield_ms)
         return cast(Reply, refusal.args[0]), None
     if admitted is None:
         return "replayed", None

@@ -6,10 +6,11 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from attrs import frozen
 
-from exagent.core import EMPTY, State, conversation, fold, session
-from exagent.core.conversation import ConversationState
-from exagent.core.session import SessionState
-from exagent.journal import codec
+from exagent.core import EMPTY, State, fold
+from exagent.core.encoding import codec
+from exagent.core.multi_run import conversation, session
+from exagent.core.multi_run.conversation import ConversationState
+from exagent.core.multi_run.session import SessionState
 from exagent.journal.store import Listing
 
 AnyState: TypeAlias = State | ConversationState | SessionState

@@ -9,6 +9,7 @@ from exagent.journal.pubsub import MemoryPubSub, PubSub
 from exagent.journal.store import (
     PRUNED,
     Append,
+    ExportedRecord,
     Head,
     Key,
     Lease,
@@ -16,7 +17,6 @@ from exagent.journal.store import (
     RequestQuery,
     RequestRow,
     RunQuery,
-    Whole,
     WorkQuery,
     wall_clock,
 )
@@ -113,7 +113,7 @@ class MemoryStore:
             self._heads.update((head.key, head) for head in heads)
             return heads
 
-    def restore(self, records: Sequence[Whole]) -> list[bool]:
+    def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
         with self._lock:
             return [self._restore(*record) for record in records]
 

@@ -7,8 +7,8 @@ from typing_extensions import TypeVar
 
 from exagent import _native
 from exagent.core import EMPTY, State
-from exagent.core.events import Event
-from exagent.journal import codec
+from exagent.core.encoding import codec
+from exagent.core.types.events import Event
 from exagent.journal.kinds import KINDS, AnyState, Kind, kind_of, run_listing
 from exagent.journal.store import PRUNED, Append, Head, Key, RequestRow
 from exagent.values.errors import (
@@ -56,9 +56,9 @@ def seal(
             (role, fence or after.fence, nonce),
             codec.encode(events),
             after.byte_limit,
-            after.room,
+            after.reserved_bytes,
         )
-    except _native.Refused as refusal:
+    except _native.CommitRejected as refusal:
         raise InvariantViolated(f"closable: a commit of run {after.id!r} is too large") from refusal
     append = Append(record.key, revision, commit, None, lease_ms)
     if role != OWNER or after.status != "running" or after.pending is not before.pending:
@@ -109,7 +109,7 @@ def read(
         raise Pruned(f"{what} {key.id!r} was pruned. Use a new id to run it again.")
     try:
         tip, bodies = _native.verify(tip or _native.origin(head.listing.lifetime), commits)
-    except _native.Refused as refusal:
+    except _native.CommitRejected as refusal:
         code, why = refusal.args
         if code == "newer":
             raise NewerFormat(f"Run {key.id!r} needs a later exagent: {why}.") from None

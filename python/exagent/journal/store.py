@@ -86,7 +86,7 @@ class Append(NamedTuple):
     """How long the writer asks to own the run for. Guests give 0."""
     expired_lease: int | None = None
     """For a takeover: the `lease_until` that the claimant saw."""
-    turn_ms: int = 0
+    yield_ms: int = 0
     """For a guest that keeps losing the race: how long the owner must then wait for it."""
     raised: tuple[RequestRow, ...] = ()
     ended: tuple[str, ...] = ()
@@ -120,7 +120,7 @@ class WorkQuery(NamedTuple):
     """Ids that the worker has already, or cannot drive."""
 
 
-class Whole(NamedTuple):
+class ExportedRecord(NamedTuple):
     """A record, or a tombstone, as it moves between stores."""
 
     head: Head
@@ -183,7 +183,7 @@ class Store(Protocol):
     def take(self, query: WorkQuery) -> list[Head]:
         """Up to `limit` records that `cas.is_due`, oldest first, each marked as taken."""
 
-    def restore(self, records: Sequence[Whole]) -> list[bool]:
+    def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
         """Store each as it is, in order, unless its key is in use."""
 
     def namespaces(self) -> list[str]: ...

@@ -8,7 +8,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, Unpack
 
-from exagent.core.admission import DEFAULT_CAP
+from exagent.core.decide.admission import DEFAULT_CAP
 from exagent.models import quirks, schemas, wire
 from exagent.models.failures import ProviderError
 from exagent.models.http_model import HttpModel
@@ -28,7 +28,7 @@ from exagent.values.messages import (
     UserMessage,
 )
 from exagent.values.normalise import Json
-from exagent.values.signals import ModelError
+from exagent.values.tool_outcomes import ModelError
 
 FINISH: dict[str, Finish] = {
     "end_turn": "stop",

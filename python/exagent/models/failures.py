@@ -10,7 +10,8 @@ from email.utils import mktime_tz, parsedate_tz
 from exagent.models import quirks
 from exagent.values.messages import Effect
 from exagent.values.normalise import Json, as_text
-from exagent.values.signals import (
+from exagent.values.text import clip
+from exagent.values.tool_outcomes import (
     ContextOverflow,
     Misaligned,
     ModelError,
@@ -20,7 +21,6 @@ from exagent.values.signals import (
     SafetyStop,
     StaleReasoning,
 )
-from exagent.values.text import clip
 
 MESSAGES = ("error", "errors", "message", "msg", "detail", "raw")
 CODES = ("code", "type", "error_code", "error_type", "status", "status_code", "reason", "quotaId")

@@ -24,8 +24,8 @@ from exagent.models.sdk_model import ModelOptions, SdkModel
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Emit, ModelRequest, ModelResponse, UserMessage
 from exagent.values.normalise import Json, as_text
-from exagent.values.signals import ModelError, ModelFailure, ModelUnavailable
 from exagent.values.text import clip
+from exagent.values.tool_outcomes import ModelError, ModelFailure, ModelUnavailable
 
 if TYPE_CHECKING:
     from exagent.models.sse import Assembler

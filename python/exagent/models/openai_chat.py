@@ -30,7 +30,7 @@ from exagent.values.messages import (
     UserMessage,
 )
 from exagent.values.normalise import Json, as_text
-from exagent.values.signals import ModelError
+from exagent.values.tool_outcomes import ModelError
 
 OPENAI = Service("openai", "OPENAI", "https://api.openai.com/v1")
 FINISH: dict[str, Finish] = {

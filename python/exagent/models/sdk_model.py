@@ -14,7 +14,7 @@ from exagent.models.model import Model, Service
 from exagent.models.prices import Pricing
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect
-from exagent.values.signals import ModelUnavailable
+from exagent.values.tool_outcomes import ModelUnavailable
 
 
 class ModelOptions(TypedDict, total=False):

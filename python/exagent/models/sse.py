@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import httpx2
 
 from exagent.values.normalise import Json
-from exagent.values.signals import ModelUnavailable
+from exagent.values.tool_outcomes import ModelUnavailable
 
 MAX_EVENT_BYTES = 32 << 20
 LINGER_SECONDS = 0.25

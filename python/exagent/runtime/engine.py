@@ -11,31 +11,31 @@ from attrs import evolve, frozen
 
 from exagent._native import canonical
 from exagent.core import EMPTY, State
-from exagent.core.observations import (
-    Bury,
+from exagent.core.types.observations import (
     Cancel,
     Claim,
     Finished,
     GuestObservation,
+    OwnersDied,
     Release,
     Report,
     Start,
 )
-from exagent.core.policy import Policy
+from exagent.core.types.policy import Policy
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import Runnable
 from exagent.definitions.tools import Toolbox, Toolset
 from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import STORED, Head, Key, Lease
-from exagent.runtime.guests import Courier, decide, visit
-from exagent.runtime.host import Host, invoke
-from exagent.runtime.journal import Journal
-from exagent.runtime.known import Known
-from exagent.runtime.leases import Leases
-from exagent.runtime.narrator import Narrator
-from exagent.runtime.nursery import Nursery
-from exagent.runtime.owner import Contended, Owner
-from exagent.runtime.ports import Ports, Tracing
+from exagent.runtime.execute.ctx_run import ChildWaits
+from exagent.runtime.execute.env import ExecutionEnv, Tracing
+from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.runtime.host.machine import Host, invoke
+from exagent.runtime.ownership.guests import LateOutcomeSender, decide, visit
+from exagent.runtime.ownership.leases import Leases
+from exagent.runtime.ownership.owner import Contended, Owner
+from exagent.runtime.registry import DefinitionRegistry
+from exagent.runtime.storage.client import Journal
 from exagent.values.errors import DefinitionChanged, ExAgentError, Pruned, RunBusy, RunConflict
 from exagent.values.normalise import Json, normalise
 from exagent.values.runs import FINAL
@@ -46,12 +46,12 @@ POLL_SECONDS = 0.05
 
 
 @frozen
-class Caller:
+class DriveOptions:
     """How whoever asked for a run wants it driven."""
 
     wait: bool = False
     """For a live owner, rather than raise `RunBusy`."""
-    narrator: Narrator | None = None
+    emitter: StreamEmitter | None = None
     retry: bool = True
     """Whether to try again what had stopped the run, such as an outage."""
     draining: asyncio.Event | None = None
@@ -63,22 +63,22 @@ class Engine:
         self,
         journal: Journal,
         host: Host,
-        known: Known,
+        registry: DefinitionRegistry,
         lease_ms: int,
         deps: object,
         tracing: Tracing | None,
     ) -> None:
         store = journal.store
-        self.journal, self.store, self.host, self.known = journal, store, host, known
+        self.journal, self.store, self.host, self.registry = journal, store, host, registry
         self._lease_ms, self._deps, self._tracing = lease_ms, deps, tracing
         self._toolboxes: dict[Toolset, Toolbox] = {}
         self._leases = Leases(store, host, lease_ms)
-        self._courier = Courier(self.journal, host)
+        self._late_outcomes = LateOutcomeSender(self.journal, host)
         self._process: str | None = None
         self._drivers: set[asyncio.Task[Any]] = set()
         self._stragglers: dict[asyncio.Task[Any], Key] = {}
         self._owners: dict[Key, Owner] = {}
-        self._callers: dict[Owner, Caller] = {}
+        self._callers: dict[Owner, DriveOptions] = {}
         self._recent: Record | None = None
         self.is_closed = False
         self.lingering: asyncio.Task[None] | None = None
@@ -111,10 +111,16 @@ class Engine:
 
     def root_of(self, key: Key, state: State) -> Runnable | None:
         owner = self._owners.get(key)
-        return (owner and owner.root) or self.known.root(key, state.root.definition)
+        return (owner and owner.root) or self.registry.root(key, state.root.definition)
 
     async def start(
-        self, key: Key, start: Start, catalog: Catalog, caller: Caller, *, is_new: bool = False
+        self,
+        key: Key,
+        start: Start,
+        catalog: Catalog,
+        caller: DriveOptions,
+        *,
+        is_new: bool = False,
     ) -> State:
         """Create the run and drive it, or continue the one that has its id. `is_new` is a guess."""
         self.check_open()
@@ -145,7 +151,7 @@ class Engine:
                 owner.drain()
 
     async def resume(
-        self, key: Key, catalog_for: Callable[[State], Awaitable[Catalog]], caller: Caller
+        self, key: Key, catalog_for: Callable[[State], Awaitable[Catalog]], caller: DriveOptions
     ) -> State:
         record = Record(key)
         if caller.wait and (writes := [t for t, run in self._stragglers.items() if run == key]):
@@ -153,7 +159,7 @@ class Engine:
             await asyncio.wait(writes, timeout=self._lease_ms / 1000)
         while True:
             self.check_open()
-            await self._courier.deliver(key)
+            await self._late_outcomes.deliver(key)
             head, record = await self.journal.read(record)
             catalog = await catalog_for(record.state)
             if record.state.status in FINAL:
@@ -177,12 +183,12 @@ class Engine:
         record = self._recent = await visit(self.journal, self.host, record, observations)
         if record.state.status != "running":
             return record.state
-        if tenure := self._leases.tenures.get(record.state.owner):
-            tenure.notify()
+        if held_lease := self._leases.held_leases.get(record.state.owner):
+            held_lease.notify()
         while record.state.halt and record.state.status == "running":
             head, record = await self.journal.read(record)
             try:  # If the owner is gone, nobody else would close it.
-                return await self._claim(head, record, Catalog(None), Caller(retry=False))
+                return await self._claim(head, record, Catalog(None), DriveOptions(retry=False))
             except Contended:
                 pass
             except RunBusy:
@@ -192,13 +198,13 @@ class Engine:
     async def bury(self, record: Record) -> Record:
         """Record which of the attempts in doubt have ended with their processes."""
         dead = await self._dead_owners(record.state)
-        return await visit(self.journal, self.host, record, [Bury(self.host.time(), dead)])
+        return await visit(self.journal, self.host, record, [OwnersDied(self.host.time(), dead)])
 
     async def close(self, release: Callable[[], None]) -> None:
         """Leave every run resumable. `release` is called once the store is no longer needed."""
         if self.is_closed:
             return
-        self.is_closed, self._courier.persistent = True, False
+        self.is_closed, self._late_outcomes.persistent = True, False
         if drivers := self._drivers - {asyncio.current_task()}:
             for driver in drivers:
                 driver.cancel()
@@ -217,20 +223,22 @@ class Engine:
             await asyncio.gather(*(box.close() for box in self._toolboxes.values()))
             # A straggler that was cancelled may have left its thread at work.
             if self._process and not any(task.cancelled() for task in self._stragglers):
-                self.store.leave(self._process, cleanly=self._courier.is_idle)
+                self.store.leave(self._process, cleanly=self._late_outcomes.is_idle)
         finally:
             release()
 
     async def _finish_deliveries(self) -> None:
-        while self._courier.tasks:
-            await asyncio.wait(list(self._courier.tasks.values()))
+        while self._late_outcomes.tasks:
+            await asyncio.wait(list(self._late_outcomes.tasks.values()))
 
-    async def _claim(self, head: Head, record: Record, catalog: Catalog, caller: Caller) -> State:
+    async def _claim(
+        self, head: Head, record: Record, catalog: Catalog, caller: DriveOptions
+    ) -> State:
         state, expired_lease = record.state, None
         dead = await self._dead_owners(state)
         if state.status == "running" and state.owner not in dead:
             left = head.lease_until - await self.journal.ask(self.store.now)
-            if left > 0 or state.owner in self._leases.tenures:
+            if left > 0 or state.owner in self._leases.held_leases:
                 raise RunBusy(
                     f"Run {state.id!r} has a live owner. Pass wait=True to wait until it stops."
                 )
@@ -255,7 +263,7 @@ class Engine:
         record: Record,
         opening: Start | Claim,
         catalog: Catalog,
-        caller: Caller,
+        caller: DriveOptions,
         expired_lease: int | None = None,
     ) -> State:
         known = opening if isinstance(opening, Start) else record.state
@@ -269,12 +277,12 @@ class Engine:
         trace = self._tracing.begin(key.id, catalog, known.trace) if self._tracing else None
         if trace and isinstance(opening, Start):
             opening = evolve(opening, trace=trace.parent)
-        nursery = Nursery(catalog, self.host, self._toolbox)
-        ports = Ports(
-            self.host, catalog, key.id, known.context, deps, nursery, caller.narrator, trace
+        child_waits = ChildWaits(catalog, self.host, self._toolbox)
+        env = ExecutionEnv(
+            self.host, catalog, key.id, known.context, deps, child_waits, caller.emitter, trace
         )
         lease = Lease(key, known.lifetime, name, self._lease_ms)
-        owner = Owner(self.journal, ports, record, lease, partial(self._report, key, name))
+        owner = Owner(self.journal, env, record, lease, partial(self._report, key, name))
         # A task of its own, so that closing the runtime cancels no task of the user's.
         driver = self.spawn(self._drive(owner, opening, caller, expired_lease))
         if trace:
@@ -282,7 +290,7 @@ class Engine:
         try:
             await driver
         except asyncio.CancelledError:
-            if delivery := self._courier.tasks.get(key):
+            if delivery := self._late_outcomes.tasks.get(key):
                 await asyncio.wait([delivery], timeout=5)
             if (task := asyncio.current_task()) and not task.cancelling():
                 raise ExAgentError(
@@ -290,15 +298,15 @@ class Engine:
                 ) from None
             raise
         if owner.record.state.status == "running":  # It was drained.
-            await self._courier.deliver(key)
+            await self._late_outcomes.deliver(key)
             return (await self.journal.read(owner.record))[1].state
         return owner.record.state
 
     async def _drive(
-        self, owner: Owner, opening: Start | Claim, caller: Caller, expired_lease: int | None
+        self, owner: Owner, opening: Start | Claim, caller: DriveOptions, expired_lease: int | None
     ) -> None:
-        name, self._callers[owner] = owner.tenure.lease.owner, caller
-        self._leases.add(owner.tenure)
+        name, self._callers[owner] = owner.held_lease.lease.owner, caller
+        self._leases.add(owner.held_lease)
         self._owners.setdefault(owner.record.key, owner)
         # Even a claim that was never acknowledged may have landed.
         may_own, accepted = True, False
@@ -315,21 +323,21 @@ class Engine:
             del self._callers[owner]
             if self._owners.get(owner.record.key) is owner:
                 del self._owners[owner.record.key]
-            if owner.tenure.revision or accepted:
+            if owner.held_lease.revision or accepted:
                 is_over = owner.record.state.status in FINAL
-                self.known.remember(owner.record.key, None if is_over else owner.root)
+                self.registry.remember(owner.record.key, None if is_over else owner.root)
             for task in owner.leave():
                 self._stragglers[task] = owner.record.key
                 task.add_done_callback(self._forget_straggler)
             if may_own:
-                self._courier.send(owner.record.key, Release(self.host.time(), name))
+                self._late_outcomes.send(owner.record.key, Release(self.host.time(), name))
 
     def _forget_straggler(self, task: asyncio.Task[Any]) -> None:
         if not task.cancelled():
             del self._stragglers[task]
 
     def _report(self, key: Key, owner: str, finished: Finished) -> None:
-        self._courier.send(key, Report(self.host.time(), owner, finished))
+        self._late_outcomes.send(key, Report(self.host.time(), owner, finished))
 
     def _toolbox(self, toolset: Toolset) -> Toolbox:
         if toolset not in self._toolboxes:

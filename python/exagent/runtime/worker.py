@@ -9,8 +9,8 @@ from typing import Protocol
 from attrs import frozen
 
 from exagent.journal.store import Head, WorkQuery
-from exagent.runtime.engine import Caller, Engine
-from exagent.runtime.journal import work_topic
+from exagent.runtime.engine import DriveOptions, Engine
+from exagent.runtime.storage.client import work_topic
 from exagent.values.errors import ExAgentError, RunBusy, StoreUnavailable
 
 HOLD_MS = 5000
@@ -40,7 +40,7 @@ class Worker:
         self,
         engine: Engine,
         query: WorkQuery,
-        drive: Callable[[Head, Caller], Awaitable[object]],
+        drive: Callable[[Head, DriveOptions], Awaitable[object]],
     ) -> None:
         """The query's limit is the concurrency."""
         self._engine, self._query, self._drive = engine, query, drive
@@ -96,7 +96,7 @@ class Worker:
         # A stopped run is taken only for its alarm, which is when an outage is worth another try.
         retry = status not in ("ready", "running", "busy")
         try:
-            await self._drive(head, Caller(retry=retry, draining=self._draining))
+            await self._drive(head, DriveOptions(retry=retry, draining=self._draining))
             after = await self._engine.journal.head(head.key)
             if after and after.revision == head.revision:
                 self._pause(id)

@@ -2,8 +2,8 @@
 
 from typing import Self
 
-from exagent.core.observations import Time
-from exagent.runtime.host import CURRENT_HOST, Host
+from exagent.core.types.observations import Time
+from exagent.runtime.host.machine import CURRENT_HOST, Host
 
 
 class TestClock(Host):

@@ -19,6 +19,7 @@ from exagent.journal.record import CLAIM, GUEST, OWNER
 from exagent.journal.store import (
     PRUNED,
     Append,
+    ExportedRecord,
     Head,
     Key,
     Lease,
@@ -27,7 +28,6 @@ from exagent.journal.store import (
     RequestRow,
     RunQuery,
     Store,
-    Whole,
     WorkQuery,
 )
 from exagent.testing.faults import FaultyStore
@@ -157,7 +157,7 @@ class StoreConformance:
     def test_an_owner_yields_to_a_guest_that_lost_but_not_for_ever(self, store: Store) -> None:
         chain = Chain()
         store.append([chain.add()])
-        guest = chain.draft(GUEST, nonce=2)._replace(turn_ms=50)
+        guest = chain.draft(GUEST, nonce=2)._replace(yield_ms=50)
         appends = [chain.add(), guest, held_up := chain.add()]
         assert store.append(appends) == ["committed", "revision", "yield"]
         self.now += 50
@@ -261,7 +261,11 @@ class StoreConformance:
         buried = head._replace(
             key=Key("default", "gone"), listing=head.listing._replace(status=PRUNED)
         )
-        records = [Whole(head, commits, [request]), Whole(buried, [], []), Whole(head, [], [])]
+        records = [
+            ExportedRecord(head, commits, [request]),
+            ExportedRecord(buried, [], []),
+            ExportedRecord(head, [], []),
+        ]
         assert store.restore(records) == [True, True, False]
         assert (store.read(chain.key), store.read(buried.key)) == ((head, commits), (buried, []))
         assert store.requests(RequestQuery("default", "run")) == [request]

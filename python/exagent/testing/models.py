@@ -4,14 +4,14 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from exagent.core.tokens import BYTES_PER_TOKEN
+from exagent.core.rules.tokens import BYTES_PER_TOKEN
 from exagent.models import Model
 from exagent.models.prices import Pricing
-from exagent.runtime.host import invoke
+from exagent.runtime.host.machine import invoke
 from exagent.values.budget import Usage
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect, ModelRequest, ModelResponse, ToolCall
-from exagent.values.signals import ModelError
+from exagent.values.tool_outcomes import ModelError
 
 Reply: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | ModelResponse
 

@@ -6,11 +6,11 @@ from typing import Any, TypeAlias, Unpack, get_args
 
 from exagent.blocking import Runtime
 from exagent.definitions.catalog import Catalog
-from exagent.definitions.delegation import Delegating, Runnable
+from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.journal import MemoryStore
 from exagent.journal.audit import audit_run
 from exagent.journal.store import Key
-from exagent.runtime.starts import RunOptions
+from exagent.runtime.api.inputs import RunOptions
 from exagent.testing.clock import TestClock
 from exagent.testing.faults import Fault, FaultyStore, SimulatedCrash
 from exagent.values.errors import ExAgentError
@@ -85,7 +85,7 @@ def fault_trials() -> Iterator[Trial]:
 def _drive(
     rt: Runtime, clock: TestClock, root: Runnable, input: Any, decide: Decider, options: RunOptions
 ) -> Run[Any]:
-    start: Any = rt.run if isinstance(root, Delegating) else rt.call
+    start: Any = rt.run if isinstance(root, AgentOrFlow) else rt.call
     tools = (tool for node in Catalog(root).policy.values() for tool in node.tools.values())
     settle_ms = max((tool.settle_ms or 0 for tool in tools), default=0)
     for _ in range(MAX_ROUNDS):

@@ -49,7 +49,7 @@ class Log(Sequence[T]):
         return repr(list(self))
 
 
-class Joined(Sequence[T]):
+class Concatenated(Sequence[T]):
     """The first `length` items of one sequence and then all of another, without copying either."""
 
     def __init__(self, first: Sequence[T], length: int, second: Sequence[T]) -> None:

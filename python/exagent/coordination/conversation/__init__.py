@@ -1,0 +1,1 @@
+"""Conversations: one agent's history and queue of messages, across runs."""

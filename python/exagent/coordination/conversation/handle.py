@@ -1,0 +1,204 @@
+"""`AsyncConversation`: one agent's history, queue and usage, across runs and processes."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any, Generic, TypeVar, Unpack, cast
+
+from attrs import evolve
+
+from exagent.coordination import turn_runs
+from exagent.coordination.conversation.record import ConversationRecord
+from exagent.coordination.turn_runs import SharedOptions
+from exagent.core import State
+from exagent.core.multi_run.conversation import (
+    ConversationCreated,
+    ConversationEvent,
+    ConversationState,
+    Queued,
+    Reset,
+    enqueue,
+    reduce,
+)
+from exagent.core.multi_run.history import messages_of
+from exagent.core.multi_run.shared_budget import consumed
+from exagent.definitions.agent import Agent
+from exagent.runtime.api.inputs import check_keys, checked_context, checked_input, new_lifetime
+from exagent.runtime.api.streams import open_stream
+from exagent.runtime.engine import DriveOptions
+from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.values.budget import Budget
+from exagent.values.errors import InvalidInput, NotFound, RunConflict
+from exagent.values.feed import Feed
+from exagent.values.messages import Message, UserMessage
+from exagent.values.runs import Run
+from exagent.values.sessions import ConversationInfo
+from exagent.values.stream import StreamEvent
+from exagent.values.text import name
+
+T = TypeVar("T")
+
+MAX_QUEUE = 10_000
+
+
+class ConversationOptions(SharedOptions, total=False):
+    queue: int
+    """How many messages may wait; 100."""
+
+
+class AsyncConversation(Generic[T]):
+    """A handle, which stores nothing until it is used. `rt.conversation` makes one."""
+
+    def __init__(
+        self,
+        book: ConversationRecord,
+        agent: Agent[T] | None,
+        **options: Unpack[ConversationOptions],
+    ) -> None:
+        check_keys("A conversation", options, ConversationOptions.__optional_keys__)
+        if not isinstance(agent, Agent | None):
+            raise InvalidInput(f"A conversation is with an Agent, not with {agent!r}.")
+        self._capacity = options.get("queue", 100)
+        if not (type(self._capacity) is int and 0 <= self._capacity <= MAX_QUEUE):
+            raise InvalidInput(f"queue must be from 0 to {MAX_QUEUE}, not {self._capacity!r}.")
+        self._book, self._given, self._terms, self._engine = book, agent, options, book.engine
+        self._context = checked_context(options.get("context"))
+        self._funds = turn_runs.funds_of(options)
+        self.id = book.key.id
+        if agent:
+            book.engine.registry.meet(agent)
+
+    @property
+    def _agent(self) -> Agent[T]:
+        if self._given is None:
+            raise InvalidInput(f"For that, give conversation {self.id!r} its agent.")
+        return self._given
+
+    async def chat(self, message: Any, *, id: str | None = None) -> Run[T]:
+        """Queue a message, answer those before it, and then give its own run.
+
+        If an earlier turn has to wait, that turn's run is given, and the message stays queued. A
+        known `id` is not taken again, and gives the same run.
+        """
+        return await self._chat(self._message(message, id), None)
+
+    async def stream(
+        self, message: Any = None, *, id: str | None = None
+    ) -> AsyncGenerator[StreamEvent[T]]:
+        """As `chat`, or with no message as `resume`, with events as they happen."""
+        async with aclosing(aiter(await self._open_stream(message, id))) as events:
+            async for event in events:
+                yield event
+
+    async def send(self, message: Any, *, id: str | None = None) -> str:
+        """Only queue a message, for a worker, `resume` or a later `chat`. Gives its id."""
+        queued = self._message(message, id)
+        await self._enqueue(queued, to_answer=False)
+        return queued.id
+
+    async def steer(self, message: Any, *, id: str | None = None) -> str:
+        """Reach the open turn before its next model request. Too late for that, it is the next."""
+        queued = evolve(self._message(message, id), steers=True)
+        await self._book.deliver(self._agent, await self._enqueue(queued, to_answer=False))
+        return queued.id
+
+    async def resume(self) -> Run[T] | None:
+        """Go on with the open turn, and answer all that is queued. Gives the last run, if any."""
+        return await self._resume(None)
+
+    async def abort(self, *, by: str = "user", reason: str = "") -> Run[T] | None:
+        """Cancel the open turn, and wait for what it has in flight. The queue is kept."""
+        run = await self._book.abort(await self._refresh(), name("by", by), str(reason))
+        return None if run is None else self._engine.registry.view(run)
+
+    async def reset(self, *, by: str = "user") -> None:
+        """Abort any open turn, and start the history afresh. The queue and the usage are kept."""
+        event = Reset(name("by", by))
+        await self._refresh()
+        state = await self._book.change(lambda now: [event] if now.turns or now.run else [])
+        await self._book.abort(state, event.by, "The conversation was reset.")
+
+    async def extend(
+        self, budget: Budget | None = None, *, turn_budget: Budget | None = None, by: str
+    ) -> None:
+        """Raise limits to new totals, for the open turn too."""
+        await self._refresh()
+        await turn_runs.extend(self._book, {"budget": budget, "turn_budget": turn_budget}, by)
+
+    async def history(self) -> list[Message]:
+        """Since the last reset, with the open turn as far as it has got."""
+        state = await self._refresh()
+        past, run = await self._book.history(state), await self._open_run(state)
+        asked = [UserMessage(state.asked.content)] if state.asked else []
+        return [*past, *(messages_of(run) if run else asked)]
+
+    async def get(self) -> ConversationInfo:
+        """Its status, queue and total usage. This creates it, so that it can be followed."""
+        state = await self._book.change(self._opening)
+        run = await self._open_run(state)
+        usage = (state.budget.after(consumed(run)) if run else state.budget).usage
+        queued = tuple(each.id for each in state.queue)
+        return ConversationInfo(self.id, state.status, state.run, queued, state.count, usage)
+
+    def _message(self, message: object, id: str | None) -> Queued:
+        id = self._engine.host.random(12).hex() if id is None else name("A message id", id)
+        return Queued(id, checked_input(self._agent, message), steers=False)
+
+    def _opening(self, state: ConversationState) -> list[ConversationEvent]:
+        """What creates it, or brings it up to these terms. Raises if it is another one."""
+        if not (state.lifetime or self._given):
+            raise NotFound(f"There is no conversation {self.id!r}.")
+        if not state.lifetime:
+            lifetime = new_lifetime(self._engine.host)
+            return [
+                ConversationCreated(
+                    self.id, lifetime, self._agent.name, self._context, self._capacity
+                ),
+                self._funds,
+            ]
+        if self._given:
+            if state.agent != self._given.name:
+                raise RunConflict(f"Conversation {self.id!r} is with {state.agent}. Use a new id.")
+            self._engine.registry.remember(self._book.key, self._given)
+        return [*turn_runs.agree(state, self._terms, self._funds)]
+
+    async def _refresh(self) -> ConversationState:
+        self._opening(state := await self._book.refresh())
+        return state
+
+    async def _enqueue(self, message: Queued, *, to_answer: bool) -> ConversationState:
+        def decide(state: ConversationState) -> list[ConversationEvent]:
+            for event in (opening := self._opening(state)):
+                state = reduce(state, event)
+            return [*opening, *enqueue(state, message, to_answer=to_answer)]
+
+        return await self._book.change(decide)
+
+    async def _chat(self, message: Queued, emitter: StreamEmitter | None) -> Run[T]:
+        book, is_new = self._book, message.id not in self._book.state.seen
+        if emitter:
+            book.emitters[message.id] = emitter
+        try:
+            is_new &= (await self._enqueue(message, to_answer=True)).asked is message
+            run = await book.answer(
+                self._agent, DriveOptions(wait=True), until=message.id, is_new=is_new
+            )
+        finally:
+            book.emitters.pop(message.id, None)
+        return self._engine.registry.view(cast(State, run))
+
+    async def _resume(self, emitter: StreamEmitter | None) -> Run[T] | None:
+        await self._book.change(lambda state: self._opening(state) if state.lifetime else [])
+        run = await self._book.answer(self._agent, DriveOptions(wait=True, emitter=emitter))
+        return None if run is None else self._engine.registry.view(run)
+
+    async def _open_stream(self, message: object, id: str | None) -> Feed[StreamEvent[Any]]:
+        if message is None:
+            return open_stream(self._engine, self._resume)
+        queued = self._message(message, id)
+        return open_stream(self._engine, lambda emitter: self._chat(queued, emitter))
+
+    async def _open_run(self, state: ConversationState) -> State | None:
+        with suppress(NotFound):
+            if state.run:
+                return (await self._engine.load(self._book.run_key(state.run))).state
+        return None

@@ -1,0 +1,118 @@
+"""This process's copy of a conversation's or a session's record, and the one way to change it."""
+
+import asyncio
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
+
+from exagent.core.types.events import Tick
+from exagent.journal.kinds import AnyState, Kind
+from exagent.journal.record import Record, seal_unowned
+from exagent.journal.store import STORED, Append, Key
+from exagent.runtime.engine import Engine
+from exagent.values.errors import ExAgentError, NotFound, Pruned, StoreUnavailable
+
+S = TypeVar("S", bound=AnyState)
+B = TypeVar("B", bound="RecordHandle[Any]")
+
+KEPT = 1000
+
+
+class RecordHandle(Generic[S]):
+    kind: Kind[S]
+
+    def __init__(self, engine: Engine, key: Key) -> None:
+        self.engine, self.key = engine, key
+        self._record = Record(key, self.kind.empty)
+        self._unsettled: Append | None = None
+        self._lock = asyncio.Lock()
+        self.driving = asyncio.Lock()
+        """Held while a run of its is driven here, so that others here need not poll for its end."""
+
+    @property
+    def state(self) -> S:
+        """As last seen. It is empty if the record does not exist."""
+        return self._record.state
+
+    async def refresh(self) -> S:
+        async with self._lock:
+            return await self._read()
+
+    async def change(self, decide: Callable[[S], Sequence[object]]) -> S:
+        """Commit what `decide` returns. It is asked again after a lost race, so it must be pure.
+
+        A commit is tried on the state as last seen, since the CAS will tell if that was old. A
+        refusal, or finding nothing to do, counts only on a state that has just been read.
+        """
+        async with self._lock:
+            self.engine.check_open()
+            if is_fresh := self._unsettled is not None:
+                await self._settle()
+            while True:
+                try:
+                    events = decide(self.state)
+                except ExAgentError:
+                    if is_fresh:
+                        raise
+                    events = ()
+                if (is_fresh and not events) or (events and await self._commit(events)):
+                    return self.state
+                await self._read()
+                is_fresh = True
+
+    async def _commit(self, events: Sequence[object]) -> bool:
+        host = self.engine.host
+        tick, nonce = Tick(host.time().wall, None), int.from_bytes(host.random(8))
+        self._unsettled, after = seal_unowned(self._record, [tick, *events], nonce)
+        if landed := await self._send(self._unsettled):
+            self._record = after
+        return landed
+
+    async def _settle(self) -> None:
+        """Nothing else is decided until the fate of the last commit is known."""
+        if self._unsettled:
+            await self._send(self._unsettled)
+        await self._read()
+
+    async def _send(self, append: Append) -> bool:
+        try:
+            reply = await self.engine.journal.commit(append)
+        except ExAgentError as error:
+            self._unsettled = append if isinstance(error, StoreUnavailable) else None
+            raise
+        self._unsettled = None
+        return reply in STORED
+
+    async def _read(self) -> S:
+        self.engine.check_open()
+        try:
+            _, self._record = await self.engine.journal.read(self._record)
+        except Pruned:
+            was_known, self._record = self._record.revision, Record(self.key, self.kind.empty)
+            if not was_known:  # Otherwise it may have been forgotten, and its id be free.
+                raise
+            return await self._read()
+        except NotFound:
+            pass
+        return self.state
+
+
+class RecordCache:
+    """One book for each record that is in use, and for those that were most lately."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._books: WeakValueDictionary[tuple[type, Key], Any] = WeakValueDictionary()
+        self._recent: OrderedDict[tuple[type, Key], object] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def book(self, cls: type[B], key: Key) -> B:
+        with self._lock:
+            book: B = self._books.get((cls, key)) or cls(self._engine, key)
+            self._books[cls, key] = self._recent[cls, key] = book
+            self._recent.move_to_end((cls, key))
+            if len(self._recent) > KEPT:
+                self._recent.popitem(last=False)
+            return book

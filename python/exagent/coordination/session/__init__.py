@@ -1,0 +1,1 @@
+"""Sessions: people and agents who take turns on one shared state."""

@@ -1,0 +1,1 @@
+"""The parts of `transition`. They add events and work to a `Draft`."""

@@ -1,0 +1,1 @@
+"""An agent's loop: its model requests, their compaction, and its final answer."""

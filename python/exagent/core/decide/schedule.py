@@ -1,0 +1,92 @@
+"""Which nodes the owner visits, and in what order.
+
+A visit takes one node as far as it can go. What happens to a node can matter only to its
+ancestors, to the nodes that queue under one of their limits, and to the children that they open.
+"""
+
+from exagent.core.decide.agent import advance as nodes
+from exagent.core.decide.draft import Draft
+from exagent.core.decide.tree import flows
+from exagent.core.rules import byte_budget
+from exagent.core.types.agenda import BLANK
+from exagent.core.types.events import Paused
+from exagent.core.types.state import ROOT, Node
+
+LOCAL = ("approval", "question", "unknown_outcome", "no_progress")
+
+
+def follow_up(draft: Draft, id: int) -> None:
+    """Something has happened to this node."""
+    _climb(draft, id)
+    if draft.agenda is not BLANK:
+        if draft.agenda.alarm is not None and draft.agenda.alarm <= draft.state.now:
+            due, draft.agenda = draft.agenda.ring(draft.state.now)
+            for sleeper in due:
+                _climb(draft, sleeper)
+        for limiter in draft.state.lineage(draft.state.nodes[id]):
+            _serve(draft, limiter.id)
+    for fresh in draft.fresh:  # It grows meanwhile.
+        _climb(draft, fresh)
+    draft.fresh.clear()
+
+
+def visit_all(draft: Draft) -> None:
+    """Children before their parents, so that a failure is known before anything new is opened."""
+    draft.agenda, draft.stalls = BLANK, []
+    for node in draft.state.open_subtree(draft.state.root):
+        _visit(draft, draft.state.nodes[node.id])
+    for fresh in draft.fresh:  # It grows meanwhile.
+        _climb(draft, fresh)
+    draft.fresh.clear()
+
+
+def _climb(draft: Draft, id: int | None) -> None:
+    while id is not None:
+        node = draft.state.nodes[id]
+        _visit(draft, node)
+        id = node.parent
+
+
+def _serve(draft: Draft, limiter: int) -> None:
+    """Let the nodes that queue under this limit go on, until one of them still does not fit."""
+    while limiter in draft.agenda.queues:
+        stalls = len(draft.stalls)
+        _visit(draft, node := draft.state.nodes[draft.agenda.first(limiter)])
+        if any(
+            each.status == "exhausted" and each.node == limiter for each in draft.stalls[stalls:]
+        ):
+            return
+        draft.agenda = draft.agenda.without_first(limiter)
+        _climb(draft, node.parent)
+
+
+def _visit(draft: Draft, node: Node) -> None:
+    if draft.agenda is not BLANK:
+        draft.agenda = draft.agenda.visiting(node.id)
+    # A child of `ctx.run` has no definition until its tool has been entered again.
+    policy = draft.policy.get(node.definition) if node.status == "open" else None
+    if policy is None:
+        return
+    draft.visited, stalls = node.id, len(draft.stalls)
+    draft.draining, above = False, node
+    while above.parent is not None and not draft.draining:
+        above = draft.state.nodes[above.parent]
+        draft.draining = above.draining
+    if policy.flow:
+        flows.advance(draft, node, policy.flow)
+    else:
+        nodes.advance(draft, node, policy)
+    if len(draft.stalls) > stalls and node.id != ROOT:
+        _pause(draft, stalls)
+
+
+def _pause(draft: Draft, first_stall: int) -> None:
+    """A branch that waits for a person, or for a budget of its own, gives up its place in a fan."""
+    state = draft.state
+    for stall in draft.stalls[first_stall:]:
+        node = state.nodes[stall.node]
+        spent = stall.status == "exhausted" and not node.in_flight
+        lasting = (stall.reason in LOCAL or spent) and node.status == "open" and not node.paused
+        in_a_fan = any(each.width for each in state.lineage(node)[1:])
+        if lasting and in_a_fan and byte_budget.has(state, byte_budget.CLOSE):
+            draft.emit(Paused(node.id))

@@ -1,0 +1,1 @@
+"""Child nodes, as flows, delegations and `ctx.run` open them."""

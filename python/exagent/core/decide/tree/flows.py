@@ -1,0 +1,158 @@
+"""Advances a flow. The kinds differ only in which child they open next, and on what.
+
+A flow's `helper` is its selector, its merge or its test for the last round. A function is a
+computation, whose result is `node.computed` until the next child opens. An agent or a tool is one
+more child.
+"""
+
+from exagent.core.decide import attempts
+from exagent.core.decide.admission import compute
+from exagent.core.decide.draft import Draft
+from exagent.core.decide.tree.open_node import MAX_NODES, limit_reached, start_child
+from exagent.core.folding.tree import value_from
+from exagent.core.types.events import Draining, Source
+from exagent.core.types.observations import Evaluated
+from exagent.core.types.policy import FlowPolicy, StepPolicy
+from exagent.core.types.results import Refused
+from exagent.core.types.state import Node
+from exagent.core.types.work import Evaluate
+from exagent.values.normalise import Json, as_text
+from exagent.values.text import clip
+
+
+def advance(draft: Draft, node: Node, flow: FlowPolicy) -> None:
+    if node.failed_child and not flow.collects:
+        _fail_with(draft, node, node.failed_child)
+        _warn_ancestors(draft, draft.state.nodes[node.id])
+    elif node.kind in ("parallel", "map"):
+        _fan(draft, node, flow)
+    elif not node.open_children:
+        _SEQUENCES[node.kind](draft, node, flow)
+
+
+def record_evaluation(draft: Draft, evaluated: Evaluated) -> None:
+    state, value = draft.state, evaluated.value
+    node = state.nodes[evaluated.node]
+    if (
+        node.status != "open"
+        or node.computed
+        or len(node.children) != evaluated.token
+        or state.halt
+    ):
+        return
+    if isinstance(value, Refused):
+        attempts.fail_with(draft, node, value, "flow_error")
+    else:
+        attempts.store_computed(draft, node, value)
+
+
+def _pipeline(draft: Draft, node: Node, flow: FlowPolicy) -> None:
+    done = len(node.children)
+    if done == len(flow.steps):
+        attempts.succeed(draft, node, "previous")
+    elif not flow.steps[done].maps:
+        _start(draft, node, flow.steps[done], "previous" if done else "input")
+    elif node.computed:
+        _start(draft, node, flow.steps[done], "computed")
+    else:
+        _evaluate(draft, node, node.input, value_from(draft.state, node, "outputs"))
+
+
+def _loop(draft: Draft, node: Node, flow: FlowPolicy) -> None:
+    done = len(node.children)
+    if done and flow.helper and not node.computed:
+        _evaluate(draft, node, value_from(draft.state, node, "previous"))
+    elif (node.computed and node.computed.value) or (done >= flow.rounds and not flow.helper):
+        attempts.succeed(draft, node, "previous")
+    elif done >= flow.rounds:
+        attempts.fail(draft, node, "max_rounds", f"`until` was still false after {done} rounds.")
+    else:
+        _start(draft, node, flow.steps[0], "previous" if done else "input", str(done + 1))
+
+
+def _router(draft: Draft, node: Node, flow: FlowPolicy) -> None:
+    selector = flow.helper if isinstance(flow.helper, StepPolicy) else None
+    if len(node.children) > bool(selector):
+        attempts.succeed(draft, node, "previous")
+    elif selector and not node.children:
+        _start(draft, node, selector, "input")
+    elif not (selector or node.computed):
+        _evaluate(draft, node, node.input)
+    else:
+        choice = as_text(value_from(draft.state, node, "previous" if selector else "computed"))
+        for step in flow.steps:
+            if step.key.casefold() == choice.strip().casefold():
+                _start(draft, node, step, "input")
+                return
+        known = ", ".join(step.key for step in flow.steps)
+        detail = f"The selector chose {clip(choice, 200)!r}, and the branches are: {known}."
+        attempts.fail(draft, node, "flow_error", detail)
+
+
+def _fan(draft: Draft, node: Node, flow: FlowPolicy) -> None:
+    is_map = node.kind == "map"
+    if is_map and not (isinstance(node.input, list) and len(node.input) < MAX_NODES):
+        got = f"{len(node.input)} items" if isinstance(node.input, list) else as_text(node.input)
+        detail = f"A Map takes a list of under {MAX_NODES} items, not: {clip(got, 200)}"
+        attempts.fail(draft, node, "flow_error", detail)
+        return
+    count = len(node.input) if is_map else len(flow.steps)
+    index = len(node.children)
+    if index >= count and not node.open_children:
+        _merge(draft, node, flow, merged=index > count)
+    elif index < count and _has_room(draft, node):
+        # One at a visit: the next comes after the child's own, when it has taken its share.
+        step, key = (flow.steps[0], str(index)) if is_map else (flow.steps[index], None)
+        _start(draft, node, step, "item" if is_map else "input", key)
+
+
+def _has_room(draft: Draft, node: Node) -> bool:
+    if node.draining:
+        return False
+    unpaused = node.open_children - node.paused_children
+    return max(unpaused, node.busy_children) < node.width and node.id not in draft.agenda.queues
+
+
+def _merge(draft: Draft, node: Node, flow: FlowPolicy, *, merged: bool) -> None:
+    gathered: Source = "outcomes" if flow.collects else "outputs"
+    if merged and draft.state.nodes[node.children[-1]].status == "failed":
+        _fail_with(draft, node, node.children[-1])
+    elif merged or node.computed or not flow.helper:
+        attempts.succeed(
+            draft, node, "previous" if merged else "computed" if flow.helper else gathered
+        )
+    elif isinstance(flow.helper, StepPolicy):
+        _start(draft, node, flow.helper, gathered)
+    else:
+        _evaluate(draft, node, value_from(draft.state, node, gathered))
+
+
+def _start(
+    draft: Draft, node: Node, step: StepPolicy, source: Source, key: str | None = None
+) -> None:
+    if limit := limit_reached(draft.state, node):
+        attempts.fail(draft, node, "flow_error", limit)
+    else:
+        start_child(draft, node, step.definition, source, key or step.key)
+
+
+def _evaluate(draft: Draft, node: Node, *args: Json) -> None:
+    compute(draft, Evaluate(node.definition, node.id, len(node.children), args))
+
+
+def _fail_with(draft: Draft, node: Node, child_id: int) -> None:
+    child = draft.state.nodes[child_id]
+    attempts.fail(draft, node, child.reason or "flow_error", f"{child.label}: {child.detail}")
+
+
+def _warn_ancestors(draft: Draft, node: Node) -> None:
+    """While it drains, the flows that will fail with it must not go on starting other branches."""
+    for above in draft.state.lineage(node)[1:] if node.status == "open" else ():
+        flow = draft.policy[above.definition].flow
+        if flow is None or flow.collects:
+            return
+        if not above.draining:
+            draft.emit(Draining(above.id))
+
+
+_SEQUENCES = {"pipeline": _pipeline, "router": _router, "loop": _loop}

@@ -1,0 +1,51 @@
+"""A state on its way to becoming the next one. The original is never touched."""
+
+from exagent.core.types.copy_on_write import freeze, thaw
+from exagent.core.types.state import Job, Node, State
+
+
+class StateBuilder:
+    """Read through `state`. To change a node or a job, first take it with `node` or `job`."""
+
+    __slots__ = ("_jobs", "_nodes", "state")
+
+    def __init__(self, state: State) -> None:
+        self.state = thaw(state)
+        self._nodes: dict[int, Node] = {}
+        self._jobs: dict[int, Job] = {}
+
+    def node(self, id: int) -> Node:
+        return self._nodes.get(id) or self.add_node(thaw(self.state.nodes[id]))
+
+    def job(self, id: int) -> Job:
+        return self._jobs.get(id) or self.add_job(thaw(self.state.jobs[id]))
+
+    def add_node(self, node: Node) -> Node:
+        self._nodes[node.id] = node
+        self.state.nodes = self.state.nodes.insert(node.id, node)
+        return node
+
+    def add_job(self, job: Job) -> Job:
+        self._jobs[job.id] = job
+        self.state.jobs = self.state.jobs.insert(job.id, job)
+        return job
+
+    def remove_job(self, job: Job) -> None:
+        self._jobs.pop(job.id, None)
+        self.state.jobs = self.state.jobs.remove(job.id)
+        self.state.reserved_bytes -= job.reserved_bytes
+
+    def set_paused(self, node: Node, paused: bool) -> None:
+        node.paused, change = paused, 1 if paused else -1
+        while True:
+            node.pauses += change
+            if node.parent is None:
+                return
+            parent = self.node(node.parent)
+            parent.paused_children += change * (node.pauses == paused)  # The first, or the last.
+            node = parent
+
+    def finish(self) -> State:
+        for copy in (self.state, *self._nodes.values(), *self._jobs.values()):
+            freeze(copy)
+        return self.state

@@ -1,0 +1,1 @@
+"""The two kinds of record that span several runs: conversations and sessions."""

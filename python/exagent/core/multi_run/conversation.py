@@ -1,0 +1,196 @@
+"""A conversation: a queue of messages, and the runs that have answered them, one at a time.
+
+    queued -> turn (a run's id is committed) -> the run is created and driven -> consumed
+
+The messages of a turn stay in its run. This record has no owner: any process may take the next
+step, and each step is safe to race for, since the journal's CAS lets one win.
+"""
+
+from typing import TypeAlias
+
+from attrs import evolve, frozen
+from rpds import HashTrieMap
+
+from exagent._native import digest, measure
+from exagent.core.multi_run.shared_budget import Consumed, Funded, Parked, SharedBudget, run_id
+from exagent.core.rules import byte_budget
+from exagent.core.types.events import Tick
+from exagent.values.budget import MAX_SLOT
+from exagent.values.errors import IllegalEvent, InvalidInput, QueueFull, RunConflict
+from exagent.values.log import Log
+from exagent.values.normalise import Json
+
+
+@frozen
+class ConversationCreated:
+    id: str
+    lifetime: str
+    agent: str
+    context: Json
+    capacity: int
+
+
+@frozen
+class Queued:
+    id: str
+    content: Json
+    steers: bool
+    """It is for the open turn, or else the coming one. If that ends without it, it is the next."""
+
+
+@frozen
+class TurnOpened:
+    """The first of the queue becomes the open turn."""
+
+    message: str
+    run: str
+
+
+@frozen
+class Reset:
+    """The history starts afresh, after any open turn. The queue and what was spent remain."""
+
+    by: str
+
+
+ConversationEvent: TypeAlias = (
+    Tick | ConversationCreated | Funded | Queued | TurnOpened | Parked | Consumed | Reset
+)
+
+
+@frozen
+class Turn:
+    run: str
+    start: int
+    """The position of its first message in the history."""
+
+
+@frozen
+class ConversationState:
+    id: str = ""
+    lifetime: str = ""
+    agent: str = ""
+    context: Json = None
+    capacity: int = 0
+    budget: SharedBudget = SharedBudget()
+    queue: tuple[Queued, ...] = ()
+    asked: Queued | None = None
+    run: str | None = None
+    """With `asked`: the open turn."""
+    parked: Parked | None = None
+    resets: bool = False
+    """The history ends with the open turn."""
+    count: int = 0
+    """How many turns it has ever opened."""
+    turns: Log[Turn] = Log()
+    """Those that make up the history."""
+    length: int = 0
+    seen: "HashTrieMap[str, tuple[str, str | None]]" = HashTrieMap()
+    """For each message ever taken: its digest, and the run that it went to."""
+
+    @property
+    def status(self) -> str:
+        return "busy" if self.run else "ready" if self.queue else "idle"
+
+    @property
+    def runs(self) -> list[str]:
+        """Those that it refers to."""
+        return [*(turn.run for turn in self.turns), *filter(None, [self.run])]
+
+    def run_of(self, message: str) -> str | None:
+        return self.seen[message][1]
+
+
+def reduce(state: ConversationState, event: ConversationEvent) -> ConversationState:
+    match event:
+        case Tick():
+            return state
+        case ConversationCreated(id, lifetime, agent, context, capacity) if not state.lifetime:
+            return ConversationState(id, lifetime, agent, context, capacity)
+        case _ if not state.lifetime:
+            pass
+        case Funded():
+            return evolve(state, budget=evolve(state.budget, funds=event))
+        case Queued() if event.id not in state.seen:
+            place = _place_of_steer(state) if event.steers else len(state.queue)
+            queue = (*state.queue[:place], event, *state.queue[place:])
+            seen = state.seen.insert(event.id, (digest(event.content), None))
+            return evolve(state, queue=queue, seen=seen)
+        case TurnOpened(message, run) if state.status == "ready" and state.queue[0].id == message:
+            seen = state.seen.insert(message, (state.seen[message][0], run))
+            asked, queue, count = state.queue[0], state.queue[1:], state.count + 1
+            return evolve(state, asked=asked, run=run, queue=queue, count=count, seen=seen)
+        case Parked() if event.run == state.run:
+            return evolve(state, parked=event)
+        case Consumed() if event.run == state.run and all(id in state.seen for id in event.heard):
+            after = _consume(state, event)
+            return _forget(after) if state.resets else after
+        case Reset():
+            return evolve(state, resets=True) if state.run else _forget(state)
+        case _:
+            pass
+    raise IllegalEvent(f"conversation {state.id!r} cannot accept {event}")
+
+
+def enqueue(
+    state: ConversationState, message: Queued, *, to_answer: bool
+) -> list[ConversationEvent]:
+    """Nothing, if it has been taken before. A sender that is `to_answer` it also opens the turn."""
+    if message.id in state.seen:
+        if state.seen[message.id][0] != digest(message.content):
+            raise RunConflict(f"Conversation {state.id!r} has another message {message.id!r}.")
+        return []
+    most = min(
+        MAX_SLOT, state.budget.funds.turn_limits.get("bytes", byte_budget.DEFAULT_BYTES) // 2
+    )
+    if (size := measure(message.content) + measure(state.context)) > most:
+        raise InvalidInput(f"The message takes {size} bytes, and a turn has room for {most}.")
+    if to_answer and state.status == "idle":
+        return [message, _turned(state, message)]
+    if len(state.queue) >= state.capacity:
+        raise QueueFull(
+            f"Conversation {state.id!r} has {len(state.queue)} messages waiting, which is its "
+            f"limit ({QueueFull.reason}). Send this one again when some have been answered."
+        )
+    return [message]
+
+
+def open_turn(state: ConversationState) -> list[ConversationEvent]:
+    return [_turned(state, state.queue[0])] if state.status == "ready" else []
+
+
+def consume(state: ConversationState, event: Consumed) -> list[ConversationEvent]:
+    """Nothing, if somebody else has. A state that does not know a steer yet will lose its CAS."""
+    heard = [id for id in event.heard if id in state.seen]
+    return [evolve(event, heard=heard)] if event.run == state.run else []
+
+
+def _place_of_steer(state: ConversationState) -> int:
+    first = 0 if state.run else 1
+    others = (n for n, each in enumerate(state.queue[first:], first) if not each.steers)
+    return next(others, len(state.queue))
+
+
+def _forget(state: ConversationState) -> ConversationState:
+    return evolve(state, turns=Log(), length=0, resets=False)
+
+
+def _turned(state: ConversationState, message: Queued) -> TurnOpened:
+    return TurnOpened(message.id, run_id(state.id, state.lifetime, state.count + 1))
+
+
+def _consume(state: ConversationState, event: Consumed) -> ConversationState:
+    seen = state.seen
+    for id in event.heard:
+        seen = seen.insert(id, (seen[id][0], event.run))
+    return evolve(
+        state,
+        budget=state.budget.after(event),
+        queue=tuple(each for each in state.queue if each.id not in event.heard),
+        asked=None,
+        run=None,
+        parked=None,
+        turns=state.turns.plus(Turn(event.run, state.length)),
+        length=state.length + event.messages,
+        seen=seen,
+    )

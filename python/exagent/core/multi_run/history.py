@@ -1,0 +1,70 @@
+"""What a run adds to its conversation's history, and what the next turn takes over from it."""
+
+from collections.abc import Sequence
+
+from exagent.core.folding.agent import open_results, output_call, shown_result
+from exagent.core.rules.tokens import message_bound, token_bound
+from exagent.core.types.events import Compacted, Recalled
+from exagent.core.types.state import ROOT, State
+from exagent.values.messages import Message, ModelResponse, ToolResult
+from exagent.values.runs import FINAL
+
+REFUSED = ("model_error", "context_overflow", "hook_error", "safety_violation")
+LEFT_OUT = "(This is left out, because the turn failed on it.)"
+
+
+def messages_of(run: State) -> list[Message]:
+    """Every call has a result and, once the run is final, the last word is the assistant's."""
+    root = run.root
+    if run.status not in FINAL:
+        return [*root.history, *_results_so_far(run)]
+    messages = [*root.history, *open_results(run, root)]
+    if type(messages[-1]) is not ModelResponse:
+        ending = "Done." if run.status == "succeeded" else f"This turn ended early: {run.reason}."
+        messages.append(ModelResponse(f"({ending})"))
+    return messages
+
+
+def refused(run: State, messages: Sequence[Message]) -> range:
+    """Which of its messages a provider or a hook has failed on, as it would in every later turn."""
+    start = end = len(messages) - 1
+    if run.reason in REFUSED and len(messages) > len(run.root.history) + len(
+        open_results(run, run.root)
+    ):
+        while start and type(messages[start - 1]) is not ModelResponse:
+            start -= 1
+    return range(start, end)
+
+
+def recalls(last: State, past: Sequence[Message]) -> tuple[Compacted | Recalled, ...]:
+    """The events that open a turn after the run `last`, whose messages `past` ends with."""
+    root, window = last.root, last.root.window
+    if last.reason in REFUSED:
+        shown = past[window.start if window else 0 :]
+        tokens, counted = token_bound(root.summary) + sum(map(message_bound, shown)), 0
+    else:
+        added = past[root.past + len(root.history) :]
+        tokens, counted = root.history_tokens + sum(map(message_bound, added)), root.counted_tokens
+    recalled = Recalled(ROOT, len(past), tokens, counted, root.summary, root.summarised)
+    return (window, recalled) if window else (recalled,)
+
+
+def first_needed(last: State, *, summarises: bool) -> int:
+    """The position before which the next turn will read nothing of the history."""
+    root = last.root
+    start = root.window.start if root.window else 0
+    return min(root.past, start, root.summarised if summarises else start)
+
+
+def _results_so_far(run: State) -> list[ToolResult]:
+    root, waiting = run.root, "This has not finished yet."
+    if output_call(root) and type(last := root.history[-1]) is ModelResponse:
+        return [ToolResult(call.id, call.name, "not_executed", waiting) for call in last.calls]
+    return [
+        shown_result(job)
+        or ToolResult(
+            job.call.id, job.call.name, "unknown" if job.attempts else "not_executed", waiting
+        )
+        for job in run.batch(root)
+        if job.call
+    ]

@@ -1,0 +1,188 @@
+"""A session: participants who take turns on one shared state.
+
+Who comes next is chosen by a policy and then stored, so the journal folds without one.
+"""
+
+from typing import TypeAlias
+
+from attrs import evolve, frozen
+from rpds import HashTrieSet
+
+from exagent.core.multi_run.shared_budget import Consumed, Funded, Parked, SharedBudget
+from exagent.core.types.events import Tick
+from exagent.values.errors import IllegalEvent, OutOfTurn
+from exagent.values.log import Log
+from exagent.values.normalise import Json
+from exagent.values.sessions import Member, Remark, SessionStatus
+
+
+@frozen
+class SessionCreated:
+    id: str
+    lifetime: str
+    policy: str
+    context: Json
+    state: Json
+
+
+@frozen
+class Joined:
+    name: str
+    agent: str | None
+    initiative: float
+
+
+@frozen
+class Left:
+    name: str
+
+
+@frozen
+class Acted:
+    """Something that the current participant did. An `id` makes sending it again harmless."""
+
+    by: str
+    id: str | None
+
+
+@frozen
+class Updated:
+    by: str
+    state: Json
+
+
+@frozen
+class Said:
+    by: str
+    content: Json
+
+
+@frozen
+class Passed:
+    """A new turn begins. It is nobody's only if nobody is there."""
+
+    to: str | None
+    handoff: bool = False
+
+
+@frozen
+class TurnRunAssigned:
+    """The current participant is an agent, and this run is to take its turn."""
+
+    run: str
+
+
+@frozen
+class Switched:
+    status: SessionStatus
+    by: str
+
+
+SessionEvent: TypeAlias = (
+    Tick
+    | SessionCreated
+    | Funded
+    | Joined
+    | Left
+    | Acted
+    | Updated
+    | Said
+    | Passed
+    | TurnRunAssigned
+    | Parked
+    | Consumed
+    | Switched
+)
+
+
+@frozen
+class SessionState:
+    id: str = ""
+    lifetime: str = ""
+    policy: str = ""
+    context: Json = None
+    state: Json = None
+    version: int = 0
+    """How often the shared state has changed."""
+    status: SessionStatus = "open"
+    budget: SharedBudget = SharedBudget()
+    members: tuple[Member, ...] = ()
+    seats: int = 0
+    turn: int = 0
+    current: Member | None = None
+    previous: Member | None = None
+    remarks: Log[Remark] = Log()
+    actions: "HashTrieSet[tuple[str, str | None]]" = HashTrieSet()
+    run: str | None = None
+    cued: tuple[Member, int] | None = None
+    """For whom, and in which turn. The result of a run whose turn has passed changes nothing."""
+    parked: Parked | None = None
+    count: int = 0
+    """How many runs it has ever cued."""
+
+    def member(self, name: str) -> Member | None:
+        return next((each for each in self.members if each.name == name), None)
+
+    @property
+    def runs(self) -> list[str]:
+        """Those that it refers to."""
+        return [self.run] if self.run else []
+
+    @property
+    def has_orphan(self) -> bool:
+        return self.cued is not None and (self.cued[1] != self.turn or self.status == "closed")
+
+
+def check_turn(state: SessionState, name: str) -> None:
+    if state.status != "open":
+        raise OutOfTurn(f"Session {state.id!r} is {state.status}.")
+    if state.member(name) is None:
+        raise OutOfTurn(f"{name} is not in session {state.id!r}.")
+    if state.current is None or state.current.name != name:
+        whose = state.current.name if state.current else "nobody"
+        raise OutOfTurn(f"In session {state.id!r} it is the turn of {whose}, not of {name}.")
+
+
+def reduce(state: SessionState, event: SessionEvent) -> SessionState:
+    match event:
+        case Tick():
+            return state
+        case SessionCreated(id, lifetime, policy, context, shared) if not state.lifetime:
+            return SessionState(id, lifetime, policy, context, shared)
+        case Consumed() if event.run == state.run:
+            return evolve(state, budget=state.budget.after(event), run=None, cued=None, parked=None)
+        case Parked() if event.run == state.run:
+            return evolve(state, parked=event)
+        case _ if not state.lifetime or state.status == "closed":
+            pass
+        case Funded():
+            return evolve(state, budget=evolve(state.budget, funds=event))
+        case Joined(name, agent, initiative) if not state.member(name):
+            members = (*state.members, Member(name, agent, initiative, state.seats))
+            return evolve(state, members=members, seats=state.seats + 1)
+        case Left(name) if state.member(name):
+            return evolve(state, members=tuple(each for each in state.members if each.name != name))
+        case Passed(to) if state.member(to) if to else not state.members:
+            current, previous = state.member(to or ""), state.current or state.previous
+            return evolve(state, current=current, previous=previous, turn=state.turn + 1)
+        case Switched(status):
+            return evolve(state, status=status)
+        case _ if state.status != "open" or state.current not in state.members:
+            pass
+        case TurnRunAssigned(run) if state.run is None and state.current and state.current.agent:
+            return evolve(state, run=run, cued=(state.current, state.turn), count=state.count + 1)
+        case Acted(by) | Updated(by) | Said(by) if state.current and by == state.current.name:
+            return _act(state, event)
+        case _:
+            pass
+    raise IllegalEvent(f"session {state.id!r} cannot accept {event}")
+
+
+def _act(state: SessionState, event: Acted | Updated | Said) -> SessionState:
+    match event:
+        case Acted(by, id):
+            return state if id is None else evolve(state, actions=state.actions.insert((by, id)))
+        case Updated():
+            return evolve(state, state=event.state, version=state.version + 1)
+        case Said(by, content):
+            return evolve(state, remarks=state.remarks.plus(Remark(by, state.turn, content)))

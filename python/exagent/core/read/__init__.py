@@ -1,0 +1,1 @@
+"""Functions that look at a state and change nothing."""

@@ -1,0 +1,40 @@
+"""What today's code would make of a stored run, told without running any of it."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from exagent.core.rules.authority import permission
+from exagent.core.rules.compatibility import check_definitions
+from exagent.core.types.policy import Policy
+from exagent.core.types.state import State
+from exagent.values.errors import DefinitionChanged, UnknownPrice
+
+
+class Finding(NamedTuple):
+    kind: Literal["refused", "asks_again", "denied"]
+    detail: str
+
+
+def forecast(state: State, policy: Policy) -> Iterator[Finding]:
+    """It cannot see into a child of `ctx.run`, whose code only its tool supplies."""
+    try:
+        check_definitions(state, policy)
+    except (DefinitionChanged, UnknownPrice) as error:
+        yield Finding("refused", str(error))
+        return
+    for job in state.all_jobs():
+        node = state.nodes[job.node]
+        if job.done or node.scope or node.status != "open" or not (job.call and job.checked):
+            continue
+        name, where = job.call.name, state.path(node)
+        tool = policy[node.definition].tools.get(name)
+        if tool is None or job.open_children:
+            continue
+        ruling = permission(state, node, policy, name)
+        if ruling == "deny":
+            yield Finding("denied", f"The permissions now deny {name} at {where}.")
+        elif job.gated and tool.contract != job.checked.contract:
+            was = "approved" if job.approval else "asked about"
+            yield Finding("asks_again", f"{name} at {where} has changed since it was {was}.")
+        elif not job.gated and (tool.gated or ruling == "ask"):
+            yield Finding("asks_again", f"{name} at {where} now needs approval.")

@@ -1,0 +1,203 @@
+"""The invariants that can be read off a journal, checked apart from the code that upholds them.
+
+An `Auditor` folds the events and compares each state with the one before it. The others
+(sequence, one-owner, intent-first, at-most-once, no-invention, replay) are about the store or the
+outside world: `docs/verification.md` says where they are checked.
+"""
+
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+
+from exagent.core.reduce import reduce
+from exagent.core.rules import byte_budget
+from exagent.core.rules.authority import STRICTNESS, is_approved, ruling
+from exagent.core.types.events import (
+    Event,
+    Extended,
+    Intent,
+    JobEvent,
+    Late,
+    ModelIntent,
+    Opened,
+    Outcome,
+    Resumed,
+    Waited,
+)
+from exagent.core.types.ledger import DIMENSIONS, ONE_SLOT, ZERO, Amount
+from exagent.core.types.state import EMPTY, Job, Node, State
+from exagent.core.types.work import Decision
+from exagent.values.errors import InvariantViolated
+from exagent.values.messages import Message, ModelResponse, ToolResult
+from exagent.values.runs import FINAL
+
+
+def require(holds: object, name: str, state: State, statement: str) -> None:
+    if not holds:
+        raise InvariantViolated(f"{name}: in run {state.id!r}, {statement}")
+
+
+def check_event(before: State, event: Event, after: State) -> None:
+    """final, narrowing, ceiling, approved, paired and counted-once, over one event."""
+    if before.status in FINAL:
+        unchanged = after.status == before.status and not isinstance(event, Intent)
+        require(unchanged, "final", after, f"{event} came after the end")
+    for node in _touched(before, event):
+        _check_node(before, node, event, after.nodes[node.id])
+    if before.lifetime and not isinstance(event, Extended):
+        kept = (after.byte_limit, after.step_floor) == (before.byte_limit, before.step_floor)
+        require(kept, "narrowing", after, "a limit changed without an extend")
+    if isinstance(event, Intent | Outcome | Late):
+        _check_books(before, event, after)
+    if isinstance(event, Intent | Resumed):
+        job = before.jobs[event.job]
+        require(before.halt is None, "final", after, "an effect was admitted after a halt")
+        hold = event.hold if isinstance(event, Intent) else ONE_SLOT
+        _check_ceiling(before, before.nodes[job.node], hold)
+    if type(event) is Intent or (isinstance(event, Opened) and event.source == "argument"):
+        _check_authority(before, before.jobs[event.job or 0])
+
+
+def check_state(state: State) -> None:
+    """closable, and that the reservations add up, between two commits."""
+    jobs = list(state.jobs.values())
+    open_nodes = len(state.open_subtree(state.root))
+    reserved = sum(job.reserved_bytes for job in jobs) + open_nodes * byte_budget.NODE
+    require(reserved == state.reserved_bytes, "closable", state, "the reserved bytes do not add up")
+    needed = state.bytes + state.reserved_bytes + (0 if state.status in FINAL else 2048)
+    require(needed <= state.byte_limit, "closable", state, f"closing needs {needed} bytes")
+    held = ZERO
+    for job in jobs:
+        if job.intent:
+            held = held.plus(job.intent.hold._replace(slots=int(not job.waiting)))
+            require(
+                job.waiting or job.reserved_bytes > state.slot,
+                "closable",
+                state,
+                f"job {job.id} has no slot",
+            )
+        if job.unknown and state.status in FINAL:
+            require(job.request, "final", state, f"the unknown job {job.id} is not shown")
+    require(held == state.root.reserved, "counted-once", state, "the reservations do not add up")
+
+
+def check_totals(state: State, own: Mapping[int, Amount]) -> None:
+    """counted-once, over the whole tree. `own` is what each node's own effects have cost."""
+    for node in state.nodes.values():
+        total, children = own.get(node.id, ZERO), [state.nodes[id] for id in node.children]
+        for child in children:
+            total = total.plus(child.spent)
+        counts = (
+            sum(c.status == "open" for c in children),
+            sum(c.in_flight > 0 for c in children),
+        )
+        sound = total == node.spent and counts == (node.open_children, node.busy_children)
+        require(sound, "counted-once", state, f"the totals of node {node.id} do not add up")
+
+
+def check_decision(decision: Decision) -> None:
+    """live: a running run has an effect in flight, a next action or an alarm."""
+    state = decision.state
+    if state.status == "running":
+        moving = state.root.in_flight or decision.work or decision.alarm != state.deadline
+        require(moving, "live", state, "nothing is in flight, due or awaited")
+
+
+def check_pairs(state: State, messages: Iterable[Message]) -> None:
+    """paired: every call has exactly one result, right after it and in order."""
+    awaited: list[str] = []
+    for message in messages:
+        if isinstance(message, ToolResult):
+            expected = awaited[:1] == [message.call_id]
+            require(expected, "paired", state, f"the result {message.call_id} has no call")
+            del awaited[0]
+        else:
+            require(not awaited, "paired", state, f"the calls {awaited} have no result")
+            if isinstance(message, ModelResponse):
+                awaited = [call.id for call in message.calls]
+                distinct = all(awaited) and len(set(awaited)) == len(awaited)
+                require(distinct, "paired", state, f"the ids {awaited} are not distinct")
+    require(not awaited, "paired", state, f"the calls {awaited} have no result")
+
+
+class Auditor:
+    """Folds a journal, a commit at a time, and checks every step."""
+
+    def __init__(self) -> None:
+        self.state = EMPTY
+        self._paired: dict[int, int] = {}
+        self._own: dict[int, Amount] = {}
+
+    def finish(self) -> None:
+        """The checks that look at every node."""
+        check_totals(self.state, self._own)
+
+    def commit(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self.event(event)
+        check_state(self.state)
+
+    def event(self, event: Event) -> None:
+        before, self.state = self.state, reduce(self.state, event)
+        check_event(before, event, self.state)
+        if isinstance(event, Outcome | Late):
+            id = before.jobs[event.job].node
+            self._own[id] = self._own.get(id, ZERO).plus(event.cost)
+        if isinstance(event, ModelIntent):
+            node = before.nodes[before.jobs[event.job].node]
+            check_pairs(before, node.history[self._paired.get(node.id, 0) :])
+            self._paired[node.id] = len(node.history)
+
+
+def _touched(state: State, event: Event) -> list[Node]:
+    if isinstance(event, Opened):
+        id = event.parent
+    elif isinstance(event, JobEvent):
+        id = state.jobs[event.job].node
+    else:
+        id = getattr(event, "node", None)
+    return [] if id is None else state.lineage(state.nodes[id])
+
+
+def _check_node(state: State, node: Node, event: Event, later: Node) -> None:
+    same_limits = later.limits == node.limits or isinstance(event, Extended)
+    same = same_limits and (later.rules, later.max_steps) == (node.rules, node.max_steps)
+    require(same, "narrowing", state, f"the authority of node {node.id} changed")
+    if not isinstance(event, Intent | Outcome | Late | Waited | Resumed):
+        kept = (later.spent, later.reserved) == (node.spent, node.reserved)
+        require(kept, "counted-once", state, f"{event} changed the totals of node {node.id}")
+    if node.status != "open":
+        require(later.status == node.status, "final", state, f"node {node.id} was reopened")
+
+
+def _check_books(before: State, event: Intent | Outcome | Late, after: State) -> None:
+    cost = ZERO if isinstance(event, Intent) else event.cost
+    require(min(cost) >= 0, "no-invention", after, f"{event} is a refund")
+    for node in _touched(before, event):
+        counted = after.nodes[node.id].spent == node.spent.plus(cost)
+        require(counted, "counted-once", after, f"node {node.id} did not count {cost} once")
+
+
+def _check_ceiling(state: State, node: Node, hold: Amount) -> None:
+    if hold.steps and node.max_steps is not None:
+        allowed = node.steps < max(node.max_steps, state.step_floor)
+        require(allowed, "ceiling", state, f"node {node.id} went past max_steps")
+    for child, parent in pairwise(state.lineage(node)):
+        require(not parent.draining, "final", state, f"node {parent.id} admitted while it drained")
+        busy = parent.busy_children + (not child.in_flight)
+        require(busy <= (parent.width or busy), "ceiling", state, f"node {parent.id} is too wide")
+    for each in state.lineage(node):
+        total = each.spent.plus(each.reserved).plus(hold)
+        for field, limit in each.limits.items():
+            elapsed = state.elapsed(each)
+            taken = elapsed if field == "seconds" else DIMENSIONS[field].read(total)
+            require(taken <= limit, "ceiling", state, f"{field} came to {taken} of {limit}")
+
+
+def _check_authority(state: State, job: Job) -> None:
+    if job.call is None:
+        return
+    tool, nodes = job.call.name, state.lineage(state.nodes[job.node])
+    strictest = max((ruling(node.rules, tool) for node in nodes), key=STRICTNESS.__getitem__)
+    require(strictest != "deny", "narrowing", state, f"{tool} ran though it is denied")
+    if strictest == "ask" or job.gated:
+        require(is_approved(state, job), "approved", state, f"{tool} ran unapproved")

@@ -1,0 +1,120 @@
+"""A state, as the plain data that users read."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, overload
+
+from exagent.core.folding.agent import open_results
+from exagent.core.rules.blocked import requests_ahead, stop_for
+from exagent.core.types.ledger import Amount
+from exagent.core.types.state import ROOT, Node, State
+from exagent.values.budget import Usage
+from exagent.values.messages import Message
+from exagent.values.money import from_pico
+from exagent.values.normalise import copy_json
+from exagent.values.runs import FINAL, NodeInfo, Request, Run, Status
+
+
+def view(state: State) -> Run[Any]:
+    root = state.root
+    return Run(
+        id=state.id,
+        name=root.name,
+        parent=state.parent,
+        status=state.status,
+        reason=state.reason,
+        detail=state.detail,
+        usage=_usage(state, root),
+        pending=pending(state),
+        context=copy_json(state.context),
+        messages=_messages(state, root),
+        nodes=Nodes(state),
+        output=copy_json(root.output),
+    )
+
+
+class Nodes(Sequence[NodeInfo]):
+    """In the order in which they opened. Each is made when it is read, since there may be many."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def __len__(self) -> int:
+        return len(self._state.nodes)
+
+    @overload
+    def __getitem__(self, index: int) -> NodeInfo: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[NodeInfo]: ...
+    def __getitem__(self, index: int | slice) -> NodeInfo | list[NodeInfo]:
+        if isinstance(index, slice):
+            return [self[id] for id in range(len(self))[index]]
+        return _node(self._state, self._state.nodes[range(len(self))[index]])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (list(self),)
+
+
+def pending(state: State) -> tuple[Request, ...]:
+    """The open requests, oldest first."""
+    return tuple(sorted(map(attrgetter("request"), state.pending.values()), key=attrgetter("id")))
+
+
+def _node(state: State, node: Node) -> NodeInfo:
+    return NodeInfo(
+        id=node.id,
+        parent=node.parent,
+        name=node.name,
+        label=node.label,
+        path=state.path(node),
+        kind=node.kind,
+        status=_status(state, node),
+        reason=node.reason,
+        usage=_usage(state, node),
+        output=copy_json(node.output),
+        evidence=node.evidence,
+        error=node.detail or None,
+        messages=_messages(state, node),
+    )
+
+
+def _status(state: State, node: Node) -> Status:
+    if node.status != "open":
+        return "cancelled" if node.reason == "cancelled" else node.status
+    if node.id == ROOT:
+        return state.status
+    if state.status in FINAL:
+        return "cancelled"
+    if kinds := requests_ahead(state, node):
+        return stop_for(kinds).status
+    return state.status if state.status in ("running", "exhausted") else "ready"
+
+
+def _messages(state: State, node: Node) -> tuple[Message, ...]:
+    return (*node.history, *open_results(state, node))
+
+
+def _usage(state: State, node: Node) -> Usage:
+    return usage_of(node.spent, state.elapsed(node), state.bytes if node.id == ROOT else 0)
+
+
+def usage_of(spent: Amount, milliseconds: int, bytes: int) -> Usage:
+    return Usage(
+        input_tokens=spent.input_tokens,
+        output_tokens=spent.output_tokens,
+        cached_tokens=spent.cached_tokens,
+        cache_write_tokens=spent.cache_write_tokens,
+        accuracy="unknown" if spent.unknown else "estimated" if spent.estimated else "reported",
+        usd=None if spent.unpriced else from_pico(spent.picodollars),
+        steps=spent.steps,
+        tool_calls=spent.tool_calls,
+        effects=spent.effects,
+        seconds=milliseconds / 1000,
+        bytes=bytes,
+    )

@@ -1,0 +1,1 @@
+"""Pure questions about a state, which both `reduce` and `transition` ask."""

@@ -1,0 +1,82 @@
+"""Whether today's code can drive a stored run. These raise before anything is committed."""
+
+from itertools import zip_longest
+
+from exagent.core.types.policy import Definition, NodePolicy, Policy
+from exagent.core.types.state import Node, State
+from exagent.values.errors import DefinitionChanged, UnknownPrice
+
+
+def check_definitions(state: State, policy: Policy) -> None:
+    """A child of `ctx.run` is checked later, when its tool asks for it again."""
+    check_shapes(state, policy, "")
+    priced = set()
+    for node in reversed(state.open_subtree(state.root)):  # So that a missing root is named.
+        if node.scope:
+            continue
+        if lack := _lack(state, node, policy):
+            raise DefinitionChanged(
+                f"Run {state.id!r} needs {lack}. Restore it, or cancel the run."
+            )
+        check_output(state, node, policy[node.definition])
+        if node.definition not in priced and any("usd" in a.limits for a in state.lineage(node)):
+            priced.add(node.definition)
+            check_prices(state, policy, node.definition, "", capped=True)
+    if state.root.status == "open":
+        check_prices(state, policy, state.root.definition, "", capped=False)
+
+
+def check_output(state: State, node: Node, known: NodePolicy) -> None:
+    if node.output_contract != known.output:
+        raise DefinitionChanged(
+            f"The output type of {node.name!r} is not the one that run {state.id!r} began with. "
+            "Restore it, or cancel the run."
+        )
+
+
+def check_shapes(state: State, policy: Policy, scope: str) -> None:
+    for (_, name), known in policy.items():
+        if known.flow and name.startswith(scope) and (stored := state.shapes.get(name)):
+            for was, now in zip_longest(stored, known.flow.shape, fillvalue="nothing"):
+                if was != now:
+                    raise DefinitionChanged(
+                        f"The flow {name.removeprefix(scope)!r} of run {state.id!r} had {was}, "
+                        f"where it now has {now}. Restore it, or cancel the run."
+                    )
+
+
+def check_prices(
+    state: State, policy: Policy, root: Definition, scope: str, *, capped: bool
+) -> None:
+    """Every model that could run under a `usd` limit must have a price."""
+    seen, todo = set(), [(root, capped)]
+    while todo:
+        (kind, name), capped = entry = todo.pop()
+        if entry in seen:
+            continue
+        seen.add(entry)
+        known = policy[kind, scope + name]
+        capped = capped or "usd" in known.limits
+        for model in known.models if capped else ():
+            if model.rates is None:
+                raise UnknownPrice(
+                    f"Run {state.id!r} has a usd budget, but the price of {model.name!r} is "
+                    f"not known. {model.why_unpriced}"
+                )
+        todo += ((child, capped) for child in known.definitions)
+
+
+def _lack(state: State, node: Node, policy: Policy) -> str | None:
+    known = policy.get(node.definition)
+    if known is None:
+        return f"the {node.kind} {node.name!r}, which is not among this runtime's `agents`"
+    if len(known.past) < node.past:
+        return f"the earlier messages of the conversation {state.parent!r}"
+    for job in state.batch(node):
+        if job.done:
+            continue
+        if job.call and job.checked and job.checked.contract and job.call.name not in known.tools:
+            return f"the tool {job.call.name!r} for a pending call, and {node.name!r} has none"
+        if job.kind == "verify" and job.attempts and not known.verifies:
+            return f"the verifier of {node.name!r}, which has not yet accepted the answer"
+    return None

@@ -1,0 +1,98 @@
+"""The options of `MCP`, and their checks."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from importlib.util import find_spec
+from typing import get_args
+from urllib.parse import urlsplit
+
+from attrs import field, frozen
+
+from exagent.values.errors import DefinitionError
+from exagent.values.messages import Effect
+
+
+def _server(server: str | Sequence[str | os.PathLike[str]]) -> str | tuple[str, ...]:
+    if isinstance(server, str) and re.match(r"\s*https?://", server, re.I):
+        return server.strip()
+    try:
+        words = (
+            shlex.split(server) if isinstance(server, str) else [os.fspath(each) for each in server]
+        )
+    except (TypeError, ValueError):
+        words = []
+    if not words:
+        raise DefinitionError("An MCP server is a command, a list of its words, or an HTTP URL.")
+    return tuple(words)
+
+
+def _globs(globs: str | Sequence[str]) -> tuple[str, ...]:
+    return tuple(each.strip().lower() for each in ([globs] if isinstance(globs, str) else globs))
+
+
+def _effects(effects: Mapping[str, str]) -> dict[str, Effect]:
+    known = {effect: effect for effect in get_args(Effect)}
+    try:
+        return {glob.strip().lower(): known[name.strip().lower()] for glob, name in effects.items()}
+    except (AttributeError, KeyError):
+        raise DefinitionError(
+            f"effects maps globs to 'read', 'idempotent' or 'write', unlike {effects!r}."
+        ) from None
+
+
+def _approval(approval: bool | str | Sequence[str]) -> tuple[str, ...]:
+    return ("*",) * approval if isinstance(approval, bool) else _globs(approval)
+
+
+@frozen(eq=False)
+class ServerConfig:
+    """Where an MCP server is, and how its tools are to be treated.
+
+    Globs are matched against the server's own name for each tool, with and without the prefix.
+    """
+
+    server: str | tuple[str, ...] = field(converter=_server, repr=False)
+    prefix: str = field(default="", kw_only=True)
+    effects: dict[str, Effect] = field(factory=dict, converter=_effects, kw_only=True)
+    """The last match wins. A tool that none matches is a write."""
+    trust_hints: bool = field(default=False, kw_only=True)
+    """Where `effects` is silent, believe the server's `readOnlyHint` and `idempotentHint`."""
+    approval: tuple[str, ...] = field(default=False, converter=_approval, kw_only=True)
+    include: tuple[str, ...] = field(default="*", converter=_globs, kw_only=True)
+    trust_errors: bool = field(default=True, kw_only=True)
+    """Tell the model of an `isError` result. If False, it counts as an exception in the tool."""
+    timeout: float | None = field(default=300, kw_only=True)
+    env: Mapping[str, str] | None = field(default=None, kw_only=True, repr=False)
+    """For a command, which inherits only a few variables such as `PATH` and `HOME`."""
+    cwd: str | os.PathLike[str] | None = field(default=None, kw_only=True)
+    headers: Mapping[str, str] | None = field(default=None, kw_only=True, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if find_spec("mcp") is None:
+            raise DefinitionError(
+                "MCP needs the mcp package: install exagent with its extra `mcp`, or run "
+                "`pip install mcp`."
+            )
+        if not re.fullmatch(r"[A-Za-z0-9_-]{0,32}", self.prefix):
+            raise DefinitionError(
+                f"A prefix is up to 32 letters, digits, _ and -: {self.prefix!r}."
+            )
+
+    @property
+    def label(self) -> str:
+        """Without the arguments, path or query, any of which may hold a secret."""
+        if isinstance(self.server, str):
+            return urlsplit(self.server).netloc.rpartition("@")[2]
+        return os.path.basename(self.server[0])
+
+    def matches(self, tool: str, globs: Iterable[str]) -> list[str]:
+        names = {tool.lower(), (self.prefix + tool).lower()}
+        names |= {legal(name) for name in names}
+        return [glob for glob in globs if any(fnmatchcase(name, glob) for name in names)]
+
+
+def legal(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_"

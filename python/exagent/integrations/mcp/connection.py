@@ -1,0 +1,170 @@
+"""A connection to an MCP server, which is made again when it has broken."""
+
+import asyncio
+import os
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
+
+import httpx2
+from mcp import Client, ClientSession, StdioServerParameters, types
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import MCPError
+
+from exagent.integrations.mcp.config import ServerConfig
+from exagent.integrations.mcp.listing import list_tools, tidy_listing
+from exagent.values.errors import ToolsUnavailable
+
+PATIENCE_SECONDS = 60
+"""For starting a server and listing its tools."""
+MAX_EVENT_BYTES = 64 << 20
+REFUSING_STATUSES = (401, 403, 429)
+"""A server, or its gateway, sends these in place of carrying a request out."""
+REFUSED = 4000
+"""The code of the JSON-RPC error that stands for one of those. It is outside the reserved range."""
+
+
+class HttpRefusal(ToolsUnavailable):
+    """The server's tools could not be listed, for one of the `REFUSING_STATUSES`."""
+
+
+class _Connection:
+    """The SDK's client must be entered and left by one task, so it has a task of its own."""
+
+    def __init__(self, config: ServerConfig) -> None:
+        self.session: asyncio.Future[ClientSession] = asyncio.get_running_loop().create_future()
+        self.closing = asyncio.Event()
+        self.users = 0
+        self.task = asyncio.create_task(self._hold(config))
+
+    async def _hold(self, config: ServerConfig) -> None:
+        try:
+            async with _client(config) as client:
+                self.session.set_result(client.session)
+                await self.closing.wait()
+        except BaseException as error:
+            if not self.session.done():
+                why = error if isinstance(error, Exception) else ConnectionError(describe(error))
+                self.session.set_exception(why)
+                self.session.exception()  # Nobody may be waiting any more.
+            if not isinstance(error, Exception):
+                raise
+
+    def close(self) -> None:
+        self.closing.set()
+        if not self.session.done():
+            self.task.cancel()
+
+
+class ServerConnection:
+    def __init__(self, config: ServerConfig) -> None:
+        self._config = config
+        self._current: _Connection | None = None
+        self._open: set[_Connection] = set()
+
+    @asynccontextmanager
+    async def listing(self) -> AsyncIterator[tuple[ClientSession, list[types.Tool]]]:
+        """A session that has just answered, which stays open until the caller has done with it.
+
+        Listing changes nothing, so it may be asked twice.
+        """
+        while True:
+            was_open = self._current is not None and self._current.session.done()
+            with self._connection() as connection:
+                try:
+                    async with asyncio.timeout(PATIENCE_SECONDS):
+                        session = await asyncio.shield(connection.session)
+                        tools = await list_tools(session)
+                except Exception as error:
+                    self._current = None if self._current is connection else self._current
+                    if was_open:
+                        continue
+                    kind = HttpRefusal if is_refusal(error) else ToolsUnavailable
+                    why = describe(error)
+                    raise kind(
+                        f"The MCP server {self._config.label} cannot be used: {why}"
+                    ) from None
+                yield session, tools
+                return
+
+    async def close(self) -> None:
+        for connection in self._open:
+            connection.close()
+        if self._open:
+            await asyncio.wait([connection.task for connection in self._open])
+
+    @contextmanager
+    def _connection(self) -> Iterator[_Connection]:
+        """One that has been given up is closed only when the last call on it has ended."""
+        if (connection := self._current) is None:
+            self._current = connection = new = _Connection(self._config)
+            self._open.add(new)
+            new.task.add_done_callback(lambda _: self._open.discard(new))
+        connection.users += 1
+        try:
+            yield connection
+        finally:
+            connection.users -= 1
+            if not connection.users and connection is not self._current:
+                connection.close()
+
+
+class _HttpClient(httpx2.AsyncClient):
+    """The SDK hides the status of an HTTP error, so this puts it in a JSON-RPC error."""
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        response = await super().send(request, **options)
+        if request.method != "POST" or response.status_code not in REFUSING_STATUSES:
+            return response
+        await response.aclose()
+        wait = response.headers.get("retry-after", "")
+        advice = f", try again in {wait} s" if wait.isdecimal() else ""
+        error = {
+            "code": REFUSED,
+            "message": f"HTTP {response.status_code} {response.reason_phrase}{advice}",
+        }
+        body = {"jsonrpc": "2.0", "id": None, "error": error}
+        return httpx2.Response(response.status_code, json=body, request=request)
+
+
+def is_refusal(error: BaseException) -> bool:
+    cause = _first(error)
+    return isinstance(cause, MCPError) and cause.code == REFUSED and cause.message[:6] == "HTTP 4"
+
+
+def describe(error: BaseException) -> str:
+    """An HTTP error's own text has the whole URL, which may hold a secret."""
+    if isinstance(error := _first(error), httpx2.HTTPStatusError):
+        return f"HTTP {error.response.status_code}"
+    return str(error) or type(error).__name__
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+@asynccontextmanager
+async def _client(config: ServerConfig) -> AsyncIterator[Client]:
+    async with AsyncExitStack() as stack:
+        if isinstance(config.server, str):
+            timeout = httpx2.Timeout(PATIENCE_SECONDS, read=None)  # A call has its own.
+            http = _HttpClient(headers=config.headers, timeout=timeout)
+            transport = streamable_http_client(
+                config.server,
+                http_client=await stack.enter_async_context(http),
+                max_sse_event_size=MAX_EVENT_BYTES,
+                keep_open_on_network_error=True,
+            )
+        else:
+            command, *args = config.server
+            env, cwd = dict(config.env or {}), os.fspath(config.cwd) if config.cwd else None
+            parameters = StdioServerParameters(command=command, args=args, env=env, cwd=cwd)
+            # A notebook's `sys.stderr` is no file that a process could write to.
+            transport = stdio_client(parameters, sys.__stderr__ or sys.stderr)
+        # A write that happened must not become an error for the shape of its result.
+        client = Client(
+            transport, cache=None, validate_tool_results=False, middleware=[tidy_listing]
+        )
+        yield await stack.enter_async_context(client)

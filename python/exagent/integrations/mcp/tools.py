@@ -1,0 +1,214 @@
+"""An MCP server's tools as exagent's: their names, their checks, and one call."""
+
+import asyncio
+import base64
+import json
+import logging
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import httpx2
+from mcp import ClientSession, types
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+
+from exagent._native import digest
+from exagent.core.types.policy import ToolPolicy
+from exagent.definitions.context import Context
+from exagent.definitions.mending import mend
+from exagent.definitions.schemas import SchemaCheck
+from exagent.integrations.mcp.config import ServerConfig, legal
+from exagent.integrations.mcp.connection import HttpRefusal, ServerConnection, describe, is_refusal
+from exagent.values.errors import DefinitionError, InvalidInput, ToolsUnavailable
+from exagent.values.files import File
+from exagent.values.messages import Effect, ToolSpec
+from exagent.values.normalise import Json, as_text, normalise
+from exagent.values.text import clip
+from exagent.values.tool_outcomes import ModelRetry, Outdated, Reported, ToolFailed
+
+NOT_CARRIED_OUT = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.HEADER_MISMATCH)
+IN_PART = "It may have taken effect even so. Unless this says otherwise, check before trying again."
+RECONNECT_SECONDS = (0.1, 0.2)
+KEY = "exagent/idempotency-key"
+
+logger = logging.getLogger("exagent")
+
+
+class Server:
+    def __init__(self, config: ServerConfig) -> None:
+        self._config, self._server = config, ServerConnection(config)
+
+    async def tools(self, taken: Collection[str]) -> list["RemoteTool"]:
+        async with self._server.listing() as (_, listed):
+            config = self._config
+        wanted = {each.name: each for each in listed if config.matches(each.name, config.include)}
+        # A slip in `approval` would let a write run unasked.
+        for glob in {*config.approval, *config.include} - {"*"}:
+            if not any(config.matches(each.name, [glob]) for each in listed):
+                known = clip(", ".join(each.name for each in listed), 500)
+                raise DefinitionError(f"{glob!r} matches no tool of {config.label}: {known}.")
+        names, tools = set(taken), []
+        # Those whose names are legal keep them, in whatever order the server lists its tools.
+        for remote in sorted(wanted, key=lambda name: (legal(name) != name, name)):
+            name = legal(config.prefix + remote)
+            if name in names or len(name) > 64:
+                name = f"{name[:55]}_{digest([config.prefix, remote, name in taken])[:8]}"
+            while name in names:
+                name = f"{name[:55]}_{digest(name)[:8]}"
+            try:
+                tools.append(RemoteTool(config, self._server, wanted[remote], name))
+            except (InvalidInput, DefinitionError) as error:
+                logger.warning("The tool %r of %s is left out: %s", remote, config.label, error)
+            names.add(name)
+        return tools
+
+    async def close(self) -> None:
+        await self._server.close()
+
+
+class RemoteTool:
+    def __init__(
+        self, config: ServerConfig, server: ServerConnection, listed: types.Tool, name: str
+    ) -> None:
+        self._server, self._listed, self.timeout = server, listed, config.timeout
+        schema = {"type": "object", "properties": {}} | normalise(listed.input_schema)
+        self._trusts_errors = config.trust_errors
+        self._check = SchemaCheck(schema)
+        self.spec = ToolSpec(name, normalise(listed.description or listed.title or ""), schema)
+        effect, gated = _effect(config, listed), bool(config.matches(listed.name, config.approval))
+        own = config.prefix + listed.name
+        # Its code cannot be seen, so an approval is bound to its server and to all that it says.
+        said = [
+            config.server,
+            config.env,
+            config.cwd,
+            normalise(listed.name),
+            self.spec.description,
+            schema,
+        ]
+        self.policy = ToolPolicy(
+            contract=digest(normalise([said, effect, gated]))[:32],
+            schema=schema,
+            effect=effect,
+            mend=partial(mend, schema),
+            validate=self._validate,
+            gated=gated,
+            aliases=tuple({own, legal(own)} - {name}),
+        )
+
+    def check(self, ctx: Context, given: Json) -> tuple[Json, bool]:
+        return self._validate(given), self.policy.gated
+
+    def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
+        return partial(self._call, args, ctx.idempotency_key)
+
+    def bind_reconciler(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
+        raise DefinitionError(f"{self.spec.name} has no reconciler.")
+
+    def _validate(self, given: Json) -> Json:
+        if not isinstance(given, dict):
+            raise ModelRetry(
+                f"The arguments must be a JSON object, not: {clip(as_text(given), 200)}"
+            )
+        if problems := self._check.problems(given):
+            raise ModelRetry(f"Invalid arguments. {problems}")
+        return given
+
+    async def _call(self, args: Json, key: str) -> object:
+        """Listing first finds a dead server, or a changed tool, while nothing has been sent."""
+        effect, pauses = self.policy.effect, iter(RECONNECT_SECONDS)
+        while True:
+            try:
+                async with self._server.listing() as (session, listing):
+                    return await self._send(session, listing, args, key)
+            except HttpRefusal as error:
+                raise Reported(f"The server did not take the call. {error}") from None
+            except ToolsUnavailable as error:
+                if effect == "read":  # It is retried, as after any exception.
+                    raise
+                # Any other exception would put in doubt a call that was never sent.
+                if effect == "write" or (pause := next(pauses, None)) is None:
+                    raise ToolFailed(str(error)) from None
+                await asyncio.sleep(pause)
+
+    async def _send(
+        self, session: ClientSession, listing: list[types.Tool], args: Json, key: str
+    ) -> object:
+        was = self._listed
+        if (was.name, was.description, was.input_schema) not in [
+            (now.name, now.description, now.input_schema) for now in listing
+        ]:
+            raise Outdated("Not called, because the server has changed or removed this tool.")
+        meta: Any = {KEY: key}
+        try:
+            # Not `Client.call_tool`, which sends a call again after some answers.
+            result = await session.call_tool(was.name, args, meta=meta, allow_input_required=True)
+        except MCPError as error:
+            is_unsent = isinstance(error, ConnectionClosedError) and isinstance(
+                error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout
+            )
+            if (
+                is_unsent
+                or is_refusal(error)
+                or isinstance(error, SessionNotFoundError)
+                or error.code in NOT_CARRIED_OUT
+            ):
+                raise Reported(f"The server did not take the call: {describe(error)}") from None
+            raise
+        if not isinstance(result, types.CallToolResult):
+            raise Reported("The tool asks for more input, which this client cannot give.")
+        parts = [*map(_part, result.content)]
+        if result.is_error:
+            said = clip("\n".join(map(str, parts)), 1800) or "The tool reported an error."
+            if not self._trusts_errors:
+                raise RuntimeError(said)
+            raise Reported(f"{said}\n{IN_PART}" if self.policy.effect == "write" else said)
+        return _value(parts, result.structured_content)
+
+
+def _effect(config: ServerConfig, listed: types.Tool) -> Effect:
+    if found := config.matches(listed.name, config.effects):
+        return config.effects[found[-1]]
+    if not (config.trust_hints and (hints := listed.annotations)):
+        return "write"
+    return "read" if hints.read_only_hint else "idempotent" if hints.idempotent_hint else "write"
+
+
+def _value(parts: list[str | File], structured: Json) -> object:
+    """Structured content repeats the text, as a rule. It is added only where it says more."""
+    texts = [part for part in parts if isinstance(part, str)]
+    files = [part for part in parts if isinstance(part, File)]
+    if structured is None:
+        return parts if files else "\n".join(texts)
+    if files:
+        is_said = structured in map(_json_or_text, texts)
+        return parts if is_said else [*parts, as_text(structured)]
+    # The official SDKs put any value but an object under this key.
+    is_wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
+    value = structured["result"] if is_wrapped else structured
+    said = [*map(_json_or_text, texts)]
+    if not texts or texts in ([value], value) or said in ([structured], [value], value):
+        return value
+    return {"text": "\n".join(texts), "structured": structured}
+
+
+def _json_or_text(text: str) -> Json:
+    try:
+        return json.loads(text)
+    except (RecursionError, ValueError):
+        return text
+
+
+def _part(block: types.ContentBlock) -> str | File:
+    if isinstance(block, types.TextContent):
+        return block.text
+    if isinstance(block, types.ResourceLink):
+        return f"[link to {block.name}: {block.uri}]"
+    held = block.resource if isinstance(block, types.EmbeddedResource) else block
+    if isinstance(held, types.TextResourceContents):
+        return held.text
+    data = held.blob if isinstance(held, types.BlobResourceContents) else held.data
+    try:
+        return File(base64.b64decode(data), held.mime_type or "")
+    except ValueError:
+        return f"[{held.mime_type} content, which cannot be shown to a model]"

@@ -1,0 +1,182 @@
+"""Records as JSON Lines, for backups and for moving between stores.
+
+The first line names the format, the last counts the records, and each line between is one record or
+tombstone. Its commits are the stored bytes, so their chain is verified again on the way in.
+"""
+
+import base64
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from exagent._native import FORMAT
+from exagent.core.multi_run.conversation import ConversationState
+from exagent.core.multi_run.session import SessionState
+from exagent.core.multi_run.shared_budget import run_id
+from exagent.journal.audit import all_heads
+from exagent.journal.kinds import AnyState
+from exagent.journal.record import Record, catch_up, kind_in, request_rows
+from exagent.journal.store import PRUNED, ExportedRecord, Head, Key, Listing, Store
+from exagent.values.errors import CorruptJournal, InvalidInput, NewerFormat
+from exagent.values.normalise import Json
+from exagent.values.text import name
+
+BATCH = 500
+BATCH_BYTES = 16 << 20
+TIMES = ("created_at", "updated_at", "lease_until")
+
+
+def export_lines(
+    store: Store, namespace: str | None, damaged: Callable[[Key, str], object]
+) -> Iterator[str]:
+    """Runs may go on meanwhile: each conversation or session comes with the runs that it knows of.
+
+    Tombstones come too, since they keep a redelivered id from writing again.
+    """
+    yield json.dumps({"exagent": FORMAT})
+    turns: dict[Key, tuple[str, int]] = {}
+    count = 0
+    for are_runs in (False, True):  # The runs are listed once the others have been read.
+        heads = (
+            head for statuses in ((), (PRUNED,)) for head in all_heads(store, namespace, statuses)
+        )
+        keys = [head.key for head in heads if (head.listing.kind == "run") == are_runs]
+        for head, commits in filter(None, map(store.read, reversed(keys))):
+            try:
+                state = _fold(head, commits)
+            except CorruptJournal as error:
+                damaged(head.key, str(error))
+                continue
+            if isinstance(state, ConversationState | SessionState):
+                turns[head.key] = state.lifetime, state.count
+            if not (are_runs and _is_later_turn(head, turns)):
+                yield _line(head, commits)
+                count += 1
+    yield json.dumps({"records": count})
+
+
+def read_lines(lines: Iterable[str | bytes]) -> Iterator[ExportedRecord]:
+    """Each record is verified. An export that is damaged or cut short raises."""
+    count, has_begun, has_ended = 0, False, False
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            row = _row(line)
+            if "exagent" in row:
+                if _field(row, "exagent", int) > FORMAT:
+                    raise NewerFormat(f"The export has format {row['exagent']}. Upgrade exagent.")
+                has_begun, has_ended = True, False
+            elif not has_begun or has_ended:
+                raise ValueError("an export begins with a line that names its format")
+            elif "records" in row:
+                if _field(row, "records", int) != count:
+                    raise ValueError(f"it counts {row['records']} records, and there were {count}")
+                count, has_ended = 0, True
+            else:
+                yield _whole(row)
+                count += 1
+        except (CorruptJournal, ValueError) as error:
+            why = str(error).removesuffix(".")
+            raise InvalidInput(f"Line {number} is no line of an exagent export: {why}.") from None
+    if not has_begun:
+        raise InvalidInput("The export is empty, so there is nothing to import.")
+    if not has_ended:
+        raise InvalidInput("The export is cut short: it lacks its last line, which has the count.")
+
+
+def conflicts(store: Store, records: Iterable[ExportedRecord]) -> Iterator[Key]:
+    """Those whose id the store has for something else, or for an older copy."""
+    for batch in _batches(records):
+        heads = store.heads([record.head.key for record in batch])
+        for (head, commits, _), there in zip(batch, heads, strict=True):
+            if there is None:
+                continue
+            is_same = there.listing.lifetime == head.listing.lifetime
+            # The store's copy may have gone on since, or been pruned.
+            if is_same and there.tip != head.tip and there.listing.status != PRUNED:
+                found = store.read(head.key)
+                is_same = found is not None and found[1][: len(commits)] == commits
+            if not is_same:
+                yield head.key
+
+
+def restore(store: Store, records: Iterable[ExportedRecord]) -> Iterator[bool]:
+    """For each, whether it was new. What the store already has is never changed."""
+    for batch in _batches(records):
+        yield from store.restore(batch)
+
+
+def _batches(records: Iterable[ExportedRecord]) -> Iterator[list[ExportedRecord]]:
+    batch, size = [], 0
+    for record in records:
+        batch.append(record)
+        size += sum(map(len, record.commits))
+        if len(batch) >= BATCH or size > BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _is_later_turn(run: Head, turns: dict[Key, tuple[str, int]]) -> bool:
+    """Its parent, as exported, would give its id to a turn of its own."""
+    parent, number = Key(run.key.namespace, run.listing.link or ""), run.key.id.rpartition("/")[2]
+    lifetime, count = turns.get(parent, ("", 0))
+    is_turn = (
+        lifetime and number.isdecimal() and run.key.id == run_id(parent.id, lifetime, int(number))
+    )
+    return bool(is_turn) and int(number) > count
+
+
+def _line(head: Head, commits: list[bytes]) -> str:
+    fields = {field: getattr(head, field) for field in ("revision", "fence", *TIMES)}
+    chain = {"tip": head.tip.hex(), "commits": [base64.b64encode(c).decode() for c in commits]}
+    return json.dumps(head.key._asdict() | head.listing._asdict() | fields | chain)
+
+
+def _row(line: str | bytes) -> dict[str, Json]:
+    try:
+        row = json.loads(line)
+    except (RecursionError, ValueError):
+        raise ValueError(
+            "it is not whole JSON. An export is UTF-8 text with one object on each line, so it "
+            "must not be compressed, reformatted or cut"
+        ) from None
+    if not isinstance(row, dict):
+        raise ValueError("it is not a JSON object")
+    return row
+
+
+def _field(row: dict[str, Json], field: str, kind: Any) -> Any:
+    if field not in row:
+        raise ValueError(f"it lacks the field {field!r}")
+    if not isinstance(value := row[field], kind) or (type(value) is int and abs(value) >> 63):
+        raise ValueError(f"its field {field!r} has the wrong kind of value")
+    return value
+
+
+def _whole(row: dict[str, Json]) -> ExportedRecord:
+    namespace, id, tip = (_field(row, field, str) for field in ("namespace", "id", "tip"))
+    key = Key(name("Its namespace", namespace), name("Its id", id))
+    listing = Listing(*(_field(row, *each) for each in Listing.__annotations__.items()))
+    numbers = (_field(row, field, int) for field in (*TIMES, "revision", "fence"))
+    created, updated, lease, revision, fence = numbers
+    encoded = _field(row, "commits", list)
+    try:
+        commits = [base64.b64decode(commit, validate=True) for commit in encoded]
+        head = Head(key, listing, created, bytes.fromhex(tip), revision, fence, lease, 0, updated)
+    except (TypeError, ValueError):
+        raise ValueError("its commits are not base64, or its tip is not hexadecimal") from None
+    state = _fold(head, commits)
+    return (
+        ExportedRecord(head, commits, request_rows(state))
+        if state
+        else ExportedRecord(head, [], [])
+    )
+
+
+def _fold(head: Head, commits: list[bytes]) -> AnyState | None:
+    if head.listing.status == PRUNED:
+        return None
+    state: AnyState = catch_up(Record(head.key, kind_in(head).empty), head, commits).state
+    return state

@@ -1,0 +1,163 @@
+"""Connections to PostgreSQL: the URL, the pool, the first look at the schema, and errors."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg_pool import ConnectionPool, PoolTimeout
+
+from exagent._native import FORMAT
+from exagent.journal.postgres import sql
+from exagent.journal.postgres.loop_connection import FORMATS
+from exagent.journal.postgres.url import read_url
+from exagent.values.errors import (
+    CorruptJournal,
+    InvalidInput,
+    NewerFormat,
+    NotFound,
+    StoreBusy,
+    StoreError,
+    StoreUnavailable,
+)
+
+T = TypeVar("T")
+
+WAIT_SECONDS = 5
+DEFAULTS = {
+    "application_name": "exagent",
+    "connect_timeout": 10,
+    # So that a server that has vanished is noticed within about the default lease.
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 25_000,
+}
+FIRST_LOOK = """
+SELECT to_regnamespace(%(schema)s) IS NOT NULL, EXISTS (
+    SELECT FROM pg_class JOIN pg_namespace AS n ON relnamespace = n.oid
+    WHERE nspname = %(name)s AND relname = 'exagent_format'
+)
+"""
+
+
+class Pool:
+    def __init__(self, url: str, schema: str | None, connections: int, *, create: bool) -> None:
+        options, named = read_url(url)
+        self.schema = (schema or named or "exagent").strip()
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,62}", self.schema):
+            raise InvalidInput(f"A schema's name is letters, digits and _, not {self.schema!r}.")
+        self._options = DEFAULTS | options | {"client_encoding": "utf8"}
+        where = (self._options.get(part, "") for part in ("host", "port", "dbname"))
+        self.label = "PostgreSQL at {}:{}/{}".format(*where)
+        self.in_schema = cache(lambda text: text.replace("$.", f'"{self.schema}".').encode())
+        with self._named_errors(), self.connect() as db:
+            self._prepare(db, create)
+        self._connections = ConnectionPool(
+            kwargs=self._arguments,
+            min_size=1,
+            max_size=connections,
+            timeout=WAIT_SECONDS,
+            reconnect_timeout=1,  # Callers try again by themselves, and sooner than it would.
+            num_workers=1,
+            open=True,
+        )
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        """No prepared statements, which a pooler in transaction mode would lose."""
+        return {**self._options, "autocommit": True, "prepare_threshold": None}
+
+    def connect(self) -> psycopg.Connection[Any]:
+        return psycopg.connect(**self._arguments)
+
+    def rows(self, statement: str, values: Any = None) -> list[Any]:
+        text = self.in_schema(statement)
+        return self.use(lambda db: db.execute(text, values, binary=True).fetchall())
+
+    def swap(self, arguments: Sequence[bytes | None]) -> bytes | None:
+        def run(db: psycopg.Connection[Any]) -> bytes | None:
+            statement = self.in_schema(sql.SWAP)
+            result = db.pgconn.exec_params(statement, arguments, None, FORMATS)
+            if result.status != psycopg.pq.ExecStatus.TUPLES_OK:
+                if result.error_field(psycopg.pq.DiagnosticField.SQLSTATE) is None:
+                    raise psycopg.OperationalError(result.get_error_message())
+                raise psycopg.errors.error_from_result(result)
+            return result.get_value(0, 0)
+
+        return self.use(run)
+
+    def many(self, statement: str, each: list[Any]) -> list[Any]:
+        """The first row of each, from one transaction."""
+
+        def run(db: psycopg.Connection[Any]) -> list[Any]:
+            cursor = db.cursor()
+            with db.transaction():
+                db.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+                cursor.executemany(self.in_schema(statement), each, returning=True)
+            return [cursor.fetchone() for _ in cursor.results()]
+
+        return self.use(run) if each else []
+
+    def use(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
+        """Every statement is safe to repeat, so one whose connection has broken gets a new one."""
+        with self._named_errors():
+            try:
+                return self._use(work)
+            except psycopg.OperationalError as error:
+                if isinstance(error, PoolTimeout | psycopg.errors.LockNotAvailable):
+                    raise
+            self._connections.drain()
+            return self._use(work)
+
+    def close(self) -> None:
+        self._connections.close()
+
+    def _use(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
+        db = self._connections.getconn()
+        try:
+            return work(db)
+        finally:
+            self._connections.putconn(db)
+
+    def _prepare(self, db: psycopg.Connection[Any], create: bool) -> None:
+        names = {"schema": f'"{self.schema}"', "name": self.schema}
+        if not db.execute(FIRST_LOOK, names).fetchall()[0][1]:
+            if not create:
+                raise NotFound(f"{self.label} has no exagent tables in the schema {self.schema}.")
+            with db.transaction():
+                db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+                db.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+                db.execute("SELECT pg_advisory_xact_lock(hashtext(%(schema)s))", names)
+                has_schema, has_tables = db.execute(FIRST_LOOK, names).fetchall()[0]
+                if not has_tables:  # Another process may have got here first.
+                    if not has_schema:
+                        db.execute(f'CREATE SCHEMA "{self.schema}"'.encode())
+                    db.execute(self.in_schema(sql.SCHEMA))
+        ((format,),) = db.execute(self.in_schema("SELECT max(format) FROM $.exagent_format"))
+        if (format or 0) > FORMAT:
+            raise NewerFormat(f"{self.label} has format {format}; this exagent reads {FORMAT}.")
+
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.Error as error:
+            text = " ".join(str(error).split())
+            if password := self._options.get("password"):
+                text = re.sub(rf"(?<!\w){re.escape(str(password))}(?!\w)", "[password]", text)
+            raise _kind_of(error)(f"{self.label}: {text}") from None
+
+
+def _kind_of(error: psycopg.Error) -> type[StoreError]:
+    match error:
+        case psycopg.errors.LockNotAvailable():
+            return StoreBusy
+        case psycopg.errors.InsufficientPrivilege():
+            return StoreError
+        case psycopg.IntegrityError() | psycopg.ProgrammingError() | psycopg.errors.DataCorrupted():
+            return CorruptJournal
+        case _:
+            return StoreUnavailable

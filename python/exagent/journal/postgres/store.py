@@ -1,0 +1,239 @@
+"""A store in PostgreSQL, for any number of machines.
+
+It applies `cas` to the heads that it remembers, and sends the results in one statement, each on
+condition that its head is still so. That is one round trip for a whole group, and another two for
+those that miss.
+"""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from exagent.journal.postgres import sql, swap
+from exagent.journal.postgres.loop_connection import LoopConnection
+from exagent.journal.postgres.pool import Pool
+from exagent.journal.postgres.pubsub import PostgresPubSub
+from exagent.journal.pubsub import PubSub
+from exagent.journal.store import (
+    PRUNED,
+    Append,
+    ExportedRecord,
+    Head,
+    Key,
+    Lease,
+    Reply,
+    RequestQuery,
+    RequestRow,
+    RunQuery,
+    WorkQuery,
+    head_of,
+)
+from exagent.values.errors import NotFound
+
+MAX_REMEMBERED = 12_000
+
+
+class PostgresStore:
+    """The URL may name the schema, as in `?schema=agents`. It is `exagent` by default.
+
+    With `create=False`, a schema that has no tables of exagent's is an error.
+    """
+
+    blocking = True
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        schema: str | None = None,
+        connections: int = 4,
+        create: bool = True,
+        clock: Callable[[], int] | None = None,
+    ) -> None:
+        self._pool, self._clock = Pool(url, schema, connections, create=create), clock
+        self._notifier = PostgresPubSub(self._pool)
+        self.pubsub: PubSub = self._notifier
+        self._loop_connection = LoopConnection(self._pool.connect, self._pool.in_schema(sql.SWAP))
+        self._rows: dict[Key, swap.Row] = {}
+        self._offset = 0
+        self.now()
+
+    def append(self, appends: Sequence[Append]) -> list[Reply]:
+        replies: list[Reply | None] = [None] * len(appends)
+        entries, is_fresh = dict(enumerate(appends)), False
+        while entries:
+            steps = self._plan_afresh(entries) if is_fresh else self._plan(entries)
+            changes = swap.changes(steps)
+            sent = _steady()
+            value = self._pool.swap(swap.arguments(changes)) if changes else None
+            # A refusal that was judged before a change of its head stands, even if that missed.
+            for place, reply in [*self._landed(changes, value, sent), *_refusals(steps)]:
+                replies[place] = reply
+                del entries[place]
+            is_fresh = not steps or any(step.place in entries for step in steps)
+        self._loop_connection.mend()
+        return cast(list[Reply], replies)
+
+    def append_soon(
+        self, appends: Sequence[Append], then: Callable[[list[Reply | None]], None]
+    ) -> bool:
+        def answered(value: bytes | None) -> None:
+            landed = dict(self._landed(changes, value, sent))
+            then([landed.get(place) for place in range(len(appends))])
+
+        changes, sent = swap.changes(self._plan(dict(enumerate(appends)))), _steady()
+        return bool(changes) and self._loop_connection.send(swap.arguments(changes), answered)
+
+    def renew(self, leases: Sequence[Lease]) -> list[int | None]:
+        names, revisions = ("n", "ns", "key", "life", "who", "ms"), dict[int, int]()
+        rows = sorted(
+            ((n, *each.key, *each[1:]) for n, each in enumerate(leases)), key=lambda r: r[1:3]
+        )
+        values = {"leases": swap.encode([dict(zip(names, row, strict=True)) for row in rows])}
+        for row in self._pool.rows(sql.RENEW, values | {"now": self._clock and self._clock()}):
+            revisions[row[0]] = self._remember(row[1], head_of(row[1:])).revision
+        return [revisions.get(n) for n in range(len(leases))]
+
+    def heads(self, keys: Sequence[Key]) -> list[Head | None]:
+        return [head for (_, head), _ in self._fetch([(key, 0) for key in keys])]
+
+    def read(self, key: Key, after: int = 0) -> tuple[Head, list[bytes]] | None:
+        (_, _, found), *rows = self._pool.rows(sql.READ, key._asdict() | {"after": after})
+        if not found:
+            return None
+        fields = found[0] | {"tip": bytes.fromhex(found[0]["tip"])}
+        head = self._remember(fields["number"], head_of([*fields.values()]))
+        return head, [commit for _, commit, _ in rows]
+
+    def find(self, namespace: str, lifetime: str) -> Key | None:
+        rows = self._pool.rows(sql.FIND, (lifetime, namespace))
+        return Key(namespace, rows[0][0]) if rows else None
+
+    def runs(self, query: RunQuery) -> list[Head]:
+        below = (
+            self._pool.rows(sql.NUMBER, (query.namespace, query.after))
+            if query.after
+            else [[2**62]]
+        )
+        if not below:
+            raise NotFound(f"There is no run {query.after!r} to list after.")
+        rows: list[Any] = []
+        # One query for each status, since each is in order only within its own index range.
+        for test, status in [("=", each) for each in set(query.statuses)] or [("<>", PRUNED)]:
+            values = query._asdict() | {"status": status, "below": below[0][0]}
+            rows += self._pool.rows(sql.RUNS.format(test=test), values)
+        return [head_of(row) for row in sorted(rows, reverse=True)[: query.limit]]
+
+    def requests(self, query: RequestQuery) -> list[RequestRow]:
+        return [RequestRow(*row) for row in self._pool.rows(sql.REQUESTS, query._asdict())]
+
+    def take(self, query: WorkQuery) -> list[Head]:
+        lists = {"names": list(query.names), "skip": list(query.skip)}
+        rows = self._pool.rows(sql.TAKE, query._asdict() | lists | {"now": self.now()})
+        return [head_of(row) for row in sorted(rows)]
+
+    def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
+        values = [
+            (
+                *head.key,
+                *head.listing,
+                *head[2:],
+                list(commits),
+                swap.encode(swap.request_arrays(requests)),
+            )
+            for head, commits, requests in records
+        ]
+        return [bool(count) for (count,) in self._pool.many(sql.RESTORE, values)]
+
+    def namespaces(self) -> list[str]:
+        return [name for (name,) in self._pool.rows(sql.NAMESPACES)]
+
+    def remove(self, heads: Sequence[Head], *, forget: bool) -> list[bool]:
+        ordered = sorted({(*head.key, head.tip) for head in heads})
+        values = {
+            name: [each[n] for each in ordered] for n, name in enumerate(("ns", "ids", "tips"))
+        }
+        gone = {
+            ordered[n - 1]
+            for (n,) in self._pool.rows(sql.FORGET if forget else sql.TOMBSTONE, values)
+        }
+        return [(*head.key, head.tip) in gone for head in heads]
+
+    def now(self) -> int:
+        if self._clock is None:
+            self._set_clock(_steady(), self._pool.rows(f"SELECT {sql.NOW}")[0][0])
+        return self._now()
+
+    def enter(self) -> str:
+        return os.urandom(8).hex()
+
+    def leave(self, process: str, *, cleanly: bool = False) -> None:
+        """Nothing shows that a process is alive, so there is nothing to take down."""
+
+    def is_dead(self, process: str) -> bool:
+        """A lost connection proves nothing: its process may be in the midst of a write."""
+        return False
+
+    def close(self) -> None:
+        self._notifier.close()
+        self._loop_connection.close()
+        self._pool.close()
+
+    def _plan(self, entries: dict[int, Append]) -> list[swap.Step]:
+        return swap.plan(entries, self._rows, None, self._now())
+
+    def _plan_afresh(self, entries: dict[int, Append]) -> list[swap.Step]:
+        places = [(entry.key, entry.revision) for entry in entries.values()]
+        found = dict(zip(places, self._fetch(places), strict=True))
+        rows = {key: row for (key, _), (row, _) in found.items()}
+        stored = {place: commit for place, (_, commit) in found.items()}
+        return swap.plan(entries, rows, stored, self._now())
+
+    def _landed(
+        self, changes: list[swap.Step], value: bytes | None, sent: int
+    ) -> list[tuple[int, Reply]]:
+        if value is None:
+            return []
+        *numbers, now = map(int, value[1:-1].split(b","))
+        self._set_clock(sent, now)
+        landed = []
+        for number, step in zip(numbers, changes, strict=True):
+            if number and step.after:
+                self._remember(number, step.after)
+                landed.append((step.place, step.reply))
+            else:
+                self._rows.pop(step.entry.key, None)
+        return landed
+
+    def _fetch(self, places: list[tuple[Key, int]]) -> list[tuple[swap.Row, bytes | None]]:
+        """Each head, and its commit of that revision."""
+        columns = (
+            [key[0] for key, _ in places],
+            [key[1] for key, _ in places],
+            [n for _, n in places],
+        )
+        found = {r[0]: ((r[2], head_of(r[2:])), r[1]) for r in self._pool.rows(sql.HEADS, columns)}
+        return [found.get(n, (swap.NO_ROW, None)) for n in range(1, len(places) + 1)]
+
+    def _remember(self, number: int, head: Head) -> Head:
+        if len(self._rows) > MAX_REMEMBERED:
+            self._rows = {}
+        self._rows[head.key] = number, head
+        return head
+
+    def _set_clock(self, sent: int, servers: int) -> None:
+        """The server read its clock at some time since `sent`. So a late answer says little."""
+        self._offset = min(max(self._offset, servers - _steady()), servers - sent)
+
+    def _now(self) -> int:
+        """The server's time as of its last answer, and what has passed here since."""
+        return self._clock() if self._clock else self._offset + _steady()
+
+
+def _steady() -> int:
+    return time.monotonic_ns() // 1_000_000
+
+
+def _refusals(steps: list[swap.Step]) -> list[tuple[int, Reply]]:
+    return [(step.place, step.reply) for step in steps if step.after is None]

@@ -1,0 +1,5 @@
+"""The SQLite store."""
+
+from exagent.journal.sqlite.store import SQLiteStore
+
+__all__ = ["SQLiteStore"]

@@ -1,0 +1,204 @@
+"""A store in one SQLite file, for any number of processes on one machine."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import apsw
+
+from exagent.journal import cas
+from exagent.journal.pubsub import MemoryPubSub, PubSub
+from exagent.journal.sqlite.connection import Database, checked_path, named_errors
+from exagent.journal.sqlite.presence import Presence
+from exagent.journal.sqlite.rows import Appender, fetch, insert, update
+from exagent.journal.store import (
+    PRUNED,
+    Append,
+    ExportedRecord,
+    Head,
+    Key,
+    Lease,
+    Reply,
+    RequestQuery,
+    RequestRow,
+    RunQuery,
+    WorkQuery,
+    head_of,
+    wall_clock,
+)
+from exagent.values.errors import NotFound
+
+PROCESS = "substr(owner, 1, instr(owner, '/') - 1)"
+OWNERS = f"SELECT DISTINCT {PROCESS} FROM heads WHERE namespace = ? AND status = 'running'"
+WANTED = """
+SELECT * FROM heads AS h WHERE namespace = :namespace AND taken_until <= :now
+AND name IN (SELECT value FROM json_each(:names)) AND id NOT IN (SELECT value FROM json_each(:skip))
+AND %s LIMIT :limit
+"""
+# The cases of `cas.is_due`, each of which reads one range of an index.
+DUE = (
+    "status = 'ready' ORDER BY number",
+    "alarm <= :now ORDER BY alarm",
+    "status = 'running' "
+    f"AND (lease_until <= :now OR {PROCESS} IN (SELECT value FROM json_each(:dead)))",
+    "status = 'busy' AND coalesce((SELECT status IN ('succeeded', 'failed', 'cancelled') "
+    "FROM heads WHERE namespace = h.namespace AND id = h.link), "
+    f"updated_at + {cas.TURN_GRACE_MS} <= :now)",
+)
+
+
+class SQLiteStore:
+    """With `create=False`, a path that has no database is an error."""
+
+    blocking = True
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        create: bool = True,
+        clock: Callable[[], int] = wall_clock,
+    ) -> None:
+        self.path = checked_path(path)
+        self._clock = clock
+        self.pubsub: PubSub = MemoryPubSub()
+        self._presence = Presence(self.path.with_name(f"{self.path.name}-owners"))
+        self._appender = Appender()
+        self._database = Database(self.path, create, self._appender.forget)
+        self._writing, self._reading = self._database.writing, self._database.reading
+
+    def append(self, appends: Sequence[Append]) -> list[Reply]:
+        with self._writing as db:
+            return self._appender.append(db, appends, self._clock())
+
+    def renew(self, leases: Sequence[Lease]) -> list[int | None]:
+        revisions: list[int | None] = []
+        with self._writing as db:
+            self._appender.forget()
+            for lease in leases:
+                number, before = fetch(db, lease.key)
+                head = cas.renew(before, lease, self._clock())
+                if before and head:
+                    update(db, number, before, head)
+                revisions.append(head.revision if head else None)
+        return revisions
+
+    def heads(self, keys: Sequence[Key]) -> list[Head | None]:
+        with self._reading as db:
+            return [fetch(db, key)[1] for key in keys]
+
+    def read(self, key: Key, after: int = 0) -> tuple[Head, list[bytes]] | None:
+        with self._reading as db:
+            number, head = fetch(db, key)
+            if head is None:
+                return None
+            query = "SELECT bytes FROM commits WHERE head = ? AND revision > ? ORDER BY revision"
+            rows: list[Any] = db.execute(query, (number, after)).fetchall()
+        return head, [commit for (commit,) in rows]
+
+    def find(self, namespace: str, lifetime: str) -> Key | None:
+        with self._reading as db:
+            query = "SELECT id FROM heads WHERE lifetime = ? AND +namespace = ?"
+            id = db.execute(query, (lifetime, namespace)).get
+        return None if id is None else Key(namespace, id)
+
+    def runs(self, query: RunQuery) -> list[Head]:
+        with self._reading as db:
+            below = fetch(db, Key(query.namespace, query.after))[0] if query.after else 2**62
+            if not below:
+                raise NotFound(f"There is no run {query.after!r} to list after.")
+            # One query for each status, since each is in order only within its own index range.
+            tests = [("=", status) for status in set(query.statuses)] or [("!=", PRUNED)]
+            rows: list[Any] = []
+            for test, status in tests:
+                rows += db.execute(
+                    f"SELECT * FROM heads WHERE namespace = ? AND status {test} ? AND number < ? "
+                    "AND name = coalesce(?, name) AND kind = coalesce(?, kind) "
+                    "ORDER BY number DESC LIMIT coalesce(?, -1)",
+                    (query.namespace, status, below, query.name, query.kind, query.limit),
+                ).fetchall()
+        return [head_of(row) for row in sorted(rows, reverse=True)[: query.limit]]
+
+    def requests(self, query: RequestQuery) -> list[RequestRow]:
+        filters = {"run": query.run, "kind": query.kind, "tool": query.tool}
+        tests = "".join(f" AND {column} = :{column}" for column in filters if filters[column])
+        with self._reading as db:
+            rows: list[Any] = db.execute(
+                "SELECT id, kind, tool, body FROM requests WHERE namespace = :namespace "
+                f"AND id > :after{tests} ORDER BY id LIMIT coalesce(:limit, -1)",
+                query._asdict(),
+            ).fetchall()
+        return [RequestRow(*row) for row in rows]
+
+    def take(self, query: WorkQuery) -> list[Head]:
+        with self._reading as db:  # An idle worker takes no lock.
+            if not self._due(db, query._replace(limit=1)):
+                return []
+        with self._writing as db:
+            self._appender.forget()
+            taken = []
+            for number, before in self._due(db, query):
+                taken.append(before._replace(taken_until=self._clock() + query.hold_ms))
+                update(db, number, before, taken[-1])
+            return taken
+
+    def _due(self, db: apsw.Cursor, query: WorkQuery) -> list[tuple[int, Head]]:
+        owners = db.execute(OWNERS, [query.namespace]).fetchall()
+        dead = [name for (name,) in owners if isinstance(name, str) and self.is_dead(name)]
+        lists = {"names": query.names, "skip": query.skip, "dead": dead}
+        values = query._asdict() | {key: json.dumps(each) for key, each in lists.items()}
+        rows: dict[int, Head] = {}
+        for test in DUE:
+            found: list[Any] = db.execute(WANTED % test, values | {"now": self._clock()}).fetchall()
+            rows |= {row[0]: head_of(row) for row in found}
+        return sorted(rows.items())[: query.limit]
+
+    def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
+        restored = []
+        with self._writing as db:
+            self._appender.forget()
+            for record in records:
+                restored.append(fetch(db, record.head.key)[1] is None)
+                if restored[-1]:
+                    insert(db, record)
+        return restored
+
+    def namespaces(self) -> list[str]:
+        with self._reading as db:
+            return [
+                name for (name,) in db.execute("SELECT DISTINCT namespace FROM heads ORDER BY 1")
+            ]
+
+    def remove(self, heads: Sequence[Head], *, forget: bool) -> list[bool]:
+        removed = []
+        with self._writing as db:
+            self._appender.forget()
+            for seen in heads:
+                number, head = fetch(db, seen.key)
+                removed.append(head is not None and head.tip == seen.tip)
+                if head and removed[-1]:
+                    db.execute("DELETE FROM commits WHERE head = ?", (number,))
+                    if forget:
+                        db.execute("DELETE FROM heads WHERE number = ?", (number,))
+                    else:
+                        update(db, number, head, cas.tombstone(head))
+        self._presence.sweep(self._clock() / 1000)
+        return removed
+
+    def now(self) -> int:
+        return self._clock()
+
+    def enter(self) -> str:
+        with named_errors(self.path):
+            return self._presence.enter()
+
+    def leave(self, process: str, *, cleanly: bool = False) -> None:
+        with named_errors(self.path):
+            self._presence.leave(process, needed=not cleanly)
+
+    def is_dead(self, process: str) -> bool:
+        return self._presence.is_dead(process)
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,1 @@
+"""The parts of `AsyncRuntime`'s methods: checking inputs, operators' calls and streams."""

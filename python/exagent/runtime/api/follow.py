@@ -1,0 +1,71 @@
+"""A record's events, numbered from 1 without gaps. They always come from the store."""
+
+from collections.abc import AsyncGenerator
+
+from exagent.core.encoding import codec
+from exagent.core.types.events import Tick
+from exagent.journal.record import read
+from exagent.journal.store import Head, Key
+from exagent.runtime.engine import Engine
+from exagent.runtime.storage.client import topic_of
+from exagent.values.errors import InvalidInput, NotFound, Pruned
+from exagent.values.runs import FINAL, Entry, moment
+
+POLL_SECONDS = 0.2
+
+
+class Cursor:
+    def __init__(self, engine: Engine, key: Key, after: int | str | None) -> None:
+        """`after` may be text, as a `Last-Event-ID` header is."""
+        if not (text := str(after or 0).strip()).isdecimal():
+            raise InvalidInput(f"after is the number of an event, not {after!r}.")
+        self._engine, self._key, self._after = engine, key, int(text)
+        self._head: Head | None = None
+        self._number = self._at = 0
+
+    async def read(self) -> list[Entry]:
+        """Those that are new since the last call."""
+        self._engine.check_open()
+        return await self._engine.journal.ask(self._read)
+
+    async def follow(self) -> AsyncGenerator[list[Entry]]:
+        """Until a run is final or a session is closed. A hint only shortens the wait."""
+        journal = self._engine.journal
+        with journal.pubsub.subscribe(topic_of(self._key), buffer=2) as hints:
+            while True:
+                yield await self.read()
+                if (seen := self._head) and _is_over(seen):
+                    return
+                while seen and _same(await journal.head(self._key), seen):
+                    await hints.batch(POLL_SECONDS)
+                    if self._engine.is_closed:
+                        return
+
+    def _read(self) -> list[Entry]:
+        key, seen = self._key, self._head
+        known = (seen.listing.lifetime, seen.tip, seen.revision) if seen else ("", b"", 0)
+        found = self._engine.store.read(key, known[2])
+        if found is None:
+            raise (Pruned if seen else NotFound)(f"There is no run {key.id!r}.")
+        entries = []
+        for revision, events in read(key, *known, *found):
+            for event in events:
+                if isinstance(event, Tick):
+                    self._at = event.wall
+                    continue
+                self._number += 1
+                if self._number > self._after:
+                    data = codec.describe(event)
+                    kind = data.pop("type")
+                    entries.append(Entry(self._number, revision, moment(self._at), kind, data))
+        self._head = found[0]
+        return entries
+
+
+def _is_over(head: Head) -> bool:
+    listing = head.listing
+    return listing.status in FINAL or (listing.status == "closed" and listing.link is None)
+
+
+def _same(head: Head | None, seen: Head) -> bool:
+    return head is not None and (head.tip, head.listing) == (seen.tip, seen.listing)

@@ -1,0 +1,102 @@
+"""From what a caller gives to the observation that starts a run."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, TypedDict
+
+from exagent._native import measure
+from exagent.core.types.ledger import Limits, limits_of
+from exagent.core.types.observations import Start
+from exagent.core.types.policy import Definition
+from exagent.definitions.agent import Agent
+from exagent.definitions.delegation import AgentOrFlow, Runnable
+from exagent.runtime.host.machine import Host
+from exagent.values.budget import Budget
+from exagent.values.errors import InvalidInput
+from exagent.values.files import File
+from exagent.values.normalise import Json, normalise
+from exagent.values.text import name
+
+MAX_CONTEXT = 256 << 10
+
+
+class RunOptions(TypedDict, total=False):
+    id: str | None
+    """A known id continues or returns its run, which keeps the budget and deadline it has."""
+    budget: Budget | None
+    context: Mapping[str, Any] | None
+    deadline: datetime | timedelta | None
+    wait: bool
+    """If the run has a live owner, wait for it rather than raise `RunBusy`."""
+
+
+def new_start(host: Host, definition: Definition, input: Json, options: RunOptions) -> Start:
+    check_keys("A run", options, RunOptions.__optional_keys__)
+    now, id, lifetime = host.time(), options.get("id"), new_lifetime(host)
+    return Start(
+        now,
+        None,
+        name("A run id", f"run-{lifetime}" if id is None else id),
+        lifetime,
+        *definition,
+        input,
+        checked_context(options.get("context")),
+        checked_limits(options.get("budget")),
+        _deadline(options.get("deadline"), now.wall),
+    )
+
+
+def new_lifetime(host: Host) -> str:
+    """These sort by age."""
+    return f"{host.time().wall:012x}{host.random(6).hex()}"
+
+
+def checked_input(root: Runnable, given: object) -> Json:
+    if not isinstance(root, AgentOrFlow):
+        if not isinstance(given, Mapping | None):
+            raise InvalidInput("A tool takes a dict of its arguments.")
+        return normalise(given or {})
+    if not isinstance(root, Agent) or isinstance(given, str):
+        return normalise(given)
+    parts: Sequence[Any] = given if isinstance(given, list | tuple) and given else [given]
+    for part in parts:
+        if not isinstance(part, str | File):
+            raise InvalidInput(
+                f"The prompt must be text, or a list of texts and files, not {type(part).__name__}."
+            )
+    return normalise(parts if File in map(type, parts) else "\n\n".join(parts))
+
+
+def checked_limits(budget: object) -> Limits:
+    if not isinstance(budget, Budget | None):
+        raise InvalidInput(f"The budget must be a Budget, not {budget!r}.")
+    return limits_of(budget)
+
+
+def checked_context(context: object) -> Json:
+    try:
+        stored = normalise({} if context is None else context, MAX_CONTEXT)
+    except InvalidInput as error:
+        raise InvalidInput(f"The context cannot be stored, so use `deps`: {error}") from None
+    if not isinstance(stored, dict):
+        raise InvalidInput(f"The context must be a dict, not {type(context).__name__}.")
+    if (size := measure(stored)) > MAX_CONTEXT:
+        raise InvalidInput(f"The context takes {size} bytes, and the limit is {MAX_CONTEXT}.")
+    return stored
+
+
+def check_keys(what: str, options: Mapping[str, object], known: frozenset[str]) -> None:
+    if unknown := options.keys() - known:
+        raise InvalidInput(
+            f"{what} has no option {min(unknown)!r}, only: {', '.join(sorted(known))}."
+        )
+
+
+def _deadline(deadline: object, now: int) -> int | None:
+    if isinstance(deadline, datetime) and 1 < deadline.year < 9999:
+        return round(deadline.timestamp() * 1000)
+    if isinstance(deadline, timedelta):
+        return now + round(deadline.total_seconds() * 1000)
+    if deadline is not None:
+        raise InvalidInput(f"The deadline must be a datetime or a timedelta, not {deadline!r}.")
+    return None

@@ -1,0 +1,72 @@
+"""Removes the records that are over, and that nothing refers to."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from exagent.journal.kinds import KINDS
+from exagent.journal.record import Record
+from exagent.journal.store import PRUNED, Head, Key, RunQuery
+from exagent.runtime.storage.client import Journal
+from exagent.values.errors import NotFound
+from exagent.values.runs import FINAL
+
+PAGE = 500
+
+
+class Pruner:
+    def __init__(
+        self,
+        journal: Journal,
+        newest: int,
+        forget: bool,
+        check: Callable[[Key], Awaitable[object]] | None,
+    ) -> None:
+        """`check` raises for a run that may not be removed."""
+        self._journal, self._newest, self._forget, self._check = journal, newest, forget, check
+        self._statuses = (*sorted(FINAL), "closed", *([PRUNED] if forget else []))
+        self._referred: dict[Key, set[str]] = {}
+
+    async def one(self, head: Head) -> list[str]:
+        """A conversation is never over, so it goes only when it is named, and idle."""
+        return await self._remove(
+            [head] if head.listing.status in (*self._statuses, "idle") else []
+        )
+
+    async def all(self, namespace: str) -> AsyncGenerator[list[str]]:
+        """A page at a time. The last of each goes with the next, since it marks the place."""
+        query, last = RunQuery(namespace, self._statuses, limit=PAGE, kind=None), list[Head]()
+        while heads := await self._journal.ask(partial(self._journal.store.runs, query)):
+            yield await self._remove([*last, *heads[:-1]])
+            query, last = query._replace(after=heads[-1].key.id), heads[-1:]
+        yield await self._remove(last)
+
+    async def _remove(self, heads: list[Head]) -> list[str]:
+        heads = [head for head in heads if await self._may_go(head)]
+        for head in heads:
+            if self._check and head.listing.kind == "run" and head.listing.status != PRUNED:
+                await self._check(head.key)
+        remove = partial(self._journal.store.remove, heads, forget=self._forget)
+        removed = await self._journal.ask(remove) if heads else []
+        return [head.key.id for head, is_gone in zip(heads, removed, strict=True) if is_gone]
+
+    async def _may_go(self, head: Head) -> bool:
+        listing = head.listing
+        if listing.pending or head.updated_at > self._newest:
+            return False
+        if listing.link is None or listing.status == PRUNED:
+            return True
+        parent = Key(head.key.namespace, listing.link)
+        return listing.kind == "run" and head.key.id not in await self._runs_of(parent)
+
+    async def _runs_of(self, parent: Key) -> set[str]:
+        """Read after the heads were. Later turns are newer than `newest`, so this can be kept."""
+        if parent not in self._referred:
+            self._referred[parent], head = set(), await self._journal.head(parent)
+            with suppress(NotFound):
+                if head and head.listing.kind != "run":
+                    _, record = await self._journal.read(
+                        Record(parent, KINDS[head.listing.kind].empty)
+                    )
+                    self._referred[parent] = set(record.state.runs)
+        return self._referred[parent]

@@ -1,0 +1,229 @@
+"""`execute`: the only place that calls a model, a tool or any other function of the user's."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+
+from attrs import evolve
+
+from exagent.core.decide.agent.compaction import MAX_OVERFLOWS, could_be_shorter
+from exagent.core.types.ledger import Amount
+from exagent.core.types.observations import Finished
+from exagent.core.types.results import (
+    Crashed,
+    NotFoundDone,
+    Responded,
+    Result,
+    Suspended,
+    Unavailable,
+)
+from exagent.core.types.work import (
+    Attempt,
+    CallModel,
+    CallReconciler,
+    CallTool,
+    CallVerifier,
+    Computation,
+    EffectWork,
+)
+from exagent.definitions.catalog import Catalog
+from exagent.definitions.context import Context
+from exagent.definitions.signatures import was_not_entered
+from exagent.definitions.tools import Tool
+from exagent.models import Model
+from exagent.models.metering import Metered
+from exagent.runtime.execute import results
+from exagent.runtime.execute.computations import CALLBACK_SECONDS, compute, pass_on_shutdown
+from exagent.runtime.execute.ctx_run import Suspension
+from exagent.runtime.execute.env import Answer, ExecutionEnv
+from exagent.runtime.host.machine import invoke
+from exagent.values.errors import DefinitionError
+from exagent.values.messages import OUTPUT_TOOL, Emit, ModelRequest, ModelResponse
+from exagent.values.money import to_pico
+from exagent.values.normalise import Json
+from exagent.values.text import clip
+from exagent.values.tool_outcomes import (
+    CHANGED_NOTHING,
+    NOT_DONE,
+    ContextOverflow,
+    Done,
+    ModelFailure,
+    ModelRetry,
+    ModelUnavailable,
+    OverRateAllowance,
+    SafetyStop,
+    StaleReasoning,
+    ToolFailed,
+)
+
+logger = logging.getLogger("exagent")
+
+
+def execute(work: EffectWork | Computation, env: ExecutionEnv) -> Awaitable[Answer]:
+    """Whatever the user's code does, this gives an observation."""
+    return _attempt(work, env) if isinstance(work, Attempt) else compute(work, env)
+
+
+def timeout_of(work: EffectWork | Computation, catalog: Catalog) -> float | None:
+    match work:
+        case CallModel():
+            return model_of(work, catalog).timeout_for(work.cap)
+        case CallTool() | CallReconciler():
+            return catalog.tools[work.definition][work.call.name].timeout
+        case CallVerifier():
+            return CALLBACK_SECONDS
+        case _:
+            return None  # A computation gives up by itself.
+
+
+def model_of(work: CallModel, catalog: Catalog) -> Model:
+    agent = catalog.agents[work.definition]
+    return (agent.summarisers if work.summarises else agent.models)[work.choice]
+
+
+def request_of(work: CallModel, catalog: Catalog, emit: Emit | None = None) -> ModelRequest:
+    agent = catalog.agents[work.definition]
+    base = agent.summary_request if work.summarises else agent.request
+    if work.step and _forces_a_call(base.settings.get("tool_choice")):  # Or it could never answer.
+        base = evolve(base, settings={k: v for k, v in base.settings.items() if k != "tool_choice"})
+    if prepared := work.prepared:
+        offered = (*(prepared.tools or ()), OUTPUT_TOOL)
+        settings = {**base.settings, **(prepared.settings or {})}
+        base = evolve(
+            base,
+            instructions=prepared.instructions or "",
+            tools=tuple(t for t in base.tools if prepared.tools is None or t.name in offered),
+            settings={key: value for key, value in settings.items() if value is not None},
+        )
+    return ModelRequest(
+        work.messages,
+        work.step,
+        base.instructions,
+        base.tools,
+        work.cap,
+        base.settings,
+        work.input_bound,
+        base.output_schema,
+        base.must_call,
+        emit,
+    )
+
+
+def _forces_a_call(choice: Json) -> bool:
+    kind = choice.get("type") if isinstance(choice, dict) else choice
+    return kind not in (None, "auto", "none", "allowed_tools")
+
+
+async def _attempt(work: EffectWork, env: ExecutionEnv) -> Finished:
+    ctx, used, served_by = None, None, ""
+    try:
+        if isinstance(work, CallModel):
+            result, used, served_by = await _call_model(work, env)
+        else:
+            ctx = env.ctx(work)
+            result = await _call(work, ctx, env)
+    except BaseException as error:
+        result = _failure(error, work, env)
+    if ctx and ctx.charged is not None:
+        used = Amount(picodollars=to_pico(ctx.charged))
+    return Finished(env.host.time(), work.job, work.attempt, result, used, served_by)
+
+
+async def _call_model(work: CallModel, env: ExecutionEnv) -> tuple[Result, Amount | None, str]:
+    """The result, its cost if that is known, and the model that the provider says has answered."""
+    model = model_of(work, env.catalog)
+    emit = env.emitter.deltas(work.job) if env.emitter else None
+    try:
+        reply = await invoke(model.respond, request_of(work, env.catalog, emit))
+    except ModelFailure as error:
+        used = None
+        if error.usage:  # With no count, the work that was begun is charged at its reservation.
+            used = results.usage(error.usage, model.price) or Amount(unknown=1)
+        return _failure(_outage_if_mendable(error, work, env.catalog), work, env), used, ""
+    response = results.response(reply, env.catalog.call_ids)
+    result = _summary(response, work, env.catalog) if work.summarises else Responded(response)
+    served_by = reply.usage.model if isinstance(reply.usage, Metered) else ""
+    return result, results.usage(reply.usage, model.price), served_by
+
+
+def _outage_if_mendable(error: ModelFailure, work: CallModel, catalog: Catalog) -> ModelFailure:
+    """Some refusals say nothing against the run, which can go on with another model or later."""
+    if isinstance(error, OverRateAllowance):
+        may_compact = catalog.agents[work.definition].compaction and work.attempt < MAX_OVERFLOWS
+        if not (may_compact and could_be_shorter(work.messages)):
+            return ModelUnavailable(str(error), transient=False)
+    stands = isinstance(error, ModelUnavailable | SafetyStop | ContextOverflow | StaleReasoning)
+    if stands or not work.choice:
+        return error
+    # The first model has not refused it, so the run can still go on when that one is back.
+    name = model_of(work, catalog).name
+    return ModelUnavailable(f"The fallback {name}: {error}", transient=False)
+
+
+def _summary(response: ModelResponse, work: CallModel, catalog: Catalog) -> Result:
+    model, is_cut = model_of(work, catalog), response.finish == "length"
+    if response.content.strip():  # Most of a summary is better than none.
+        return Responded(evolve(response, finish="stop") if is_cut else response)
+    has_own_cap = model.output_cap(catalog.agents[work.definition].summary_request.settings)
+    if response.finish == "filter" or (is_cut and work.cap and not has_own_cap):
+        return Responded(response)  # A safety stop stands, and a cap of exagent's is raised.
+    return Unavailable(f"The summary by {model.name} is empty.", True, 0, sent=True)
+
+
+async def _call(
+    work: CallTool | CallReconciler | CallVerifier, ctx: Context, env: ExecutionEnv
+) -> Result:
+    if isinstance(work, CallVerifier):
+        agent = env.catalog.agents[work.definition]
+        if agent.verifier is None:
+            raise DefinitionError(f"{agent.name} has no verifier.")
+        output = agent.typed.load(work.output, work.recipe) if agent.typed else work.output
+        evidence = await invoke(agent.verifier(ctx, {"output": output}))
+        if evidence is False:
+            raise ModelRetry("The answer did not pass verification.")
+        return results.value(evidence)
+    tool = env.catalog.tools[work.definition][work.call.name]
+    if isinstance(work, CallTool):
+        return results.value(await _enter(tool, ctx, work))
+    finding = await invoke(tool.bind_reconciler(ctx, work.call.args, work.args))
+    if isinstance(finding, Done):
+        return results.value(finding.value)
+    if finding is NOT_DONE:
+        return NotFoundDone()
+    raise TypeError(f"a reconciler returns Done(value) or NOT_DONE, not {clip(repr(finding), 100)}")
+
+
+async def _enter(tool: Tool, ctx: Context, work: CallTool) -> object:
+    """A function that was not entered has changed nothing, whatever kept it from being called."""
+    try:
+        call = tool.bind(ctx, work.call.args, work.args)
+    except CHANGED_NOTHING:
+        raise
+    except Exception as error:
+        raise _not_called(error, work) from error
+    try:
+        return await invoke(call)
+    except TypeError as error:
+        if was_not_entered(call, error):
+            raise _not_called(error, work) from error
+        raise
+
+
+def _not_called(error: Exception, work: CallTool) -> ToolFailed:
+    logger.error("The tool %s could not be called", work.call.name, exc_info=error)
+    return ToolFailed(f"Not called, because of a {type(error).__name__}: {error}")
+
+
+def _failure(error: BaseException, work: EffectWork, env: ExecutionEnv) -> Result:
+    if not isinstance(error, GeneratorExit) and asyncio.current_task() in env.interrupted:
+        return env.interrupted[asyncio.current_task()]
+    pass_on_shutdown(error)
+    if isinstance(error, Suspension) or (
+        isinstance(error, BaseExceptionGroup) and error.subgroup(Suspension)
+    ):
+        return Suspended()
+    result = results.failure(error, from_model=isinstance(work, CallModel))
+    if isinstance(result, Crashed):
+        name = work.call.name if isinstance(work, CallTool | CallReconciler) else work.definition[1]
+        logger.error("In run %r, %s raised an exception", env.run_id, name, exc_info=error)
+    return result

@@ -1,0 +1,68 @@
+"""What the work of one run may use, and what may watch it."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeAlias
+
+from attrs import Factory, frozen
+
+from exagent.core import State
+from exagent.core.types.events import Event
+from exagent.core.types.observations import Answered, Finished
+from exagent.core.types.results import Result
+from exagent.core.types.work import Attempt, CallTool, CallVerifier, Computation, EffectWork, Work
+from exagent.definitions.catalog import Catalog
+from exagent.definitions.context import Context
+from exagent.runtime.execute.ctx_run import ChildWaits
+from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.runtime.host.machine import Host
+from exagent.values.normalise import Json, copy_json
+
+Answer: TypeAlias = Finished | Answered
+
+
+class Trace(Protocol):
+    """Follows one owner of one run. None of its methods may raise."""
+
+    @property
+    def parent(self) -> str | None:
+        """What a new run stores, for later owners to descend from."""
+
+    def committed(self, before: State, events: Sequence[Event], after: State) -> None: ...
+
+    def follow(
+        self, work: EffectWork | Computation, answer: Awaitable[Answer]
+    ) -> Awaitable[Answer]:
+        """Await the answer, inside whatever span the work has."""
+
+    def end(self, state: State, error: BaseException | None) -> None: ...
+
+
+class Tracing(Protocol):
+    def begin(self, run_id: str, catalog: Catalog, parent: str | None) -> Trace:
+        """Called in the context of whoever takes the run up."""
+
+    def current(self) -> str | None:
+        """The caller's span, for a run that somebody else will drive."""
+
+
+@frozen
+class ExecutionEnv:
+    host: Host
+    catalog: Catalog
+    run_id: str
+    context: Json
+    deps: object
+    child_waits: ChildWaits
+    emitter: StreamEmitter | None = None
+    trace: Trace | None = None
+    interrupted: dict[asyncio.Task[Any] | None, Result] = Factory(dict)
+    """Tasks that their owner has cancelled, with the result that each must then give."""
+
+    def ctx(self, work: Work | None = None) -> Context:
+        context = copy_json(self.context) if self.context else {}
+        key = work.key if isinstance(work, Attempt) else ""
+        answers = work.answers if type(work) is CallVerifier else ()
+        spawn = partial(self.child_waits.run, work) if type(work) is CallTool else None
+        return Context(self.run_id, context, self.deps, key, answers, spawn)

@@ -1,0 +1,103 @@
+"""The work that one owner has started: its tasks, and their timeouts."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from contextvars import copy_context
+from typing import Any
+
+from attrs import define
+
+from exagent.core.types.observations import Finished
+from exagent.core.types.results import Crashed, Unavailable
+from exagent.core.types.work import Attempt, CallModel, CallTool, Computation, EffectWork
+from exagent.runtime.execute.effects import execute, timeout_of
+from exagent.runtime.execute.env import Answer, ExecutionEnv
+from exagent.runtime.host.machine import waits_for_thread
+
+GRACE_SECONDS = 1
+"""How long a cancelled coroutine may take to end before it counts as still running."""
+
+
+@define(eq=False)
+class Flight:
+    work: EffectWork | Computation
+    seconds: float
+    deadline: float
+    waited: float = 0
+    """The time in `ctx.run` that the deadline already allows for."""
+
+
+class Flights:
+    def __init__(self, env: ExecutionEnv, deliver: Callable[[Answer], None]) -> None:
+        self._env, self._deliver = env, deliver
+        self._loop = asyncio.get_running_loop()
+        self._context = copy_context()  # The caller's, whichever callback starts a flight.
+        self._tasks: dict[Flight, asyncio.Task[Any]] = {}
+        # One timer for all, set for the earliest deadline: hardly any flight reaches its own.
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = math.inf
+        self._abandoned = False
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def start(self, work: EffectWork | Computation) -> None:
+        seconds = timeout_of(work, self._env.catalog) or math.inf
+        flight = Flight(work, seconds, self._loop.time() + seconds)
+        self._tasks[flight] = self._loop.create_task(
+            self._fly(flight), context=self._context.copy()
+        )
+        if flight.deadline < self._due:
+            self._set_timer(flight.deadline)
+
+    def abandon(self) -> list[asyncio.Task[Any]]:
+        """Stop what changes nothing. Gives the rest, which goes on until it ends or times out."""
+        for flight, task in list(self._tasks.items()):
+            if not isinstance(flight.work, Attempt) or flight.work.effect == "read":
+                self._env.interrupted.pop(task, None)
+                self._tasks.pop(flight).cancel()
+        self._abandoned = True
+        self._check_deadlines()
+        return list(self._tasks.values())
+
+    async def _fly(self, flight: Flight) -> None:
+        coming, trace = execute(flight.work, self._env), self._env.trace
+        answer = await (trace.follow(flight.work, coming) if trace else coming)
+        if task := self._tasks.pop(flight, None):
+            self._env.interrupted.pop(task, None)
+        if type(flight.work) is CallTool:
+            self._env.child_waits.forget(flight.work)
+        self._deliver(answer)
+        if self._abandoned:
+            self._check_deadlines()
+
+    def _set_timer(self, due: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_at(due, self._check_deadlines) if due < math.inf else None
+        self._due = due
+
+    def _check_deadlines(self) -> None:
+        now = self._loop.time() + 0.001  # A timer may fire one tick of the clock early.
+        for flight, task in list(self._tasks.items()):
+            if flight.deadline <= now and isinstance(flight.work, Attempt):
+                self._time_out(flight, flight.work, task)
+        self._set_timer(min((flight.deadline for flight in self._tasks), default=math.inf))
+
+    def _time_out(self, flight: Flight, work: Attempt, task: asyncio.Task[Any]) -> None:
+        error = f"TimeoutError: no result after {flight.seconds:g} s"
+        waited = self._env.child_waits.seconds_waited(work)
+        if waited > flight.waited and task not in self._env.interrupted:
+            flight.deadline += max(waited - flight.waited, 0.01)
+            flight.waited = waited
+        elif work.effect == "write" or task in self._env.interrupted or waits_for_thread(task):
+            # Cancelling a write would not stop a thread that it waits for, and would hide it.
+            # So the attempt goes on, and what it comes to is delivered as a second answer.
+            flight.deadline, now = math.inf, self._env.host.time()
+            self._deliver(Finished(now, work.job, work.attempt, Crashed(error, ended=False)))
+        else:
+            flight.deadline = self._loop.time() + GRACE_SECONDS
+            outage, crash = Unavailable(error, True, 0, sent=True), Crashed(error, ended=True)
+            self._env.interrupted[task] = outage if isinstance(work, CallModel) else crash
+            task.cancel()

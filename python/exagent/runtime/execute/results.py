@@ -1,0 +1,159 @@
+"""Turns what users' code and models return or raise into results that can be stored."""
+
+import json
+import logging
+import math
+from collections.abc import Container
+from typing import get_args
+
+from exagent.core.rules.byte_budget import ERROR_TEXT
+from exagent.core.types.ledger import Amount
+from exagent.core.types.results import (
+    Asked,
+    Crashed,
+    Omitted,
+    Refused,
+    Result,
+    Returned,
+    Unavailable,
+)
+from exagent.models.prices import Pricing
+from exagent.values.budget import Usage
+from exagent.values.messages import Finish, ModelResponse, ToolCall
+from exagent.values.money import to_pico
+from exagent.values.normalise import Json, as_text, normalise, omitted, salvage
+from exagent.values.runs import Question
+from exagent.values.text import clip
+from exagent.values.tool_outcomes import (
+    ContextOverflow,
+    Impossible,
+    Misaligned,
+    ModelError,
+    ModelRetry,
+    ModelUnavailable,
+    NeedsHuman,
+    Outdated,
+    Reported,
+    SafetyViolation,
+    StaleReasoning,
+    ToolFailed,
+)
+
+YEAR = 365 * 24 * 3600
+FINISHES = get_args(Finish)
+
+logger = logging.getLogger("exagent")
+
+
+def value(returned: object) -> Returned | Omitted:
+    """What happened stays a success, even if its value cannot be stored."""
+    try:
+        return Returned(salvage(returned))
+    except Exception as error:
+        return Omitted(omitted(error))
+
+
+def failure(error: BaseException, *, from_model: bool) -> Result:
+    if isinstance(error, ModelUnavailable) and from_model:
+        wait = 0 if math.isnan(error.retry_after) else min(max(error.retry_after, 0), YEAR)
+        return Unavailable(
+            _text(error), bool(error.transient), round(wait * 1000), bool(error.sent)
+        )
+    if isinstance(error, ModelError) and from_model:
+        if isinstance(error, Misaligned):
+            return Refused("unsafe", _text(error))
+        if isinstance(error, ContextOverflow):
+            return Refused("overflow", _text(error))
+        return Refused("stale" if isinstance(error, StaleReasoning) else "failed", _text(error))
+    if isinstance(error, NeedsHuman) and not from_model:
+        parts = map(_stored, (error.options, error.risk, error.cost, error.action))
+        return Asked(Question(normalise(str(error)), *parts))
+    if isinstance(error, ModelRetry | ToolFailed | Impossible | SafetyViolation):
+        return refusal(error)
+    return Crashed(_typed_text(error), ended=True)
+
+
+def refusal(error: BaseException) -> Refused:
+    """For code that changes nothing, or that says it has not."""
+    match error:
+        case ModelRetry():
+            return Refused("retry", _text(error))
+        case Outdated():
+            return Refused("outdated", _text(error))
+        case Reported():
+            return Refused("reported", _text(error))
+        case ToolFailed():
+            return Refused("failed", _text(error))
+        case Impossible():
+            return Refused("impossible", _text(error), _stored(error.evidence))
+        case SafetyViolation():
+            return Refused("unsafe", _text(error))
+        case _:
+            logger.error("A hook, validator or other pure function raised", exc_info=error)
+            return Refused("failed", _typed_text(error))
+
+
+def response(reply: ModelResponse, used_ids: Container[str] = ()) -> ModelResponse:
+    """A call loses an id that is in `used_ids`, and the core then gives it a new one."""
+    if not isinstance(reply, ModelResponse) or reply.finish not in FINISHES:
+        raise TypeError(f"a model returns a ModelResponse, not {clip(repr(reply), 100)}")
+    calls = tuple([_call(call, used_ids) for call in reply.calls])
+    content, thinking = as_text(normalise(reply.content or "")), reply.thinking
+    thinking = as_text(normalise(thinking)) if thinking else ""
+    native = None if reply.native is None else normalise(reply.native)
+    return ModelResponse(content, calls, reply.finish, None, thinking, native)
+
+
+def usage(reported: Usage | None, price: Pricing | None) -> Amount | None:
+    """None if it is unknown, and then the request is charged at its reservation."""
+    if reported is None or reported.accuracy == "unknown":
+        return None
+    tokens = (
+        reported.input_tokens,
+        reported.output_tokens,
+        reported.cached_tokens,
+        reported.cache_write_tokens,
+    )
+    for count in tokens:
+        if type(count) is not int or not 0 <= count < 2**40:
+            return None
+    try:
+        cost = to_pico(price.cost(reported)) if price else 0
+    except ValueError:  # The counts contradict each other.
+        return None
+    is_estimated, is_priced = reported.accuracy == "estimated", price and price.covers(reported)
+    return Amount(0, 1, 0, 0, *tokens, cost, int(is_estimated), 0, int(not is_priced))
+
+
+def _call(call: ToolCall, used_ids: Container[str]) -> ToolCall:
+    id = clip(str(call.id or ""), 512)
+    return ToolCall(clip(str(call.name), 128), _arguments(call.args), "" if id in used_ids else id)
+
+
+def _arguments(args: object) -> Json:
+    """Arguments that cannot be read are kept as text, and the model is then told so."""
+    try:
+        parsed = args
+        for _ in range(2):  # Some models encode them twice, and leave line breaks as they are.
+            if isinstance(parsed, str):
+                parsed = json.loads(parsed.strip() or "null", strict=False)
+        return {} if parsed is None else normalise(parsed)
+    except (RecursionError, ValueError) as error:
+        return normalise(args if isinstance(args, str) else f"(unreadable: {error})")
+
+
+def _stored(item: object) -> Json:
+    result = value(item)
+    return result.value if isinstance(result, Returned) else result.marker
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return clip(str(error), ERROR_TEXT) or type(error).__name__
+    except Exception:
+        return type(error).__name__
+
+
+def _typed_text(error: BaseException) -> str:
+    name, text = type(error).__name__, _text(error)
+    return clip(text if text == name else f"{name}: {text}", ERROR_TEXT)

@@ -1,0 +1,191 @@
+"""Tells a stream what a run commits, and what its models are saying meanwhile."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from attrs import evolve
+
+from exagent.core import State, reduce
+from exagent.core.folding.agent import output_call
+from exagent.core.folding.job import error_of
+from exagent.core.types.events import (
+    Event,
+    Failed,
+    Heard,
+    Intent,
+    JobEvent,
+    ModelIntent,
+    Objected,
+    Opened,
+    Outcome,
+    Raised,
+    Succeeded,
+)
+from exagent.core.types.results import Responded
+from exagent.core.types.state import ROOT, Job, Node
+from exagent.values.feed import Feed
+from exagent.values.messages import ModelResponse, ToolResult
+from exagent.values.normalise import copy_json, normalise
+from exagent.values.stream import (
+    AnswerRejected,
+    ArgumentsDelta,
+    Delta,
+    ModelReplied,
+    NodeFinished,
+    NodeStarted,
+    Progress,
+    RequestRaised,
+    StreamEvent,
+    TextDelta,
+    ThinkingDelta,
+    ToolFinished,
+    ToolStarted,
+    Voided,
+)
+
+BACKLOG = 16_384
+"""For a reader that is this many events behind, neighbouring deltas are joined."""
+
+
+class Deltas:
+    """Takes one attempt's pieces, until that attempt has its outcome."""
+
+    def __init__(self, path: str, put: Callable[[Progress], None]) -> None:
+        self.path, self._put = path, put
+        self.is_open, self.has_spoken = True, False
+        self.texts: list[str] = []
+
+    def text(self, text: str) -> None:
+        if self.is_open and text:
+            self.texts.append(text)
+            self._send(TextDelta(self.path, normalise(text)))
+
+    def thinking(self, text: str) -> None:
+        if self.is_open and text:
+            self._send(ThinkingDelta(self.path, normalise(text)))
+
+    def arguments(self, index: int, tool: str, text: str) -> None:
+        if self.is_open and text:
+            self._send(ArgumentsDelta(self.path, normalise(text), index, tool))
+
+    def _send(self, delta: Delta) -> None:
+        self.has_spoken = True
+        self._put(delta)
+
+
+class StreamEmitter:
+    def __init__(self) -> None:
+        self.feed: Feed[StreamEvent[Any]] = Feed(BACKLOG, _joined)
+        self._deltas: dict[int, Deltas] = {}
+
+    def deltas(self, job: int) -> Deltas | None:
+        return self._deltas.get(job)
+
+    def committed(self, before: State, events: Sequence[Event], after: State) -> None:
+        """It folds the events again, one at a time, because a job may come and go within them."""
+        for event in () if self.feed.has_ended else events:
+            state = reduce(before, event)
+            for told in self._tell(before, event, state):
+                self.feed.put(told)
+            before = state
+
+    def void_the_rest(self) -> None:
+        for job in list(self._deltas):
+            for told in self._void(job, "The run stopped."):
+                self.feed.put(told)
+
+    def _tell(self, before: State, event: Event, after: State) -> Iterator[Progress]:
+        if isinstance(event, Objected | Heard | Succeeded | Failed):
+            yield from _with_the_output_call(before.nodes[event.node], after)
+        if isinstance(event, JobEvent):
+            yield from self._of_job(before, before.jobs[event.job], event, after)
+        elif isinstance(event, Objected):
+            yield AnswerRejected(after.path(after.nodes[event.node]), event.objection)
+        elif isinstance(event, Opened) and event.node != ROOT:
+            if event.source == "argument" and event.job is not None:
+                yield from _started(after, after.jobs[event.job])
+            yield NodeStarted(after.path(after.nodes[event.node]), event.kind)
+        elif isinstance(event, Succeeded | Failed) and event.node != ROOT:
+            node = after.nodes[event.node]
+            status = "cancelled" if node.reason == "cancelled" else node.status
+            yield NodeFinished(
+                after.path(node), status, copy_json(node.output), node.detail or None
+            )
+            if node.job is not None and node.job in before.jobs:
+                yield from _finished(before, before.jobs[node.job], after)
+
+    def _of_job(self, before: State, job: Job, event: JobEvent, after: State) -> Iterator[Progress]:
+        node = after.nodes[job.node]
+        if type(event) is ModelIntent and not event.summarises:
+            self._deltas[job.id] = Deltas(after.path(node), self.feed.put)
+        elif type(event) is Intent:
+            yield from _started(after, job)
+        elif type(event) is Raised:
+            yield RequestRaised(after.path(node), after.pending[event.request].request)
+        elif type(event) is Outcome and job.id in self._deltas:
+            self._deltas[job.id].is_open, result = False, event.result
+            if not (type(result) is Responded and result.response.is_whole):
+                yield from self._void(job.id, error_of(result) or "The response was cut off.")
+        if node.responses > before.nodes[job.node].responses:
+            if type(response := node.history[-1]) is ModelResponse:
+                yield from self._replied(job.id, after.path(node), response)
+        elif job.call:
+            yield from _finished(before, job, after)
+
+    def _replied(self, job: int, path: str, response: ModelResponse) -> Iterator[Progress]:
+        """The text deltas that are not voided always add up to the response."""
+        said = normalise("".join(self._deltas[job].texts)) if job in self._deltas else ""
+        if said and said != response.content:
+            yield from self._void(job, "The response was changed.")
+        if response.content and said != response.content:
+            yield TextDelta(path, response.content)
+        self._deltas.pop(job, None)
+        yield ModelReplied(path, evolve(response, native=None))
+
+    def _void(self, job: int, reason: str) -> Iterator[Voided]:
+        deltas = self._deltas.pop(job)
+        deltas.is_open = False
+        if deltas.has_spoken:
+            yield Voided(deltas.path, reason)
+
+
+def _started(state: State, job: Job) -> Iterator[ToolStarted]:
+    if job.call:
+        call = evolve(job.call, args=copy_json(job.args))
+        yield ToolStarted(state.path(state.nodes[job.node]), call)
+
+
+def _finished(before: State, job: Job, after: State) -> Iterator[ToolFinished]:
+    """When the result has passed any hooks. The last of a batch is then in the history."""
+    now, node = after.jobs.get(job.id), after.nodes[job.node]
+    if (
+        job.call is None
+        or (job.done and not job.awaits_hooks)
+        or (now and (now.awaits_hooks or not now.done))
+    ):
+        return
+    batch = before.nodes[job.node].jobs
+    result = now.result if now else job.id in batch and node.history[job.id - batch.stop]
+    if type(result) is ToolResult:
+        yield ToolFinished(after.path(node), result)
+
+
+def _with_the_output_call(node: Node, after: State) -> Iterator[ToolFinished]:
+    """That call and its siblings are no jobs. They get their results when the answer is judged."""
+    for message in after.nodes[node.id].history[len(node.history) :] if output_call(node) else ():
+        if type(message) is ToolResult:
+            yield ToolFinished(after.path(node), message)
+
+
+def _joined(events: list[StreamEvent[Any]]) -> list[StreamEvent[Any]]:
+    def kind(event: StreamEvent[Any]) -> object:
+        return evolve(event, text="") if isinstance(event, Delta) else id(event)
+
+    joined: list[StreamEvent[Any]] = []
+    for _, (first, *rest) in groupby(events, kind):
+        if isinstance(first, Delta):
+            texts = [each.text for each in (first, *rest) if isinstance(each, Delta)]
+            first = evolve(first, text="".join(texts))
+        joined.append(first)
+    return joined

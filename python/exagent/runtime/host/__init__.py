@@ -1,0 +1,1 @@
+"""What the runtime needs from its machine: clocks, randomness, threads and signals."""

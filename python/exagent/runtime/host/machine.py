@@ -1,0 +1,89 @@
+"""The machine that a runtime runs on: its clocks, its randomness and its threads.
+
+Everything else in the runtime is deterministic, so a simulation replaces only this.
+"""
+
+import asyncio
+import inspect
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from exagent.core.types.observations import Time
+from exagent.runtime.host.threads import Ending, Then, Threads
+
+T = TypeVar("T")
+
+# Two pools, so that stuck tools cannot keep their own outcomes from being stored.
+_USER_THREADS = Threads("exagent-tool", limit=1024)
+_STORE_THREADS = Threads("exagent-store", limit=32)
+
+
+class Host:
+    def time(self) -> Time:
+        return Time(time.time_ns() // 1_000_000, time.monotonic_ns() // 1_000_000)
+
+    def since(self, then: Time) -> int:
+        """By both clocks: the monotonic one stands still while the machine sleeps."""
+        wall, steady = self.time()
+        return max(wall - then.wall, steady - then.steady)
+
+    def random(self, size: int) -> bytes:
+        return os.urandom(size)
+
+    def user_thread(self, function: Callable[[], Any], then: Then) -> None:
+        _USER_THREADS.submit(function, then)
+
+    def store_thread(self, function: Callable[[], Any], then: Then) -> None:
+        _STORE_THREADS.submit(function, then)
+
+    def repeat(self, seconds: float, function: Callable[[], bool]) -> None:
+        """Call `function` at intervals until it returns False, even while the loop is blocked."""
+
+        def keep_calling() -> None:
+            time.sleep(seconds)
+            while function():
+                time.sleep(seconds)
+
+        threading.Thread(target=keep_calling, name="exagent-leases", daemon=True).start()
+
+
+CURRENT_HOST = ContextVar("CURRENT_HOST", default=Host())  # noqa: B039
+"""A runtime keeps the host that was current when it was made."""
+
+
+async def invoke(function: Callable[..., Any], *args: object) -> Any:
+    """Await an async function here, and run any other on a thread."""
+    code = getattr(function.func if type(function) is partial else function, "__code__", None)
+    if code and code.co_flags & inspect.CO_COROUTINE:
+        return await function(*args)
+    value = await on_thread(
+        CURRENT_HOST.get().user_thread, partial(copy_context().run, function, *args)
+    )
+    return await value if inspect.isawaitable(value) else value
+
+
+def waits_for_thread(task: asyncio.Task[Any]) -> bool:
+    """Cancelling such a task would only hide from us that its thread is still working."""
+    awaiting: object = task.get_coro()
+    while inspect.iscoroutine(awaiting):
+        if awaiting.cr_code in (on_thread.__code__, asyncio.to_thread.__code__):
+            return True
+        awaiting = awaiting.cr_await
+    return False
+
+
+async def on_thread(start: Callable[[Callable[[], T], Then], None], function: Callable[[], T]) -> T:
+    """`start` is a host's `user_thread` or `store_thread`."""
+    future: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+    start(function, lambda ending: None if future.cancelled() else future.set_result(ending))
+    value, error = await future
+    if isinstance(error, KeyboardInterrupt):  # No Ctrl-C reaches such a thread.
+        raise RuntimeError("KeyboardInterrupt") from error
+    if error is not None:
+        raise error
+    return cast(T, value)

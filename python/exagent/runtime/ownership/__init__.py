@@ -1,0 +1,1 @@
+"""Who may commit to a run: its owner, under a lease, and guests."""

@@ -1,0 +1,91 @@
+"""Commits by anybody but the owner: operators' decisions, and what a former owner leaves behind."""
+
+import asyncio
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from exagent.core import State, transition
+from exagent.core.types.events import Event
+from exagent.core.types.observations import GuestObservation, Observation
+from exagent.core.types.policy import Policy
+from exagent.journal.record import Record, Writer, seal
+from exagent.journal.store import STORED, Key
+from exagent.runtime.host.machine import Host
+from exagent.runtime.storage.client import Journal
+from exagent.values.errors import ExAgentError, NotFound, StoreUnavailable
+
+MAX_YIELD_MS = 2000
+
+logger = logging.getLogger("exagent")
+
+
+def decide(
+    state: State, observations: Iterable[Observation], policy: Policy
+) -> tuple[list[Event], State]:
+    """For observations that start no work."""
+    events: list[Event] = []
+    for observation in observations:
+        decided, _, _, state = transition(state, observation, policy)
+        events += decided
+    return events, state
+
+
+async def visit(
+    journal: Journal, host: Host, record: Record, observations: Sequence[GuestObservation]
+) -> Record:
+    """Commit what the observations come to, deciding again after each lost race."""
+    writer, yield_ms = Writer(int.from_bytes(host.random(8))), 0
+    while True:
+        events, state = decide(record.state, observations, {})
+        if not events:
+            return record
+        append, after = seal(record, events, state, writer)
+        if await journal.commit(append._replace(yield_ms=yield_ms)) in STORED:
+            return after
+        # A busy owner would win every race, so from now on it is asked to wait.
+        yield_ms = min(2 * yield_ms or 50, MAX_YIELD_MS)
+        _, record = await journal.read(record)
+
+
+class LateOutcomeSender:
+    """Delivers former owners' outcomes in the background, for as long as it takes."""
+
+    def __init__(self, journal: Journal, host: Host) -> None:
+        self._journal, self._host = journal, host
+        self._post: dict[Key, list[GuestObservation]] = {}
+        self.tasks: dict[Key, asyncio.Task[None]] = {}
+        self.persistent = True
+
+    def send(self, key: Key, observation: GuestObservation) -> None:
+        self._post.setdefault(key, []).append(observation)
+        if key not in self.tasks:
+            self.tasks[key] = asyncio.create_task(self._keep_trying(key))
+
+    async def deliver(self, key: Key) -> None:
+        """Delivering twice is harmless, so callers need not take turns."""
+        while post := list(self._post.get(key, ())):
+            await self._journal.appends.settle()  # The owner's last commit may be on its way.
+            with suppress(NotFound):  # It was never created, or has been pruned.
+                _, record = await self._journal.read(Record(key))
+                await visit(self._journal, self._host, record, post)
+            left = [each for each in self._post.pop(key, ()) if each not in post]
+            if left:
+                self._post[key] = left
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._post
+
+    async def _keep_trying(self, key: Key) -> None:
+        try:
+            while key in self._post:
+                try:
+                    await self.deliver(key)
+                except ExAgentError as error:
+                    if not (self.persistent and isinstance(error, StoreUnavailable)):
+                        logger.error("Could not record the last of run %r: %s", key.id, error)
+                        return
+                    await asyncio.sleep(1)
+        finally:
+            del self.tasks[key]

@@ -1,0 +1,58 @@
+"""The definitions that a runtime can find again, given only a stored run."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from attrs import evolve
+
+from exagent.core import State, view
+from exagent.core.types.policy import Definition
+from exagent.definitions.agent import Agent
+from exagent.definitions.delegation import Runnable
+from exagent.definitions.flows import as_runnable
+from exagent.definitions.tree import identify
+from exagent.journal.store import Key
+from exagent.values.errors import DefinitionError, InvalidInput
+from exagent.values.runs import Run
+
+if TYPE_CHECKING:
+    from exagent.definitions.outputs import Output
+
+MAX_REMEMBERED = 100_000
+
+
+class DefinitionRegistry:
+    def __init__(self, agents: Iterable[Runnable | Callable[..., Any]]) -> None:
+        if not isinstance(agents, Iterable):
+            raise InvalidInput(f"agents must be a list, not {agents!r}.")
+        self.given: dict[Definition, Runnable] = {}
+        self._roots: dict[Key, Runnable] = {}
+        self._outputs: dict[tuple[str, str], Output] = {}
+        for runnable in map(as_runnable, agents):
+            if self.given.setdefault(identify(runnable), runnable) is not runnable:
+                raise DefinitionError("There are two {}s named {!r}.".format(*identify(runnable)))
+            self.meet(runnable)
+
+    def meet(self, root: Runnable) -> None:
+        if isinstance(root, Agent) and root.typed:
+            self._outputs[root.name, root.typed.contract] = root.typed
+
+    def remember(self, key: Key, root: Runnable | None) -> None:
+        """What last drove a run here. Two definitions of one name may serve two tenants."""
+        self._roots.pop(key, None)
+        if root:
+            self._roots[key] = root
+            if len(self._roots) > MAX_REMEMBERED:
+                del self._roots[next(iter(self._roots))]
+
+    def root(self, key: Key, wanted: Definition) -> Runnable | None:
+        driven = self._roots.get(key)
+        return driven if driven and identify(driven) == wanted else self.given.get(wanted)
+
+    def view(self, state: State) -> Run[Any]:
+        """With a typed output rebuilt, if its agent is at hand."""
+        run, root = view(state), state.root
+        output = self._outputs.get((root.name, root.output_contract))
+        if output is None or run.status != "succeeded":
+            return run
+        return evolve(run, output=output.load(root.output, root.recipe))

@@ -1,0 +1,1 @@
+"""How the event loop uses a store."""

@@ -1,0 +1,114 @@
+"""A store as the event loop uses it: grouped commits, repaired acknowledgements, verified reads."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from exagent.journal.kinds import AnyState, kind_of
+from exagent.journal.pubsub import HINT, PubSub
+from exagent.journal.record import Record, catch_up, damaged
+from exagent.journal.store import Append, Head, Key, Lease, Reply, SendsSoon, Store
+from exagent.runtime.host.machine import Host, on_thread
+from exagent.runtime.storage.group_commit import Group
+from exagent.values.errors import NewerFormat, NotFound, Pruned, StoreUnavailable
+
+T = TypeVar("T")
+S = TypeVar("S", bound=AnyState)
+
+PATIENCE_MS = 15_000
+"""How long a commit is sent again before the caller is told that the store is unavailable."""
+
+logger = logging.getLogger("exagent")
+
+
+def topic_of(key: Key) -> str:
+    return f"{HINT}{key.namespace}\n{key.id}"
+
+
+def work_topic(namespace: str) -> str:
+    return f"{HINT}{namespace}"
+
+
+class Journal:
+    def __init__(self, store: Store, host: Host, pubsub: PubSub) -> None:
+        self.store, self._host, self.pubsub = store, host, pubsub
+        # Of the class, so that a wrapper which passes unknown names on is not gone around.
+        soon = self._append_soon if hasattr(type(store), "append_soon") else None
+        self.appends = Group(self.append, host, store.blocking, soon)
+        self._renewals = Group(store.renew, host, store.blocking)
+        self._lookups = Group(store.heads, host, store.blocking)
+
+    def append(self, appends: Sequence[Append]) -> list[Reply]:
+        """Blocks."""
+        replies = self.store.append(appends)
+        self._hint(appends)
+        return replies
+
+    def _append_soon(self, appends: Sequence[Append], then: Callable[[list[Any]], None]) -> bool:
+        def answered(replies: list[Reply | None]) -> None:
+            then(replies)
+            self._hint(appends)
+
+        return cast(SendsSoon, self.store).append_soon(appends, answered)
+
+    def _hint(self, appends: Sequence[Append]) -> None:
+        """To followers and workers, who need not know the replies."""
+        for entry in appends:
+            self.pubsub.publish(topic_of(entry.key), entry.revision)
+            if entry.listing and entry.listing.status == "ready":
+                self.pubsub.publish(work_topic(entry.key.namespace), None)
+
+    async def ask(self, question: Callable[[], T]) -> T:
+        """Make a call that uses the store."""
+        if not self.store.blocking:
+            return question()
+        return await on_thread(self._host.store_thread, question)
+
+    async def commit(self, append: Append) -> Reply:
+        """Send the same bytes until the store has said what became of them."""
+        reply = await self._insist(partial(self.appends.ask, append))
+        while reply == "yield":
+            await asyncio.sleep(0.005)
+            reply = await self._insist(partial(self.appends.ask, append))
+        if reply in ("corrupt", "receipt"):
+            raise damaged(append.key, f"the store refused commit {append.revision} ({reply})")
+        if reply == "newer":
+            raise NewerFormat(f"Run {append.key.id!r} was written by a later exagent.")
+        return reply
+
+    async def renew(self, lease: Lease) -> int | None:
+        return await self._insist(partial(self._renewals.ask, lease))
+
+    async def head(self, key: Key) -> Head | None:
+        return await self._insist(partial(self._lookups.ask, key))
+
+    async def read(
+        self, record: Record[S], news: list[Any] | None = None
+    ) -> tuple[Head, Record[S]]:
+        """The record with every commit that it lacks. Their events are added to `news`."""
+        return await self._insist(partial(self.ask, partial(self.read_now, record, news)))
+
+    def read_now(self, record: Record[S], news: list[Any] | None = None) -> tuple[Head, Record[S]]:
+        """Blocks."""
+        found = self.store.read(record.key, record.revision)
+        if found is None:
+            error = Pruned if record.revision else NotFound
+            raise error(f"There is no {kind_of(record.state).name} {record.key.id!r}.")
+        return found[0], catch_up(record, *found, news)
+
+    async def _insist(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        give_up, pause = None, 0.005
+        while True:
+            try:
+                return await attempt()
+            except StoreUnavailable as error:
+                now = self._host.time().steady
+                if give_up is None:
+                    give_up = now + PATIENCE_MS
+                    logger.warning("Trying the store again: %s", error)
+                if now >= give_up:
+                    raise
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.5)
