@@ -10,7 +10,8 @@ from exagent.core import EMPTY, fold, transition, view
 from exagent.core.types.ledger import Amount
 from exagent.core.types.observations import Claim, Decide, Finished, Start, Time
 from exagent.core.types.policy import ModelPolicy, NodePolicy, ToolPolicy
-from exagent.core.types.results import Approve, Responded, Returned
+from exagent.core.types.results import Responded, Returned
+from exagent.core.types.verdicts import Approve
 from exagent.core.types.work import CallModel
 from exagent.values.messages import ModelResponse, ToolCall
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import cbor2
 
 from exagent import ToolCall, Window, _native
-from exagent.core.encoding import codec
+from exagent.core.encoding import codec, names
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
 from exagent.journal.kinds import AnyState, kind_of
@@ -32,9 +32,10 @@ def summary(state: AnyState) -> dict:
         waiting = [message.id for message in state.queue]
         return _shared(state) | {"queue": waiting, "runs": state.runs, "messages": state.length}
     if isinstance(state, SessionState):
-        whose, names = state.current and state.current.name, [m.name for m in state.members]
-        return _shared(state) | {"state": state.state, "members": names, "current": whose}
+        whose, members = state.current and state.current.name, [m.name for m in state.members]
+        return _shared(state) | {"state": state.state, "members": members, "current": whose}
     root = state.root
+    history = root.history if root.kind == "agent" else ()
     return {
         "status": state.status,
         "reason": state.reason,
@@ -43,7 +44,7 @@ def summary(state: AnyState) -> dict:
         "spent": codec.describe(root.spent),
         "held": codec.describe(root.reserved),
         "pending": {id: state.pending[id].raised.kind for id in sorted(state.pending)},
-        "history": [getattr(message, "status", message.role) for message in root.history],
+        "history": [getattr(message, "status", message.role) for message in history],
         "output": root.output,
         "nodes": [
             [state.path(node), node.status]
@@ -60,7 +61,7 @@ def names_in(value) -> set[str]:
     if isinstance(value, dict):
         if "properties" in value:  # a tool's JSON Schema, whose "object" is no event
             return set()
-        return names_in(list(value.values())) | {value.get("type")} & set(codec.NAMES.values())
+        return names_in(list(value.values())) | {value.get("type")} & set(names.NAMES.values())
     return set().union(*map(names_in, value)) if isinstance(value, list) else set()
 
 

@@ -26,7 +26,7 @@
 mtype:action = {
     Claim, Finish, TimeOut, FinishLook, Wake, Commit, Replay, Refuse, Acknowledge, LoseRequest, LoseAck,
     Leave, Crash, Report, ReportTimeOut, ReportLook, Release, Start, Land, Return, Raise, Decline, Send,
-    StartLook, Find, Arrive, Vanish, Look, Resolve, Bury, Cancel
+    StartLook, Find, Arrive, Vanish, Look, Resolve, OwnersDied, Cancel
 };
 
 /* The run, as the journal tells it. */
@@ -405,7 +405,7 @@ end:
         :: else -> forget_doubt(journal)
         fi;
         guest_commit(); SHOWS(VIEW(journal)) }
-    :: atomic { STEP(Bury, 0) && MAY_BE_RUNNING(journal) && thread[journal.starter] == KILLED ->
+    :: atomic { STEP(OwnersDied, 0) && MAY_BE_RUNNING(journal) && thread[journal.starter] == KILLED ->
         note_end(journal); guest_commit(); SHOWS(VIEW(journal)) }
     :: atomic { STEP(Cancel, 0) && journal.status != ABSENT && journal.status != FINAL &&
                 !journal.halted && MAY_FAIL ->

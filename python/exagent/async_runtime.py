@@ -20,7 +20,7 @@ from exagent.coordination.session.handle import (
     SessionRecord,
 )
 from exagent.core import State
-from exagent.core.read.deploy_check import Finding, forecast
+from exagent.core.read.deploy_check import Finding, check_deploy
 from exagent.core.rules.compatibility import check_output
 from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
@@ -58,36 +58,43 @@ T = TypeVar("T")
 
 
 class RuntimeOptions(TypedDict, total=False):
+    """The options of `Runtime` and `AsyncRuntime`."""
+
     agents: Iterable[Runnable | Callable[..., Any]]
     """The agents, flows and tools whose runs it can resume, besides those that it has driven."""
     namespace: str
     lease: float
-    """Seconds after which a silent owner may be taken over; 30."""
+    """The seconds after which a silent owner may be taken over. The default is 30."""
     deps: object
     """What tools see as `ctx.deps`, or a function or class that makes it from a run's context."""
     authorize: Authorize | None
     """Called with actor, action and run before an operator's call, which needs a true answer."""
     tracing: Tracing | None
-    """Such as `exagent.integrations.otel.OpenTelemetry()`."""
+    """Where spans go, such as `exagent.integrations.otel.OpenTelemetry()`."""
     pubsub: PubSub | None
     """Where followers and workers hear of commits, if not through the store's own."""
 
 
 class WorkOptions(TypedDict, total=False):
+    """The options of `work`."""
+
     concurrency: int
-    """How many runs and conversations it drives at once; 10."""
+    """How many runs and conversations to drive at once. The default is 10."""
     until_idle: bool
     """Return when nothing is left that it could take now."""
     stop: Flag | None
-    """An event that ends it, as SIGTERM and cancelling its task do."""
+    """An event that ends the worker, as SIGTERM and cancelling its task do."""
     grace: float
-    """How long it then waits for effects in flight; 30 seconds."""
+    """The seconds that a stopping worker waits for effects in flight. The default is 30."""
     poll: float
-    """Seconds between looks at the store, when no hint comes; 0.5."""
+    """The seconds between looks at the store when no hint comes. The default is 0.5."""
 
 
 class AsyncRuntime(Operator):
-    """`store` is a path, a `sqlite:` or `postgresql:` URL, or a `Store`. With none: memory."""
+    """Runs agents on one store, from async code.
+
+    `store` is a path, a `sqlite:` or `postgresql:` URL, or a `Store`. By default it is in memory.
+    """
 
     def __init__(self, store: Store | Location = None, **options: Unpack[RuntimeOptions]) -> None:
         check_keys("Runtime", options, RuntimeOptions.__optional_keys__)
@@ -111,7 +118,7 @@ class AsyncRuntime(Operator):
         )
         engine = Engine(journal, host, registry, math.ceil(lease * 1000), deps, tracing)
         super().__init__(engine, namespace, options.get("authorize"))
-        self._shelf = RecordCache(engine)
+        self._records = RecordCache(engine)
 
     async def run(
         self, agent: AgentOrFlow[T], prompt: Any, **options: Unpack[RunOptions]
@@ -154,8 +161,8 @@ class AsyncRuntime(Operator):
         key = Key(self.namespace, start.id)
         record = await engine.submit(key, start, Catalog(root).policy) or await engine.load(key)
         check_same(record.state, start)
-        engine.registry.meet(root)
-        engine.registry.remember(key, None if record.state.status in FINAL else root)
+        engine.registry.learn_output_type(root)
+        engine.registry.remember_definition(key, None if record.state.status in FINAL else root)
         return engine.registry.view(record.state)
 
     async def resume(self, run_id: str, *, wait: bool = False) -> Run[Any]:
@@ -187,7 +194,7 @@ class AsyncRuntime(Operator):
             return []
         catalog = await self._catalog_for(key, state)
         await self._engine.discover(catalog)
-        return list(forecast(state, catalog.policy))
+        return list(check_deploy(state, catalog.policy))
 
     def conversation(
         self,
@@ -200,7 +207,7 @@ class AsyncRuntime(Operator):
         With no agent, it can only be read, extended, aborted or reset.
         """
         key = self._key(f"chat-{new_lifetime(self._engine.host)}" if id is None else id)
-        return AsyncConversation(self._shelf.book(ConversationRecord, key), agent, **options)
+        return AsyncConversation(self._records.get(ConversationRecord, key), agent, **options)
 
     def session(
         self,
@@ -211,7 +218,7 @@ class AsyncRuntime(Operator):
     ) -> AsyncSession[T]:
         """The session with this id. `state` is what it begins with, and gives its type."""
         key = self._key(f"session-{new_lifetime(self._engine.host)}" if id is None else id)
-        return AsyncSession(self._shelf.book(SessionRecord, key), state, **options)
+        return AsyncSession(self._records.get(SessionRecord, key), state, **options)
 
     def scoped(self, namespace: str) -> Self:
         """This runtime, in another namespace. Closing that one does nothing."""
@@ -237,12 +244,12 @@ class AsyncRuntime(Operator):
     ) -> Run[Any]:
         engine, catalog, definition = self._engine, Catalog(root), identify(root)
         start = new_start(engine.host, definition, checked_input(root, given), options)
-        key, caller = (
+        key, how = (
             Key(self.namespace, start.id),
             DriveOptions(options.get("wait", False), emitter),
         )
-        engine.registry.meet(root)
-        state = await engine.start(key, start, catalog, caller, is_new=options.get("id") is None)
+        engine.registry.learn_output_type(root)
+        state = await engine.start(key, start, catalog, how, is_new=options.get("id") is None)
         if state.status == "succeeded":  # Its output would not be of the type that is promised.
             check_output(state, state.root, catalog.policy[definition])
         return engine.registry.view(state)
@@ -261,21 +268,23 @@ class AsyncRuntime(Operator):
             self._engine, lambda emitter: self._resume(key, DriveOptions(wait, emitter))
         )
 
-    async def _resume(self, key: Key, caller: DriveOptions) -> Run[Any]:
-        """A turn of a conversation gets its history, and gives its result back."""
-        state = await self._engine.resume(key, partial(self._catalog_for, key), caller)
-        if book := await self._dialogue_of(key, state):
-            await book.conclude(state)
+    async def _resume(self, key: Key, how: DriveOptions) -> Run[Any]:
+        """Resume a run. A turn of a conversation gets its history, and gives its result back."""
+        state = await self._engine.resume(key, partial(self._catalog_for, key), how)
+        if record := await self._conversation_of(key, state):
+            await record.conclude(state)
         return self._engine.registry.view(state)
 
     async def _catalog_for(self, key: Key, state: State) -> Catalog:
         root = self._engine.root_of(key, state)
-        if not (book := await self._dialogue_of(key, state)):
+        if not (record := await self._conversation_of(key, state)):
             return Catalog(root)
-        root = root or self._engine.registry.root(book.key, state.root.definition)
-        return await book.catalog(root, book.state) if isinstance(root, Agent) else Catalog(None)
+        root = root or self._engine.registry.root(record.key, state.root.definition)
+        return (
+            await record.catalog(root, record.state) if isinstance(root, Agent) else Catalog(None)
+        )
 
-    async def _dialogue_of(self, key: Key, run: State) -> ConversationRecord | None:
+    async def _conversation_of(self, key: Key, run: State) -> ConversationRecord | None:
         """The conversation that has this run as its open turn."""
         if run.parent is None:
             return None
@@ -283,8 +292,8 @@ class AsyncRuntime(Operator):
         head = await self._engine.journal.head(parent)
         if head is None or (head.listing.kind, head.listing.link) != ("conversation", run.id):
             return None
-        book = self._shelf.book(ConversationRecord, parent)
-        return book if (await book.refresh()).run == run.id else None
+        record = self._records.get(ConversationRecord, parent)
+        return record if (await record.refresh()).run == run.id else None
 
     async def _work(self, signalled: Flag, options: WorkOptions) -> int:
         check_keys("work", options, WorkOptions.__optional_keys__)
@@ -304,17 +313,17 @@ class AsyncRuntime(Operator):
         )
         return worker.driven
 
-    async def _attend(self, head: Head, caller: DriveOptions) -> None:
+    async def _attend(self, head: Head, how: DriveOptions) -> None:
         if head.listing.kind == "run":
-            await self._resume(head.key, caller)
+            await self._resume(head.key, how)
             return
-        book = self._shelf.book(ConversationRecord, head.key)
-        agent = self._engine.registry.root(head.key, ("agent", (await book.refresh()).agent))
+        record = self._records.get(ConversationRecord, head.key)
+        agent = self._engine.registry.root(head.key, ("agent", (await record.refresh()).agent))
         if not isinstance(agent, Agent):
             raise DefinitionChanged(
                 f"Conversation {head.key.id!r} needs the agent {head.listing.name!r}."
             )
-        await book.answer(agent, caller)
+        await record.answer(agent, how)
 
 
 def _agent_or_flow(root: object) -> AgentOrFlow[Any]:

@@ -1,4 +1,4 @@
-"""Visits every state that the real `transition` can reach within small bounds.
+"""Visits every state that the real `transition` can reach within_slot small bounds.
 
 Two states count as one if they differ only in times, byte counts and requests that are over.
 """
@@ -14,6 +14,7 @@ from exagent.core import EMPTY, State, reduce, transition
 from exagent.core.read.invariants import check_decision, check_event, check_pairs, check_state
 from exagent.core.types import observations as told
 from exagent.core.types import results as came
+from exagent.core.types import verdicts
 from exagent.core.types.ledger import Amount
 from exagent.core.types.policy import ModelPolicy, NodePolicy, ToolPolicy
 from exagent.core.types.work import CallModel, CallReconciler, CallTool
@@ -179,14 +180,14 @@ class Search:
             )
 
         if pending.raised.kind == "approval":
-            yield decide(point, came.Approve())
-            yield decide(point, came.Deny())
-            yield decide(faulty, came.Approve({"n": 1}))
+            yield decide(point, verdicts.Approve())
+            yield decide(point, verdicts.Deny())
+            yield decide(faulty, verdicts.Approve({"n": 1}))
         elif pending.raised.kind == "question":
-            yield decide(point, came.Answer(1))
+            yield decide(point, verdicts.Answer(1))
         else:
             landed = pending.raised.job in point.landed
-            yield decide(point, came.Landed(1) if landed else came.NotLanded())
+            yield decide(point, verdicts.Landed(1) if landed else verdicts.NotLanded())
 
     def _land(self, point, *jobs):
         for job in jobs:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from exagent import _native
-from exagent.core.encoding import codec
+from exagent.core.encoding import codec, names
 from exagent.journal.kinds import KINDS
 from exagent.values.errors import IllegalEvent
 from specs.make_vectors import PATH, summary
@@ -43,4 +43,4 @@ def test_every_kind_of_event_has_a_vector_and_encodes_to_the_same_bytes_within_i
             assert all(_native.measure(each) >= len(codec.encode([each])) - 1 for each in batch)
             kinds.update(map(type, batch))
     assert kinds == {event for kind in KINDS.values() for event in kind.events.values()}
-    assert max(map(len, codec.NAMES.values())) <= 10
+    assert max(map(len, names.NAMES.values())) <= 10

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from exagent.core.types import events, results
+from exagent.core.types import events, verdicts
 from specs.spin import Step
 from tests.simulation.agent_world import bank_tool
 from tests.simulation.world import OPERATOR, World
@@ -72,10 +72,10 @@ class ApprovalWorld(World):
                 job = self.state.jobs[0]
                 self._digests[event.digest] = digest(job.checked.contract, job.args)
                 self.trace.append(Step("Ask", number, self._view()))
-            case events.Decided(verdict=results.Approve()):
+            case events.Decided(verdict=verdicts.Approve()):
                 edits = before.jobs[0].args != self.state.jobs[0].args
                 self.trace.append(Step("Edit" if edits else "Approve", 0, self._view()))
-            case events.Decided(verdict=results.Deny()):
+            case events.Decided(verdict=verdicts.Deny()):
                 self.trace.append(Step("Deny", 0, now))
             case _ if was != now == ADMITTED:
                 self.trace.append(Step("Admit", number, self._view()))

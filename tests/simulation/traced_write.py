@@ -8,7 +8,8 @@ from functools import cache, reduce
 
 from exagent.core import fold
 from exagent.core.types import events, results
-from exagent.core.types.state import Job
+from exagent.core.types.job import ToolJob
+from exagent.values.messages import ToolCall
 from specs.spin import Step
 from tests.simulation.agent_world import bank_tool
 from tests.simulation.witness import events_of
@@ -33,7 +34,7 @@ def write(reconciled):
 
 def view(state, holder):
     """The digits of the model's VIEW. A finished job leaves the state with its last doubt."""
-    job = state.jobs.get(0) or Job(0, 0, "tool", done=True)
+    job = state.jobs.get(0) or ToolJob(id=0, node=0, call=ToolCall("write"), done=True)
     doubt, looks = next(iter(job.doubts), None), isinstance(job.intent, events.ReconcileIntent)
     succeeded = state.root.status == "succeeded" or (
         job.result and job.result.status == "succeeded"

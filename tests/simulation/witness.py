@@ -94,8 +94,8 @@ class Witness:
         self.require(self._invocations[identity] <= self._intents[identity], "intent-first")
 
     def contract_shown(self, request):
-        checked = self.state.jobs[self.state.pending[request.id].raised.job].checked
-        return checked and checked.contract
+        job = self.state.jobs[self.state.pending[request.id].raised.job]
+        return job.checked.contract if job.kind == "tool" and job.checked else None
 
     def was_returned(self, run):
         assert any(view(state) == run for state in reversed(self.states[1:])), "replay"
@@ -162,7 +162,7 @@ class Witness:
                 )
                 alive = [each.name for each in self.world.processes]
                 assert owner.partition("/")[0] not in alive, (
-                    "no-invention: a living owner was buried"
+                    "no-invention: a living owner was taken for dead"
                 )
             if isinstance(event, events.Outcome) and isinstance(result, results.Lost):
                 held = job.intent.hold._replace(slots=0, unknown=event.cost.unknown)

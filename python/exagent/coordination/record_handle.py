@@ -15,12 +15,15 @@ from exagent.runtime.engine import Engine
 from exagent.values.errors import ExAgentError, NotFound, Pruned, StoreUnavailable
 
 S = TypeVar("S", bound=AnyState)
-B = TypeVar("B", bound="RecordHandle[Any]")
+H = TypeVar("H", bound="RecordHandle[Any]")
 
 KEPT = 1000
+"""How many records stay in the cache while nothing uses them."""
 
 
 class RecordHandle(Generic[S]):
+    """A record that has no owner, so that everybody commits to it as a guest."""
+
     kind: Kind[S]
 
     def __init__(self, engine: Engine, key: Key) -> None:
@@ -28,12 +31,10 @@ class RecordHandle(Generic[S]):
         self._record = Record(key, self.kind.empty)
         self._unsettled: Append | None = None
         self._lock = asyncio.Lock()
-        self.driving = asyncio.Lock()
-        """Held while a run of its is driven here, so that others here need not poll for its end."""
 
     @property
     def state(self) -> S:
-        """As last seen. It is empty if the record does not exist."""
+        """The state as it was last seen. It is empty if the record does not exist."""
         return self._record.state
 
     async def refresh(self) -> S:
@@ -71,7 +72,8 @@ class RecordHandle(Generic[S]):
         return landed
 
     async def _settle(self) -> None:
-        """Nothing else is decided until the fate of the last commit is known."""
+        """Find out what became of a commit whose answer was lost, before anything else is
+        decided."""
         if self._unsettled:
             await self._send(self._unsettled)
         await self._read()
@@ -100,19 +102,19 @@ class RecordHandle(Generic[S]):
 
 
 class RecordCache:
-    """One book for each record that is in use, and for those that were most lately."""
+    """Keeps one handle for each record that is in use, or was lately."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._books: WeakValueDictionary[tuple[type, Key], Any] = WeakValueDictionary()
+        self._handles: WeakValueDictionary[tuple[type, Key], Any] = WeakValueDictionary()
         self._recent: OrderedDict[tuple[type, Key], object] = OrderedDict()
         self._lock = threading.Lock()
 
-    def book(self, cls: type[B], key: Key) -> B:
+    def get(self, cls: type[H], key: Key) -> H:
         with self._lock:
-            book: B = self._books.get((cls, key)) or cls(self._engine, key)
-            self._books[cls, key] = self._recent[cls, key] = book
+            handle: H = self._handles.get((cls, key)) or cls(self._engine, key)
+            self._handles[cls, key] = self._recent[cls, key] = handle
             self._recent.move_to_end((cls, key))
             if len(self._recent) > KEPT:
                 self._recent.popitem(last=False)
-            return book
+            return handle

@@ -1,108 +1,134 @@
-"""What conversations and sessions both do with the run that they have open."""
+"""Takes one turn of a conversation or a session: create its run, drive it, and take its result.
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+The record has no owner, so any process may take the next step. Each is safe to race for, and to
+crash after.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeAlias, TypeVar
 
 from attrs import evolve
 
-from exagent._native import canonical
+from exagent.coordination.options import SharedOptions, funds_of
 from exagent.coordination.record_handle import RecordHandle
-from exagent.core import State
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
-from exagent.core.multi_run.shared_budget import Funded, funded, parked
+from exagent.core.multi_run.shared_budget import Funded, parked
 from exagent.core.types.observations import Cancel, Extend, Start
 from exagent.core.types.policy import Definition, NodePolicy
+from exagent.core.types.state import State
 from exagent.definitions.catalog import Catalog
 from exagent.journal.store import Key
-from exagent.runtime.api.inputs import checked_context, checked_limits, new_lifetime
+from exagent.runtime.api.inputs import new_lifetime
 from exagent.runtime.engine import DriveOptions, Engine
-from exagent.values.budget import Budget
 from exagent.values.errors import NotFound, RunConflict
 from exagent.values.messages import Message
 from exagent.values.normalise import Json
 from exagent.values.runs import FINAL
 from exagent.values.text import name
 
-Parent = ConversationState | SessionState
+P = TypeVar("P", ConversationState, SessionState)
+
+TakeResult: TypeAlias = Callable[[State], Awaitable[object]]
+"""Commits that a final run's result has been taken, unless somebody else has done so."""
 
 
-class SharedOptions(TypedDict, total=False):
-    """These are stored when the record is created."""
+class TurnRecord(RecordHandle[P]):
+    """A record that has one open run at a time."""
 
-    context: Mapping[str, Any] | None
-    """Every run's. If it is given again, it must be the same."""
-    budget: Budget | None
-    """For all its turns together."""
-    turn_budget: Budget | None
+    def __init__(self, engine: Engine, key: Key) -> None:
+        super().__init__(engine, key)
+        self.driving = asyncio.Lock()
+        """Held while a turn is driven here, so that others here need not poll for its end."""
 
+    def run_key(self, run: str | None) -> Key:
+        return Key(self.key.namespace, run or "")
 
-def funds_of(terms: SharedOptions, by: str | None = None) -> Funded:
-    return funded(checked_limits(terms.get("budget")), checked_limits(terms.get("turn_budget")), by)
+    def start_of(self, state: P, definition: Definition, input: Json) -> Start:
+        """The observation that creates the open run, with its share of the budget."""
+        kind, root_name = definition
+        return Start(
+            at=self.engine.host.time(),
+            owner=None,
+            id=state.run or "",
+            lifetime=new_lifetime(self.engine.host),
+            kind=kind,
+            name=root_name,
+            input=input,
+            context=state.context,
+            limits=state.budget.next_limits,
+            parent=state.id,
+        )
 
+    async def drive_turn(
+        self,
+        state: P,
+        *,
+        make_start: Callable[[], Awaitable[Start]],
+        catalog: Catalog,
+        options: DriveOptions,
+        take_result: TakeResult,
+        is_new: bool = False,
+    ) -> State:
+        """Create the open run unless it exists, drive it until it stops, and conclude it.
 
-def agree(parent: Parent, terms: SharedOptions, funds: Funded) -> list[Funded]:
-    """A limit that it lacks is added. One that it has stays, since it may have been extended."""
-    given = terms.get("context")
-    if given is not None and canonical(checked_context(given)) != canonical(parent.context):
-        raise RunConflict(f"{parent.id!r} already exists with another context. Use a new id.")
-    old = parent.budget.funds
-    new = Funded(funds.limits | old.limits, funds.turn_limits | old.turn_limits, old.by)
-    return [] if new == old else [evolve(new, by=None)]
+        `is_new` guesses that it does not exist, which saves looking.
+        """
 
+        async def catalog_for(run: State) -> Catalog:
+            if run.parent != state.id:
+                raise RunConflict(f"Run {run.id!r} already exists, and is no turn of {state.id!r}.")
+            return catalog
 
-def start_of(engine: Engine, parent: Parent, definition: Definition, input: Json) -> Start:
-    ids = (parent.run or "", new_lifetime(engine.host))
-    terms = (parent.context, parent.budget.next_limits)
-    return Start(engine.host.time(), None, *ids, *definition, input, *terms, parent=parent.id)
+        key, run = self.run_key(state.run), None
+        if is_new or await self.engine.head(key) is None:
+            run = await self.engine.create(key, await make_start(), catalog, options)
+        run = run or await self.engine.resume(key, catalog_for, options)
+        await self.conclude_turn(run, take_result)
+        return run
 
+    async def conclude_turn(self, run: State, take_result: TakeResult) -> None:
+        """Take a final run's result, or else tell those who follow the record that it waits."""
+        if run.status in FINAL:
+            await take_result(run)
+        elif run.status not in ("ready", "running"):
+            event = parked(run)
+            await self.change(
+                lambda now: [event] if now.run == run.id and now.parked != event else []
+            )
 
-async def stop(
-    engine: Engine, key: Key, start: Start, by: str, reason: str, past: Sequence[Message] = ()
-) -> State:
-    """Cancel the run, and wait until it is final.
+    async def cancel_turn(
+        self, start: Start, *, by: str, reason: str, past: Sequence[Message] = ()
+    ) -> State:
+        """Cancel the open run, and wait until it is final.
 
-    If it does not exist yet it is created as cancelled, so that whoever was about to cannot.
-    """
+        If it does not exist yet it is created as cancelled, so that nobody else can create it.
+        """
 
-    async def no_code(_: State) -> Catalog:
-        return Catalog(None)
+        async def no_code(_: State) -> Catalog:
+            return Catalog(None)
 
-    cancel, bare = (
-        Cancel(engine.host.time(), by, reason),
-        {(start.kind, start.name): NodePolicy(past=past)},
-    )
-    if created := await engine.submit(key, evolve(start, limits={}), bare, cancel):
-        return created.state
-    await engine.visit(await engine.load(key), [cancel])
-    return await engine.resume(key, no_code, DriveOptions(wait=True, retry=False))
+        engine, key = self.engine, self.run_key(start.id)
+        cancel = Cancel(engine.host.time(), by=by, reason=reason)
+        bare_policy = {(start.kind, start.name): NodePolicy(past=past)}
+        if created := await engine.submit(key, evolve(start, limits={}), bare_policy, cancel):
+            return created.state
+        await engine.commit_as_guest(await engine.load(key), [cancel])
+        return await engine.resume(key, no_code, DriveOptions(wait=True, retry=False))
 
+    async def extend(self, options: SharedOptions, by: str) -> None:
+        """Raise the limits, and then the open run's. After a crash between, call it again."""
+        totals, engine = funds_of(options, name("by", by)), self.engine
 
-async def park(book: RecordHandle[Any], run: State) -> None:
-    """Tell those who follow the parent that its run waits."""
-    event = parked(run)
-    if run.status not in ("ready", "running"):
-        await book.change(lambda now: [event] if now.run == run.id and now.parked != event else [])
+        def decide(state: P) -> list[Funded]:
+            if not state.lifetime:
+                raise NotFound(f"There is no {self.kind.name} {self.key.id!r}.")
+            return state.budget.extended(totals)
 
-
-async def extend(book: RecordHandle[Any], terms: SharedOptions, by: str) -> None:
-    """The open run gets its share. If a crash comes between the two, extending again mends it."""
-    more, engine = funds_of(terms, name("by", by)), book.engine
-
-    def decide(parent: Parent) -> list[Funded]:
-        if not parent.lifetime:
-            raise NotFound(f"There is no {book.kind.name} {book.key.id!r}.")
-        funds, old = parent.budget.raised(more), parent.budget.funds
-        return [] if evolve(funds, by=old.by) == old else [funds]
-
-    parent: Parent = await book.change(decide)
-    key = Key(book.key.namespace, parent.run or "")
-    if parent.run and await engine.journal.head(key):
-        record = await engine.load(key)
-        has = record.state.root.limits | {"bytes": record.state.byte_limit}
-        named, share = more.limits | more.turn_limits, parent.budget.next_limits
-        raised = {f: n for f, n in share.items() if f in named and n > has.get(f, n)}
-        if steps := max(each.get("steps", 0) for each in (more.limits, more.turn_limits)):
-            raised.setdefault("steps", has.get("steps", steps))  # Which lifts `max_steps`.
-        if raised and record.state.status not in FINAL:
-            await engine.visit(record, [Extend(engine.host.time(), raised, by)])
+        state = await self.change(decide)
+        if state.run and await engine.head(key := self.run_key(state.run)):
+            record = await engine.load(key)
+            limits = state.budget.extension_for(record.state, totals)
+            if limits and record.state.status not in FINAL:
+                await engine.commit_as_guest(record, [Extend(engine.host.time(), limits, by=by)])

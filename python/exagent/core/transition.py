@@ -9,18 +9,19 @@ from attrs import evolve
 
 from exagent._native import measure
 from exagent.core.decide import attempts, guests, hooks, outcomes, schedule
-from exagent.core.decide.agent import advance as nodes
 from exagent.core.decide.agent import model_request
+from exagent.core.decide.agent.advance import record_agent_evaluation
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.tools.validation import record_validation
 from exagent.core.decide.tree import flows
 from exagent.core.decide.tree.ctx_run import record_spawn
-from exagent.core.decide.tree.open_node import new_shapes
+from exagent.core.decide.tree.open_node import opening
 from exagent.core.rules import byte_budget
-from exagent.core.rules.blocked import requests_ahead, stop_for
+from exagent.core.rules.byte_budget import DEFAULT_BYTES, DEFAULT_SLOT
 from exagent.core.rules.compatibility import check_definitions
-from exagent.core.terminal import verdict
-from exagent.core.types.events import Claimed, Created, Opened, Recovered, Stopped, Tick
+from exagent.core.terminal import stop_after_guest, stop_reason
+from exagent.core.types.events import Claimed, Created, Recovered, Stopped, Tick
+from exagent.core.types.node import ROOT, AgentNode
 from exagent.core.types.observations import (
     Cancel,
     Claim,
@@ -41,7 +42,7 @@ from exagent.core.types.observations import (
     Wake,
 )
 from exagent.core.types.policy import Policy
-from exagent.core.types.state import ROOT, State
+from exagent.core.types.state import State
 from exagent.core.types.work import Decision
 from exagent.values.budget import MAX_SLOT
 from exagent.values.errors import InvalidInput
@@ -51,13 +52,13 @@ _FROM_THE_OWNER = (Finished, Validated, Instructed, Inspected, Evaluated, Spawn,
 
 
 def transition(state: State, observation: Observation, policy: Policy) -> Decision:
-    """An observation that is refused raises an `ExAgentError`, and changes nothing."""
+    """Decide what follows from an observation. One that is refused raises an `ExAgentError`."""
     wall, steady = observation.at
     tick = Tick(wall, steady if isinstance(observation, _FROM_THE_OWNER) else None)
     draft = Draft(state, tick, policy)
     match observation:
         case Finished():
-            return _proceed(draft, outcomes.record(draft, observation, state.owner))
+            return _proceed(draft, outcomes.record_outcome(draft, observation, state.owner))
         case Spawn():
             job = state.jobs.get(observation.job)
             record_spawn(draft, observation)
@@ -73,8 +74,10 @@ def transition(state: State, observation: Observation, policy: Policy) -> Decisi
             hooks.record_inspection(draft, observation)
             return _proceed(draft, observation.node)
         case Evaluated():
-            is_agent = state.nodes[observation.node].kind == "agent"
-            (nodes if is_agent else flows).record_evaluation(draft, observation)
+            if isinstance(node := state.nodes[observation.node], AgentNode):
+                record_agent_evaluation(draft, node, observation)
+            else:
+                flows.record_flow_evaluation(draft, observation)
             return _proceed(draft, observation.node)
         case Wake():
             return _proceed(draft, ROOT)
@@ -88,11 +91,14 @@ def transition(state: State, observation: Observation, policy: Policy) -> Decisi
         case Release():
             return _release(state, observation)
         case Decide() | Cancel() | Extend() | Steer() | Report() | OwnersDied():
-            return _visit(draft, observation)
+            return _record_guest(draft, observation)
 
 
 def _proceed(draft: Draft, node: int | None) -> Decision:
-    """`node` is the one that the observation was about. None is any."""
+    """Advance the tree, and stop the run if it must stop.
+
+    `node` is the node that the observation was about, or None if any may be able to move.
+    """
     state = draft.state
     if state.deadline is not None:
         _check_deadline(draft)
@@ -102,9 +108,9 @@ def _proceed(draft: Draft, node: int | None) -> Decision:
             if state.nodes[ROOT].in_flight or draft.agenda.is_busy:
                 return draft.decision(as_owner=True)
         schedule.visit_all(draft)
-    if stop := verdict(state, draft.stalls, busy=draft.agenda.is_busy):
+    if stop := stop_reason(state, draft.stalls, busy=draft.agenda.is_busy):
         for job in state.all_jobs():
-            if job.waiting:
+            if job.is_waiting:
                 outcomes.suspend(draft, job)
         if state.halt:
             attempts.abandon(draft, state.all_jobs(), "Not run, because the run was stopped.")
@@ -121,24 +127,27 @@ def _start(draft: Draft, start: Start) -> None:
     state, root = draft.state, draft.policy[start.kind, start.name]
     limits = {**root.limits, **start.limits}
     limits |= {field: min(limit, limits[field]) for field, limit in root.limits.items()}
-    byte_limit = limits.pop("bytes", byte_budget.DEFAULT_BYTES)
-    slot = limits.pop("slot", byte_budget.DEFAULT_SLOT)
+    byte_limit = limits.pop("bytes", DEFAULT_BYTES)
+    slot = limits.pop("slot", DEFAULT_SLOT)
     if (size := measure(start.input) + measure(start.context)) > MAX_SLOT:
         raise InvalidInput(f"The input and context take {size} bytes; the limit is {MAX_SLOT}.")
-    about = (start.id, start.lifetime, start.context, start.deadline)
-    draft.emit(Created(*about, byte_limit, slot, start.trace, start.parent))
-    for shaped in list(new_shapes(state, draft.policy, (start.kind, start.name), "")):
-        draft.emit(shaped)
-    authority = (limits, root.max_steps, root.rules, root.flow.width if root.flow else 0)
-    draft.emit(
-        Opened(ROOT, None, start.kind, start.name, start.input, *authority, output=root.output)
+    created = Created(
+        id=start.id,
+        lifetime=start.lifetime,
+        context=start.context,
+        deadline=start.deadline,
+        byte_limit=byte_limit,
+        slot=slot,
+        trace=start.trace,
+        parent=start.parent,
     )
-    for event in start.recalls:
+    opened = opening(draft, (start.kind, start.name), input=start.input, limits=limits)
+    for event in (created, *opened, *start.recalls):
         draft.emit(event)
     if start.owner is not None:
-        draft.emit(Claimed(start.owner, start.at.steady, retry=False))
-    if not byte_budget.has(state, 0):
-        least = byte_budget.least_limit(state, 0)
+        draft.emit(Claimed(owner=start.owner, steady=start.at.steady, retry=False))
+    if not byte_budget.has_free(state):
+        least = byte_budget.least_limit(state)
         raise InvalidInput(f"Storing and closing this run takes {least} bytes, not {byte_limit}.")
     check_definitions(state, draft.policy)
 
@@ -146,38 +155,38 @@ def _start(draft: Draft, start: Start) -> None:
 def _claim(draft: Draft, claim: Claim) -> Decision:
     before = draft.before
     if before.status in FINAL:
-        return Decision([], [], None, before)
+        return _no_change(before)
     _check_deadline(draft)
     if not draft.state.halt:
         check_definitions(before, draft.policy)
     if before.status == "running":
         lost = max(0, min(claim.at.wall, claim.lease_end) - before.owner_wall_ms)
-        draft.emit(Recovered(claim.owner, claim.at.steady, lost))
-        outcomes.lose_flights(draft, claim.dead)
+        draft.emit(Recovered(owner=claim.owner, steady=claim.at.steady, lost_ms=lost))
+        outcomes.record_lost_attempts(draft, claim.dead)
     else:
-        draft.emit(Claimed(claim.owner, claim.at.steady, claim.retry))
-    outcomes.bury(draft, claim.dead)
+        draft.emit(Claimed(owner=claim.owner, steady=claim.at.steady, retry=claim.retry))
+    outcomes.record_dead_owners(draft, claim.dead)
     decision = _proceed(draft, None)
     after = decision.state
     match decision.events:
         case [Tick(), Claimed(), Stopped()] if after.status == before.status:
-            if after.reason == before.reason or not byte_budget.has(after, 0):
-                return Decision([], [], None, before)  # Polling a stopped run stores nothing.
+            if after.reason == before.reason or not byte_budget.has_free(after):
+                return _no_change(before)  # Polling a stopped run stores nothing.
     return decision
 
 
 def _release(state: State, release: Release) -> Decision:
     if (state.status, state.owner) != ("running", release.owner):
-        return Decision([], [], None, state)
+        return _no_change(state)
     draft = Draft(state, Tick(*release.at), {})
-    outcomes.lose_flights(draft, dead=frozenset())
+    outcomes.record_lost_attempts(draft, dead=frozenset())
     if state.halt:
         return _proceed(draft, None)
     draft.emit(Stopped("ready", alarm=state.deadline))
     return draft.decision(as_owner=False)
 
 
-def _visit(
+def _record_guest(
     draft: Draft, observation: Decide | Cancel | Extend | Steer | Report | OwnersDied
 ) -> Decision:
     """Record what somebody other than the owner has to say. This starts no work."""
@@ -192,25 +201,20 @@ def _visit(
         case Steer():
             guests.steer(draft, observation)
         case Report():
-            outcomes.record(draft, observation.finished, observation.owner)
+            outcomes.record_outcome(draft, observation.finished, observation.owner)
         case OwnersDied():
-            outcomes.bury(draft, observation.dead)
+            outcomes.record_dead_owners(draft, observation.dead)
     if len(draft.events) > 1 and state.status not in (*FINAL, "running"):
         _check_deadline(draft)
-        if state.halt:
-            draft.emit(Claimed("", 0, retry=False))
+        if state.halt:  # There is no owner to close the run, so the guest does.
+            draft.emit(Claimed(owner="", steady=0, retry=False))
             return _proceed(draft, None)
         if state.status != "ready":
-            _restate(draft)
+            stop = stop_after_guest(state)
+            if (stop.status, stop.reason) != (state.status, state.reason):
+                draft.emit(stop)
     return draft.decision(as_owner=False)
 
 
-def _restate(draft: Draft) -> None:
-    """Make an ownerless run ready if it can now move, or else say what it still waits for."""
-    state = draft.state
-    if kinds := requests_ahead(state, state.root):
-        stop = evolve(stop_for(kinds), alarm=state.alarm)
-    else:
-        stop = Stopped("ready", alarm=state.deadline)
-    if (stop.status, stop.reason) != (state.status, state.reason):
-        draft.emit(stop)
+def _no_change(state: State) -> Decision:
+    return Decision(events=[], work=[], alarm=None, state=state)

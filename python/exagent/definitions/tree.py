@@ -1,6 +1,6 @@
 """The definitions in a tree, and what makes a tree of them valid."""
 
-from exagent.core.decide.tree.open_node import MAX_DEPTH
+from exagent.core.rules.limits import MAX_DEPTH
 from exagent.core.types.policy import Definition
 from exagent.definitions.delegation import AgentOrFlow, Delegation, Runnable
 from exagent.definitions.tools import FunctionTool

@@ -9,7 +9,9 @@ from typing import ParamSpec
 
 from exagent.core import State
 from exagent.core.types.events import Event, Failed, Succeeded
+from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.ledger import Amount
+from exagent.core.types.node import ROOT, Node
 from exagent.core.types.observations import Finished
 from exagent.core.types.results import (
     SUCCESSES,
@@ -21,7 +23,6 @@ from exagent.core.types.results import (
     Returned,
     Suspended,
 )
-from exagent.core.types.state import ROOT, Job, Node
 from exagent.core.types.work import (
     Attempt,
     CallModel,
@@ -33,7 +34,7 @@ from exagent.core.types.work import (
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.tree import identify
 from exagent.runtime.execute.effects import model_of, request_of
-from exagent.runtime.execute.env import Answer
+from exagent.runtime.execute.env import WorkResult
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.money import from_pico
@@ -127,7 +128,9 @@ class RunTrace:
                 node = after.nodes[event.node]
                 self._end_node(node, node.status, node.reason)
 
-    async def follow(self, work: EffectWork | Computation, answer: Awaitable[Answer]) -> Answer:
+    async def follow(
+        self, work: EffectWork | Computation, answer: Awaitable[WorkResult]
+    ) -> WorkResult:
         state = self._state
         if not isinstance(work, Attempt):
             with _current(self._node_span(state.nodes[work.node])):
@@ -174,7 +177,7 @@ class RunTrace:
         """A tool that is a step of a flow has only the spans of its attempts."""
         if node.parent is not None and node.id not in self._nodes:
             above, job = self._node_span(self._state.nodes[node.parent]), self._job_of(node)
-            if job and job.call and node.key is None:  # A delegation has no attempt of its own.
+            if isinstance(job, ToolJob) and node.key is None:  # A delegation has no attempt.
                 name, labels = _tool_labels(job.call.name)
                 labels["gen_ai.tool.call.id"] = job.call.id
                 parent = trace.set_span_in_context(above)

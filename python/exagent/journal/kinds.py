@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from attrs import frozen
 
 from exagent.core import EMPTY, State, fold
-from exagent.core.encoding import codec
+from exagent.core.encoding import names
 from exagent.core.multi_run import conversation, session
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
@@ -42,18 +42,18 @@ def _session_listing(state: SessionState) -> Listing:
     return Listing(state.lifetime, "session", "", state.status, None, 0, None, None, state.run)
 
 
-RUN = Kind("run", EMPTY, codec.EVENTS, fold, run_listing)
+RUN = Kind("run", EMPTY, names.EVENTS, fold, run_listing)
 CONVERSATION = Kind(
     "conversation",
     ConversationState(),
-    codec.CONVERSATION_EVENTS,
+    names.CONVERSATION_EVENTS,
     lambda state, events: reduce(conversation.reduce, events, state),
     _conversation_listing,
 )
 SESSION = Kind(
     "session",
     SessionState(),
-    codec.SESSION_EVENTS,
+    names.SESSION_EVENTS,
     lambda state, events: reduce(session.reduce, events, state),
     _session_listing,
 )

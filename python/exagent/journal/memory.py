@@ -18,6 +18,7 @@ from exagent.journal.store import (
     RequestRow,
     RunQuery,
     WorkQuery,
+    process_of,
     wall_clock,
 )
 from exagent.values.errors import NotFound
@@ -103,7 +104,7 @@ class MemoryStore:
             if key.namespace != query.namespace or listing.name not in query.names:
                 return False
             linked = self._heads.get(Key(key.namespace, listing.link or ""))
-            is_dead = self.is_dead((listing.owner or "").partition("/")[0])
+            is_dead = self.is_dead(process_of(listing.owner))
             return key.id not in query.skip and cas.is_due(head, linked, now, owner_is_dead=is_dead)
 
         with self._lock:

@@ -1,11 +1,13 @@
 """One journal, as far as this process has read it: the tip of its chain, and its state."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, cast
 
 from typing_extensions import TypeVar
 
 from exagent import _native
+from exagent._native import digest
 from exagent.core import EMPTY, State
 from exagent.core.encoding import codec
 from exagent.core.types.events import Event
@@ -112,7 +114,7 @@ def read(
     except _native.CommitRejected as refusal:
         code, why = refusal.args
         if code == "newer":
-            raise NewerFormat(f"Run {key.id!r} needs a later exagent: {why}.") from None
+            raise newer(key, why) from None
         raise damaged(key, why) from None
     except TypeError as error:
         raise damaged(key, "a commit is not stored as bytes") from error
@@ -125,15 +127,17 @@ def read(
 
 def kind_in(head: Head) -> Kind[Any]:
     if head.listing.kind not in KINDS:
-        raise damaged(head.key, "its head is of no known kind")
+        raise newer(head.key, f"it is a record of the kind {head.listing.kind!r}")
     return KINDS[head.listing.kind]
 
 
 def _decode(key: Key, revision: int, body: bytes, table: dict[str, Any]) -> list[Any]:
     try:
         return codec.decode(body, table)
+    except NewerFormat as error:
+        raise newer(key, f"commit {revision}: {error}") from None
     except Exception as error:
-        raise damaged(key, f"commit {revision} has an unknown event ({error!r})") from error
+        raise damaged(key, f"commit {revision} has a malformed event ({error!r})") from error
 
 
 def request_rows(state: AnyState) -> list[RequestRow]:
@@ -142,17 +146,29 @@ def request_rows(state: AnyState) -> list[RequestRow]:
 
 
 def request_row(request: Request) -> RequestRow:
-    return RequestRow(request.id, request.kind, request.tool, codec.encode_request(request))
+    # The row lies outside the chain of commits, so it has a digest of its own.
+    packed = codec.pack(request)
+    body = json.dumps([digest(packed), packed], ensure_ascii=False).encode()
+    return RequestRow(request.id, request.kind, request.tool, body)
 
 
 def request_from(row: RequestRow) -> Request:
     try:
-        request = codec.decode_request(row.body)
+        expected, packed = json.loads(row.body)
+        if digest(packed) != expected:
+            raise ValueError("its digest does not match")
+        request: Request = codec.unpack(packed, {"request": Request})
+    except NewerFormat as error:
+        raise NewerFormat(f"Request {row.id} needs a later exagent: {error}.") from None
     except (ValueError, TypeError, LookupError) as error:
         raise CorruptJournal(f"The stored request {row.id} is damaged: {error}") from error
     if request.id != row.id:
         raise CorruptJournal(f"The stored request {row.id} is damaged: it has another's body")
     return request
+
+
+def newer(key: Key, why: str) -> StoreError:
+    return NewerFormat(f"Run {key.id!r} needs a later exagent: {why}.")
 
 
 def damaged(key: Key, why: str) -> StoreError:

@@ -8,7 +8,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, Unpack
 
-from exagent.core.decide.admission import DEFAULT_CAP
+from exagent.core.types.policy import DEFAULT_CAP
 from exagent.models import quirks, schemas, wire
 from exagent.models.failures import ProviderError
 from exagent.models.http_model import HttpModel

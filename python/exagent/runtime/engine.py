@@ -1,4 +1,4 @@
-"""What the runtimes of all namespaces share: who may own a run, and how owners come and go."""
+"""The engine decides who may own a run, and starts and ends this process's owners."""
 
 import asyncio
 import inspect
@@ -26,12 +26,12 @@ from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import Runnable
 from exagent.definitions.tools import Toolbox, Toolset
 from exagent.journal.record import Record, Writer, seal
-from exagent.journal.store import STORED, Head, Key, Lease
+from exagent.journal.store import STORED, Head, Key, Lease, process_of
 from exagent.runtime.execute.ctx_run import ChildWaits
 from exagent.runtime.execute.env import ExecutionEnv, Tracing
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import Host, invoke
-from exagent.runtime.ownership.guests import LateOutcomeSender, decide, visit
+from exagent.runtime.ownership.guests import LateOutcomeSender, commit_as_guest, decide
 from exagent.runtime.ownership.leases import Leases
 from exagent.runtime.ownership.owner import Contended, Owner
 from exagent.runtime.registry import DefinitionRegistry
@@ -47,18 +47,24 @@ POLL_SECONDS = 0.05
 
 @frozen
 class DriveOptions:
-    """How whoever asked for a run wants it driven."""
+    """How whoever asked for a run wants it to be driven."""
 
     wait: bool = False
-    """For a live owner, rather than raise `RunBusy`."""
+    """Whether to wait for a live owner, instead of raising `RunBusy`."""
     emitter: StreamEmitter | None = None
     retry: bool = True
     """Whether to try again what had stopped the run, such as an outage."""
     draining: asyncio.Event | None = None
-    """See `Engine.drain`."""
+    """Once this is set, the run is left `ready` as soon as nothing is in flight."""
+
+    @property
+    def is_draining(self) -> bool:
+        return self.draining is not None and self.draining.is_set()
 
 
 class Engine:
+    """What the runtimes of all namespaces share: the store, the owners and their leases."""
+
     def __init__(
         self,
         journal: Journal,
@@ -77,31 +83,34 @@ class Engine:
         self._process: str | None = None
         self._drivers: set[asyncio.Task[Any]] = set()
         self._stragglers: dict[asyncio.Task[Any], Key] = {}
+        """The writes that still run after their owner has left."""
         self._owners: dict[Key, Owner] = {}
-        self._callers: dict[Owner, DriveOptions] = {}
+        self._options: dict[Owner, DriveOptions] = {}
         self._recent: Record | None = None
+        """The record that a guest last committed to here."""
         self.is_closed = False
         self.lingering: asyncio.Task[None] | None = None
-        """After `close`: waits for writes that still run, records them, and only then lets go."""
+        """After `close`, the task that records the writes that still run, and then lets go."""
 
     def check_open(self) -> None:
         if self.is_closed:
             raise ExAgentError("This runtime is closed.")
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """A task that `close` cancels and waits for."""
+        """Start a task that `close` will cancel and wait for."""
         task = asyncio.create_task(work)
         self._drivers.add(task)
         task.add_done_callback(self._drivers.discard)
         return task
 
     async def load(self, key: Key, *, to_decide: bool = False) -> Record:
-        """A run that is driven here, or was just decided on, is read on from where it was."""
+        """Read a run. One that is driven here, or was just decided on, is not read from its
+        start."""
         self.check_open()
-        known = self._owners[key].record if key in self._owners else to_decide and self._recent
+        warm = self._owners[key].record if key in self._owners else to_decide and self._recent
         with suppress(Pruned):  # The id may be another run's by now.
-            if known and known.key == key:
-                return (await self.journal.read(known))[1]
+            if warm and warm.key == key:
+                return (await self.journal.read(warm))[1]
         return (await self.journal.read(Record(key)))[1]
 
     async def load_all(self, keys: Sequence[Key]) -> list[State]:
@@ -110,6 +119,7 @@ class Engine:
         )
 
     def root_of(self, key: Key, state: State) -> Runnable | None:
+        """Today's definition of the run's root, if this runtime has one."""
         owner = self._owners.get(key)
         return (owner and owner.root) or self.registry.root(key, state.root.definition)
 
@@ -118,24 +128,39 @@ class Engine:
         key: Key,
         start: Start,
         catalog: Catalog,
-        caller: DriveOptions,
+        options: DriveOptions,
         *,
         is_new: bool = False,
     ) -> State:
-        """Create the run and drive it, or continue the one that has its id. `is_new` is a guess."""
-        self.check_open()
-        if is_new or await self.journal.head(key) is None:
-            with suppress(Contended):
-                return await self._own(Record(key), start, catalog, caller)
+        """Create the run and drive it, or continue the one that has its id.
+
+        `is_new` guesses that there is none, which saves looking.
+        """
+        is_new = is_new or await self.head(key) is None
+        if is_new and (state := await self.create(key, start, catalog, options)):
+            return state
 
         async def same_run(state: State) -> Catalog:
             check_same(state, start)
             return catalog
 
-        return await self.resume(key, same_run, caller)
+        return await self.resume(key, same_run, options)
+
+    async def create(
+        self, key: Key, start: Start, catalog: Catalog, options: DriveOptions
+    ) -> State | None:
+        """Create the run and drive it until it stops. Returns None if its id is in use."""
+        self.check_open()
+        with suppress(Contended):
+            return await self._own(Record(key), start, catalog, options)
+        return None
+
+    async def head(self, key: Key) -> Head | None:
+        self.check_open()
+        return await self.journal.head(key)
 
     async def submit(self, key: Key, start: Start, policy: Policy, *then: Cancel) -> Record | None:
-        """Create the run with no owner. None if its id is in use."""
+        """Create the run with no owner. Returns None if its id is in use."""
         self.check_open()
         start = evolve(start, trace=self._tracing.current() if self._tracing else None)
         events, state = decide(EMPTY, [start, *then], policy)
@@ -145,16 +170,17 @@ class Engine:
         return record if await self.journal.commit(append) in STORED else None
 
     def drain(self, flag: asyncio.Event) -> None:
-        """The runs of callers with this flag are left `ready` as soon as nothing is in flight."""
-        for owner, caller in list(self._callers.items()):
-            if caller.draining is flag:
+        """Drain the owners whose `DriveOptions.draining` is this flag."""
+        for owner, options in list(self._options.items()):
+            if options.draining is flag:
                 owner.drain()
 
     async def resume(
-        self, key: Key, catalog_for: Callable[[State], Awaitable[Catalog]], caller: DriveOptions
+        self, key: Key, catalog_for: Callable[[State], Awaitable[Catalog]], options: DriveOptions
     ) -> State:
+        """Claim a stored run, and drive it until it stops."""
         record = Record(key)
-        if caller.wait and (writes := [t for t, run in self._stragglers.items() if run == key]):
+        if options.wait and (writes := [t for t, run in self._stragglers.items() if run == key]):
             # An earlier caller here has given up. Its write will soon say by itself what it did.
             await asyncio.wait(writes, timeout=self._lease_ms / 1000)
         while True:
@@ -165,7 +191,7 @@ class Engine:
             if record.state.status in FINAL:
                 return record.state
             try:
-                return await self._claim(head, record, catalog, caller)
+                return await self._claim(head, record, catalog, options)
             except Contended:
                 pass
             except DefinitionChanged:
@@ -173,14 +199,17 @@ class Engine:
                 if (latest := await self.journal.head(key)) and latest.tip == record.tip:
                     raise
             except RunBusy:
-                if not caller.wait:
+                if not options.wait:
                     raise
-                # What stops the present owner was not known to the caller.
-                caller = evolve(caller, retry=False)
+                # What stops the present owner was not known to the options.
+                options = evolve(options, retry=False)
                 await asyncio.sleep(POLL_SECONDS)
 
-    async def visit(self, record: Record, observations: Sequence[GuestObservation]) -> State:
-        record = self._recent = await visit(self.journal, self.host, record, observations)
+    async def commit_as_guest(
+        self, record: Record, observations: Sequence[GuestObservation]
+    ) -> State:
+        """Commit for an operator. If that halts a run whose owner is gone, close the run too."""
+        record = self._recent = await commit_as_guest(self.journal, self.host, record, observations)
         if record.state.status != "running":
             return record.state
         if held_lease := self._leases.held_leases.get(record.state.owner):
@@ -195,10 +224,12 @@ class Engine:
                 break
         return record.state
 
-    async def bury(self, record: Record) -> Record:
+    async def record_dead_owners(self, record: Record) -> Record:
         """Record which of the attempts in doubt have ended with their processes."""
         dead = await self._dead_owners(record.state)
-        return await visit(self.journal, self.host, record, [OwnersDied(self.host.time(), dead)])
+        return await commit_as_guest(
+            self.journal, self.host, record, [OwnersDied(self.host.time(), dead)]
+        )
 
     async def close(self, release: Callable[[], None]) -> None:
         """Leave every run resumable. `release` is called once the store is no longer needed."""
@@ -232,7 +263,7 @@ class Engine:
             await asyncio.wait(list(self._late_outcomes.tasks.values()))
 
     async def _claim(
-        self, head: Head, record: Record, catalog: Catalog, caller: DriveOptions
+        self, head: Head, record: Record, catalog: Catalog, options: DriveOptions
     ) -> State:
         state, expired_lease = record.state, None
         dead = await self._dead_owners(state)
@@ -244,8 +275,14 @@ class Engine:
                 )
             expired_lease = head.lease_until
         # The time is read after the proofs, since it will stand for when those owners had ended.
-        claim = Claim(self.host.time(), "", caller.retry, head.lease_until, dead)
-        return await self._own(record, claim, catalog, caller, expired_lease)
+        claim = Claim(
+            at=self.host.time(),
+            owner="",
+            retry=options.retry,
+            lease_end=head.lease_until,
+            dead=dead,
+        )
+        return await self._own(record, claim, catalog, options, expired_lease)
 
     async def _dead_owners(self, state: State) -> frozenset[str]:
         doubts = (doubt for job in state.jobs.values() for doubt in job.doubts)
@@ -255,7 +292,7 @@ class Engine:
         if not owners:
             return frozenset()
         return await self.journal.ask(
-            lambda: frozenset(each for each in owners if self.store.is_dead(each.partition("/")[0]))
+            lambda: frozenset(each for each in owners if self.store.is_dead(process_of(each)))
         )
 
     async def _own(
@@ -263,28 +300,36 @@ class Engine:
         record: Record,
         opening: Start | Claim,
         catalog: Catalog,
-        caller: DriveOptions,
+        options: DriveOptions,
         expired_lease: int | None = None,
     ) -> State:
-        known = opening if isinstance(opening, Start) else record.state
-        deps = await self._deps_for(known.context) if catalog.policy else None
+        """Become the owner of the run, and drive it until it stops."""
+        run = opening if isinstance(opening, Start) else record.state
+        deps = await self._deps_for(run.context) if catalog.policy else None
         if not record.state.halt:
             await self.discover(catalog)
         self.check_open()
         self._process = self._process or self.store.enter()
         name, key = f"{self._process}/{self.host.random(6).hex()}", record.key
         opening = evolve(opening, at=self.host.time(), owner=name)
-        trace = self._tracing.begin(key.id, catalog, known.trace) if self._tracing else None
+        trace = self._tracing.begin(key.id, catalog, run.trace) if self._tracing else None
         if trace and isinstance(opening, Start):
             opening = evolve(opening, trace=trace.parent)
         child_waits = ChildWaits(catalog, self.host, self._toolbox)
         env = ExecutionEnv(
-            self.host, catalog, key.id, known.context, deps, child_waits, caller.emitter, trace
+            host=self.host,
+            catalog=catalog,
+            run_id=key.id,
+            context=run.context,
+            deps=deps,
+            child_waits=child_waits,
+            emitter=options.emitter,
+            trace=trace,
         )
-        lease = Lease(key, known.lifetime, name, self._lease_ms)
+        lease = Lease(key=key, lifetime=run.lifetime, owner=name, lease_ms=self._lease_ms)
         owner = Owner(self.journal, env, record, lease, partial(self._report, key, name))
-        # A task of its own, so that closing the runtime cancels no task of the user's.
-        driver = self.spawn(self._drive(owner, opening, caller, expired_lease))
+        # The owner has a task of its own, so that closing the runtime cancels none of the user's.
+        driver = self.spawn(self._drive(owner, opening, options, expired_lease))
         if trace:
             driver.add_done_callback(lambda _: trace.end(owner.record.state, _error_of(driver)))
         try:
@@ -303,29 +348,29 @@ class Engine:
         return owner.record.state
 
     async def _drive(
-        self, owner: Owner, opening: Start | Claim, caller: DriveOptions, expired_lease: int | None
+        self, owner: Owner, opening: Start | Claim, options: DriveOptions, expired_lease: int | None
     ) -> None:
-        name, self._callers[owner] = owner.held_lease.lease.owner, caller
+        name, self._options[owner] = owner.held_lease.lease.owner, options
         self._leases.add(owner.held_lease)
         self._owners.setdefault(owner.record.key, owner)
         # Even a claim that was never acknowledged may have landed.
         may_own, accepted = True, False
         try:
-            await owner.drive(
-                opening, expired_lease, draining=bool(caller.draining and caller.draining.is_set())
-            )
+            if options.is_draining:
+                owner.drain()
+            await owner.drive(opening, expired_lease)
             may_own, accepted = owner.record.state.status == "running", True
         except Contended:
             may_own = False
             raise
         finally:
             self._leases.remove(name)
-            del self._callers[owner]
+            del self._options[owner]
             if self._owners.get(owner.record.key) is owner:
                 del self._owners[owner.record.key]
-            if owner.held_lease.revision or accepted:
+            if owner.held_lease.is_claimed or accepted:
                 is_over = owner.record.state.status in FINAL
-                self.registry.remember(owner.record.key, None if is_over else owner.root)
+                self.registry.remember_definition(owner.record.key, None if is_over else owner.root)
             for task in owner.leave():
                 self._stragglers[task] = owner.record.key
                 task.add_done_callback(self._forget_straggler)

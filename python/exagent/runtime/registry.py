@@ -22,6 +22,8 @@ MAX_REMEMBERED = 100_000
 
 
 class DefinitionRegistry:
+    """The agents, flows and tools that a runtime was given or has driven."""
+
     def __init__(self, agents: Iterable[Runnable | Callable[..., Any]]) -> None:
         if not isinstance(agents, Iterable):
             raise InvalidInput(f"agents must be a list, not {agents!r}.")
@@ -31,14 +33,18 @@ class DefinitionRegistry:
         for runnable in map(as_runnable, agents):
             if self.given.setdefault(identify(runnable), runnable) is not runnable:
                 raise DefinitionError("There are two {}s named {!r}.".format(*identify(runnable)))
-            self.meet(runnable)
+            self.learn_output_type(runnable)
 
-    def meet(self, root: Runnable) -> None:
+    def learn_output_type(self, root: Runnable) -> None:
+        """Remember an agent's output type, so that `view` can rebuild its outputs."""
         if isinstance(root, Agent) and root.typed:
             self._outputs[root.name, root.typed.contract] = root.typed
 
-    def remember(self, key: Key, root: Runnable | None) -> None:
-        """What last drove a run here. Two definitions of one name may serve two tenants."""
+    def remember_definition(self, key: Key, root: Runnable | None) -> None:
+        """Remember which definition this process last used for the run, or with None forget it.
+
+        The name alone is not enough, because two tenants may have different agents with one name.
+        """
         self._roots.pop(key, None)
         if root:
             self._roots[key] = root
@@ -50,7 +56,7 @@ class DefinitionRegistry:
         return driven if driven and identify(driven) == wanted else self.given.get(wanted)
 
     def view(self, state: State) -> Run[Any]:
-        """With a typed output rebuilt, if its agent is at hand."""
+        """The run as users see it, with a typed output rebuilt if its agent is at hand."""
         run, root = view(state), state.root
         output = self._outputs.get((root.name, root.output_contract))
         if output is None or run.status != "succeeded":

@@ -29,20 +29,22 @@ class Flag(Protocol):
 
 @frozen
 class _Pause:
-    """A record that this worker could not move is left alone, each time for twice as long."""
+    """A time during which this worker leaves alone a record that it could not move."""
 
     until: int
     milliseconds: int
 
 
 class Worker:
+    """The loop behind `Runtime.work`."""
+
     def __init__(
         self,
         engine: Engine,
         query: WorkQuery,
         drive: Callable[[Head, DriveOptions], Awaitable[object]],
     ) -> None:
-        """The query's limit is the concurrency."""
+        """The query's `limit` is how many records to drive at once."""
         self._engine, self._query, self._drive = engine, query, drive
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._pauses: dict[str, _Pause] = {}
@@ -51,6 +53,7 @@ class Worker:
         self.driven = 0
 
     async def run(self, stops: list[Flag], poll: float, grace: float, *, until_idle: bool) -> None:
+        """Work until one of the `stops` is set, and then drain."""
         try:
             while not self._must_stop(stops):
                 was_idle, found = not self._tasks, await self._take()
@@ -65,14 +68,15 @@ class Worker:
         return self._engine.is_closed or any(stop.is_set() for stop in stops)
 
     async def _wait(self, stops: list[Flag], seconds: float) -> None:
-        """For a hint, or a free place. In steps, since a flag wakes nobody."""
+        """Wait for a hint or a free place. It waits in short steps, since a flag wakes nobody."""
         while seconds > 0 and not self._must_stop(stops):
             if await self._hints.batch(min(seconds, 0.1)):
                 return
             seconds -= 0.1
 
     async def _take(self) -> int | None:
-        """How many it has started, or None if it could not look."""
+        """Start on whatever is due. Returns how many records that was, or None if it could not
+        look."""
         engine, free = self._engine, self._query.limit - len(self._tasks)
         if not free:
             return None
@@ -120,7 +124,7 @@ class Worker:
         self._pauses[id] = _Pause(self._engine.host.time().steady + length, length)
 
     async def _drain(self, grace: float) -> None:
-        """What is in flight is recorded, nothing new starts, and each run is left `ready`."""
+        """Record what is in flight, start nothing new, and leave each run `ready`."""
         self._draining.set()
         self._engine.drain(self._draining)
         try:

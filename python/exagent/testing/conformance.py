@@ -258,16 +258,16 @@ class StoreConformance:
         chain, request = Chain(), RequestRow("a", "approval", None, b"\0")
         commits = [chain.add().commit for _ in range(3)]
         head = Head(chain.key, chain.listing, 5, chain.tip, 3, 1, 6, 0, 7)
-        buried = head._replace(
+        tombstone = head._replace(
             key=Key("default", "gone"), listing=head.listing._replace(status=PRUNED)
         )
         records = [
             ExportedRecord(head, commits, [request]),
-            ExportedRecord(buried, [], []),
+            ExportedRecord(tombstone, [], []),
             ExportedRecord(head, [], []),
         ]
         assert store.restore(records) == [True, True, False]
-        assert (store.read(chain.key), store.read(buried.key)) == ((head, commits), (buried, []))
+        assert (store.read(chain.key), store.read(tombstone.key)) == ((head, commits), (tombstone, []))
         assert store.requests(RequestQuery("default", "run")) == [request]
         assert store.append([chain.add()]) == ["committed"]
 

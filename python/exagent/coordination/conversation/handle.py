@@ -6,9 +6,8 @@ from typing import Any, Generic, TypeVar, Unpack, cast
 
 from attrs import evolve
 
-from exagent.coordination import turn_runs
 from exagent.coordination.conversation.record import ConversationRecord
-from exagent.coordination.turn_runs import SharedOptions
+from exagent.coordination.options import SharedOptions, agree, funds_of
 from exagent.core import State
 from exagent.core.multi_run.conversation import (
     ConversationCreated,
@@ -41,16 +40,18 @@ MAX_QUEUE = 10_000
 
 
 class ConversationOptions(SharedOptions, total=False):
+    """The options of `Runtime.conversation`."""
+
     queue: int
-    """How many messages may wait; 100."""
+    """How many messages may wait. The default is 100."""
 
 
 class AsyncConversation(Generic[T]):
-    """A handle, which stores nothing until it is used. `rt.conversation` makes one."""
+    """A handle on a conversation, which `rt.conversation` makes. It stores nothing until used."""
 
     def __init__(
         self,
-        book: ConversationRecord,
+        record: ConversationRecord,
         agent: Agent[T] | None,
         **options: Unpack[ConversationOptions],
     ) -> None:
@@ -60,12 +61,17 @@ class AsyncConversation(Generic[T]):
         self._capacity = options.get("queue", 100)
         if not (type(self._capacity) is int and 0 <= self._capacity <= MAX_QUEUE):
             raise InvalidInput(f"queue must be from 0 to {MAX_QUEUE}, not {self._capacity!r}.")
-        self._book, self._given, self._terms, self._engine = book, agent, options, book.engine
+        self._record, self._given, self._options, self._engine = (
+            record,
+            agent,
+            options,
+            record.engine,
+        )
         self._context = checked_context(options.get("context"))
-        self._funds = turn_runs.funds_of(options)
-        self.id = book.key.id
+        self._funds = funds_of(options)
+        self.id = record.key.id
         if agent:
-            book.engine.registry.meet(agent)
+            record.engine.registry.learn_output_type(agent)
 
     @property
     def _agent(self) -> Agent[T]:
@@ -98,7 +104,7 @@ class AsyncConversation(Generic[T]):
     async def steer(self, message: Any, *, id: str | None = None) -> str:
         """Reach the open turn before its next model request. Too late for that, it is the next."""
         queued = evolve(self._message(message, id), steers=True)
-        await self._book.deliver(self._agent, await self._enqueue(queued, to_answer=False))
+        await self._record.deliver(self._agent, await self._enqueue(queued, to_answer=False))
         return queued.id
 
     async def resume(self) -> Run[T] | None:
@@ -107,62 +113,74 @@ class AsyncConversation(Generic[T]):
 
     async def abort(self, *, by: str = "user", reason: str = "") -> Run[T] | None:
         """Cancel the open turn, and wait for what it has in flight. The queue is kept."""
-        run = await self._book.abort(await self._refresh(), name("by", by), str(reason))
+        run = await self._record.abort(await self._refresh(), name("by", by), str(reason))
         return None if run is None else self._engine.registry.view(run)
 
     async def reset(self, *, by: str = "user") -> None:
         """Abort any open turn, and start the history afresh. The queue and the usage are kept."""
         event = Reset(name("by", by))
         await self._refresh()
-        state = await self._book.change(lambda now: [event] if now.turns or now.run else [])
-        await self._book.abort(state, event.by, "The conversation was reset.")
+        state = await self._record.change(lambda now: [event] if now.turns or now.run else [])
+        await self._record.abort(state, event.by, "The conversation was reset.")
 
     async def extend(
         self, budget: Budget | None = None, *, turn_budget: Budget | None = None, by: str
     ) -> None:
         """Raise limits to new totals, for the open turn too."""
         await self._refresh()
-        await turn_runs.extend(self._book, {"budget": budget, "turn_budget": turn_budget}, by)
+        await self._record.extend({"budget": budget, "turn_budget": turn_budget}, by)
 
     async def history(self) -> list[Message]:
         """Since the last reset, with the open turn as far as it has got."""
         state = await self._refresh()
-        past, run = await self._book.history(state), await self._open_run(state)
+        past, run = await self._record.history(state), await self._open_run(state)
         asked = [UserMessage(state.asked.content)] if state.asked else []
         return [*past, *(messages_of(run) if run else asked)]
 
     async def get(self) -> ConversationInfo:
         """Its status, queue and total usage. This creates it, so that it can be followed."""
-        state = await self._book.change(self._opening)
+        state = await self._record.change(self._opening)
         run = await self._open_run(state)
         usage = (state.budget.after(consumed(run)) if run else state.budget).usage
         queued = tuple(each.id for each in state.queue)
-        return ConversationInfo(self.id, state.status, state.run, queued, state.count, usage)
+        return ConversationInfo(
+            id=self.id,
+            status=state.status,
+            run_id=state.run,
+            queued=queued,
+            turns=state.count,
+            usage=usage,
+        )
 
     def _message(self, message: object, id: str | None) -> Queued:
         id = self._engine.host.random(12).hex() if id is None else name("A message id", id)
         return Queued(id, checked_input(self._agent, message), steers=False)
 
     def _opening(self, state: ConversationState) -> list[ConversationEvent]:
-        """What creates it, or brings it up to these terms. Raises if it is another one."""
+        """The events that create the conversation, or bring it in line with this handle's
+        options."""
         if not (state.lifetime or self._given):
             raise NotFound(f"There is no conversation {self.id!r}.")
         if not state.lifetime:
             lifetime = new_lifetime(self._engine.host)
             return [
                 ConversationCreated(
-                    self.id, lifetime, self._agent.name, self._context, self._capacity
+                    id=self.id,
+                    lifetime=lifetime,
+                    agent=self._agent.name,
+                    context=self._context,
+                    capacity=self._capacity,
                 ),
                 self._funds,
             ]
         if self._given:
             if state.agent != self._given.name:
                 raise RunConflict(f"Conversation {self.id!r} is with {state.agent}. Use a new id.")
-            self._engine.registry.remember(self._book.key, self._given)
-        return [*turn_runs.agree(state, self._terms, self._funds)]
+            self._engine.registry.remember_definition(self._record.key, self._given)
+        return [*agree(state, self._options, self._funds)]
 
     async def _refresh(self) -> ConversationState:
-        self._opening(state := await self._book.refresh())
+        self._opening(state := await self._record.refresh())
         return state
 
     async def _enqueue(self, message: Queued, *, to_answer: bool) -> ConversationState:
@@ -171,24 +189,24 @@ class AsyncConversation(Generic[T]):
                 state = reduce(state, event)
             return [*opening, *enqueue(state, message, to_answer=to_answer)]
 
-        return await self._book.change(decide)
+        return await self._record.change(decide)
 
     async def _chat(self, message: Queued, emitter: StreamEmitter | None) -> Run[T]:
-        book, is_new = self._book, message.id not in self._book.state.seen
+        record, is_new = self._record, message.id not in self._record.state.seen
         if emitter:
-            book.emitters[message.id] = emitter
+            record.emitters[message.id] = emitter
         try:
             is_new &= (await self._enqueue(message, to_answer=True)).asked is message
-            run = await book.answer(
+            run = await record.answer(
                 self._agent, DriveOptions(wait=True), until=message.id, is_new=is_new
             )
         finally:
-            book.emitters.pop(message.id, None)
+            record.emitters.pop(message.id, None)
         return self._engine.registry.view(cast(State, run))
 
     async def _resume(self, emitter: StreamEmitter | None) -> Run[T] | None:
-        await self._book.change(lambda state: self._opening(state) if state.lifetime else [])
-        run = await self._book.answer(self._agent, DriveOptions(wait=True, emitter=emitter))
+        await self._record.change(lambda state: self._opening(state) if state.lifetime else [])
+        run = await self._record.answer(self._agent, DriveOptions(wait=True, emitter=emitter))
         return None if run is None else self._engine.registry.view(run)
 
     async def _open_stream(self, message: object, id: str | None) -> Feed[StreamEvent[Any]]:
@@ -200,5 +218,5 @@ class AsyncConversation(Generic[T]):
     async def _open_run(self, state: ConversationState) -> State | None:
         with suppress(NotFound):
             if state.run:
-                return (await self._engine.load(self._book.run_key(state.run))).state
+                return (await self._engine.load(self._record.run_key(state.run))).state
         return None

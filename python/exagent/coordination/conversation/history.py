@@ -18,7 +18,7 @@ PAGE = 200
 
 
 class HistoryCache:
-    """The messages of the turns from `first` up to `end`. Those before `first` are not loaded."""
+    """The messages of the turns from `first` up to `end`. Earlier turns are not loaded."""
 
     def __init__(self, first: int, offset: int) -> None:
         self.first, self.end, self._offset = first, first, offset
@@ -29,14 +29,15 @@ class HistoryCache:
 
     @property
     def messages(self) -> Sequence[Message]:
-        """As a request shows them, each at its position in the whole history."""
+        """The messages as a request shows them, each at its position in the whole history."""
         return Concatenated((), self._offset, self._messages) if self._offset else self._messages
 
     def as_said(self) -> list[Message]:
+        """The messages as they were said, including those that requests leave out."""
         return [self._refused.get(index, each) for index, each in enumerate(self._messages)]
 
     def continues(self, turns: Sequence[Turn]) -> bool:
-        """Whether these turns begin with its own. After a reset they do not."""
+        """Whether these turns begin with the cached ones. After a reset they do not."""
         last = self.last.id if self.last else None
         return self.end <= len(turns) and last == (turns[self.end - 1].run if self.end else None)
 
@@ -52,33 +53,37 @@ class HistoryCache:
         self.end, self.last = self.end + 1, run
 
 
-async def recollect(
+async def load_history(
     engine: Engine,
     namespace: str,
     state: ConversationState,
-    known: HistoryCache | None,
+    cache: HistoryCache | None,
     *,
     summarises: bool | None,
 ) -> HistoryCache:
-    """Up to the last finished turn: from where the next needs it, or if None from the start."""
+    """Load the history up to the last finished turn, going on from `cache` if that is valid.
+
+    If `summarises` is None all of it is loaded. Otherwise only what the next turn needs is, which
+    depends on whether the agent summarises.
+    """
     turns = state.turns
-    known = known if known and known.continues(turns) else None
+    cache = cache if cache and cache.continues(turns) else None
     first = 0
     if turns and summarises is not None:
-        last = known.last if known and known.end == len(turns) else None
+        last = cache.last if cache and cache.end == len(turns) else None
         last = last or (await engine.load(Key(namespace, turns[-1].run))).state
         first = bisect_right(turns, first_needed(last, summarises=summarises), key=_start) - 1
-    if known is None or not known.first <= first <= known.end:
-        known = HistoryCache(first, turns[first].start if turns else 0)
-    while known.end < len(turns):
-        page = turns[known.end : known.end + PAGE]
+    if cache is None or not cache.first <= first <= cache.end:
+        cache = HistoryCache(first, turns[first].start if turns else 0)
+    while cache.end < len(turns):
+        page = turns[cache.end : cache.end + PAGE]
         for turn, run in zip(
             page, await engine.load_all([Key(namespace, t.run) for t in page]), strict=True
         ):
-            if turn.start != len(known.messages):
+            if turn.start != len(cache.messages):
                 raise damaged(Key(namespace, state.id), f"its turn {turn.run!r} is out of place")
-            known.add(run, messages_of(run))
-    return known
+            cache.add(run, messages_of(run))
+    return cache
 
 
 def _start(turn: Turn) -> int:

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from attrs import evolve
 
-from exagent.coordination import turn_runs
-from exagent.coordination.conversation.history import HistoryCache, recollect
-from exagent.coordination.record_handle import RecordHandle
+from exagent.coordination.conversation.history import HistoryCache, load_history
+from exagent.coordination.turn_runs import TurnRecord
 from exagent.core import State
 from exagent.core.multi_run.conversation import ConversationState, consume, open_turn
 from exagent.core.multi_run.history import messages_of, recalls
@@ -24,33 +24,32 @@ from exagent.values.messages import Message
 from exagent.values.runs import FINAL
 
 
-class ConversationRecord(RecordHandle[ConversationState]):
+class ConversationRecord(TurnRecord[ConversationState]):
+    """This process's copy of one conversation, with its history."""
+
     kind = CONVERSATION
 
     def __init__(self, engine: Engine, key: Key) -> None:
         super().__init__(engine, key)
         self.emitters: dict[str, StreamEmitter] = {}
-        """By message, so that its stream hears its turn whoever here comes to drive that."""
-        self._memory: HistoryCache | None = None
-        self._recalling = asyncio.Lock()
-
-    def run_key(self, run: str | None) -> Key:
-        return Key(self.key.namespace, run or "")
+        """The stream of each message, which hears its turn whichever options here drives that."""
+        self._cache: HistoryCache | None = None
+        self._loading = asyncio.Lock()
 
     async def answer(
         self,
         agent: Agent[Any],
-        caller: DriveOptions,
+        options: DriveOptions,
         *,
         until: str | None = None,
         is_new: bool = False,
     ) -> State | None:
-        """Drive turns until that message is answered, none is left, or one has to wait.
+        """Drive turns until the message `until` is answered, none is left, or one has to wait.
 
-        Gives the last run. `is_new` says that the open turn's run was probably never created.
+        Returns the last run. `is_new` guesses that the open turn has no run yet.
         """
         run = None
-        while not (caller.draining and caller.draining.is_set()):
+        while not options.is_draining:
             async with self.driving:
                 state = self.state
                 if until and (answered := state.run_of(until)) not in (None, state.run):
@@ -61,91 +60,87 @@ class ConversationRecord(RecordHandle[ConversationState]):
                         continue
                     if state.run is None:
                         break
-                run = await self._drive(agent, state, caller, is_new)
-                await self.conclude(run)
+                run = await self._drive(agent, state, options, is_new)
             if run.status not in FINAL or (until and self.state.run_of(until) == run.id):
                 break
             is_new = False
         return run
 
     async def conclude(self, run: State) -> None:
-        """Take a final run's result, unless somebody else has."""
-        if run.status not in FINAL:
-            await turn_runs.park(self, run)
-            return
+        await self.conclude_turn(run, self._take_result)
+
+    async def _take_result(self, run: State) -> None:
         event = consumed(run, len(messages := messages_of(run)))
         turns = (await self.change(lambda now: consume(now, event))).turns
-        memory = self._memory
-        is_next = memory and turns and (memory.end, turns[-1].run) == (len(turns) - 1, run.id)
-        if memory and is_next and not self._recalling.locked() and memory.continues(turns):
-            memory.add(run, messages)
+        cache = self._cache
+        is_next = cache and turns and (cache.end, turns[-1].run) == (len(turns) - 1, run.id)
+        if cache and is_next and not self._loading.locked() and cache.continues(turns):
+            cache.add(run, messages)
 
     async def abort(self, state: ConversationState, by: str, reason: str) -> State | None:
-        """Of the turn that is open in this state, and no later one."""
+        """Cancel the turn that is open in this state, and no later one."""
         if state.run is None:
             return None
         engine, key = self.engine, self.run_key(state.run)
         past: Sequence[Message] = ()
         start = self._bare_start(state)
         if not state.resets and await engine.journal.head(key) is None:
-            start, memory = await self._start(state, summarises=False)
-            past = memory.messages
-        run = await turn_runs.stop(engine, key, start, by, reason, past)
-        await self.conclude(run)
+            start = await self._start(state, summarises=False)
+            past = (await self._load_history(state, summarises=False)).messages
+        run = await self.cancel_turn(start, by=by, reason=reason, past=past)
+        await self._take_result(run)
         return run
 
     async def deliver(self, agent: Agent[Any], state: ConversationState) -> None:
-        """Hand the steering messages to the open run, made if need be. Twice is harmless."""
+        """Hand the steering messages to the open run, creating it if need be. Twice is harmless."""
         engine, key = self.engine, self.run_key(state.run)
         steers = [Steer(engine.host.time(), m.id, m.content) for m in state.queue if m.steers]
         if steers and state.run:
             if await engine.journal.head(key) is None:
-                start, catalog = await self._prepare(agent, state)
-                await engine.submit(key, start, catalog.policy)
-            await engine.visit(await engine.load(key), steers)
+                start = await self._start(state, summarises=bool(agent.summarisers))
+                await engine.submit(key, start, (await self.catalog(agent, state)).policy)
+            await engine.commit_as_guest(await engine.load(key), steers)
 
     async def history(self, state: ConversationState) -> Sequence[Message]:
-        return (await self._recollect(state, summarises=None)).as_said()
+        return (await self._load_history(state, summarises=None)).as_said()
 
     async def catalog(self, agent: Agent[Any], state: ConversationState) -> Catalog:
-        memory, catalog = (
-            await self._recollect(state, summarises=bool(agent.summarisers)),
-            Catalog(agent),
-        )
-        catalog.recall(agent.definition, memory.messages, memory.call_ids)
+        """The agent's definitions, with the earlier messages that the open turn follows."""
+        cache = await self._load_history(state, summarises=bool(agent.summarisers))
+        catalog = Catalog(agent)
+        catalog.recall(agent.definition, cache.messages, cache.call_ids)
         return catalog
 
     async def _drive(
-        self, agent: Agent[Any], state: ConversationState, caller: DriveOptions, is_new: bool
+        self, agent: Agent[Any], state: ConversationState, options: DriveOptions, is_new: bool
     ) -> State:
         await self.deliver(agent, state)
-        start, catalog = await self._prepare(agent, state)
         if state.asked and state.asked.id in self.emitters:
-            caller = evolve(caller, emitter=self.emitters[state.asked.id])
-        return await self.engine.start(
-            self.run_key(state.run), start, catalog, caller, is_new=is_new
+            options = evolve(options, emitter=self.emitters[state.asked.id])
+        return await self.drive_turn(
+            state,
+            make_start=partial(self._start, state, summarises=bool(agent.summarisers)),
+            catalog=await self.catalog(agent, state),
+            options=options,
+            take_result=self._take_result,
+            is_new=is_new,
         )
 
-    async def _prepare(self, agent: Agent[Any], state: ConversationState) -> tuple[Start, Catalog]:
-        start, _ = await self._start(state, summarises=bool(agent.summarisers))
-        return start, await self.catalog(agent, state)
-
-    async def _start(
-        self, state: ConversationState, *, summarises: bool
-    ) -> tuple[Start, HistoryCache]:
-        memory = await self._recollect(state, summarises=summarises)
-        events = recalls(memory.last, memory.messages) if memory.last else ()
-        return evolve(self._bare_start(state), recalls=events), memory
+    async def _start(self, state: ConversationState, *, summarises: bool) -> Start:
+        cache = await self._load_history(state, summarises=summarises)
+        events = recalls(cache.last, cache.messages) if cache.last else ()
+        return evolve(self._bare_start(state), recalls=events)
 
     def _bare_start(self, state: ConversationState) -> Start:
+        """The start of the open turn, without the events that link it to the history."""
         content = state.asked and state.asked.content
-        return turn_runs.start_of(self.engine, state, ("agent", state.agent), content)
+        return self.start_of(state, ("agent", state.agent), content)
 
-    async def _recollect(
+    async def _load_history(
         self, state: ConversationState, *, summarises: bool | None
     ) -> HistoryCache:
-        async with self._recalling:
-            self._memory = await recollect(
-                self.engine, self.key.namespace, state, self._memory, summarises=summarises
+        async with self._loading:
+            self._cache = await load_history(
+                self.engine, self.key.namespace, state, self._cache, summarises=summarises
             )
-            return self._memory
+            return self._cache

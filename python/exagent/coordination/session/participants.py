@@ -31,17 +31,17 @@ def default_prompt(session: SessionInfo[Any]) -> str:
 
 @frozen
 class Participant:
-    """A person, by name, or an agent or a flow."""
+    """A member of a session: a person, given by name, or an agent or a flow."""
 
     who: str | AgentOrFlow[Any]
     name: str = field(kw_only=True)
     initiative: float = field(default=0, kw_only=True)
     prompt: Callable[[SessionInfo[Any]], Any] = field(default=default_prompt, kw_only=True)
-    """Gives an agent's input for its turn."""
+    """Returns an agent's input for its turn."""
     apply: Callable[[Any, Any], Any] | None = field(default=None, kw_only=True)
-    """The change function for that turn: it takes the state and the agent's output."""
+    """Takes the shared state and the agent's output, and changes or returns the state."""
     handoff: Callable[[Any], str | None] | None = field(default=None, kw_only=True)
-    """Takes the output, and may name who comes next."""
+    """Takes the agent's output, and may return the name of who comes next."""
 
     @name.default
     def _own_name(self) -> str:

@@ -13,22 +13,25 @@ class Table:
     """What a policy chooses from."""
 
     participants: tuple[Member, ...]
-    """In the order in which they joined. There is at least one."""
+    """The participants, in the order in which they joined. There is at least one."""
     last: Member | None
-    """Whose turn has just ended. They may have left."""
+    """The participant whose turn has just ended, and who may have left."""
     before_last: Member | None
     state: Any
 
 
 @runtime_checkable
 class TurnPolicy(Protocol):
+    """Chooses who has the next turn in a session."""
+
     def next(self, table: Table) -> str:
-        """A participant's name. It must be pure and quick, since a lost race asks it again."""
+        """Return a participant's name. It must be pure and quick, since a lost race asks it
+        again."""
 
 
 @frozen
 class RoundRobin:
-    """In the order of joining."""
+    """Participants take turns in the order in which they joined."""
 
     def next(self, table: Table) -> str:
         return _after(table.last, table.participants, _seat)
@@ -36,7 +39,7 @@ class RoundRobin:
 
 @frozen
 class Initiative:
-    """Highest initiative first, and then in the order of joining."""
+    """Participants take turns by falling initiative, and then in the order of joining."""
 
     def next(self, table: Table) -> str:
         return _after(table.last, table.participants, lambda each: (-each.initiative, each.seat))

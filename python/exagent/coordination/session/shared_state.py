@@ -15,6 +15,8 @@ MAX_BYTES = 8 << 20
 
 
 class SharedState:
+    """Converts the shared state between its stored JSON and the type that it began as."""
+
     def __init__(self, first: object) -> None:
         kind: Any = type(first)
         self._typed = None
@@ -29,7 +31,7 @@ class SharedState:
         self.first = self.store(first)
 
     def load(self, stored: Json) -> Any:
-        """A copy of its own."""
+        """A copy of the state, which the caller may change."""
         return self._typed.load(stored) if self._typed else copy_json(stored)
 
     def store(self, value: object) -> Json:

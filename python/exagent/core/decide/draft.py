@@ -5,17 +5,24 @@ from exagent.core.folding.builder import StateBuilder
 from exagent.core.reduce import apply
 from exagent.core.rules.byte_budget import DETAIL_TEXT
 from exagent.core.types.agenda import BLANK
-from exagent.core.types.events import Event, Raised, Stopped, Tick
+from exagent.core.types.events import Event, Raised, Tick
+from exagent.core.types.job import Job
+from exagent.core.types.node import ROOT
 from exagent.core.types.policy import Policy
-from exagent.core.types.state import ROOT, Job, State
+from exagent.core.types.state import State
+from exagent.core.types.waits import Stall, WaitReason
 from exagent.core.types.work import Decision, Work
+from exagent.values.errors import InvariantViolated
 from exagent.values.normalise import Json
-from exagent.values.runs import RequestKind, Status
 from exagent.values.text import clip
 
 
 class Draft(StateBuilder):
-    """A node or job that was read before an event may be out of date after it: read it again."""
+    """The events and the work of one decision so far, with the state that they lead to.
+
+    Emitting an event can replace a node or a job with a changed copy, so read it from `state` again
+    afterwards.
+    """
 
     __slots__ = (
         "agenda",
@@ -37,11 +44,12 @@ class Draft(StateBuilder):
         self.events: list[Event] = [tick]
         self.work: list[Work] = []
         self.agenda = state.agenda or BLANK
-        self.stalls: list[Stopped] = []
-        """Why each branch that cannot move cannot."""
+        self.stalls: list[Stall] = []
+        """The branches that were found unable to move."""
         self.fresh: list[int] = []
-        """Nodes that are still to have their first visit."""
+        """The nodes that have yet to be visited in this decision, such as new children."""
         self.visited = ROOT
+        """The node that is being visited."""
         self.draining = False
         """Whether an ancestor of the node that is being visited admits nothing more."""
 
@@ -50,38 +58,50 @@ class Draft(StateBuilder):
         self.events.append(event)
 
     def wake_at(self, time: int, *, backs_off: bool = False) -> None:
+        """Visit the present node again at this time. If it `backs_off`, the run stays running."""
         self.agenda = self.agenda.with_sleeper(self.visited, time, backs_off=backs_off)
 
-    def stall(self, status: Status, reason: str, detail: str, at: int | None = None) -> None:
-        """`at` is the node whose limit is in the way, if it is not the one being visited."""
+    def stall(self, why: WaitReason, detail: str, at: int | None = None) -> None:
+        """Note that the visited node cannot move. `at` is the node whose limit is in the way."""
         node = self.visited if at is None else at
-        self.stalls.append(Stopped(status, reason, clip(detail, DETAIL_TEXT), None, node))
+        self.stalls.append(Stall(why=why, node=node, detail=clip(detail, DETAIL_TEXT)))
 
     def request(
         self,
         job: Job,
-        kind: RequestKind,
+        why: WaitReason,
         detail: str,
+        *,
         approves: str | None = None,
         schema: Json = None,
         disputed: int | None = None,
     ) -> Raised:
-        """A request with a new id. Its last part keeps a typing slip from naming another one."""
+        """Make, but do not emit, the event that asks a person about this job."""
         state = self.state
+        if why.request is None:
+            raise InvariantViolated(f"live: no request can end the wait for {why.reason}")
         prefix = f"{state.lifetime}-{len(state.pending) + len(state.decided) + 1:06}"
-        id = f"{prefix}-{digest([prefix, job.id, job.attempts, approves])[:6]}"
-        return Raised(job.id, id, kind, clip(detail, DETAIL_TEXT), approves, schema, disputed)
+        # The checksum keeps a slip in typing an id from naming another request.
+        checksum = digest([prefix, job.id, job.attempts, approves])[:6]
+        return Raised(
+            job=job.id,
+            request=f"{prefix}-{checksum}",
+            kind=why.request,
+            detail=clip(detail, DETAIL_TEXT),
+            digest=approves,
+            schema=schema,
+            disputed=disputed,
+        )
 
     @property
     def alarm(self) -> int | None:
+        """The next time at which the owner must be woken, if there is one."""
         alarm, deadline = self.agenda.alarm, self.state.deadline
         return deadline if alarm is None else alarm if deadline is None else min(alarm, deadline)
 
     def decision(self, *, as_owner: bool) -> Decision:
         going_on = as_owner and self.state.status == "running" and not self.state.halt
-        # A tick alone is not worth storing.
-        events, builder = (
-            (self.events, self) if len(self.events) > 1 else ([], StateBuilder(self.before))
-        )
+        has_news = len(self.events) > 1  # A tick alone is not worth storing.
+        events, builder = (self.events, self) if has_news else ([], StateBuilder(self.before))
         builder.state.agenda = self.agenda if going_on else None
         return Decision(events, self.work, self.alarm if going_on else None, builder.finish())

@@ -1,16 +1,19 @@
-"""What an operator may decide, and when. A refusal raises, and then nothing is committed."""
+"""What an operator may do to a run, and when. A refusal raises, and then nothing is committed."""
 
 import re
 
 from exagent._native import canonical, measure
-from exagent.core.decide.admission import in_units
+from exagent.core.decide.admission import emit_if_fits
 from exagent.core.decide.draft import Draft
 from exagent.core.rules import byte_budget
+from exagent.core.rules.byte_budget import DECISION_BYTES, DETAIL_TEXT
+from exagent.core.rules.limits import limits_on, raised_limits, refuse_lower
 from exagent.core.types.events import Decided, Extended, Halted, Steered
 from exagent.core.types.ledger import Limits
+from exagent.core.types.node import ROOT, Node
 from exagent.core.types.observations import Cancel, Decide, Extend, Steer
-from exagent.core.types.results import Answer, Approve, Deny, Landed, NotLanded, Verdict
-from exagent.core.types.state import ROOT, Node, Pending, State
+from exagent.core.types.state import Pending, State
+from exagent.core.types.verdicts import Answer, Approve, Deny, Landed, NotLanded, Verdict
 from exagent.values.errors import (
     AlreadyDecided,
     InvalidInput,
@@ -45,14 +48,14 @@ def decide(draft: Draft, decision: Decide) -> None:
         raise InvalidInput(f"Request {id} is of kind {pending.raised.kind}: {verb} it.")
     if isinstance(verdict, NotLanded) and not (pending.after_end or verdict.force):
         _refuse_not_done(pending)
+    decided = Decided(job=pending.raised.job, request=id, verdict=verdict, by=decision.by)
     size = measure(verdict)
-    if size > state.slot or (
-        size > byte_budget.answer(state) and not byte_budget.has(state, size + 1024)
-    ):
+    is_reserved_for = size <= byte_budget.for_verdict(state)
+    if size > state.slot or not (is_reserved_for or byte_budget.fits(state, decided)):
         raise InvalidInput(
             f"The decision takes {size} bytes, more than run {state.id!r} can store."
         )
-    draft.emit(Decided(pending.raised.job, id, verdict, decision.by))
+    draft.emit(decided)
     if isinstance(verdict, Deny) and verdict.stop:
         halt(draft, "denied", f"{decision.by} denied a call. {verdict.reason}", decision.by)
 
@@ -62,19 +65,19 @@ def cancel(draft: Draft, request: Cancel) -> None:
 
 
 def steer(draft: Draft, request: Steer) -> None:
-    """A message that comes too late, or does not fit, is left to its conversation's next turn."""
-    state, root = draft.state, draft.state.root
+    """Pass a message to the root. If it is too late or too large, the next turn will take it."""
+    state, root = draft.state, draft.state.agent(ROOT)
     is_known = request.id in (*root.heard, *(message.id for message in root.inbox))
     is_open = root.status == "open" and state.status not in FINAL and not state.halt
-    event = Steered(ROOT, request.id, request.content)
-    if is_open and not is_known and byte_budget.has(state, measure(event) + byte_budget.CLOSE):
-        draft.emit(event)
+    if is_open and not is_known:
+        emit_if_fits(draft, Steered(node=ROOT, id=request.id, content=request.content))
 
 
 def halt(draft: Draft, reason: str, detail: str, by: str | None = None) -> None:
     state = draft.state
     if state.status not in FINAL and not (state.halt and state.halt.status == "cancelled"):
-        draft.emit(Halted("cancelled", reason, clip(detail.strip(), byte_budget.DETAIL_TEXT), by))
+        detail = clip(detail.strip(), DETAIL_TEXT)
+        draft.emit(Halted(status="cancelled", reason=reason, detail=detail, by=by))
 
 
 def extend(draft: Draft, request: Extend) -> None:
@@ -85,14 +88,18 @@ def extend(draft: Draft, request: Extend) -> None:
     if changes and state.status in FINAL:
         raise InvalidInput(f"Run {state.id!r} is {state.status}, so it cannot be extended.")
     for id, totals in changes.items():
-        draft.emit(Extended(totals, request.by, id))
-    if changes and not byte_budget.has(state, 0):
-        least = byte_budget.least_limit(state, byte_budget.DECISION)
+        draft.emit(Extended(limits=totals, by=request.by, node=id))
+    if changes and not byte_budget.has_free(state):
+        least = byte_budget.least_limit(state, DECISION_BYTES)
         raise InvalidInput(f"Run {state.id!r} is out of bytes: extend them to {least} or more.")
 
 
 def _changes(state: State, limits: Limits, path: str | None) -> dict[int, Limits]:
-    """With no path, a total goes to the node whose limit stopped the run, or else to the root."""
+    """The new totals for each node.
+
+    With no path, a total goes to the node whose limit stopped the run, or else to the root, and to
+    any ancestors whose limits would still be in the way.
+    """
     chosen = [state.root] if path is None else _open_nodes_at(state, path)
     stopper = state.nodes[state.stopped_at]
     changes: dict[int, Limits] = {}
@@ -100,11 +107,11 @@ def _changes(state: State, limits: Limits, path: str | None) -> dict[int, Limits
         at_stopper = path is None and state.status == "exhausted" and field in stopper.limits
         for node in [state.root] if field == "bytes" else [stopper] if at_stopper else chosen:
             if field == "steps" and field not in node.limits:
-                node = state.root  # Which lifts every agent's `max_steps`.
+                node = state.root  # There the total lifts every agent's `max_steps`.
             if _is_new(state, node, field, total):
                 changes.setdefault(node.id, {})[field] = total
             for above in state.lineage(node)[1:] if path is None else ():
-                if above.limits.get(field, total) < total:
+                if raised_limits(above.limits, {field: total}):
                     changes.setdefault(above.id, {})[field] = total
     return changes
 
@@ -118,15 +125,10 @@ def _open_nodes_at(state: State, path: str) -> list[Node]:
 
 
 def _is_new(state: State, node: Node, field: str, total: int) -> bool:
-    current = state.byte_limit if field == "bytes" else node.limits.get(field)
-    if current is not None and total < current:
-        raise InvalidInput(
-            f"{field}={in_units(field, total)} is below the {in_units(field, current)} that "
-            f"{state.path(node)} in run {state.id!r} already has. "
-            "Give the new total, not an increment."
-        )
+    limits, totals = limits_on(state, node), {field: total}
+    refuse_lower(limits, totals, holder=f"{state.path(node)} in run {state.id!r}")
     lifts_max_steps = field == "steps" and node.id == ROOT and total > state.step_floor
-    return lifts_max_steps or current not in (None, total)  # What has no limit is not given one.
+    return lifts_max_steps or bool(raised_limits(limits, totals))
 
 
 def _check_repeat(state: State, id: str, verdict: Verdict) -> None:
@@ -146,6 +148,7 @@ def _check_repeat(state: State, id: str, verdict: Verdict) -> None:
 
 
 def _gist(verdict: Verdict) -> bytes:
+    """The part of a verdict that must be the same for it to count as sent again."""
     match verdict:
         case Approve(value) | Answer(value) | Landed(value) | Deny(stop=value):
             return canonical(value)

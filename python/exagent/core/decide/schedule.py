@@ -4,43 +4,48 @@ A visit takes one node as far as it can go. What happens to a node can matter on
 ancestors, to the nodes that queue under one of their limits, and to the children that they open.
 """
 
-from exagent.core.decide.agent import advance as nodes
+from exagent.core.decide.admission import emit_if_fits
+from exagent.core.decide.agent.advance import advance_agent
 from exagent.core.decide.draft import Draft
+from exagent.core.decide.tools.batch import advance_tool
 from exagent.core.decide.tree import flows
-from exagent.core.rules import byte_budget
 from exagent.core.types.agenda import BLANK
 from exagent.core.types.events import Paused
-from exagent.core.types.state import ROOT, Node
-
-LOCAL = ("approval", "question", "unknown_outcome", "no_progress")
+from exagent.core.types.node import ROOT, AgentNode, Node
 
 
 def follow_up(draft: Draft, id: int) -> None:
-    """Something has happened to this node."""
+    """Visit the nodes that may be able to move because something has happened to this one."""
     _climb(draft, id)
     if draft.agenda is not BLANK:
         if draft.agenda.alarm is not None and draft.agenda.alarm <= draft.state.now:
-            due, draft.agenda = draft.agenda.ring(draft.state.now)
+            due, draft.agenda = draft.agenda.due(draft.state.now)
             for sleeper in due:
                 _climb(draft, sleeper)
         for limiter in draft.state.lineage(draft.state.nodes[id]):
             _serve(draft, limiter.id)
-    for fresh in draft.fresh:  # It grows meanwhile.
-        _climb(draft, fresh)
-    draft.fresh.clear()
+    _visit_fresh(draft)
 
 
 def visit_all(draft: Draft) -> None:
-    """Children before their parents, so that a failure is known before anything new is opened."""
+    """Visit every open node, and so rebuild the agenda.
+
+    Children come before their parents, so that a failure is known before anything new is opened.
+    """
     draft.agenda, draft.stalls = BLANK, []
     for node in draft.state.open_subtree(draft.state.root):
         _visit(draft, draft.state.nodes[node.id])
-    for fresh in draft.fresh:  # It grows meanwhile.
-        _climb(draft, fresh)
+    _visit_fresh(draft)
+
+
+def _visit_fresh(draft: Draft) -> None:
+    for id in draft.fresh:  # A visit may add to the list.
+        _climb(draft, id)
     draft.fresh.clear()
 
 
 def _climb(draft: Draft, id: int | None) -> None:
+    """Visit the node, and then each of its ancestors."""
     while id is not None:
         node = draft.state.nodes[id]
         _visit(draft, node)
@@ -52,9 +57,7 @@ def _serve(draft: Draft, limiter: int) -> None:
     while limiter in draft.agenda.queues:
         stalls = len(draft.stalls)
         _visit(draft, node := draft.state.nodes[draft.agenda.first(limiter)])
-        if any(
-            each.status == "exhausted" and each.node == limiter for each in draft.stalls[stalls:]
-        ):
+        if any(each.why.is_for_budget and each.node == limiter for each in draft.stalls[stalls:]):
             return
         draft.agenda = draft.agenda.without_first(limiter)
         _climb(draft, node.parent)
@@ -74,19 +77,21 @@ def _visit(draft: Draft, node: Node) -> None:
         draft.draining = above.draining
     if policy.flow:
         flows.advance(draft, node, policy.flow)
+    elif isinstance(node, AgentNode):
+        advance_agent(draft, node, policy)
     else:
-        nodes.advance(draft, node, policy)
+        advance_tool(draft, node, policy)
     if len(draft.stalls) > stalls and node.id != ROOT:
         _pause(draft, stalls)
 
 
 def _pause(draft: Draft, first_stall: int) -> None:
-    """A branch that waits for a person, or for a budget of its own, gives up its place in a fan."""
+    """Have a branch that waits for a person, or for its own budget, give up its place in a fan."""
     state = draft.state
     for stall in draft.stalls[first_stall:]:
         node = state.nodes[stall.node]
-        spent = stall.status == "exhausted" and not node.in_flight
-        lasting = (stall.reason in LOCAL or spent) and node.status == "open" and not node.paused
+        has_spent_its_own = stall.why.is_for_budget and not node.in_flight
+        may_pause = node.status == "open" and not node.paused
         in_a_fan = any(each.width for each in state.lineage(node)[1:])
-        if lasting and in_a_fan and byte_budget.has(state, byte_budget.CLOSE):
-            draft.emit(Paused(node.id))
+        if (stall.why.spares_siblings or has_spent_its_own) and may_pause and in_a_fan:
+            emit_if_fits(draft, Paused(node.id))

@@ -1,187 +1,165 @@
-"""Events as CBOR. Each is an array of a name from a closed table, and then its fields in order."""
+"""Events as CBOR, in a form that can grow.
 
-import json
-from collections.abc import Callable, Iterable
-from typing import Any
+An event is an array of its name and then its fields, in order. How a field is stored follows from
+its type. A field that was added after its class was released is keyword-only and defaults to None.
+Those that are set go in one last map, by name, so an event that sets none is stored as before.
+
+Whatever a later exagent may have added (a name, a field or a value of a `Literal`) raises
+`NewerFormat`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
+from operator import attrgetter
+from types import NoneType, UnionType
+from typing import Any, Literal, NamedTuple, TypeAlias, Union, get_args, get_origin
 
 import attrs
 import cbor2
 
-from exagent._native import digest
-from exagent.core.multi_run import conversation, session, shared_budget
-from exagent.core.types import events, results
-from exagent.core.types.events import Event
+from exagent.core.encoding.names import EVENTS, NAMES, PARTS
 from exagent.core.types.ledger import Amount
-from exagent.values.messages import ModelResponse, ToolCall
+from exagent.values.errors import NewerFormat
 from exagent.values.normalise import Json
-from exagent.values.runs import Question, Request
 
-# The names are part of the stored format. None is longer than the ten bytes that `measure` allows.
-EVENTS: dict[str, type[Event]] = {
-    "tick": events.Tick,
-    "create": events.Created,
-    "claim": events.Claimed,
-    "recover": events.Recovered,
-    "halt": events.Halted,
-    "extend": events.Extended,
-    "stop": events.Stopped,
-    "open": events.Opened,
-    "shape": events.Shaped,
-    "compute": events.Computed,
-    "pause": events.Paused,
-    "drain": events.Draining,
-    "wait": events.Waited,
-    "resume": events.Resumed,
-    "brief": events.RequestPrepared,
-    "recall": events.Recalled,
-    "steer": events.Steered,
-    "hear": events.Heard,
-    "hook": events.Hooked,
-    "compact": events.Compacted,
-    "review": events.Reviewed,
-    "object": events.Objected,
-    "succeed": events.Succeeded,
-    "fail": events.Failed,
-    "check": events.Checked,
-    "intent": events.Intent,
-    "prompt": events.ModelIntent,
-    "reconcile": events.ReconcileIntent,
-    "outcome": events.Outcome,
-    "late": events.Late,
-    "close": events.Closed,
-    "raise": events.Raised,
-    "decide": events.Decided,
-}
-_SHARED: dict[str, type] = {
-    "tick": events.Tick,
-    "fund": shared_budget.Funded,
-    "park": shared_budget.Parked,
-    "consume": shared_budget.Consumed,
-}
-CONVERSATION_EVENTS = _SHARED | {
-    "begin": conversation.ConversationCreated,
-    "queue": conversation.Queued,
-    "turn": conversation.TurnOpened,
-    "reset": conversation.Reset,
-}
-SESSION_EVENTS = _SHARED | {
-    "convene": session.SessionCreated,
-    "join": session.Joined,
-    "leave": session.Left,
-    "act": session.Acted,
-    "update": session.Updated,
-    "say": session.Said,
-    "pass": session.Passed,
-    "cue": session.TurnRunAssigned,
-    "switch": session.Switched,
-}
-PARTS: dict[str, type] = {
-    "returned": results.Returned,
-    "omitted": results.Omitted,
-    "responded": results.Responded,
-    "refused": results.Refused,
-    "asked": results.Asked,
-    "outage": results.Unavailable,
-    "crashed": results.Crashed,
-    "lost": results.Lost,
-    "suspended": results.Suspended,
-    "unstarted": results.NotStarted,
-    "not_done": results.NotFoundDone,
-    "approve": results.Approve,
-    "deny": results.Deny,
-    "answer": results.Answer,
-    "landed": results.Landed,
-    "not_landed": results.NotLanded,
-    "response": ModelResponse,
-    "call": ToolCall,
-    "question": Question,
-    "request": Request,
-}
-NAMES = {cls: name for name, cls in (EVENTS | CONVERSATION_EVENTS | SESSION_EVENTS | PARTS).items()}
+Convert: TypeAlias = Callable[[Any], Any]
+
+
+def encode(events: Iterable[object]) -> bytes:
+    """The body of a commit that holds these events."""
+    return cbor2.dumps([*map(pack, events)])
+
+
+def decode(body: bytes, names: Mapping[str, type] = EVENTS) -> list[Any]:
+    """The events in a commit's body, which `primitives.verify` must have checked."""
+    return [unpack(row, names) for row in cbor2.loads(body)]
 
 
 def pack(item: Any) -> Json:
-    return _PACKERS[type(item)](item)
+    """An event, or a part of one, as a JSON array."""
+    cls: type = type(item)
+    name, read, packers, _, added = _layout(cls)
+    row = [name, *read(item)]
+    for index, convert in packers:
+        row[index] = convert(row[index])
+    if added and (extra := _pack_added(item, added)):
+        row.append(extra)
+    return row
 
 
-def unpack(packed: Json, table: dict[str, Any] = PARTS) -> Any:
-    return _UNPACKERS[table[packed[0]]](*packed)
-
-
-def encode(batch: Iterable[object]) -> bytes:
-    return cbor2.dumps([_PACKERS[type(event)](event) for event in batch])
-
-
-def decode(body: bytes, table: dict[str, Any] = EVENTS) -> list[Any]:
-    """Only for a body that Rust has validated."""
-    return [unpack(packed, table) for packed in cbor2.loads(body)]
-
-
-def encode_request(request: Request) -> bytes:
-    """An index row lies outside the chain, so it has a digest of its own."""
-    packed = pack(request)
-    return json.dumps([digest(packed), packed], ensure_ascii=False).encode()
-
-
-def decode_request(body: bytes) -> Request:
-    expected, packed = json.loads(body)
-    if digest(packed) != expected:
-        raise ValueError("its digest does not match")
-    request: Request = unpack(packed, {"request": Request})
-    return request
+def unpack(row: Json, names: Mapping[str, type] = PARTS) -> Any:
+    """The object that `pack` made this array of. It changes the array."""
+    name, *values = row
+    if name not in names:
+        raise _newer(f"an event or a value named {name!r}")
+    cls: Any = names[name]
+    _, _, _, unpackers, added = _layout(cls)
+    for index, convert in unpackers:
+        if index < len(values):
+            values[index] = convert(values[index])
+    if len(values) <= len(cls.__match_args__):
+        return cls(*values)
+    extra = values.pop()
+    if len(values) > len(cls.__match_args__) or type(extra) is not dict or not extra:
+        raise _newer(f"more fields in {name!r}")
+    if unknown := extra.keys() - added.keys():
+        raise _newer(f"the field {min(unknown)!r} of {name!r}")
+    return cls(*values, **{key: _apply(added[key].unpack, value) for key, value in extra.items()})
 
 
 def describe(item: Any) -> Json:
-    """An event or one of its parts as a JSON object, for people to read."""
+    """An event, or a part of one, as a JSON object for people to read."""
     if isinstance(item, Amount):
         return {name: count for name, count in item._asdict().items() if count}
     if isinstance(item, tuple):
         return [describe(each) for each in item]
     if type(item) not in NAMES:
         return item
-    fields = {
-        name: describe(value)
-        for name, value in attrs.asdict(item, recurse=False).items()
-        if value is not None
-    }
-    return {"type": NAMES[type(item)], **fields}
+    fields = attrs.asdict(item, recurse=False)
+    shown = {name: describe(value) for name, value in fields.items() if value is not None}
+    return {"type": NAMES[type(item)], **shown}
 
 
-# How the fields that are not plain JSON are packed and unpacked, by name.
-_AMOUNT = "[*{0}]", "Amount(*{0})"
-_PART = "{0} and pack({0})", "{0} and unpack({0})"
-_NESTED = {
-    "hold": _AMOUNT,
-    "cost": _AMOUNT,
-    "calls": ("[*map(pack, {0})]", "tuple(map(unpack, {0}))"),
-    **dict.fromkeys(["result", "response", "question", "problem", "verdict", "instead"], _PART),
-}
+class _Form(NamedTuple):
+    """How a value of one type is stored. Where a function is None, the value stays as it is."""
+
+    pack: Convert | None = None
+    unpack: Convert | None = None
 
 
-def _compile(cls: type) -> tuple[Callable[[Any], Json], Callable[..., Any]]:
-    """One expression each way, written from the class as attrs writes `__init__`: for speed."""
-    names, packed, unpacked = [], [repr(NAMES[cls])], []
-    for field in attrs.fields(cls):
-        out, back = ("{0}", "{0}") if field.type is Json else _NESTED.get(field.name, ("{0}",) * 2)
-        names.append(field.name)
-        packed.append(out.format(f"item.{field.name}"))
-        unpacked.append(back.format(field.name))
-    scope = {"cls": cls, "pack": pack, "unpack": unpack, "Amount": Amount}
-    return (
-        eval(f"lambda item: [{', '.join(packed)}]", scope),
-        eval(f"lambda _, {', '.join(names)}: cls({', '.join(unpacked)})", scope),
+class _Layout(NamedTuple):
+    """How the objects of one class are stored."""
+
+    name: str
+    read: Callable[[Any], Iterable[Any]]
+    """Returns the values of the positional fields."""
+    packers: list[tuple[int, Convert]]
+    unpackers: list[tuple[int, Convert]]
+    added: dict[str, _Form]
+
+
+@cache
+def _layout(cls: type) -> _Layout:
+    fields = attrs.fields(cls)
+    if any(each.kw_only and each.default is not None for each in fields):
+        raise TypeError(f"The keyword-only fields of {cls.__name__} must default to None.")
+    names = [each.name for each in fields if not each.kw_only]
+    forms = {each.name: _form(each.type) for each in fields}
+    in_order = [forms.pop(name) for name in names]
+    return _Layout(
+        name=NAMES[cls],
+        # `attrgetter` is the faster, but returns a tuple only for two names or more.
+        read=attrgetter(*names) if names[1:] else lambda item: [getattr(item, n) for n in names],
+        packers=[(n, form.pack) for n, form in enumerate(in_order, 1) if form.pack],
+        unpackers=[(n, form.unpack) for n, form in enumerate(in_order) if form.unpack],
+        added=forms,
     )
 
 
-class _Compiled(dict[type, Callable[..., Any]]):
-    """Each on its first use, since most programs meet few kinds of event."""
+def _form(hint: Any) -> _Form:
+    origin, inner = get_origin(hint), get_args(hint)
+    if hint is Amount:
+        return _Form(list, _amount)
+    if hint in NAMES:
+        return _Form(pack, unpack)
+    if origin is Literal:
+        return _Form(None, partial(_choice, frozenset(inner)))
+    if origin is tuple or (origin is list and _form(inner[0]) != _Form()):
+        item = _form(inner[0])
+        return _Form(partial(_each, list, item.pack), partial(_each, origin, item.unpack))
+    if origin in (Union, UnionType):
+        forms = {_form(each) for each in inner if each is not NoneType}
+        if len(forms) > 1:
+            raise TypeError(f"The members of {hint} are stored in different ways.")
+        form = forms.pop()
+        return _Form(*(f and partial(_apply, f) for f in form)) if NoneType in inner else form
+    return _Form()
 
-    def __init__(self, direction: int) -> None:
-        self._direction = direction
 
-    def __missing__(self, cls: type) -> Callable[..., Any]:
-        self[cls] = _compile(cls)[self._direction]
-        return self[cls]
+def _pack_added(item: Any, added: dict[str, _Form]) -> Json:
+    values = {name: _apply(form.pack, getattr(item, name)) for name, form in added.items()}
+    return {name: value for name, value in values.items() if value is not None}
 
 
-_PACKERS, _UNPACKERS = _Compiled(0), _Compiled(1)
+def _apply(convert: Convert | None, value: Any) -> Any:
+    return value if convert is None or value is None else convert(value)
+
+
+def _each(collect: Convert, convert: Convert | None, values: Iterable[Any]) -> Any:
+    return collect(values if convert is None else map(convert, values))
+
+
+def _amount(counts: list[int]) -> Amount:
+    if len(counts) > len(Amount._fields):
+        raise _newer("another kind of cost")
+    return Amount(*counts)
+
+
+def _choice(choices: frozenset[str], value: str) -> str:
+    if value not in choices:
+        raise _newer(f"the value {value!r}")
+    return value
+
+
+def _newer(what: str) -> NewerFormat:
+    return NewerFormat(f"it has {what}, which this exagent does not know")

@@ -1,11 +1,16 @@
-"""A state on its way to becoming the next one. The original is never touched."""
+"""Builds the next state from private copies, so that the original is never touched."""
 
 from exagent.core.types.copy_on_write import freeze, thaw
-from exagent.core.types.state import Job, Node, State
+from exagent.core.types.job import Job, ToolJob
+from exagent.core.types.node import AgentNode, Node
+from exagent.core.types.state import State
 
 
 class StateBuilder:
-    """Read through `state`. To change a node or a job, first take it with `node` or `job`."""
+    """A state that is being changed.
+
+    Read it through `state`. To change a node or a job, first take a copy with `node` or `job`.
+    """
 
     __slots__ = ("_jobs", "_nodes", "state")
 
@@ -17,8 +22,16 @@ class StateBuilder:
     def node(self, id: int) -> Node:
         return self._nodes.get(id) or self.add_node(thaw(self.state.nodes[id]))
 
+    def agent(self, id: int) -> AgentNode:
+        self.node(id)
+        return self.state.agent(id)
+
     def job(self, id: int) -> Job:
         return self._jobs.get(id) or self.add_job(thaw(self.state.jobs[id]))
+
+    def tool_job(self, id: int) -> ToolJob:
+        self.job(id)
+        return self.state.tool_job(id)
 
     def add_node(self, node: Node) -> Node:
         self._nodes[node.id] = node
@@ -36,13 +49,15 @@ class StateBuilder:
         self.state.reserved_bytes -= job.reserved_bytes
 
     def set_paused(self, node: Node, paused: bool) -> None:
+        """Pause or unpause a node, and keep the counts of its ancestors true."""
         node.paused, change = paused, 1 if paused else -1
         while True:
             node.pauses += change
             if node.parent is None:
                 return
             parent = self.node(node.parent)
-            parent.paused_children += change * (node.pauses == paused)  # The first, or the last.
+            if node.pauses == int(paused):  # This was the branch's first pause, or its last.
+                parent.paused_children += change
             node = parent
 
     def finish(self) -> State:

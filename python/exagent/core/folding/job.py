@@ -1,11 +1,8 @@
-"""The life cycle of a job: what each event makes of it.
+"""What each event makes of the job that it is about. `types/phases.py` has the overview.
 
-    intent -> outcome -> done
-                      -> nothing happened: tried again, asked about, or closed
-                      -> unknown, if it was no read: a doubt
-
-A doubt ends with a late outcome, a later success, a reconciler's finding or a person's ruling.
-Until then only an idempotent call is attempted again.
+An attempt that is not a read, and whose outcome is unknown, becomes a doubt. A doubt ends with a
+late outcome, a later success, a reconciler's finding or a person's decision. Until then, only an
+idempotent job is attempted again.
 """
 
 from attrs import evolve
@@ -22,17 +19,12 @@ from exagent.core.types.events import (
     Raised,
     ReconcileIntent,
 )
+from exagent.core.types.job import Approval, Doubt, Job, ModelJob, ToolJob, VerifyJob
 from exagent.core.types.ledger import Amount
 from exagent.core.types.results import (
     SUCCESSES,
-    Answer,
-    Approve,
     Crashed,
-    Deny,
-    Landed,
-    Lost,
     NotFoundDone,
-    NotLanded,
     NotStarted,
     Omitted,
     Refused,
@@ -40,77 +32,50 @@ from exagent.core.types.results import (
     Result,
     Returned,
     Success,
-    Suspended,
     Unavailable,
+    error_of,
     has_ended,
     inconclusive,
+    is_refused,
 )
-from exagent.core.types.state import Approval, Doubt, Job, State
-from exagent.values.messages import CallStatus, Effect, ModelResponse, ToolCall, ToolResult
+from exagent.core.types.state import State
+from exagent.core.types.verdicts import Answer, Approve, Deny, Landed, NotLanded
+from exagent.values.messages import CallStatus, ModelResponse, ToolResult
 from exagent.values.normalise import Json, as_text
 
 
-def may_repeat(job: Job, effect: Effect) -> bool:
-    """Whether another attempt is safe, whatever the unknown ones did."""
-    return all(effect == doubt.effect == "idempotent" for doubt in job.unknown)
-
-
-def ended_at(job: Job) -> int | None:
-    """When the last unknown attempt was seen to have ended, or None if one can still act."""
-    times = [doubt.ended_at for doubt in job.unknown]
-    return None if None in times else max(filter(None, times), default=0)
-
-
-def error_of(result: Result | None) -> str:
-    if isinstance(result, Refused | Crashed | Unavailable):
-        return result.error
-    return "It was interrupted before it returned." if isinstance(result, Lost | Suspended) else ""
-
-
-def effective(job: Job, call: ToolCall) -> ToolCall:
-    """The call as its tool is to get it, after any hook."""
-    hooked = job.checked and job.checked.given
-    return call if hooked is None else evolve(call, args=hooked)
-
-
-def after_check(job: Job, event: Checked) -> None:
-    if event.problem or (job.checked and job.last is job.checked.problem):
+def after_check(job: ToolJob, event: Checked) -> None:
+    if event.problem or job.failed_validation:
         job.last = event.problem
     job.checked, job.gated = event, job.gated or event.gated
 
 
 def after_intent(state: State, job: Job, intent: Intent) -> None:
     job.intent, job.attempts, job.started_by = intent, intent.attempt, state.owner
-    if type(intent) is ReconcileIntent:
-        job.consulted = (state.fence, intent.trusted)
-    elif type(intent) is ModelIntent:
-        if job.prompt and job.prompt.choice != intent.choice:
+    if type(intent) is ModelIntent and isinstance(job, ModelJob):
+        if job.prompt and job.prompt.choice != intent.choice:  # A fallback has its own retries.
             job.failures = 0
         job.prompt = intent
+    elif type(intent) is ReconcileIntent and isinstance(job, ToolJob):
+        job.consulted = (state.fence, intent.trusted)
 
 
 def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
-    job.intent, job.waiting, result = None, False, outcome.result
+    job.intent, result = None, outcome.result
+    if isinstance(job, ToolJob):
+        job.waiting = False
     if job.done or type(result) is NotStarted:
         return
-    if type(intent) is ReconcileIntent:
+    if type(intent) is ReconcileIntent and isinstance(job, ToolJob):
         _reconciled(job, intent, result)
-    elif type(result) is Responded and not result.response.is_whole:
-        _cut_off(job, intent, result, outcome.cost)
+    elif type(result) is Responded and isinstance(job, ModelJob) and not result.response.is_whole:
+        _cut_off(job, result, outcome.cost)
     elif isinstance(result, SUCCESSES):
         succeed(job, result)
-    elif type(result) is Refused and result.why == "outdated" and job.gated:
-        job.checked = job.approval = None  # So it is validated, and shown, again.
+    elif isinstance(job, ToolJob) and job.gated and is_refused(result, "outdated"):
+        job.checked = job.approval = None  # The call is validated, and shown, again.
     else:
-        job.last, job.last_at = result, state.now
-        job.failures += isinstance(result, Crashed | Unavailable)
-        job.had_outage |= type(result) is Unavailable and result.transient
-        job.overflows += type(result) is Refused and result.why == "overflow"
-        if intent.effect != "read" and inconclusive(result):
-            ended = state.now if has_ended(result) else None
-            charged = outcome.cost.picodollars
-            job.doubts += (Doubt(intent.attempt, intent.effect, job.started_by, charged, ended),)
-            job.consulted = job.finding = None
+        _failed(state, job, intent, outcome)
 
 
 def after_late(state: State, job: Job, doubt: Doubt, result: Result) -> None:
@@ -119,7 +84,7 @@ def after_late(state: State, job: Job, doubt: Doubt, result: Result) -> None:
         _replace(job, doubt, evolve(doubt, ended_at=state.now))
     elif doubt.ruling == ("not_landed" if landed else "landed"):
         _replace(job, doubt, evolve(doubt, ended_at=state.now, ruling="disputed"))
-        # Where the call has not been attempted again, there is still time not to.
+        # If the call has not been attempted again yet, there is still time to prevent that.
         if landed and not (job.done or job.intent or job.unknown):
             succeed(job, landed)
     else:
@@ -142,14 +107,14 @@ def after_review(job: Job, instead: Returned | Responded | Refused | None) -> No
         job.veto = instead
     elif type(instead) is Responded:
         job.last = instead
-    elif type(instead) is Returned and job.result:
+    elif type(instead) is Returned and isinstance(job, ToolJob) and job.result:
         job.result = evolve(job.result, content=instead.value)
 
 
 def after_raise(job: Job, event: Raised) -> None:
     if not event.disputed:
         job.request = event.request
-    if event.kind == "approval":
+    if event.kind == "approval" and isinstance(job, ToolJob):
         job.gated, job.approval = True, None
 
 
@@ -160,74 +125,23 @@ def after_decision(job: Job, raised: Raised, event: Decided) -> None:
     job.request = None
     match event.verdict:
         case Approve(args):
-            _approve(job, raised, args, event.by)
+            if isinstance(job, ToolJob):
+                _approve(job, raised, args, event.by)
         case Deny(reason):
             why = f"{event.by} denied this call" + (f": {reason}" if reason else ".")
             if job.unknown:
                 job.last = Refused("failed", why)
             else:
                 _finish(job, "denied", why)
-        case Answer(value) if job.kind == "verify":
+        case Answer(value) if isinstance(job, VerifyJob):
             job.last, job.answers = None, (*job.answers, value)
         case Answer(value):
             succeed(job, Returned(value))
         case Landed(value):
-            _rule(job, landed=True)
+            _resolve(job, landed=True)
             succeed(job, Returned(value))
         case NotLanded():
-            _rule(job, landed=False)
-
-
-def _approve(job: Job, raised: Raised, changes: Json, by: str) -> None:
-    contract, edited = job.checked.contract if job.checked else "", None
-    if job.call and changes is not None:
-        expected = with_changes(job.args, changes, raised.schema)
-        if canonical(expected) != canonical(job.args):
-            # What was given, and not what was shown, which a validator may have masked or scaled.
-            edited, given = expected, with_changes(job.call.args, changes, raised.schema)
-            job.call, job.checked, job.last = evolve(job.call, args=given), None, None
-            job.note = f"{by} changed the arguments of this call to {as_text(expected)}."
-    job.approval = Approval(raised.digest or "", contract, edited)
-
-
-def _reconciled(job: Job, intent: ReconcileIntent, result: Result) -> None:
-    if isinstance(result, Returned | Omitted):
-        _rule(job, landed=True)
-        succeed(job, result)
-    elif isinstance(result, NotFoundDone) and intent.trusted and job.unknown:
-        job.cleared += job.failures > 0
-        _rule(job, landed=False)
-    else:
-        job.finding = result
-
-
-def _rule(job: Job, *, landed: bool) -> None:
-    """Settle every unknown attempt."""
-    for doubt in job.unknown:
-        # That an idempotent call landed says nothing about any one of its attempts.
-        vague = landed and doubt.effect == "idempotent"
-        ruled = evolve(doubt, ruling="landed" if landed else "not_landed")
-        _replace(job, doubt, None if vague else ruled)
-    job.request, job.failures = None, 0
-    if not job.done:
-        job.last = None
-
-
-def _replace(job: Job, old: Doubt, new: Doubt | None) -> None:
-    if new and new.ended_at is not None and new.ruling in ("landed", "not_landed"):
-        new = None
-    job.doubts = tuple(filter(None, (new if doubt is old else doubt for doubt in job.doubts)))
-
-
-def _cut_off(job: Job, intent: Intent, result: Responded, cost: Amount) -> None:
-    job.last, job.cut, response = result, 0, result.response
-    if response.finish != "length" or not isinstance(intent, ModelIntent) or not intent.cap:
-        return
-    if intent.lowered_for:
-        job.last, job.cut = None, intent.cap
-    # A reply far below its cap has met another limit, unless it is all uncounted reasoning.
-    elif 2 * cost.output_tokens >= intent.cap or not (response.content.strip() or response.calls):
-        job.cut = intent.cap
+            _resolve(job, landed=False)
 
 
 def succeed(job: Job, result: Success) -> None:
@@ -241,17 +155,94 @@ def succeed(job: Job, result: Success) -> None:
         job.done = result.response.is_whole
         return
     value = result.value if isinstance(result, Returned) else result.marker
-    if job.kind == "model":
+    if isinstance(job, ModelJob):  # A person has said what an unknown request came to.
         succeed(job, Responded(ModelResponse(as_text(value))))
     else:
         _finish(job, "succeeded", value)
 
 
+def _failed(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
+    job.last = result = outcome.result
+    job.last_at = state.now
+    job.failures += isinstance(result, Crashed | Unavailable)
+    if isinstance(job, ModelJob):
+        job.had_outage |= type(result) is Unavailable and result.transient
+        job.overflows += is_refused(result, "overflow")
+    if intent.effect != "read" and inconclusive(result):
+        doubt = Doubt(
+            attempt=intent.attempt,
+            effect=intent.effect,
+            owner=job.started_by,
+            charged=outcome.cost.picodollars,
+            ended_at=state.now if has_ended(result) else None,
+        )
+        job.doubts += (doubt,)
+        if isinstance(job, ToolJob):
+            job.consulted = job.finding = None
+
+
+def _cut_off(job: ModelJob, result: Responded, cost: Amount) -> None:
+    """Note the cap if that is what cut the reply off, so that the next request can have more."""
+    job.last, job.spent_cap = result, 0
+    intent, response = job.prompt, result.response
+    if response.finish != "length" or intent is None or not intent.cap:
+        return
+    if intent.lowered_for:
+        job.last, job.spent_cap = None, intent.cap
+    # A reply far below its cap has met another limit, unless it is all uncounted reasoning.
+    elif 2 * cost.output_tokens >= intent.cap or not (response.content.strip() or response.calls):
+        job.spent_cap = intent.cap
+
+
+def _approve(job: ToolJob, raised: Raised, changes: Json, by: str) -> None:
+    contract, edited = job.checked.contract if job.checked else "", None
+    if changes is not None:
+        expected = with_changes(job.args, changes, raised.schema)
+        if canonical(expected) != canonical(job.args):
+            # The changes go into the model's own arguments, which are then validated again. Those
+            # that were shown will not do, because a validator may have masked or scaled them.
+            edited, given = expected, with_changes(job.call.args, changes, raised.schema)
+            job.call, job.checked, job.last = evolve(job.call, args=given), None, None
+            job.note = f"{by} changed the arguments of this call to {as_text(expected)}."
+    job.approval = Approval(digest=raised.digest or "", contract=contract, edited=edited)
+
+
+def _reconciled(job: ToolJob, intent: ReconcileIntent, result: Result) -> None:
+    if isinstance(result, Returned | Omitted):
+        _resolve(job, landed=True)
+        succeed(job, result)
+    elif isinstance(result, NotFoundDone) and intent.trusted and job.unknown:
+        job.times_not_landed += job.failures > 0
+        _resolve(job, landed=False)
+    else:
+        job.finding = result
+
+
+def _resolve(job: Job, *, landed: bool) -> None:
+    """Settle every unknown attempt of the job."""
+    for doubt in job.unknown:
+        # That an idempotent call landed says nothing about any one of its attempts.
+        is_vague = landed and doubt.effect == "idempotent"
+        ruled = evolve(doubt, ruling="landed" if landed else "not_landed")
+        _replace(job, doubt, None if is_vague else ruled)
+    job.request, job.failures = None, 0
+    if not job.done:
+        job.last = None
+
+
+def _replace(job: Job, old: Doubt, new: Doubt | None) -> None:
+    """Replace or drop a doubt. One that is both resolved and ended is dropped too."""
+    if new and new.ended_at is not None and new.ruling in ("landed", "not_landed"):
+        new = None
+    job.doubts = tuple(filter(None, (new if doubt == old else doubt for doubt in job.doubts)))
+
+
 def _finish(job: Job, status: CallStatus, content: Json) -> None:
-    if job.note:
-        text = isinstance(content, str)
-        content = f"{job.note}\n{content}" if text else {"note": job.note, "result": content}
-    if job.call:
+    if isinstance(job, ToolJob):
+        if job.note and isinstance(content, str):
+            content = f"{job.note}\n{content}"
+        elif job.note:
+            content = {"note": job.note, "result": content}
         job.result = ToolResult(job.call.id, job.call.name, status, content)
     job.done = True
     if status != "unknown":

@@ -1,18 +1,21 @@
-"""The part of `reduce` that folds an event about one job into the ledger and the requests.
+"""Folds an event about one job: checks that it is legal, and keeps the books around the job.
 
-What the event does to the job itself is in `life_cycle`.
+The books are the ledger, the job's reserved bytes and the run's requests. What the event does to
+the job itself is in `job.py`.
 """
 
-from exagent.core.folding import agent as turns
-from exagent.core.folding import job as life_cycle
+from exagent.core.folding import agent as agents
+from exagent.core.folding import job as jobs
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.rules import byte_budget
 from exagent.core.rules.authority import is_approved
+from exagent.core.rules.byte_budget import DECISION_BYTES, SMALL_EVENT
 from exagent.core.types.events import (
     NO_HOOKS,
     Checked,
     Closed,
     Decided,
+    Hooking,
     Intent,
     JobEvent,
     Late,
@@ -23,156 +26,143 @@ from exagent.core.types.events import (
     Reviewed,
     Waited,
 )
-from exagent.core.types.ledger import ONE_SLOT, ZERO, Amount
+from exagent.core.types.job import Job, ModelJob, ToolJob
+from exagent.core.types.ledger import ONE_IN_FLIGHT, ZERO, Amount
+from exagent.core.types.node import AgentNode
+from exagent.core.types.phases import is_legal
 from exagent.core.types.results import Asked, Refused, Responded, Returned
-from exagent.core.types.state import Job, Node, Pending, State
+from exagent.core.types.state import Pending, State
 from exagent.values.errors import IllegalEvent
-from exagent.values.messages import CONTEXT_TOKENS
 from exagent.values.runs import Request
 
 
 def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
+    """`size` is what the event takes in the journal."""
     state = builder.state
     try:
         job = builder.job(event.job)
     except KeyError:
         raise _illegal(state, event) from None
+    if not is_legal(job.phase, event):
+        raise _illegal(state, event)
     was_done, request = job.done, job.request
-    left = job.reserved_bytes - size - byte_budget.DECISION
+    # Unless a case says otherwise, the event is paid for from the job's reserve.
+    reserve = job.reserved_bytes - size - DECISION_BYTES
     match event:
         case Outcome():
             intent = job.intent
             if intent is None or intent.attempt != event.attempt:
                 raise _illegal(state, event)
-            _charge(
-                builder,
-                job,
-                intent.hold.minus(ONE_SLOT) if job.waiting else intent.hold,
-                event.cost,
-            )
-            if job.kind == "model":
-                _note_size_of_history(builder, job, event)
-            if job.waiting:  # More than a few bytes were admitted: see `outcomes.record`.
-                left = job.reserved_bytes - byte_budget.CLOSE
-            life_cycle.after_outcome(state, job, intent, event)
-            if job.cut:
-                node = builder.node(job.node)
-                node.spent_cap = max(node.spent_cap, job.cut)
+            released = intent.hold
+            if job.is_waiting:  # It had given back its place, and the bytes for its result.
+                released, reserve = released.minus(ONE_IN_FLIGHT), job.reserved_bytes - SMALL_EVENT
+            _charge(builder, job, released, event.cost)
+            jobs.after_outcome(state, job, intent, event)
+            if isinstance(job, ModelJob):
+                agents.after_request(builder.agent(job.node), job, event)
         case Intent():
-            if not _admits(state, job, event):
+            if not _may_start(state, job, event):
                 raise _illegal(state, event)
             _reserve(builder, job, event.hold)
-            life_cycle.after_intent(state, job, event)
-            left = (job.reserved_bytes if job.doubts else byte_budget.CLOSE) + byte_budget.attempt(
-                state, event.effect
-            )
-        case Checked():
-            if job.done or job.intent:
-                raise _illegal(state, event)
-            life_cycle.after_check(job, event)
-            left = job.reserved_bytes
-        case Waited() | Resumed():
-            waits = isinstance(event, Waited)
-            if job.intent is None or job.waiting == waits or (state.halt and not waits):
-                raise _illegal(state, event)
-            if waits:
-                _charge(builder, job, ONE_SLOT, ZERO)
-            else:
-                _reserve(builder, job, ONE_SLOT)
-            # The bytes for its result go and come back with its slot. Each wait brings the room to
-            # resume, since a tool may wait any number of times.
-            change = byte_budget.CLOSE - state.slot
-            job.waiting, left = waits, job.reserved_bytes + (change if waits else -change)
+            jobs.after_intent(state, job, event)
+            reserve = _kept_reserve(job) + byte_budget.for_attempt(state, event.effect)
+        case Checked() if isinstance(job, ToolJob):
+            jobs.after_check(job, event)
+            reserve = job.reserved_bytes
+        # The bytes for a tool's result are given back while it waits. A tool may wait any number
+        # of times, so each wait reserves the bytes for the event that ends it.
+        case Waited() if isinstance(job, ToolJob):
+            _charge(builder, job, ONE_IN_FLIGHT, ZERO)
+            job.waiting, reserve = True, job.reserved_bytes - state.slot + SMALL_EVENT
+        case Resumed() if isinstance(job, ToolJob) and not state.halt:
+            _reserve(builder, job, ONE_IN_FLIGHT)
+            job.waiting, reserve = False, job.reserved_bytes + state.slot - SMALL_EVENT
         case Closed():
-            if job.done or job.intent:
-                raise _illegal(state, event)
-            life_cycle.after_close(job, event)
+            jobs.after_close(job, event)
         case Reviewed():
-            foreign = Returned if job.kind == "model" else Responded
-            if not job.awaits_hooks or job.veto or type(event.instead) is foreign:
+            wrong_kind = Returned if isinstance(job, ModelJob) else Responded
+            if job.veto or type(event.instead) is wrong_kind:
                 raise _illegal(state, event)
-            life_cycle.after_review(job, event.instead)
+            jobs.after_review(job, event.instead)
             if not job.awaits_hooks:
-                turns.after_job(builder, job)
+                agents.after_job(builder, job)
             return
-        case Late():
-            doubt = job.doubt(event.attempt)
-            if doubt is None or doubt.ended_at is not None:
-                raise _illegal(state, event)
+        case Late() if (doubt := job.doubt(event.attempt)) and doubt.ended_at is None:
             _charge(builder, job, ZERO, event.cost)
-            life_cycle.after_late(state, job, doubt, event.result)
-        case Raised():
-            if event.request in state.pending or event.request in state.decided:
-                raise _illegal(state, event)
-            life_cycle.after_raise(job, event)
-            _raise(state, job, event)
+            jobs.after_late(state, job, doubt, event.result)
+        case Raised() if event.request not in state.pending and event.request not in state.decided:
+            jobs.after_raise(job, event)
+            _add_request(state, job, event)
             if event.kind == "approval":
-                left = (
-                    job.reserved_bytes if job.doubts else byte_budget.CLOSE
-                ) + byte_budget.request(state)
-        case Decided():
-            pending = state.pending.get(event.request)
-            if pending is None or pending.raised.job != job.id:
-                raise _illegal(state, event)
-            life_cycle.after_decision(job, pending.raised, event)
+                reserve = _kept_reserve(job) + byte_budget.for_request(state)
+        case Decided() if (
+            asked := state.pending.get(event.request)
+        ) and asked.raised.job == job.id:
+            jobs.after_decision(job, asked.raised, event)
             _end_request(state, event.request, event)
+        case _:
+            raise _illegal(state, event)
 
     if request and request != job.request and request in state.pending:
         _end_request(state, request, None)
     if type(job.last) is Refused and job.last.evidence is not None:
         builder.node(job.node).evidence = job.last.evidence
-    after_change(builder, job, was_done, left)
+    after_change(builder, job, reserve, was_done=was_done)
 
 
-def after_change(builder: StateBuilder, job: Job, was_done: bool, left: int) -> None:
-    """Free the bytes that the job no longer needs, and move its node on if it has finished."""
+def after_change(builder: StateBuilder, job: Job, reserve: int, *, was_done: bool) -> None:
+    """Keep as much of `reserve` as the job needs, and move its node on if it has just finished."""
     state = builder.state
-    left = byte_budget.still_needed(state, job, left)
-    state.reserved_bytes += left - job.reserved_bytes
-    job.reserved_bytes = left
+    reserve = byte_budget.still_needed(state, job, reserve)
+    state.reserved_bytes += reserve - job.reserved_bytes
+    job.reserved_bytes = reserve
     if job.done and not was_done:
         state.crashes = 0
-        node = state.nodes[job.node]
-        if node.hooked is not NO_HOOKS and _is_for_hooks(node, job):
+        hooked = state.nodes[job.node].hooked
+        if hooked != NO_HOOKS and _is_for_hooks(hooked, job):
             job.awaits_hooks = True
         else:
-            turns.after_job(builder, job)
+            agents.after_job(builder, job)
     elif job.done and not (job.intent or job.doubts or job.id in state.nodes[job.node].jobs):
         builder.remove_job(job)
 
 
-def _is_for_hooks(node: Node, job: Job) -> bool:
-    responses, results = node.hooked
-    if type(job.last) is Responded:
-        return responses and not (job.prompt and job.prompt.summarises)
-    has_spoken = job.result and job.result.status in ("succeeded", "failed", "validation_error")
-    return results and bool(has_spoken)
+def _kept_reserve(job: Job) -> int:
+    """What a job keeps when it reserves afresh: enough for its doubts, or to close."""
+    return job.reserved_bytes if job.doubts else SMALL_EVENT
+
+
+def _is_for_hooks(hooked: Hooking, job: Job) -> bool:
+    if isinstance(job, ModelJob):
+        return hooked.responses and type(job.last) is Responded and not job.summarises
+    status = job.result.status if isinstance(job, ToolJob) and job.result else None
+    return hooked.results and status in ("succeeded", "failed", "validation_error")
 
 
 def _illegal(state: State, event: JobEvent) -> IllegalEvent:
     return IllegalEvent(f"job {event.job} of run {state.id!r} cannot accept {event}")
 
 
-def _admits(state: State, job: Job, intent: Intent) -> bool:
-    if state.status != "running" or state.halt or job.done or job.intent:
-        return False
-    if intent.attempt != job.attempts + 1:
+def _may_start(state: State, job: Job, intent: Intent) -> bool:
+    """`transition` has checked all this. It is checked again so that no journal can break it."""
+    if state.status != "running" or state.halt or intent.attempt != job.attempts + 1:
         return False
     if type(intent) is ReconcileIntent:
-        return bool(job.unknown)
-    if job.request or (job.doubts and not life_cycle.may_repeat(job, intent.effect)):
+        return True
+    if job.request or (job.doubts and not job.may_repeat(intent.effect)):
         return False
-    if job.kind != "tool":
+    if not isinstance(job, ToolJob):
         return True
     if job.checked is None or job.checked.problem:
         return False
     return not job.gated or is_approved(state, job)
 
 
-def _reserve(builder: StateBuilder, job: Job, hold: Amount) -> None:
+def _reserve(builder: StateBuilder, job: Job, amount: Amount) -> None:
+    """Add a reservation to the job's node and to every ancestor."""
     node = builder.node(job.node)
     while True:
-        was_idle, node.reserved = not node.in_flight, node.reserved.plus(hold)
+        was_idle, node.reserved = not node.in_flight, node.reserved.plus(amount)
         if was_idle:
             node.busy_since = builder.state.active_ms
         if node.paused:
@@ -183,48 +173,37 @@ def _reserve(builder: StateBuilder, job: Job, hold: Amount) -> None:
         node.busy_children += was_idle
 
 
-def _charge(builder: StateBuilder, job: Job, hold: Amount, cost: Amount) -> None:
-    """Release a reservation and record the cost, in the job's node and in every ancestor."""
+def _charge(builder: StateBuilder, job: Job, released: Amount, cost: Amount) -> None:
+    """Release a reservation and record a cost, in the job's node and in every ancestor."""
     node = builder.node(job.node)
-    if cost.steps:
+    if cost.steps and isinstance(node, AgentNode):
         node.steps += cost.steps
     while True:
-        node.reserved, node.spent = node.reserved.minus(hold), node.spent.plus(cost)
+        node.reserved, node.spent = node.reserved.minus(released), node.spent.plus(cost)
         if node.parent is None:
             return
-        if fell_idle := hold.slots and not node.in_flight:
+        if fell_idle := released.slots and not node.in_flight:
             node.busy_ms += builder.state.active_ms - node.busy_since
         node = builder.node(node.parent)
         node.busy_children -= fell_idle
 
 
-def _note_size_of_history(builder: StateBuilder, job: Job, outcome: Outcome) -> None:
-    """A reported count is a far tighter bound for the next request than counting bytes."""
-    cost, is_summary = outcome.cost, job.prompt and job.prompt.summarises
-    if cost.steps and cost.input_tokens and not (cost.estimated or cost.unknown or is_summary):
-        native = outcome.result.response.native if type(outcome.result) is Responded else None
-        counted = native.get(CONTEXT_TOKENS) if type(native) is dict else None
-        node = builder.node(job.node)
-        node.history_tokens = counted if type(counted) is int else cost.input_tokens
-        node.counted_tokens = node.history_tokens
-
-
-def _raise(state: State, job: Job, event: Raised) -> None:
+def _add_request(state: State, job: Job, event: Raised) -> None:
     asked = job.last if event.kind == "question" and isinstance(job.last, Asked) else None
     request = Request(
         id=event.request,
         kind=event.kind,
         run_id=state.id,
         path=state.path(state.nodes[job.node]),
-        tool=job.call.name if job.call else None,
-        args=job.args,
+        tool=job.call.name if isinstance(job, ToolJob) else None,
+        args=job.args if isinstance(job, ToolJob) else None,
         context=state.context,
         created_ms=state.now,
         detail=event.detail,
         question=asked.question if asked else None,
         idempotency_key=state.key(job),
     )
-    pending = Pending(event, request, after_end=life_cycle.ended_at(job) is not None)
+    pending = Pending(raised=event, request=request, after_end=job.unknown_ended_at is not None)
     state.pending = state.pending.insert(event.request, pending)
 
 

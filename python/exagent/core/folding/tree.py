@@ -1,45 +1,39 @@
-"""The part of `reduce` that ties a node to its parent: its input, its output and its counts."""
+"""Folds the events that open, pause and end nodes, and passes their ends on to their parents."""
 
-from exagent.core.folding import agent as turns
-from exagent.core.folding import job as life_cycle
+from exagent.core.folding import agent as agents
+from exagent.core.folding import batches
+from exagent.core.folding import job as jobs
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.folding.job_events import after_change
+from exagent.core.rules.byte_budget import NODE_RESERVE
+from exagent.core.rules.sources import value_from
 from exagent.core.types.copy_on_write import thawed
-from exagent.core.types.events import Opened, Source
+from exagent.core.types.events import (
+    AgentEvent,
+    Computed,
+    Draining,
+    Failed,
+    NodeEvent,
+    Opened,
+    Paused,
+    Source,
+    Succeeded,
+)
+from exagent.core.types.node import ROOT, AgentNode, Node
+from exagent.core.types.phases import is_legal
 from exagent.core.types.results import Refused, Returned
-from exagent.core.types.state import ROOT, Node, State
+from exagent.core.types.state import State
 from exagent.values.errors import IllegalEvent
+from exagent.values.messages import ToolCall
 from exagent.values.normalise import Json
-
-_NewNode = thawed(Node)
-
-
-def value_from(state: State, node: Node, source: Source, job: int | None = None) -> Json:
-    """A value that the journal already holds, and that is therefore not stored again."""
-    match source:
-        case "input":
-            return node.input
-        case "item":
-            return node.input[len(node.children)]
-        case "previous":
-            return state.nodes[node.children[-1]].output
-        case "computed" if node.computed:
-            return node.computed.value
-        case "argument" if job is not None:
-            return next(iter(state.jobs[job].args.values()))
-        case "outputs" | "outcomes":
-            children = [state.nodes[id] for id in node.children]
-            values = [c.output if source == "outputs" else _outcome(c) for c in children]
-            keys = [child.key for child in children]
-            return values if node.kind == "map" else dict(zip(keys, values, strict=True))
-        case _:
-            raise IllegalEvent(f"node {node.id} of run {state.id!r} has no {source} value")
 
 
 def open_node(builder: StateBuilder, event: Opened) -> None:
     state, input, scope = builder.state, event.input, event.scope
     parent = None if event.parent is None else state.nodes.get(event.parent)
     in_place = parent.status == "open" and not state.halt if parent else event.node == ROOT
+    if event.job is not None:
+        in_place = in_place and is_legal(state.tool_job(event.job).phase, event)
     if event.node != len(state.nodes) or not in_place:
         raise IllegalEvent(f"node {event.node} of run {state.id!r} is out of place")
     if parent:
@@ -49,32 +43,77 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         parent.children, parent.computed = parent.children.plus(event.node), None
         parent.open_children += 1
     if event.job is not None:
-        job = builder.job(event.job)
+        job = builder.tool_job(event.job)
         job.children = job.children.insert(event.key, event.node)
         job.open_children += 1
-    node = _NewNode(
-        event.node,
-        event.parent,
-        event.kind,
-        event.name,
-        input,
-        event.limits,
-        event.max_steps,
-        event.rules,
-        event.key,
-        event.job,
-        scope,
-        event.width,
-        event.output,
+    node = thawed(AgentNode if event.kind == "agent" else Node)(
+        id=event.node,
+        parent=event.parent,
+        kind=event.kind,
+        name=event.name,
+        input=input,
+        key=event.key,
+        job=event.job,
+        scope=scope,
+        limits=event.limits,
+        max_steps=event.max_steps,
+        rules=event.rules,
+        output_contract=event.output,
+        width=event.width,
     )
-    turns.begin(builder, builder.add_node(node), event.parameter)
+    builder.add_node(node)
+    state.reserved_bytes += NODE_RESERVE
+    if isinstance(node, AgentNode):
+        agents.begin(builder, node)
+    elif node.kind == "tool":
+        parameter = event.parameter
+        args = input if parameter is None else {parameter: input} if parameter else {}
+        batches.begin_calls(builder, node, [ToolCall(node.name, args)])
 
 
-def close_node(builder: StateBuilder, node: Node) -> None:
-    """The node has its status, and its output or its error."""
+def reduce_node(builder: StateBuilder, event: NodeEvent | AgentEvent) -> None:
+    state = builder.state
+    node = builder.node(event.node) if event.node in state.nodes else None
+    if node is None or node.status != "open":
+        raise IllegalEvent(f"node {event.node} of run {state.id!r} is not open")
+    match event:
+        case Succeeded():
+            node.output, node.status = _output(state, node, event.source), "succeeded"
+            _close(builder, node)
+        case Failed():
+            node.status, node.reason, node.detail = "failed", event.reason, event.detail
+            _close(builder, node)
+        case Computed():
+            node.computed = event
+        case Paused() if not node.paused:
+            builder.set_paused(node, True)
+        case Draining() if node.open_children:
+            node.draining = True
+        case _ if isinstance(node, AgentNode) and isinstance(event, AgentEvent):
+            agents.reduce_agent(builder, node, event)
+        case _:
+            raise IllegalEvent(f"node {node.id} of run {state.id!r} cannot accept {event}")
+
+
+def _output(state: State, node: Node, source: Source | None) -> Json:
+    if source:
+        return value_from(state, node, source)
+    if isinstance(node, AgentNode):
+        return agents.accept_answer(state, node)
+    if node.kind == "tool" and isinstance(last := state.jobs[node.jobs[0]].last, Returned):
+        return last.value
+    raise IllegalEvent(f"node {node.id} of run {state.id!r} has no output")
+
+
+def _close(builder: StateBuilder, node: Node) -> None:
+    """Wind up a node that has just been given its final status."""
+    state = builder.state
     if node.open_children:
-        raise IllegalEvent(f"node {node.id} of run {builder.state.id!r} has open children")
-    turns.close(builder, node)
+        raise IllegalEvent(f"node {node.id} of run {state.id!r} has open children")
+    state.reserved_bytes -= NODE_RESERVE
+    if isinstance(node, AgentNode):
+        agents.end_history(state, node)
+    batches.end(builder, node)
     if node.paused:
         builder.set_paused(node, False)
     if node.parent is None:
@@ -82,20 +121,14 @@ def close_node(builder: StateBuilder, node: Node) -> None:
     parent = builder.node(node.parent)
     parent.open_children -= 1
     parent.draining = parent.draining and parent.open_children > 0
-    if node.status == "failed":  # Ids rise in definition order.
+    if node.status == "failed":  # Ids rise in the order of definition.
         parent.failed_child = min(node.id, parent.failed_child or node.id)
-    if node.job is not None and node.job in builder.state.jobs:
-        job = builder.job(node.job)
+    if node.job is not None and node.job in state.jobs:
+        job = builder.tool_job(node.job)
         job.open_children -= 1
-        if node.key is None and not job.done:
+        if node.key is None and not job.done:  # A delegate's end is the result of the call.
             if node.status == "succeeded":
-                life_cycle.succeed(job, Returned(node.output))
+                jobs.succeed(job, Returned(node.output))
             else:
                 job.last = Refused("failed", node.detail)
-            after_change(builder, job, False, job.reserved_bytes)
-
-
-def _outcome(node: Node) -> Json:
-    if node.status == "succeeded":
-        return {"status": "succeeded", "output": node.output}
-    return {"status": node.status, "reason": node.reason, "error": node.detail}
+            after_change(builder, job, job.reserved_bytes, was_done=False)

@@ -13,7 +13,7 @@ from rpds import HashTrieMap
 
 from exagent._native import digest, measure
 from exagent.core.multi_run.shared_budget import Consumed, Funded, Parked, SharedBudget, run_id
-from exagent.core.rules import byte_budget
+from exagent.core.rules.byte_budget import DEFAULT_BYTES
 from exagent.core.types.events import Tick
 from exagent.values.budget import MAX_SLOT
 from exagent.values.errors import IllegalEvent, InvalidInput, QueueFull, RunConflict
@@ -23,24 +23,30 @@ from exagent.values.normalise import Json
 
 @frozen
 class ConversationCreated:
+    """The conversation begins."""
+
     id: str
     lifetime: str
     agent: str
     context: Json
     capacity: int
+    """How many messages may wait in its queue."""
 
 
 @frozen
 class Queued:
+    """A message is accepted."""
+
     id: str
     content: Json
     steers: bool
-    """It is for the open turn, or else the coming one. If that ends without it, it is the next."""
+    """Whether the message is to join the open turn, or else the next one, instead of starting its
+    own. If that turn ends before reading it, it starts the turn after."""
 
 
 @frozen
 class TurnOpened:
-    """The first of the queue becomes the open turn."""
+    """The first message of the queue becomes the open turn, which this run is to answer."""
 
     message: str
     run: str
@@ -60,6 +66,8 @@ ConversationEvent: TypeAlias = (
 
 @frozen
 class Turn:
+    """A finished turn, whose run holds its messages."""
+
     run: str
     start: int
     """The position of its first message in the history."""
@@ -67,6 +75,8 @@ class Turn:
 
 @frozen
 class ConversationState:
+    """The fold of the journal of a conversation."""
+
     id: str = ""
     lifetime: str = ""
     agent: str = ""
@@ -75,16 +85,18 @@ class ConversationState:
     budget: SharedBudget = SharedBudget()
     queue: tuple[Queued, ...] = ()
     asked: Queued | None = None
+    """The message that the open turn answers."""
     run: str | None = None
-    """With `asked`: the open turn."""
+    """The id of the run of the open turn. That run may not have been created yet."""
     parked: Parked | None = None
     resets: bool = False
-    """The history ends with the open turn."""
+    """Whether the history is to start afresh when the open turn ends."""
     count: int = 0
     """How many turns it has ever opened."""
     turns: Log[Turn] = Log()
-    """Those that make up the history."""
+    """The turns that make up the history."""
     length: int = 0
+    """How many messages the history has."""
     seen: "HashTrieMap[str, tuple[str, str | None]]" = HashTrieMap()
     """For each message ever taken: its digest, and the run that it went to."""
 
@@ -94,7 +106,7 @@ class ConversationState:
 
     @property
     def runs(self) -> list[str]:
-        """Those that it refers to."""
+        """The runs that the conversation still needs, which must not be pruned."""
         return [*(turn.run for turn in self.turns), *filter(None, [self.run])]
 
     def run_of(self, message: str) -> str | None:
@@ -106,7 +118,9 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
         case Tick():
             return state
         case ConversationCreated(id, lifetime, agent, context, capacity) if not state.lifetime:
-            return ConversationState(id, lifetime, agent, context, capacity)
+            return ConversationState(
+                id=id, lifetime=lifetime, agent=agent, context=context, capacity=capacity
+            )
         case _ if not state.lifetime:
             pass
         case Funded():
@@ -135,14 +149,15 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
 def enqueue(
     state: ConversationState, message: Queued, *, to_answer: bool
 ) -> list[ConversationEvent]:
-    """Nothing, if it has been taken before. A sender that is `to_answer` it also opens the turn."""
+    """The events that accept a message, or none if it has been accepted before.
+
+    If the sender is going `to_answer` it and nothing is ahead of it, they also open its turn.
+    """
     if message.id in state.seen:
         if state.seen[message.id][0] != digest(message.content):
             raise RunConflict(f"Conversation {state.id!r} has another message {message.id!r}.")
         return []
-    most = min(
-        MAX_SLOT, state.budget.funds.turn_limits.get("bytes", byte_budget.DEFAULT_BYTES) // 2
-    )
+    most = min(MAX_SLOT, state.budget.funds.turn_limits.get("bytes", DEFAULT_BYTES) // 2)
     if (size := measure(message.content) + measure(state.context)) > most:
         raise InvalidInput(f"The message takes {size} bytes, and a turn has room for {most}.")
     if to_answer and state.status == "idle":
@@ -160,12 +175,16 @@ def open_turn(state: ConversationState) -> list[ConversationEvent]:
 
 
 def consume(state: ConversationState, event: Consumed) -> list[ConversationEvent]:
-    """Nothing, if somebody else has. A state that does not know a steer yet will lose its CAS."""
+    """The event that takes a final run's result, or none if somebody else has taken it.
+
+    If the run heard a message that this state lacks, the state is old and its commit will fail.
+    """
     heard = [id for id in event.heard if id in state.seen]
     return [evolve(event, heard=heard)] if event.run == state.run else []
 
 
 def _place_of_steer(state: ConversationState) -> int:
+    """A steering message goes before all that wait, except the one that opens the next turn."""
     first = 0 if state.run else 1
     others = (n for n, each in enumerate(state.queue[first:], first) if not each.steers)
     return next(others, len(state.queue))

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from exagent.core.folding.agent import open_results, output_call, shown_result
+from exagent.core.rules.call_results import open_results, shown_result
 from exagent.core.rules.tokens import message_bound, token_bound
 from exagent.core.types.events import Compacted, Recalled
-from exagent.core.types.state import ROOT, State
+from exagent.core.types.node import ROOT
+from exagent.core.types.state import State
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.runs import FINAL
 
@@ -14,8 +15,8 @@ LEFT_OUT = "(This is left out, because the turn failed on it.)"
 
 
 def messages_of(run: State) -> list[Message]:
-    """Every call has a result and, once the run is final, the last word is the assistant's."""
-    root = run.root
+    """The run's messages. Every call has a result, and a final run ends with a response."""
+    root = run.agent(ROOT)
     if run.status not in FINAL:
         return [*root.history, *_results_so_far(run)]
     messages = [*root.history, *open_results(run, root)]
@@ -26,45 +27,54 @@ def messages_of(run: State) -> list[Message]:
 
 
 def refused(run: State, messages: Sequence[Message]) -> range:
-    """Which of its messages a provider or a hook has failed on, as it would in every later turn."""
-    start = end = len(messages) - 1
-    if run.reason in REFUSED and len(messages) > len(run.root.history) + len(
-        open_results(run, run.root)
-    ):
+    """The positions of the messages that a provider or a hook failed on.
+
+    They would fail every later turn in the same way, so requests leave their content out.
+    """
+    root, start = run.agent(ROOT), len(messages) - 1
+    ended_early = len(messages) > len(root.history) + len(open_results(run, root))
+    if run.reason in REFUSED and ended_early:
         while start and type(messages[start - 1]) is not ModelResponse:
             start -= 1
-    return range(start, end)
+    return range(start, len(messages) - 1)
 
 
 def recalls(last: State, past: Sequence[Message]) -> tuple[Compacted | Recalled, ...]:
-    """The events that open a turn after the run `last`, whose messages `past` ends with."""
-    root, window = last.root, last.root.window
+    """The events that open the turn after the run `last`, whose messages end `past`."""
+    root = last.agent(ROOT)
+    window = root.window
     if last.reason in REFUSED:
         shown = past[window.start if window else 0 :]
         tokens, counted = token_bound(root.summary) + sum(map(message_bound, shown)), 0
     else:
         added = past[root.past + len(root.history) :]
         tokens, counted = root.history_tokens + sum(map(message_bound, added)), root.counted_tokens
-    recalled = Recalled(ROOT, len(past), tokens, counted, root.summary, root.summarised)
+    recalled = Recalled(
+        node=ROOT,
+        past=len(past),
+        tokens=tokens,
+        counted_tokens=counted,
+        summary=root.summary,
+        summarised=root.summarised,
+    )
     return (window, recalled) if window else (recalled,)
 
 
 def first_needed(last: State, *, summarises: bool) -> int:
     """The position before which the next turn will read nothing of the history."""
-    root = last.root
+    root = last.agent(ROOT)
     start = root.window.start if root.window else 0
     return min(root.past, start, root.summarised if summarises else start)
 
 
 def _results_so_far(run: State) -> list[ToolResult]:
-    root, waiting = run.root, "This has not finished yet."
-    if output_call(root) and type(last := root.history[-1]) is ModelResponse:
+    root, waiting = run.agent(ROOT), "This has not finished yet."
+    if root.output_call and type(last := root.history[-1]) is ModelResponse:
         return [ToolResult(call.id, call.name, "not_executed", waiting) for call in last.calls]
     return [
         shown_result(job)
         or ToolResult(
             job.call.id, job.call.name, "unknown" if job.attempts else "not_executed", waiting
         )
-        for job in run.batch(root)
-        if job.call
+        for job in run.calls(root)
     ]

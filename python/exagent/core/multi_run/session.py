@@ -1,6 +1,7 @@
 """A session: participants who take turns on one shared state.
 
-Who comes next is chosen by a policy and then stored, so the journal folds without one.
+This file has its events and their fold, and `session_rules.py` decides which to commit. Who comes
+next is chosen by a policy and then stored, so the journal folds without that policy.
 """
 
 from typing import TypeAlias
@@ -10,7 +11,7 @@ from rpds import HashTrieSet
 
 from exagent.core.multi_run.shared_budget import Consumed, Funded, Parked, SharedBudget
 from exagent.core.types.events import Tick
-from exagent.values.errors import IllegalEvent, OutOfTurn
+from exagent.values.errors import IllegalEvent
 from exagent.values.log import Log
 from exagent.values.normalise import Json
 from exagent.values.sessions import Member, Remark, SessionStatus
@@ -18,6 +19,8 @@ from exagent.values.sessions import Member, Remark, SessionStatus
 
 @frozen
 class SessionCreated:
+    """The session begins, with this shared state."""
+
     id: str
     lifetime: str
     policy: str
@@ -27,6 +30,8 @@ class SessionCreated:
 
 @frozen
 class Joined:
+    """A participant joins. `agent` is None for a person."""
+
     name: str
     agent: str | None
     initiative: float
@@ -34,12 +39,14 @@ class Joined:
 
 @frozen
 class Left:
+    """A participant leaves."""
+
     name: str
 
 
 @frozen
 class Acted:
-    """Something that the current participant did. An `id` makes sending it again harmless."""
+    """The current participant acts. An `id` makes it harmless to send the action again."""
 
     by: str
     id: str | None
@@ -47,19 +54,23 @@ class Acted:
 
 @frozen
 class Updated:
+    """The shared state is replaced."""
+
     by: str
     state: Json
 
 
 @frozen
 class Said:
+    """A participant makes a remark."""
+
     by: str
     content: Json
 
 
 @frozen
 class Passed:
-    """A new turn begins. It is nobody's only if nobody is there."""
+    """A new turn begins. `to` is None only if the session has no participants."""
 
     to: str | None
     handoff: bool = False
@@ -74,6 +85,8 @@ class TurnRunAssigned:
 
 @frozen
 class Switched:
+    """The session is paused, resumed or closed."""
+
     status: SessionStatus
     by: str
 
@@ -97,6 +110,8 @@ SessionEvent: TypeAlias = (
 
 @frozen
 class SessionState:
+    """The fold of the journal of a session."""
+
     id: str = ""
     lifetime: str = ""
     policy: str = ""
@@ -108,39 +123,34 @@ class SessionState:
     budget: SharedBudget = SharedBudget()
     members: tuple[Member, ...] = ()
     seats: int = 0
+    """How many participants have ever joined."""
     turn: int = 0
     current: Member | None = None
     previous: Member | None = None
     remarks: Log[Remark] = Log()
     actions: "HashTrieSet[tuple[str, str | None]]" = HashTrieSet()
     run: str | None = None
-    cued: tuple[Member, int] | None = None
-    """For whom, and in which turn. The result of a run whose turn has passed changes nothing."""
+    """The id of the run that is taking an agent's turn."""
+    assigned: tuple[Member, int] | None = None
+    """The participant and the turn that `run` is for."""
     parked: Parked | None = None
     count: int = 0
-    """How many runs it has ever cued."""
+    """How many runs the session has ever had."""
 
     def member(self, name: str) -> Member | None:
         return next((each for each in self.members if each.name == name), None)
 
     @property
     def runs(self) -> list[str]:
-        """Those that it refers to."""
+        """The runs that the session still needs, which must not be pruned."""
         return [self.run] if self.run else []
 
     @property
     def has_orphan(self) -> bool:
-        return self.cued is not None and (self.cued[1] != self.turn or self.status == "closed")
-
-
-def check_turn(state: SessionState, name: str) -> None:
-    if state.status != "open":
-        raise OutOfTurn(f"Session {state.id!r} is {state.status}.")
-    if state.member(name) is None:
-        raise OutOfTurn(f"{name} is not in session {state.id!r}.")
-    if state.current is None or state.current.name != name:
-        whose = state.current.name if state.current else "nobody"
-        raise OutOfTurn(f"In session {state.id!r} it is the turn of {whose}, not of {name}.")
+        """Whether `run` is for a turn that has passed, so that its result must change nothing."""
+        return self.assigned is not None and (
+            self.assigned[1] != self.turn or self.status == "closed"
+        )
 
 
 def reduce(state: SessionState, event: SessionEvent) -> SessionState:
@@ -148,9 +158,13 @@ def reduce(state: SessionState, event: SessionEvent) -> SessionState:
         case Tick():
             return state
         case SessionCreated(id, lifetime, policy, context, shared) if not state.lifetime:
-            return SessionState(id, lifetime, policy, context, shared)
+            return SessionState(
+                id=id, lifetime=lifetime, policy=policy, context=context, state=shared
+            )
         case Consumed() if event.run == state.run:
-            return evolve(state, budget=state.budget.after(event), run=None, cued=None, parked=None)
+            return evolve(
+                state, budget=state.budget.after(event), run=None, assigned=None, parked=None
+            )
         case Parked() if event.run == state.run:
             return evolve(state, parked=event)
         case _ if not state.lifetime or state.status == "closed":
@@ -158,7 +172,10 @@ def reduce(state: SessionState, event: SessionEvent) -> SessionState:
         case Funded():
             return evolve(state, budget=evolve(state.budget, funds=event))
         case Joined(name, agent, initiative) if not state.member(name):
-            members = (*state.members, Member(name, agent, initiative, state.seats))
+            members = (
+                *state.members,
+                Member(name=name, agent=agent, initiative=initiative, seat=state.seats),
+            )
             return evolve(state, members=members, seats=state.seats + 1)
         case Left(name) if state.member(name):
             return evolve(state, members=tuple(each for each in state.members if each.name != name))
@@ -170,7 +187,9 @@ def reduce(state: SessionState, event: SessionEvent) -> SessionState:
         case _ if state.status != "open" or state.current not in state.members:
             pass
         case TurnRunAssigned(run) if state.run is None and state.current and state.current.agent:
-            return evolve(state, run=run, cued=(state.current, state.turn), count=state.count + 1)
+            return evolve(
+                state, run=run, assigned=(state.current, state.turn), count=state.count + 1
+            )
         case Acted(by) | Updated(by) | Said(by) if state.current and by == state.current.name:
             return _act(state, event)
         case _:

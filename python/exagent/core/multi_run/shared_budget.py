@@ -1,11 +1,12 @@
-"""The budget of a conversation or a session: one for its lifetime, and one for each of its runs."""
+"""What conversations and sessions share: a budget across their runs, and one open run at a time."""
 
-from attrs import Factory, frozen
+from attrs import Factory, evolve, frozen
 
-from exagent.core.decide.admission import in_units
 from exagent.core.read.view import usage_of
 from exagent.core.rules.byte_budget import DEFAULT_BYTES
-from exagent.core.types.ledger import DIMENSIONS, ZERO, Amount, Limits
+from exagent.core.rules.limits import limits_on, raised_limits, refuse_lower
+from exagent.core.types.ledger import DIMENSIONS, ZERO, Amount, Limits, in_units
+from exagent.core.types.node import AgentNode
 from exagent.core.types.state import State
 from exagent.values.budget import Usage
 from exagent.values.errors import InvalidInput
@@ -13,7 +14,7 @@ from exagent.values.errors import InvalidInput
 
 @frozen
 class Funded:
-    """The limits from here on."""
+    """The limits from here on: for all turns together, and for each one."""
 
     limits: Limits
     turn_limits: Limits
@@ -30,9 +31,9 @@ class Consumed:
     milliseconds: int
     bytes: int
     messages: int = 0
-    """How many it adds to a conversation's history."""
+    """How many messages the run adds to a conversation's history."""
     heard: list[str] = Factory(list)
-    """The ids of the steering messages that it took in."""
+    """The ids of the steering messages that the run took in."""
 
 
 @frozen
@@ -47,6 +48,8 @@ class Parked:
 
 @frozen
 class SharedBudget:
+    """The limits of a conversation or a session, and what its finished runs have used."""
+
     funds: Funded = Funded({}, {})
     spent: Amount = ZERO
     milliseconds: int = 0
@@ -58,19 +61,44 @@ class SharedBudget:
 
     @property
     def left(self) -> Limits:
-        """Of the lifetime's limits, not counting the open run."""
+        """What is left of the overall limits, not counting the open run."""
         used = {field: each.read(self.spent) for field, each in DIMENSIONS.items()}
         used["seconds"] = self.milliseconds
         return {field: max(0, total - used[field]) for field, total in self.funds.limits.items()}
 
     @property
     def next_limits(self) -> Limits:
-        """One run is open at a time, so it may have all that is left."""
+        """The limits for the next run. Only one is open at a time, so it may have all that is
+        left."""
         turn = self.funds.turn_limits
         return turn | {field: min(left, turn.get(field, left)) for field, left in self.left.items()}
 
+    def with_missing_limits(self, given: Funded) -> list[Funded]:
+        """Add the limits that it lacks. Those that it has stay, since they may have been raised."""
+        old = self.funds
+        limits, turn_limits = given.limits | old.limits, given.turn_limits | old.turn_limits
+        is_same = (limits, turn_limits) == (old.limits, old.turn_limits)
+        return [] if is_same else [Funded(limits, turn_limits)]
+
+    def extended(self, totals: Funded) -> list[Funded]:
+        """Raise its limits to new totals."""
+        old = self.funds
+        default = {"bytes": DEFAULT_BYTES} if "bytes" in totals.turn_limits else {}
+        turn_limits = _raised(default | old.turn_limits, totals.turn_limits)
+        new = Funded(_raised(old.limits, totals.limits), turn_limits, by=totals.by)
+        return [] if evolve(new, by=old.by) == old else [new]
+
+    def extension_for(self, run: State, totals: Funded) -> Limits:
+        """What the open run must be extended by, after this budget was extended to `totals`."""
+        limits, named = limits_on(run, run.root), totals.limits | totals.turn_limits
+        share = {name: limit for name, limit in self.next_limits.items() if name in named}
+        raised = raised_limits(limits, share)
+        if steps := max(each.get("steps", 0) for each in (totals.limits, totals.turn_limits)):
+            raised.setdefault("steps", limits.get("steps", steps))  # This lifts `max_steps`.
+        return raised
+
     def check_share(self, owner: str, limits: Limits) -> None:
-        """The open run may not be given more than is left."""
+        """Raise if these limits would give the open run more than is left."""
         for field, left in self.left.items():
             if limits.get(field, 0) > left:
                 raise InvalidInput(
@@ -80,13 +108,7 @@ class SharedBudget:
 
     def after(self, run: Consumed) -> "SharedBudget":
         spent, time = self.spent.plus(run.cost), self.milliseconds + run.milliseconds
-        return SharedBudget(self.funds, spent, time, self.bytes + run.bytes)
-
-    def raised(self, more: Funded) -> Funded:
-        """These are new totals, not increments. What has no limit is not given one."""
-        turn = {"bytes": DEFAULT_BYTES} if "bytes" in more.turn_limits else {}
-        turn = _raised(turn | self.funds.turn_limits, more.turn_limits)
-        return Funded(_raised(self.funds.limits, more.limits), turn, more.by)
+        return evolve(self, spent=spent, milliseconds=time, bytes=self.bytes + run.bytes)
 
 
 def funded(limits: Limits, turn_limits: Limits, by: str | None = None) -> Funded:
@@ -98,24 +120,25 @@ def funded(limits: Limits, turn_limits: Limits, by: str | None = None) -> Funded
 def consumed(run: State, messages: int = 0) -> Consumed:
     root = run.root
     return Consumed(
-        run.id, run.status, root.spent, run.active_ms, run.bytes, messages, [*root.heard]
+        run=run.id,
+        status=run.status,
+        cost=root.spent,
+        milliseconds=run.active_ms,
+        bytes=run.bytes,
+        messages=messages,
+        heard=[*root.heard] if isinstance(root, AgentNode) else [],
     )
 
 
 def parked(run: State) -> Parked:
-    return Parked(run.id, run.status, run.reason, run.fence)
+    return Parked(run=run.id, status=run.status, reason=run.reason, fence=run.fence)
 
 
 def run_id(parent: str, lifetime: str, number: int) -> str:
-    """It fits an id's 256 bytes, and is no other record's, even one that had the parent's id."""
+    """The id of a turn. It fits 256 bytes, and differs from those of an earlier `parent`."""
     return f"{parent.encode()[:200].decode(errors='ignore')}/{lifetime[-12:]}/{number}"
 
 
 def _raised(limits: Limits, totals: Limits) -> Limits:
-    for field in totals.keys() & limits.keys():
-        if totals[field] < limits[field]:
-            raise InvalidInput(
-                f"{field}={in_units(field, totals[field])} is below the present "
-                f"{in_units(field, limits[field])}. Give the new total, not an increment."
-            )
-    return {field: totals.get(field, limit) for field, limit in limits.items()}
+    refuse_lower(limits, totals)
+    return limits | raised_limits(limits, totals)

@@ -1,22 +1,25 @@
-"""What today's code would make of a stored run, told without running any of it."""
+"""Says what today's code would make of a stored run, without running any of it."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from exagent.core.rules.authority import permission
 from exagent.core.rules.compatibility import check_definitions
+from exagent.core.types.job import ToolJob
 from exagent.core.types.policy import Policy
 from exagent.core.types.state import State
 from exagent.values.errors import DefinitionChanged, UnknownPrice
 
 
 class Finding(NamedTuple):
+    """One thing that resuming a run would refuse, deny or ask about again."""
+
     kind: Literal["refused", "asks_again", "denied"]
     detail: str
 
 
-def forecast(state: State, policy: Policy) -> Iterator[Finding]:
-    """It cannot see into a child of `ctx.run`, whose code only its tool supplies."""
+def check_deploy(state: State, policy: Policy) -> Iterator[Finding]:
+    """Children of `ctx.run` are left out, because only their tool supplies their code."""
     try:
         check_definitions(state, policy)
     except (DefinitionChanged, UnknownPrice) as error:
@@ -24,7 +27,9 @@ def forecast(state: State, policy: Policy) -> Iterator[Finding]:
         return
     for job in state.all_jobs():
         node = state.nodes[job.node]
-        if job.done or node.scope or node.status != "open" or not (job.call and job.checked):
+        if job.done or node.scope or node.status != "open":
+            continue
+        if not (isinstance(job, ToolJob) and job.checked):
             continue
         name, where = job.call.name, state.path(node)
         tool = policy[node.definition].tools.get(name)

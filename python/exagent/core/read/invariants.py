@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
 from exagent.core.reduce import reduce
-from exagent.core.rules import byte_budget
 from exagent.core.rules.authority import STRICTNESS, is_approved, ruling
+from exagent.core.rules.byte_budget import NODE_RESERVE
 from exagent.core.types.events import (
     Event,
     Extended,
@@ -23,8 +23,10 @@ from exagent.core.types.events import (
     Resumed,
     Waited,
 )
-from exagent.core.types.ledger import DIMENSIONS, ONE_SLOT, ZERO, Amount
-from exagent.core.types.state import EMPTY, Job, Node, State
+from exagent.core.types.job import Job, ToolJob
+from exagent.core.types.ledger import DIMENSIONS, ONE_IN_FLIGHT, ZERO, Amount
+from exagent.core.types.node import AgentNode, Node
+from exagent.core.types.state import EMPTY, State
 from exagent.core.types.work import Decision
 from exagent.values.errors import InvariantViolated
 from exagent.values.messages import Message, ModelResponse, ToolResult
@@ -37,7 +39,7 @@ def require(holds: object, name: str, state: State, statement: str) -> None:
 
 
 def check_event(before: State, event: Event, after: State) -> None:
-    """final, narrowing, ceiling, approved, paired and counted-once, over one event."""
+    """Check the invariants final, narrowing, ceiling, approved and counted-once over one event."""
     if before.status in FINAL:
         unchanged = after.status == before.status and not isinstance(event, Intent)
         require(unchanged, "final", after, f"{event} came after the end")
@@ -51,37 +53,39 @@ def check_event(before: State, event: Event, after: State) -> None:
     if isinstance(event, Intent | Resumed):
         job = before.jobs[event.job]
         require(before.halt is None, "final", after, "an effect was admitted after a halt")
-        hold = event.hold if isinstance(event, Intent) else ONE_SLOT
+        hold = event.hold if isinstance(event, Intent) else ONE_IN_FLIGHT
         _check_ceiling(before, before.nodes[job.node], hold)
     if type(event) is Intent or (isinstance(event, Opened) and event.source == "argument"):
         _check_authority(before, before.jobs[event.job or 0])
 
 
 def check_state(state: State) -> None:
-    """closable, and that the reservations add up, between two commits."""
+    """Check, between two commits, that the run can close and that its reservations add up."""
     jobs = list(state.jobs.values())
     open_nodes = len(state.open_subtree(state.root))
-    reserved = sum(job.reserved_bytes for job in jobs) + open_nodes * byte_budget.NODE
+    reserved = sum(job.reserved_bytes for job in jobs) + open_nodes * NODE_RESERVE
     require(reserved == state.reserved_bytes, "closable", state, "the reserved bytes do not add up")
     needed = state.bytes + state.reserved_bytes + (0 if state.status in FINAL else 2048)
     require(needed <= state.byte_limit, "closable", state, f"closing needs {needed} bytes")
-    held = ZERO
+    in_flight = ZERO
     for job in jobs:
         if job.intent:
-            held = held.plus(job.intent.hold._replace(slots=int(not job.waiting)))
+            in_flight = in_flight.plus(job.intent.hold._replace(slots=int(not job.is_waiting)))
             require(
-                job.waiting or job.reserved_bytes > state.slot,
+                job.is_waiting or job.reserved_bytes > state.slot,
                 "closable",
                 state,
                 f"job {job.id} has no slot",
             )
         if job.unknown and state.status in FINAL:
             require(job.request, "final", state, f"the unknown job {job.id} is not shown")
-    require(held == state.root.reserved, "counted-once", state, "the reservations do not add up")
+    require(
+        in_flight == state.root.reserved, "counted-once", state, "the reservations do not add up"
+    )
 
 
 def check_totals(state: State, own: Mapping[int, Amount]) -> None:
-    """counted-once, over the whole tree. `own` is what each node's own effects have cost."""
+    """Check counted-once over the whole tree. `own` is what each node's own effects have cost."""
     for node in state.nodes.values():
         total, children = own.get(node.id, ZERO), [state.nodes[id] for id in node.children]
         for child in children:
@@ -95,7 +99,7 @@ def check_totals(state: State, own: Mapping[int, Amount]) -> None:
 
 
 def check_decision(decision: Decision) -> None:
-    """live: a running run has an effect in flight, a next action or an alarm."""
+    """Check live: a running run has an effect in flight, work to start or an alarm."""
     state = decision.state
     if state.status == "running":
         moving = state.root.in_flight or decision.work or decision.alarm != state.deadline
@@ -103,7 +107,7 @@ def check_decision(decision: Decision) -> None:
 
 
 def check_pairs(state: State, messages: Iterable[Message]) -> None:
-    """paired: every call has exactly one result, right after it and in order."""
+    """Check paired: every call has exactly one result, right after it and in order."""
     awaited: list[str] = []
     for message in messages:
         if isinstance(message, ToolResult):
@@ -128,7 +132,7 @@ class Auditor:
         self._own: dict[int, Amount] = {}
 
     def finish(self) -> None:
-        """The checks that look at every node."""
+        """Make the checks that look at every node, which are too slow to make at each commit."""
         check_totals(self.state, self._own)
 
     def commit(self, events: Iterable[Event]) -> None:
@@ -143,7 +147,7 @@ class Auditor:
             id = before.jobs[event.job].node
             self._own[id] = self._own.get(id, ZERO).plus(event.cost)
         if isinstance(event, ModelIntent):
-            node = before.nodes[before.jobs[event.job].node]
+            node = before.agent(before.jobs[event.job].node)
             check_pairs(before, node.history[self._paired.get(node.id, 0) :])
             self._paired[node.id] = len(node.history)
 
@@ -178,7 +182,7 @@ def _check_books(before: State, event: Intent | Outcome | Late, after: State) ->
 
 
 def _check_ceiling(state: State, node: Node, hold: Amount) -> None:
-    if hold.steps and node.max_steps is not None:
+    if hold.steps and node.max_steps is not None and isinstance(node, AgentNode):
         allowed = node.steps < max(node.max_steps, state.step_floor)
         require(allowed, "ceiling", state, f"node {node.id} went past max_steps")
     for child, parent in pairwise(state.lineage(node)):
@@ -194,7 +198,7 @@ def _check_ceiling(state: State, node: Node, hold: Amount) -> None:
 
 
 def _check_authority(state: State, job: Job) -> None:
-    if job.call is None:
+    if not isinstance(job, ToolJob):
         return
     tool, nodes = job.call.name, state.lineage(state.nodes[job.node])
     strictest = max((ruling(node.rules, tool) for node in nodes), key=STRICTNESS.__getitem__)

@@ -1,21 +1,23 @@
-"""A state, as the plain data that users read."""
+"""Turns a state into the plain data that users read."""
 
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, overload
 
-from exagent.core.folding.agent import open_results
-from exagent.core.rules.blocked import requests_ahead, stop_for
+from exagent.core.rules.call_results import open_results
+from exagent.core.terminal import node_status
 from exagent.core.types.ledger import Amount
-from exagent.core.types.state import ROOT, Node, State
+from exagent.core.types.node import ROOT, AgentNode, Node
+from exagent.core.types.state import State
 from exagent.values.budget import Usage
 from exagent.values.messages import Message
 from exagent.values.money import from_pico
 from exagent.values.normalise import copy_json
-from exagent.values.runs import FINAL, NodeInfo, Request, Run, Status
+from exagent.values.runs import NodeInfo, Request, Run
 
 
 def view(state: State) -> Run[Any]:
+    """The run as `Runtime.get` shows it."""
     root = state.root
     return Run(
         id=state.id,
@@ -34,7 +36,7 @@ def view(state: State) -> Run[Any]:
 
 
 class Nodes(Sequence[NodeInfo]):
-    """In the order in which they opened. Each is made when it is read, since there may be many."""
+    """A run's nodes, in the order in which they opened. Each is made only when it is read."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -74,7 +76,7 @@ def _node(state: State, node: Node) -> NodeInfo:
         label=node.label,
         path=state.path(node),
         kind=node.kind,
-        status=_status(state, node),
+        status=node_status(state, node),
         reason=node.reason,
         usage=_usage(state, node),
         output=copy_json(node.output),
@@ -84,20 +86,8 @@ def _node(state: State, node: Node) -> NodeInfo:
     )
 
 
-def _status(state: State, node: Node) -> Status:
-    if node.status != "open":
-        return "cancelled" if node.reason == "cancelled" else node.status
-    if node.id == ROOT:
-        return state.status
-    if state.status in FINAL:
-        return "cancelled"
-    if kinds := requests_ahead(state, node):
-        return stop_for(kinds).status
-    return state.status if state.status in ("running", "exhausted") else "ready"
-
-
 def _messages(state: State, node: Node) -> tuple[Message, ...]:
-    return (*node.history, *open_results(state, node))
+    return (*node.history, *open_results(state, node)) if isinstance(node, AgentNode) else ()
 
 
 def _usage(state: State, node: Node) -> Usage:

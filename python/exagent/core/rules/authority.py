@@ -1,19 +1,25 @@
-"""Permissions, and what an approval is bound to."""
+"""What a call is allowed to do: permissions, and whether an approval covers the call.
+
+`decide/tools/authorise.py` asks these questions before a call starts, and `folding/job_events.py`
+asks `is_approved` again before it accepts an intent.
+"""
 
 from decimal import Decimal, InvalidOperation
 from fnmatch import fnmatchcase
 
 from exagent._native import digest
 from exagent.core.types.events import Rules
+from exagent.core.types.job import ToolJob
+from exagent.core.types.node import Node
 from exagent.core.types.policy import Policy
-from exagent.core.types.state import Job, Node, State
+from exagent.core.types.state import State
 from exagent.values.normalise import Json
 
 STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 
 
 def ruling(rules: Rules, tool: str) -> str:
-    """The last match wins, and no match allows."""
+    """What one list of permissions says of a tool. The last match wins, and no match allows."""
     for glob, action in reversed(rules):
         if fnmatchcase(tool.lower(), glob):
             return action
@@ -22,12 +28,12 @@ def ruling(rules: Rules, tool: str) -> str:
 
 def permission(state: State, node: Node, policy: Policy, tool: str) -> str:
     """The strictest ruling of the node and its ancestors, as they began and as they are today."""
-    strictest, known = "allow", policy[node.definition].tools.get(tool)
+    strictest, found = "allow", policy[node.definition].tools.get(tool)
     while True:
         for rules in (node.rules, policy[node.definition].rules):
             if rules:
                 rulings = (
-                    ruling(rules, name) for name in (tool, *(known.aliases if known else ()))
+                    ruling(rules, name) for name in (tool, *(found.aliases if found else ()))
                 )
                 strictest = max(strictest, *rulings, key=STRICTNESS.__getitem__)
         if node.parent is None:
@@ -35,12 +41,13 @@ def permission(state: State, node: Node, policy: Policy, tool: str) -> str:
         node = state.nodes[node.parent]
 
 
-def call_digest(state: State, job: Job) -> str:
-    """Names this call, with these arguments, to this version of its tool."""
+def call_digest(state: State, job: ToolJob) -> str:
+    """A digest of this call, with these arguments, to this version of its tool."""
     return digest([state.key(job), job.checked and job.checked.contract, job.args])
 
 
-def is_approved(state: State, job: Job) -> bool:
+def is_approved(state: State, job: ToolJob) -> bool:
+    """Whether the call has an approval that covers exactly what would now run."""
     approval, checked = job.approval, job.checked
     if approval is None or checked is None:
         return False
@@ -51,7 +58,10 @@ def is_approved(state: State, job: Job) -> bool:
 
 
 def with_changes(args: Json, changes: Json, schema: Json) -> Json:
-    """Arguments that the tool does not take, as after a deploy that renamed one, are left out."""
+    """The arguments with an approver's changes.
+
+    Any that the schema does not allow are left out, as after a deploy that renamed one.
+    """
     kept = args if isinstance(args, dict) else {}
     if schema and schema.get("additionalProperties") is False:
         kept = {name: value for name, value in kept.items() if name in schema["properties"]}
@@ -59,6 +69,7 @@ def with_changes(args: Json, changes: Json, schema: Json) -> Json:
 
 
 def _same_but_for_defaults(edit: Json, validated: Json) -> bool:
+    """Whether validation has kept every value of an edit, and at most added defaults."""
     if isinstance(edit, dict) and isinstance(validated, dict):
         return all(
             key in validated and _same_but_for_defaults(item, validated[key])

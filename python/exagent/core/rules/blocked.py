@@ -1,47 +1,42 @@
-"""What a node waits for, told from the state alone, with no policy."""
+"""Whether a node waits for a person, as far as the state alone can tell without a policy."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
-from exagent.core.types.events import Stopped
-from exagent.core.types.state import Job, Node, State
-from exagent.values.runs import RequestKind
+from exagent.core.types.job import Job, ToolJob
+from exagent.core.types.node import Node
+from exagent.core.types.state import State
+from exagent.core.types.waits import BY_REQUEST, WaitReason, most_urgent
+
+J = TypeVar("J", bound=Job)
 
 
-def is_shared(job: Job) -> bool:
-    return job.checked is not None and job.checked.shared
-
-
-def in_turn(batch: list[Job]) -> Iterator[Job]:
-    """The unfinished jobs that wait for no earlier one."""
-    first = True
+def in_turn(batch: list[J]) -> Iterator[J]:
+    """The unfinished jobs that need not wait for an earlier one of the batch."""
+    is_first = True
     for job in batch:
         if not job.done:
-            shared = is_shared(job)
-            if first or shared:
+            is_shared = isinstance(job, ToolJob) and job.is_shared
+            if is_first or is_shared:
                 yield job
-            if not shared:
+            if not is_shared:
                 return
-            first = False
+            is_first = False
 
 
-def requests_ahead(state: State, node: Node) -> set[RequestKind]:
-    """The kinds of request that hold up every branch under this node. Empty if one could move."""
-    kinds: set[RequestKind] = set()
+def blocked_by(state: State, node: Node) -> WaitReason | None:
+    """The most urgent request, if requests hold up every branch under the node. Otherwise None."""
     if node.status != "open":
-        return {"uncertain"} if any(job.unknown for job in state.jobs.values()) else kinds
+        is_unknown = any(job.unknown for job in state.jobs.values())
+        return WaitReason.UNKNOWN_OUTCOME if is_unknown else None
+    reasons = set()
     for job in in_turn(state.batch(node)):
         if job.request:
-            kinds.add(state.pending[job.request].raised.kind)
-        elif not job.open_children:
-            return set()
+            reasons.add(BY_REQUEST[state.pending[job.request].raised.kind])
+        elif not (isinstance(job, ToolJob) and job.open_children):
+            return None
     for child in state.open_children(node):
-        if not (below := requests_ahead(state, child)):
-            return set()
-        kinds |= below
-    return kinds
-
-
-def stop_for(kinds: set[RequestKind]) -> Stopped:
-    if "uncertain" in kinds:
-        return Stopped("uncertain", "unknown_outcome")
-    return Stopped("needs_human", min(kinds))
+        if not (reason := blocked_by(state, child)):
+            return None
+        reasons.add(reason)
+    return most_urgent(reasons)

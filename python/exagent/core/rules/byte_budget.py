@@ -1,61 +1,130 @@
-"""Byte reservation: there is always room to record what is open, and to close.
+"""The byte budget: a run always keeps the room to record what it has begun, and to close.
 
-The run keeps `FLOOR` free, each open node keeps `NODE`, and each job has room of its own that
-its events draw on. An event that nobody is obliged to store (an intent, the result of a
-computation, a request for approval) is admitted only if it fits with the room that it adds.
+The run keeps `RUN_RESERVE` bytes free. Each open node reserves `NODE_RESERVE`, and each job has a
+reserve of its own, which its outcome and any request about it draw on. `reduce` keeps those
+reserves. Every other event is optional, and is stored only if `fits` finds room for the event and
+for what it reserves. `decide/admission.py` says what happens when there is none.
 """
 
-from exagent._native import fits
-from exagent.core.types.state import Job, State
+from exagent import _native
+from exagent._native import measure
+from exagent.core.types.events import (
+    Checked,
+    Decided,
+    Event,
+    Intent,
+    Opened,
+    Raised,
+    Resumed,
+    Reviewed,
+    Waited,
+)
+from exagent.core.types.job import Job
+from exagent.core.types.results import Responded
+from exagent.core.types.state import State
 from exagent.values.messages import Effect
 
 DEFAULT_BYTES = 256 << 20
 DEFAULT_SLOT = 1 << 20
 
 ERROR_TEXT = 2000
-"""The longest stored error message. `DETAIL_TEXT` is the longest summary of one."""
+"""The most bytes of an error message that are stored."""
 DETAIL_TEXT = 400
+"""The most bytes of the detail of a stop or of a request."""
 
-FRAME = 80
-"""A commit's header and hash. Every decision is charged for one, though some share a commit."""
-DECISION = FRAME + 32
-CLOSE = 256
-ANSWER = 16 << 10
-NODE = ERROR_TEXT + 256
-FLOOR = 8 << 10
-"""One recover-and-stop, a safety halt, a cancel that closes the run, and an extend."""
-
-
-def answer(state: State) -> int:
-    """How large a decision is sure to fit. A larger one needs free bytes."""
-    return min(state.slot, ANSWER)
-
-
-def request(state: State) -> int:
-    """Raising a request, deciding it, and then claiming the run only to stop it."""
-    return (state.slot if state.slot < ANSWER else ANSWER) + 3072
+DECISION_BYTES = 80 + 32
+"""A commit's header and hash, and a tick. Each decision is charged this, even if it shares them."""
+SMALL_EVENT = 256
+"""Enough for an event that holds no value, such as the one that closes a call."""
+NODE_RESERVE = ERROR_TEXT + SMALL_EVENT
+"""Enough for the event with which a node fails."""
+RUN_RESERVE = 8 << 10
+"""Enough for one takeover that stops the run, a safety halt, a cancel and an extension."""
+VERDICT_BYTES = 16 << 10
+REQUEST_BYTES = 3072
+"""Enough to raise a request, and to claim the run only to stop it again."""
 
 
-def attempt(state: State, effect: Effect) -> int:
-    """An outcome and a question; for a write, also being unknown, resolved and contradicted."""
+# What is reserved
+
+
+def for_verdict(state: State) -> int:
+    """The size of a person's decision that is sure to fit. A larger one needs free bytes."""
+    return state.slot if state.slot < VERDICT_BYTES else VERDICT_BYTES
+
+
+def for_request(state: State) -> int:
+    return for_verdict(state) + REQUEST_BYTES
+
+
+def for_result(state: State) -> int:
+    """The largest result, in the event that holds it."""
+    return state.slot + 2 * SMALL_EVENT
+
+
+def for_attempt(state: State, effect: Effect) -> int:
+    """A read may ask a question. A write may also be unknown, be resolved and be disputed."""
     if effect == "read":
-        return state.slot + 512 + request(state)
-    return state.slot + 512 + ERROR_TEXT + 3 * request(state)
+        return for_result(state) + for_request(state)
+    return for_result(state) + ERROR_TEXT + 3 * for_request(state)
 
 
 def still_needed(state: State, job: Job, left: int) -> int:
-    """How much of the room that it has `left` a job can yet be obliged to use."""
+    """How many of the bytes that are `left` in its reserve a job can yet be obliged to use."""
     if job.intent or (job.doubts and any(doubt.ended_at is None for doubt in job.doubts)):
         return left
     if job.done and not job.doubts:
         return 0
-    return max(0, min(left, CLOSE + request(state) * (2 if job.doubts else 1)))
+    return max(0, min(left, SMALL_EVENT + for_request(state) * (2 if job.doubts else 1)))
 
 
-def has(state: State, wanted: int) -> bool:
-    return fits(state.byte_limit, state.bytes, state.reserved_bytes + FLOOR, wanted + DECISION)
+# What is admitted
 
 
-def least_limit(state: State, wanted: int) -> int:
-    """The byte budget under which it would have that."""
-    return state.bytes + state.reserved_bytes + FLOOR + wanted + DECISION
+def needed_for(state: State, *events: Event) -> int:
+    """The free bytes that these events need: their size, what they reserve, and a margin."""
+    needed = SMALL_EVENT
+    for event in events:
+        needed += measure(event) + _reserved_by(state, event)
+    return needed
+
+
+def fits(state: State, *events: Event) -> bool:
+    return has_free(state, needed_for(state, *events))
+
+
+def has_free(state: State, wanted: int = 0) -> bool:
+    """Whether a decision of `wanted` bytes fits beside all that is stored and reserved."""
+    reserved = state.reserved_bytes + RUN_RESERVE
+    return _native.fits(state.byte_limit, state.bytes, reserved, wanted + DECISION_BYTES)
+
+
+def least_limit(state: State, wanted: int = 0) -> int:
+    """The smallest byte budget under which `has_free` would be true."""
+    return state.bytes + state.reserved_bytes + RUN_RESERVE + wanted + DECISION_BYTES
+
+
+def _reserved_by(state: State, event: Event) -> int:
+    match event:
+        case Checked():  # It reserves nothing, and comes first because it is so common.
+            return 0
+        case Intent():
+            return for_attempt(state, event.effect) + SMALL_EVENT
+        case Resumed():
+            return state.slot
+        case Waited():  # It reserves the event that will end the wait.
+            return SMALL_EVENT
+        case Raised():
+            return for_request(state)
+        case Opened():
+            # A child that no tool waits for must also leave room for an effect. Otherwise a wide
+            # flow could open so many children that none of them could work.
+            spare = for_attempt(state, "write") if event.source else 0
+            return NODE_RESERVE + 3 * SMALL_EVENT + spare
+        case Reviewed():  # A response's calls become jobs, each of which must be able to close.
+            result = event.instead or state.jobs[event.job].last
+            return SMALL_EVENT * len(result.response.calls) if type(result) is Responded else 0
+        case Decided():  # The run must still be able to be claimed, and to stop.
+            return 3 * SMALL_EVENT
+        case _:
+            return 0

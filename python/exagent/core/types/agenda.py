@@ -1,8 +1,9 @@
-"""Which nodes wait for something other than their own effects, so that a turn visits no others.
+"""The agenda lists the nodes that wait for something other than their own effects.
 
-This is only a cache. It is not stored, takes no part in comparing states, and is dropped whenever
-events come from elsewhere. It is then rebuilt by visiting every open node, as it also is before a
-run stops: so a mistake here could misorder its work, but never stop it wrongly.
+With it, a decision need not visit every node of a large tree. It is only a cache: it is not stored,
+takes no part in comparing states, and is dropped whenever events come from elsewhere. It is then
+rebuilt by visiting every open node, as it also is before a run stops. So a mistake here could
+change the order of work, but never stop a run wrongly.
 """
 
 from typing import NamedTuple
@@ -13,30 +14,38 @@ from exagent.values.log import Log
 
 
 class ReadyCalls(NamedTuple):
+    """The calls at the end of a batch that are authorised, and wait only for their turn."""
+
     jobs: range
     may_join: bool
-    """Whether the calls in flight are such as may have others beside them."""
+    """Whether the calls that are in flight allow others beside them."""
 
 
 class Agenda(NamedTuple):
+    """What the owner remembers, from one decision to the next, about which nodes to visit."""
+
     computing: "HashTrieSet[int]" = HashTrieSet()
-    """With `backing_off`: the nodes that will move by themselves, and so keep the run going."""
+    """The nodes that wait for the answer to a computation."""
     backing_off: "HashTrieSet[int]" = HashTrieSet()
+    """The nodes that wait for the time of a retry."""
     sleepers: "HashTrieMap[int, int]" = HashTrieMap()
-    """When each of these nodes wants another visit. `alarm` is no later than the first."""
+    """When each of these nodes wants another visit."""
     alarm: int | None = None
+    """A time that is no later than the earliest in `sleepers`."""
     queues: "HashTrieMap[int, tuple[Log[int], int]]" = HashTrieMap()
-    """For each node with a limit: who has waited for room under it, and where the front is."""
+    """For each node with a limit: the nodes that wait under it, and the index of the first."""
     queued: "HashTrieSet[tuple[int, int]]" = HashTrieSet()
-    lines: "HashTrieMap[int, ReadyCalls]" = HashTrieMap()
-    """By node. See `core.line`."""
+    """Every pair of a waiting node and a limiting node that is in `queues`."""
+    ready_calls: "HashTrieMap[int, ReadyCalls]" = HashTrieMap()
+    """The ready calls of each node. See `decide/tools/ready_calls.py`."""
 
     @property
     def is_busy(self) -> bool:
+        """Whether some node will move by itself, so that the run must not stop yet."""
         return bool(self.computing or self.backing_off)
 
     def visiting(self, node: int) -> "Agenda":
-        """The visit will say again whatever still holds."""
+        """Forget what the node waited for. Its visit will note again whatever still holds."""
         if not (node in self.computing or node in self.sleepers):
             return self
         return self._replace(
@@ -45,9 +54,9 @@ class Agenda(NamedTuple):
             sleepers=self.sleepers.discard(node),
         )
 
-    def with_line(self, node: int, line: ReadyCalls | None) -> "Agenda":
-        lines = self.lines.insert(node, line) if line else self.lines.discard(node)
-        return self._replace(lines=lines)
+    def with_ready_calls(self, node: int, calls: ReadyCalls | None) -> "Agenda":
+        others = self.ready_calls.discard(node)
+        return self._replace(ready_calls=others.insert(node, calls) if calls else others)
 
     def with_computation(self, node: int) -> "Agenda":
         return self._replace(computing=self.computing.insert(node))
@@ -59,8 +68,8 @@ class Agenda(NamedTuple):
             alarm=until if self.alarm is None else min(until, self.alarm),
         )
 
-    def ring(self, now: int) -> tuple[list[int], "Agenda"]:
-        """The sleepers that are due."""
+    def due(self, now: int) -> tuple[list[int], "Agenda"]:
+        """The sleepers that are due, and the agenda with its alarm set for the others."""
         later = [time for time in self.sleepers.values() if time > now]
         due = sorted(node for node, time in self.sleepers.items() if time <= now)
         return due, self._replace(alarm=min(later, default=None))

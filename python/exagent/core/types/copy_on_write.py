@@ -47,7 +47,7 @@ def thaw(original: T) -> T:
 
 
 def thawed(cls: type[T]) -> type[T]:
-    """The class for making a new object that can be changed."""
+    """The class with which to construct a new object that can be changed until it is frozen."""
     twin: type[T] = _TWINS[cls]
     return twin
 

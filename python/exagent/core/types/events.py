@@ -1,11 +1,16 @@
-"""Everything that can happen to a run. The journal is a sequence of these."""
+"""Everything that can happen to a run. A journal is a sequence of these events.
+
+The names and the order of the fields are stored, and `rt.events` shows them. A field that is added
+later must be `field(default=None, kw_only=True)`. `docs/core.md` lists what a new event touches.
+"""
 
 from typing import Literal, NamedTuple, TypeAlias
 
 from attrs import frozen
 
 from exagent.core.types.ledger import Amount, Limits
-from exagent.core.types.results import Refused, Responded, Result, Returned, Verdict
+from exagent.core.types.results import Refused, Responded, Result, Returned
+from exagent.core.types.verdicts import Verdict
 from exagent.values.messages import CallStatus, Effect
 from exagent.values.normalise import Json
 from exagent.values.runs import RequestKind, Status
@@ -14,13 +19,13 @@ NodeKind: TypeAlias = Literal["agent", "tool", "pipeline", "router", "parallel",
 Source: TypeAlias = Literal[
     "input", "item", "previous", "computed", "argument", "outputs", "outcomes"
 ]
-"""Where a child's input or a flow's output is already stored: see `family.value_from`."""
+"""Where the journal already holds a child's input or a flow's output. See `rules/sources.py`."""
 Rules: TypeAlias = list[list[str]]
-"""Permissions, in order: pairs of a lower-case glob and allow, ask or deny."""
+"""Permissions, in order. Each is a pair of a lower-case glob and "allow", "ask" or "deny"."""
 
 
 class Hooking(NamedTuple):
-    """What an agent has hooks after."""
+    """Whether an agent has hooks that see its model's responses, and its tools' results."""
 
     responses: bool
     results: bool
@@ -34,15 +39,17 @@ NO_HOOKS = Hooking(responses=False, results=False)
 
 @frozen
 class Tick:
-    """Begins every decision, and dates the events after it. Times are in milliseconds."""
+    """The time of the events that follow, in milliseconds. Every decision begins with one."""
 
     wall: int
     steady: int | None
-    """The owner's monotonic clock. Others leave it out."""
+    """The owner's monotonic clock. It is None in a guest's decision."""
 
 
 @frozen
 class Created:
+    """The run begins."""
+
     id: str
     lifetime: str
     context: Json
@@ -52,7 +59,7 @@ class Created:
     trace: str | None = None
     """The W3C `traceparent` that later owners' spans descend from."""
     parent: str | None = None
-    """The conversation or session that it is a turn of."""
+    """The conversation or session that the run is a turn of."""
 
 
 @frozen
@@ -62,7 +69,7 @@ class Claimed:
     owner: str
     steady: int
     retry: bool
-    """Asked for by a person, so what had stopped the run is tried again."""
+    """Whether to try again what had stopped the run, such as an outage."""
 
 
 @frozen
@@ -87,6 +94,8 @@ class Halted:
 
 @frozen
 class Extended:
+    """A node's limits are raised to these totals."""
+
     limits: Limits
     by: str
     node: int = 0
@@ -94,7 +103,7 @@ class Extended:
 
 @frozen
 class Stopped:
-    """The run has no owner from here on."""
+    """The run has this status, and no owner from here on."""
 
     status: Status
     reason: str | None = None
@@ -107,7 +116,7 @@ class Stopped:
 
 @frozen
 class Shaped:
-    """The shape of a flow, which no later code may change under this run."""
+    """The steps of a flow are fixed, so that no later code may change them under this run."""
 
     name: str
     shape: list[str]
@@ -118,6 +127,8 @@ class Shaped:
 
 @frozen
 class Opened:
+    """A node begins, with the limits and permissions that its definition has now."""
+
     node: int
     parent: int | None
     kind: NodeKind
@@ -127,33 +138,35 @@ class Opened:
     max_steps: int | None
     rules: Rules
     width: int = 0
-    """How many of its children may work at once, if it is a fan."""
+    """How many of its children may work at once, if it is a `Parallel` or a `Map`."""
     key: str | None = None
     """What its parent calls it. A delegation has none."""
     job: int | None = None
     """The tool call that it works for."""
     source: Source | None = None
-    """Stands for `input`."""
+    """Where its input is already stored. If this is given, `input` is None."""
     parameter: str | None = None
-    """For a tool: the one argument that its input is, or "" if it takes none."""
+    """For a tool: the parameter that takes the input, "" to drop it, or None if it is a dict of the
+    arguments."""
     scope: str = ""
-    """Prefixes the names of the definitions that a `ctx.run` has brought."""
+    """The prefix of its name in the policy, if a `ctx.run` brought its definition."""
     output: str = ""
     """A digest of the output's schema, if the agent has one."""
 
 
 @frozen
 class Computed:
-    """What a flow's mapper, selector, merge or test has returned, or an agent's valid output."""
+    """A flow's function has returned this value, or an agent's answer is valid as this value."""
 
     node: int
     value: Json
     recipe: Json = None
+    """What a typed output is rebuilt from, if its JSON alone will not do."""
 
 
 @frozen
 class Paused:
-    """Until its next effect, this node takes no place in the fans above it."""
+    """A node that waits gives up its place in the fans above it, until its next effect."""
 
     node: int
 
@@ -166,20 +179,43 @@ class Draining:
 
 
 @frozen
+class Succeeded:
+    """A node ends with an output."""
+
+    node: int
+    source: Source | None = None
+    """For a flow: where its output is already stored."""
+
+
+@frozen
+class Failed:
+    """A node ends without an output."""
+
+    node: int
+    reason: str
+    detail: str
+
+
+# Agents
+
+
+@frozen
 class RequestPrepared:
-    """The instructions for the next request, or None if they are as before."""
+    """An agent's computed instructions and its hooks have prepared the next model request."""
 
     node: int
     instructions: str | None
+    """None if they are the same as for the last request."""
     tools: list[str] | None = None
-    """The only ones to offer, if a hook has chosen."""
+    """The only tools to offer, if a hook has dropped some."""
     settings: Json = None
-    """Those that a hook has changed."""
+    """The settings that a hook has changed."""
 
 
 @frozen
 class Hooked:
-    """From here on, these wait for the agent's hooks before they join its history."""
+    """From here on, these kinds of outcome wait for the agent's hooks before they join its
+    history."""
 
     node: int
     responses: bool
@@ -188,24 +224,24 @@ class Hooked:
 
 @frozen
 class Compacted:
-    """What requests show of a history from here on. The numbers are positions in that history."""
+    """From here on, requests show only a window of the history. Numbers are positions in it."""
 
     node: int
     start: int
-    """Of the messages before this, only the task is shown."""
+    """Of the messages before this position, only the task is shown."""
     end: int
-    """How long the history was."""
+    """How long the history was when the window was chosen."""
     clip: int | None
     """The most bytes to show of each result of the response at `start`."""
     bare: int
-    """The responses before this go without their reasoning."""
+    """The responses before this position are shown without their reasoning."""
     tokens: int
-    """An upper bound for what is shown, but for any summary."""
+    """An upper bound for the tokens that are shown, not counting any summary."""
 
 
 @frozen
 class Recalled:
-    """The root's history goes on from `past` messages of a conversation, which other runs hold."""
+    """The root's history follows `past` messages of a conversation, which earlier runs hold."""
 
     node: int
     past: int
@@ -217,7 +253,7 @@ class Recalled:
 
 @frozen
 class Steered:
-    """A message for the root, to join its history before its next request."""
+    """A steering message arrives, to join the history before the next model request."""
 
     node: int
     id: str
@@ -226,7 +262,7 @@ class Steered:
 
 @frozen
 class Heard:
-    """Those messages join it now."""
+    """The steering messages that have arrived join the history now."""
 
     node: int
 
@@ -239,20 +275,6 @@ class Objected:
     objection: str
 
 
-@frozen
-class Succeeded:
-    node: int
-    source: Source | None = None
-    """For a flow."""
-
-
-@frozen
-class Failed:
-    node: int
-    reason: str
-    detail: str
-
-
 # Jobs
 
 
@@ -262,33 +284,39 @@ class Checked:
 
     job: int
     contract: str
+    """A digest of that version of the tool."""
     args: Json
     """The arguments that validation added or changed."""
     gated: bool
+    """Whether the call needs approval."""
     shared: bool
-    """It may run beside its neighbours."""
+    """Whether the call may run at the same time as its neighbours."""
     problem: Refused | None = None
     given: Json = None
-    """What stands for the model's arguments, if they were mended or a hook has changed them."""
+    """What replaces the model's arguments, if they were repaired or a hook has changed them."""
 
 
 @frozen
 class Intent:
-    """An effect may be invoked once this is committed. Its identity is the job and the attempt."""
+    """An attempt is admitted. Its effect may be invoked once this is committed."""
 
     job: int
     attempt: int
     effect: Effect
     hold: Amount
+    """What is reserved for the attempt until its outcome."""
 
 
 @frozen
 class ModelIntent(Intent):
+    """The intent of a model request."""
+
     model: str
     price: str | None
+    """The version of the prices that the reservation rests on."""
     cap: int | None
     lowered_for: str | None
-    """The dimension that lowered the cap, if any did."""
+    """The limit that made the output cap smaller than was wanted, if any did."""
     choice: int = 0
     """0 is the agent's own model, and 1 its first fallback."""
     summarises: bool = False
@@ -296,12 +324,16 @@ class ModelIntent(Intent):
 
 @frozen
 class ReconcileIntent(Intent):
+    """The intent of a call to a tool's reconciler."""
+
     trusted: bool
-    """Every unknown attempt had ended and settled, so `NOT_DONE` will count."""
+    """Whether every unknown attempt had ended and settled, so that `NOT_DONE` will count."""
 
 
 @frozen
 class Outcome:
+    """An attempt has come to a result. Its reservation is released, and its cost is charged."""
+
     job: int
     attempt: int
     result: Result
@@ -310,13 +342,15 @@ class Outcome:
 
 @frozen
 class Waited:
-    """A tool gives up its slot while it waits for its children."""
+    """A tool waits in `ctx.run`, and stops counting as in flight."""
 
     job: int
 
 
 @frozen
 class Resumed:
+    """A tool that waited in `ctx.run` counts as in flight again."""
+
     job: int
 
 
@@ -328,7 +362,7 @@ class Late:
     attempt: int
     result: Result
     cost: Amount
-    """Whatever it cost beyond what was already charged."""
+    """Whatever the attempt cost beyond what was already charged."""
 
 
 @frozen
@@ -342,10 +376,11 @@ class Closed:
 
 @frozen
 class Reviewed:
-    """The hooks have seen what a job came to. `instead` is what they returned, or raised."""
+    """The hooks have seen what a job came to."""
 
     job: int
     instead: Returned | Responded | Refused | None = None
+    """What the hooks put in its place, or what they raised."""
 
 
 @frozen
@@ -357,13 +392,17 @@ class Raised:
     kind: RequestKind
     detail: str
     digest: str | None = None
+    """For an approval: the `call_digest` of the call that is shown."""
     schema: Json = None
+    """For an approval: the tool's schema, which an approver's edit must fit."""
     disputed: int | None = None
     """The attempt whose late outcome contradicts a resolution. Such a request blocks nothing."""
 
 
 @frozen
 class Decided:
+    """A person has decided a request."""
+
     job: int
     request: str
     verdict: Verdict
@@ -371,22 +410,9 @@ class Decided:
 
 
 RunEvent: TypeAlias = Tick | Created | Claimed | Recovered | Halted | Extended | Stopped | Shaped
-NodeEvent: TypeAlias = (
-    Opened
-    | Recalled
-    | Steered
-    | Heard
-    | RequestPrepared
-    | Hooked
-    | Compacted
-    | Computed
-    | Paused
-    | Draining
-    | Objected
-    | Succeeded
-    | Failed
-)
+NodeEvent: TypeAlias = Opened | Computed | Paused | Draining | Succeeded | Failed
+AgentEvent: TypeAlias = Recalled | Steered | Heard | RequestPrepared | Hooked | Compacted | Objected
 JobEvent: TypeAlias = (
-    Checked | Intent | Waited | Resumed | Outcome | Late | Closed | Reviewed | Raised | Decided
+    Outcome | Intent | Checked | Waited | Resumed | Late | Closed | Reviewed | Raised | Decided
 )
-Event: TypeAlias = RunEvent | NodeEvent | JobEvent
+Event: TypeAlias = RunEvent | NodeEvent | AgentEvent | JobEvent

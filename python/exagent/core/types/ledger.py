@@ -1,6 +1,6 @@
 """The dimensions of a budget, and the arithmetic of reserving and settling them.
 
-Bytes belong to the journal as a whole, and are in `room`.
+Bytes belong to the journal as a whole, and are in `rules/byte_budget.py`.
 """
 
 from collections.abc import Callable
@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 from attrs import frozen
 
+from exagent.core.types.waits import WaitReason
 from exagent.values.budget import Budget
-from exagent.values.money import to_pico
+from exagent.values.money import from_pico, to_pico
 
 _tuple = tuple.__new__
 
 
 class Amount(NamedTuple):
-    """A reservation, a cost, or a sum of either."""
+    """A reservation, a cost, or a sum of either. It is stored as it is, so it cannot gain a
+    field."""
 
     slots: int = 0
-    """Effects in flight. Only a reservation has any."""
+    """How many effects are in flight. Only a reservation has any."""
     steps: int = 0
     tool_calls: int = 0
     effects: int = 0
@@ -29,9 +31,11 @@ class Amount(NamedTuple):
     cache_write_tokens: int = 0
     picodollars: int = 0
     estimated: int = 0
-    """With `unknown` and `unpriced`: how many of the requests were of that kind."""
+    """How many of the model requests had their tokens estimated."""
     unknown: int = 0
+    """How many had unknown usage, and so were charged at their reservation."""
     unpriced: int = 0
+    """How many were to a model with no known price."""
 
     def plus(self, other: "Amount") -> "Amount":
         return other if self is ZERO else _tuple(Amount, map(add, self, other))
@@ -41,63 +45,38 @@ class Amount(NamedTuple):
 
 
 ZERO = Amount()
-ONE_SLOT = Amount(slots=1)
+ONE_IN_FLIGHT = Amount(slots=1)
 
 
 @frozen
 class Dimension:
-    field: str
-    reason: str
-    unit: str
+    """One thing that a `Budget` can limit."""
+
+    shortage: WaitReason
+    """Why a run waits when it has too little of this."""
     read: Callable[[Amount], int]
-    rule: str
-    """Where the figure comes from, and how a reservation is settled."""
 
 
-COUNTED = "counted by the host: exact"
 DIMENSIONS = {
-    dimension.field: dimension
-    for dimension in (
-        Dimension("steps", "step_budget", "model requests", lambda a: a.steps, COUNTED),
-        Dimension("tool_calls", "effect_budget", "tool calls", lambda a: a.tool_calls, COUNTED),
-        Dimension("effects", "effect_budget", "non-read calls", lambda a: a.effects, COUNTED),
-        Dimension(
-            "tokens",
-            "token_budget",
-            "tokens",
-            lambda a: a.input_tokens + a.output_tokens,
-            "reserved at an upper bound; settled as reported, or kept if nothing is reported",
-        ),
-        Dimension(
-            "usd",
-            "cost_budget",
-            "picodollars",
-            lambda a: a.picodollars,
-            "reserved at the highest rate or at max_usd; settled as priced or charged",
-        ),
-        Dimension(
-            "concurrency",
-            "capacity_budget",
-            "effects in flight",
-            lambda a: a.slots,
-            "held from intent to outcome",
-        ),
-        Dimension(
-            "seconds",
-            "time_budget",
-            "milliseconds",
-            lambda _: 0,
-            "read from the owner's monotonic clock; never reserved",
-        ),
-    )
+    "steps": Dimension(WaitReason.STEPS, lambda amount: amount.steps),
+    "tool_calls": Dimension(WaitReason.EFFECTS, lambda amount: amount.tool_calls),
+    "effects": Dimension(WaitReason.EFFECTS, lambda amount: amount.effects),
+    # Tokens and money are reserved at an upper bound, and settled at what the attempt reports.
+    "tokens": Dimension(
+        WaitReason.TOKENS, lambda amount: amount.input_tokens + amount.output_tokens
+    ),
+    "usd": Dimension(WaitReason.COST, lambda amount: amount.picodollars),
+    "concurrency": Dimension(WaitReason.CAPACITY, lambda amount: amount.slots),
+    # Time is read from the owner's monotonic clock, and is never reserved.
+    "seconds": Dimension(WaitReason.TIME, lambda _: 0),
 }
 
 Limits = dict[str, int]
-"""The limited dimensions, by field, each in its own unit."""
+"""The limited dimensions, by name. Money is in picodollars, and time in milliseconds."""
 
 
 def limits_of(budget: Budget | None) -> Limits:
-    """With `bytes` and `slot`, which belong to the run and not to a node."""
+    """The budget's limits, including `bytes` and `slot`, which belong to the whole run."""
     limits: Limits = {}
     for field in (*DIMENSIONS, "bytes", "slot") if budget else ():
         if (limit := getattr(budget, field)) is not None:
@@ -105,3 +84,10 @@ def limits_of(budget: Budget | None) -> Limits:
                 limit = to_pico(limit)
             limits[field] = round(limit * 1000) if field == "seconds" else limit
     return limits
+
+
+def in_units(field: str, amount: int) -> str:
+    """The amount as a user would write it."""
+    if field == "usd":
+        return f"${from_pico(amount)}"
+    return f"{amount / 1000} s" if field == "seconds" else str(amount)

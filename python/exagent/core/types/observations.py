@@ -1,4 +1,4 @@
-"""What `transition` is told. Time and ids come in here, as data."""
+"""The observations that `transition` is given. Time and ids enter the core here, as data."""
 
 from typing import NamedTuple, TypeAlias
 
@@ -6,12 +6,13 @@ from attrs import Factory, frozen
 
 from exagent.core.types.events import Compacted, NodeKind, Recalled
 from exagent.core.types.ledger import Amount, Limits
-from exagent.core.types.results import Refused, Responded, Result, Returned, Verdict
+from exagent.core.types.results import Refused, Responded, Result, Returned
+from exagent.core.types.verdicts import Verdict
 from exagent.values.normalise import Json
 
 
 class Time(NamedTuple):
-    """Two clocks, in milliseconds."""
+    """A reading of the wall clock and of a monotonic clock, in milliseconds."""
 
     wall: int
     steady: int
@@ -22,71 +23,80 @@ class Time(NamedTuple):
 
 @frozen
 class Start:
-    """Create a run and own it. `lifetime` is 24 random hex digits; `owner` is never reused.
-
-    With no `owner`, anybody may send this, and the run is left `ready`.
-    """
+    """Create a run and, if `owner` is given, own it. Without an owner the run is left `ready`."""
 
     at: Time
     owner: str | None
+    """A name that is never used again, not even by the same process."""
     id: str
     lifetime: str
+    """24 hex digits that no other run has. They begin the run's idempotency keys."""
     kind: NodeKind
     name: str
     input: Json
     context: Json = None
     limits: Limits = Factory(dict)
+    """These narrow the limits of the root's definition."""
     deadline: int | None = None
     trace: str | None = None
     parent: str | None = None
     recalls: tuple[Compacted | Recalled, ...] = ()
+    """For a turn of a conversation: the events that link the run to the earlier turns."""
 
 
 @frozen
 class Claim:
-    """Own a run. If it is running, the caller has found its owner dead or past its lease."""
+    """Own a stored run. If it is running, the driver has found its owner dead or past its lease."""
 
     at: Time
     owner: str
     retry: bool = True
+    """Whether to try again what had stopped the run, such as an outage."""
     lease_end: int = 0
+    """When the last owner's lease ended. Time up to then counts against `seconds`."""
     dead: frozenset[str] = frozenset()
-    """Earlier owners whose processes are proven dead."""
+    """The earlier owners whose processes are proven dead."""
 
 
 @frozen
 class Wake:
-    """An alarm rang, or somebody else has committed."""
+    """An alarm is due, or a guest has committed."""
 
     at: Time
 
 
 @frozen
 class Finished:
-    """An attempt came to a result. `used` is its tokens and cost, if it told."""
+    """An attempt has come to a result."""
 
     at: Time
     job: int
     attempt: int
     result: Result
     used: Amount | None = None
+    """Its tokens and cost, if it reported them. Otherwise it is charged its reservation."""
     model: str = ""
     """The model that the provider says has answered. It is only for tracing, and is not stored."""
 
 
 @frozen
 class Validation:
+    """What validating one call came to: either `args` and `gated`, or a `problem`."""
+
     job: int
     given: Json
+    """The arguments as `Validate` gave them."""
     args: Json = None
     gated: bool = False
     problem: Refused | None = None
     hooked: Json = None
-    """What a hook has put in place of `given`."""
+    """What a hook has put in place of `given`, if anything."""
 
 
 @frozen
 class Validated:
+    """The answer to `Validate`."""
+
     at: Time
     node: int
     calls: tuple[Validation, ...]
@@ -94,6 +104,8 @@ class Validated:
 
 @frozen
 class Instructed:
+    """The answer to `Instruct`."""
+
     at: Time
     node: int
     instructions: str | Refused
@@ -103,34 +115,39 @@ class Instructed:
 
 @frozen
 class Inspected:
-    """For each job: what the hooks put in its outcome's place, if anything, or what they raised."""
+    """The answer to `Inspect`."""
 
     at: Time
     node: int
     findings: tuple[tuple[int, Returned | Responded | Refused | None], ...]
+    """For each job: what the hooks put in its outcome's place or raised, or else None."""
 
 
 @frozen
 class Evaluated:
+    """The answer to `Parse`, `Keep` or `Evaluate`."""
+
     at: Time
     node: int
     token: int
+    """The token of that work. It lets the core drop an answer that has come too late."""
     value: Json | Refused
 
 
 @frozen
 class Child:
-    """The policy has its definitions, under `scope`."""
+    """A node that a tool asks for with `ctx.run`."""
 
     key: str
     definition: tuple[NodeKind, str]
     scope: str
+    """The prefix under which the policy has its definition, and those below it."""
     input: Json
 
 
 @frozen
 class Spawn:
-    """A tool has called `ctx.run`, for all these at once."""
+    """A tool has called `ctx.run`, for all these children at once."""
 
     at: Time
     job: int
@@ -143,6 +160,8 @@ class Spawn:
 
 @frozen
 class Decide:
+    """A person decides a request."""
+
     at: Time
     request: str
     verdict: Verdict
@@ -151,6 +170,8 @@ class Decide:
 
 @frozen
 class Cancel:
+    """A person cancels the run."""
+
     at: Time
     by: str
     reason: str = ""
@@ -158,14 +179,19 @@ class Cancel:
 
 @frozen
 class Extend:
+    """A person raises limits to new totals."""
+
     at: Time
     limits: Limits
     by: str
     path: str | None = None
+    """Chooses the nodes. By default it is the node whose limit stopped the run, or the root."""
 
 
 @frozen
 class Steer:
+    """A message is to reach the root agent before its next model request."""
+
     at: Time
     id: str
     content: Json
@@ -173,7 +199,7 @@ class Steer:
 
 @frozen
 class Report:
-    """An attempt that `owner` started has finished, and it owns the run no longer."""
+    """An attempt has finished after `owner`, which started it, lost or left the run."""
 
     at: Time
     owner: str
@@ -182,7 +208,7 @@ class Report:
 
 @frozen
 class Release:
-    """`owner` has left. What it had in flight may go on, and may be reported later."""
+    """`owner` leaves the run. What it has in flight may go on, and may be reported later."""
 
     at: Time
     owner: str

@@ -1,4 +1,4 @@
-"""What the core needs to know about today's code. It is never stored."""
+"""The policy is what `transition` needs to know about today's code. It is never stored."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
@@ -11,37 +11,47 @@ from exagent.values.messages import Effect, Message
 from exagent.values.normalise import Json
 
 Definition: TypeAlias = tuple[NodeKind, str]
+"""The kind and the name of an agent, tool or flow, by which a stored node finds today's code."""
+
+DEFAULT_CAP = 8192
+"""The output tokens that are reserved when the agent's settings give no `max_tokens`."""
 
 
 @frozen(kw_only=True)
 class ToolPolicy:
+    """What the core knows about one tool."""
+
     contract: str
-    """A digest of the tool's schema, version and effect class, and of when it asks."""
+    """A digest of the version of the tool. An approval holds only while this stays the same."""
     schema: Json = None
     effect: Effect = "write"
     retries: int = 2
     concurrent: bool = False
     max_picodollars: int = 0
     settle_ms: int | None = None
-    """None if the tool has no reconciler."""
+    """How long after an attempt has ended its write can still land. None if there is no
+    reconciler."""
     mend: Callable[[Json], Json] = lambda given: given
-    """Gives what the model clearly meant, or else the same object. It must be pure and quick."""
+    """Repairs a model's slips in the arguments, or returns the same object. It must be pure."""
     validate: Callable[[Json], Json] | None = lambda args: args
-    """Gives the arguments with their defaults, or raises `ModelRetry`. It must be pure and quick.
-    With None, the driver is asked to `Validate` instead, and says whether each call is gated."""
+    """Returns the arguments with their defaults, or raises `ModelRetry`. It must be pure and quick.
+    If it is None, the driver is asked to `Validate`, and says whether each call is gated."""
     gated: bool = False
+    """Whether every call needs approval."""
     delegate: Definition | None = None
-    """The node that carries the call out, on its one argument."""
+    """The agent or flow that carries the call out, with the call's one argument as its input."""
     aliases: tuple[str, ...] = ()
-    """Other names that permissions may know it by, if it had to be renamed."""
-    hold: Amount = field(init=False)
+    """Other names that permissions may know the tool by, if it had to be renamed."""
+    reservation: Amount = field(init=False)
 
-    @hold.default
-    def _hold(self) -> Amount:
-        return Amount(1, 0, 1, int(self.effect != "read"), picodollars=self.max_picodollars)
+    @reservation.default
+    def _reservation(self) -> Amount:
+        effects = int(self.effect != "read")
+        return Amount(slots=1, tool_calls=1, effects=effects, picodollars=self.max_picodollars)
 
 
 NO_TOOL = ToolPolicy(contract="", validate=None)
+"""Stands in for a tool that a model has called, but that does not exist."""
 
 
 @frozen(kw_only=True)
@@ -56,6 +66,8 @@ class Rates:
 
 @frozen(kw_only=True)
 class ModelPolicy:
+    """What the core knows about one model."""
+
     name: str
     effect: Effect = "read"
     retries: int = 2
@@ -64,15 +76,15 @@ class ModelPolicy:
     max_tokens: int | None = None
     """The output cap that the user has set."""
     default_cap: int | None = None
-    """The cap to begin with otherwise, if the provider needs one even where no budget does."""
+    """The first cap when the user has set none, if the provider always needs one."""
     preamble_tokens: int = 0
     """An upper bound for what is sent beside the history and any computed instructions."""
     passes: int = 1
     """How often the provider may read a request and write up to its cap, between its own tools."""
     added_tokens: int = 0
-    """Reserved for what those tools add to the input."""
+    """The input tokens that are reserved for what the provider's own tools add."""
     with_settings: Callable[[Json], "ModelPolicy"] | None = field(default=None, eq=False)
-    """Gives the policy under the settings that a hook has changed. It must be pure and quick."""
+    """Returns the policy under the settings that a hook has changed. It must be pure."""
 
     def reservation(self, input_bound: int, cap: int) -> Amount:
         """The most that a request can come to."""
@@ -91,6 +103,8 @@ class ModelPolicy:
 
 @frozen(kw_only=True)
 class CompactionPolicy:
+    """When an agent's history is too long to show whole."""
+
     max_messages: int | None = None
     max_tokens: int | None = None
     summarisers: tuple[ModelPolicy, ...] = ()
@@ -99,20 +113,26 @@ class CompactionPolicy:
 
 @frozen
 class StepPolicy:
+    """One step or branch of a flow."""
+
     key: str
     definition: Definition
     maps: bool = False
+    """Whether a function computes the step's input."""
 
 
 @frozen(kw_only=True)
 class FlowPolicy:
+    """What the core knows about one flow."""
+
     steps: tuple[StepPolicy, ...]
     shape: list[str]
-    """The same, as lines that a person can compare."""
+    """The steps as lines of text, which are stored so that a change can be found and shown."""
     helper: StepPolicy | bool = False
-    """The selector, merge or test for the last round: a node, or True for a function."""
+    """The flow's selector, merge or `until`: a node, True for a function, or False for none."""
     width: int = 0
     collects: bool = False
+    """Whether a child's failure becomes part of the output, and does not fail the flow."""
     rounds: int = 0
 
     @property
@@ -123,6 +143,8 @@ class FlowPolicy:
 
 @frozen(kw_only=True)
 class NodePolicy:
+    """What the core knows about one agent, tool or flow."""
+
     limits: Limits = Factory(dict)
     max_steps: int | None = None
     flow: FlowPolicy | None = None
@@ -131,7 +153,7 @@ class NodePolicy:
     fallbacks: tuple[ModelPolicy, ...] = ()
     rules: Rules = Factory(list)
     prepares_requests: bool = False
-    """It computes its instructions, or has a hook before the model."""
+    """Whether the agent computes its instructions, or has a hook before the model."""
     hooked: Hooking = NO_HOOKS
     output: str = ""
     """A digest of the output's schema, if it has one."""
@@ -140,8 +162,10 @@ class NodePolicy:
     """The earlier messages of the conversation that the run is a turn of."""
     verifies: bool = False
     reports_errors: bool = False
+    """Whether a tool's failure is told to the model, and does not fail the agent."""
     output_retries: int = 2
     no_progress: int | None = 5
+    """After this many identical steps in a row, the run stops for a person."""
 
     @property
     def models(self) -> list[ModelPolicy]:
@@ -150,7 +174,7 @@ class NodePolicy:
 
     @property
     def definitions(self) -> list[Definition]:
-        """The children that it can open."""
+        """The definitions of the children that this node can open."""
         delegates = [tool.delegate for tool in self.tools.values() if tool.delegate]
         return self.flow.definitions if self.flow else delegates
 

@@ -1,4 +1,4 @@
-"""What an effect can come to, and what a person can decide."""
+"""What an attempt can come to."""
 
 from typing import Literal, TypeAlias
 
@@ -11,29 +11,38 @@ from exagent.values.runs import Question
 
 @frozen
 class Returned:
-    """A tool or verifier returned, or a reconciler found the write done."""
+    """A tool or a verifier returned, or a reconciler found that the write had landed."""
 
     value: Json
 
 
 @frozen
 class Omitted:
-    """As `Returned`, but the value could not be stored, so a marker describes it."""
+    """A success whose value could not be stored, so that a marker describes it."""
 
     marker: Json
 
 
 @frozen
 class Responded:
+    """A model replied."""
+
     response: ModelResponse
 
 
 @frozen
 class Refused:
-    """It asserted that nothing happened."""
+    """The code that was called has failed, and asserts that it changed nothing."""
 
     why: Literal[
-        "retry", "failed", "impossible", "unsafe", "outdated", "reported", "overflow", "stale"
+        "retry",  # The arguments or the answer were wrong, and the model is to try again.
+        "failed",
+        "impossible",  # The task cannot be done, so the node fails.
+        "unsafe",  # The whole run must stop.
+        "outdated",  # The tool has changed since the call was validated.
+        "reported",  # The model is told of the error, whatever `on_tool_error` says.
+        "overflow",  # The request is too long for the model.
+        "stale",  # The provider no longer accepts the reasoning in the history.
     ]
     error: str
     evidence: Json = None
@@ -41,7 +50,7 @@ class Refused:
 
 @frozen
 class Asked:
-    """It asserted that nothing happened, and asked a person."""
+    """The code that was called has a question for a person, and asserts that it changed nothing."""
 
     question: Question
 
@@ -58,30 +67,32 @@ class Unavailable:
 
 @frozen
 class Crashed:
-    """It raised or timed out, so anything may have happened. A thread may not have `ended`."""
+    """The call raised an unexpected exception or timed out, so anything may have happened."""
 
     error: str
     ended: bool
+    """False if the call may still be running, as a thread does after its timeout."""
 
 
 @frozen
 class Lost:
-    """Its owner died or left. It has `ended` only if that is proven."""
+    """The attempt's owner died or left before it recorded an outcome."""
 
     ended: bool
+    """True only if it is proven that the attempt can no longer act."""
 
 
 @frozen
 class Suspended:
-    """A tool was waiting in `ctx.run`, and cannot now go on. It will be entered again."""
+    """A tool was waiting in `ctx.run` when the run had to stop. It will be entered again."""
 
     wants_bytes: int = 0
-    """What its child lacked, if that was the cause."""
+    """How many bytes were lacking, if that was the cause."""
 
 
 @frozen
 class NotStarted:
-    """The intent was committed, but the owner did not invoke it."""
+    """The intent was committed, but the owner never invoked the effect."""
 
 
 @frozen
@@ -109,37 +120,20 @@ def has_ended(result: Result) -> bool:
 
 @frozen
 class Accepted:
-    """A valid output. Where its JSON alone cannot rebuild it, validating `recipe` does."""
+    """A valid typed output. It is the answer to `Parse`, and never the result of an attempt."""
 
     value: Json
     recipe: Json = None
+    """What to validate in order to rebuild the output, if its JSON alone will not do."""
 
 
-@frozen
-class Approve:
-    args: Json = None
-    """The arguments that the approver changed."""
+def error_of(result: Result | None) -> str:
+    """What went wrong, or "" if nothing did."""
+    if isinstance(result, Refused | Crashed | Unavailable):
+        return result.error
+    return "It was interrupted before it returned." if isinstance(result, Lost | Suspended) else ""
 
 
-@frozen
-class Deny:
-    reason: str = ""
-    stop: bool = False
-
-
-@frozen
-class Answer:
-    value: Json
-
-
-@frozen
-class Landed:
-    value: Json
-
-
-@frozen
-class NotLanded:
-    force: bool = False
-
-
-Verdict: TypeAlias = Approve | Deny | Answer | Landed | NotLanded
+def is_refused(result: Result | None, *whys: str) -> bool:
+    """Whether the result is a `Refused`, for one of these causes."""
+    return type(result) is Refused and result.why in whys

@@ -1,4 +1,4 @@
-"""What `transition` asks for."""
+"""The work that `transition` asks a driver to do."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -15,50 +15,65 @@ from exagent.values.normalise import Json
 
 @frozen
 class Attempt:
-    """An effect. Invoke it once, only after its intent is acknowledged, and answer `Finished`."""
+    """An effect. Invoke it once, only after its intent is committed, and answer `Finished`."""
 
     definition: Definition
+    """The policy's key for the node that the job belongs to."""
     job: int
     attempt: int
     effect: Effect
     key: str
+    """The idempotency key, which is the same for all attempts at one job."""
 
 
 @frozen
 class CallModel(Attempt):
+    """Send a request to a model."""
+
     messages: Sequence[Message]
     step: int
+    """How many responses the agent has had."""
     prepared: RequestPrepared | None
     """None unless the agent computes its instructions, or has a hook before the model."""
     cap: int | None
+    """The most output tokens to allow. The budget holds only if this is sent."""
     input_bound: int
     choice: int
     """0 is the first model, and 1 its first fallback."""
     summarises: bool
+    """Whether the request is for the compaction's summariser, and not the agent's model."""
 
 
 @frozen
 class CallTool(Attempt):
+    """Call a tool."""
+
     call: ToolCall
     args: Json
+    """The validated arguments, which are those that any approver saw."""
 
 
 @frozen
 class CallReconciler(Attempt):
+    """Ask the reconciler of a tool whether an unknown call has taken effect."""
+
     call: ToolCall
     args: Json
 
 
 @frozen
 class CallVerifier(Attempt):
+    """Ask an agent's verifier about the answer that the agent has proposed."""
+
     output: Json
     recipe: Json
     answers: tuple[Json, ...]
+    """What people have replied to the verifier's earlier questions."""
 
 
 @frozen
 class Validate:
-    """Check these jobs' calls, and answer `Validated`."""
+    """Validate the calls of these jobs, and answer `Validated`."""
 
     definition: Definition
     node: int
@@ -86,7 +101,7 @@ class Inspect:
 
 @frozen
 class Parse:
-    """Validate an answer, which is text or a call, and answer `Evaluated` with `Accepted`."""
+    """Validate a typed answer, which is text or a call. Answer `Evaluated` with `Accepted`."""
 
     definition: Definition
     node: int
@@ -96,7 +111,7 @@ class Parse:
 
 @frozen
 class Keep:
-    """Answer `Evaluated` with how many of these messages to keep. `token` is the request's job."""
+    """Answer `Evaluated` with how many of the latest of these messages to keep showing."""
 
     definition: Definition
     node: int
@@ -106,17 +121,18 @@ class Keep:
 
 @frozen
 class Evaluate:
-    """Call a flow's function, and answer `Evaluated`. `token` is how many children it has had."""
+    """Call a flow's function with `args`, and answer `Evaluated`."""
 
     definition: Definition
     node: int
     token: int
+    """How many children the flow has had, which in a pipeline is the index of the step."""
     args: tuple[Json, ...]
 
 
 @frozen
 class ChildNotice:
-    """For a tool that waits in `ctx.run`. Give it after the commit."""
+    """News for a tool that waits in `ctx.run`. Deliver it after the commit; it has no answer."""
 
     job: int
     attempt: int
@@ -124,34 +140,40 @@ class ChildNotice:
 
 @frozen
 class Continue(ChildNotice):
-    """Hand over what its children came to, from the state."""
+    """The children have ended. Give the tool their outputs, which are in the state."""
 
     waited: bool
+    """False if they had all ended before the tool asked for them."""
 
 
 @frozen
 class RejectChild(ChildNotice):
+    """The child with this key cannot be opened. Raise `error` in the tool."""
+
     key: str
     error: ExAgentError
 
 
 @frozen
 class Suspend(ChildNotice):
-    """Its attempt is over."""
+    """The run must stop, so the tool's attempt is over. Unwind the tool."""
 
 
 EffectWork: TypeAlias = CallModel | CallTool | CallReconciler | CallVerifier
 Computation: TypeAlias = Validate | Instruct | Inspect | Parse | Keep | Evaluate
-"""Needs no commit first. It may be asked for again before it is answered, so run one at a time
-for each node."""
+"""Work that changes nothing, and so needs no commit first. It may be asked for again before it is
+answered, so run one at a time for each node."""
 Work: TypeAlias = EffectWork | Computation | Continue | RejectChild | Suspend
 
 
 class Decision(NamedTuple):
+    """What `transition` makes of one observation."""
+
     events: list[Event]
     """Commit these atomically. Consecutive decisions may share a commit."""
     work: list[Work]
+    """Start this once `events` are committed."""
     alarm: int | None
     """Send `Wake` at this wall time."""
     state: State
-    """The state after `events`. Keep it even if there are none, since it has the agenda."""
+    """The state after `events`. Keep it even if there are none, because its agenda may be new."""

@@ -1,4 +1,4 @@
-"""An approver's changes to a call's arguments."""
+"""Checks an approver's changes to a call's arguments."""
 
 from exagent.core import State
 from exagent.core.rules.authority import with_changes

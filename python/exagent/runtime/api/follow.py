@@ -1,4 +1,4 @@
-"""A record's events, numbered from 1 without gaps. They always come from the store."""
+"""Reads a record's events from the store, numbered from 1 without gaps."""
 
 from collections.abc import AsyncGenerator
 
@@ -15,6 +15,8 @@ POLL_SECONDS = 0.2
 
 
 class Cursor:
+    """One reader's place in the events of one record."""
+
     def __init__(self, engine: Engine, key: Key, after: int | str | None) -> None:
         """`after` may be text, as a `Last-Event-ID` header is."""
         if not (text := str(after or 0).strip()).isdecimal():
@@ -24,12 +26,15 @@ class Cursor:
         self._number = self._at = 0
 
     async def read(self) -> list[Entry]:
-        """Those that are new since the last call."""
+        """The events that are new since the last call."""
         self._engine.check_open()
         return await self._engine.journal.ask(self._read)
 
     async def follow(self) -> AsyncGenerator[list[Entry]]:
-        """Until a run is final or a session is closed. A hint only shortens the wait."""
+        """Yield new events until a run is final or a session is closed.
+
+        It polls the store, and a hint only shortens the wait.
+        """
         journal = self._engine.journal
         with journal.pubsub.subscribe(topic_of(self._key), buffer=2) as hints:
             while True:

@@ -1,4 +1,4 @@
-"""From what a caller gives to the observation that starts a run."""
+"""Checks what a caller gives, and makes of it the observation that starts a run."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
@@ -21,6 +21,8 @@ MAX_CONTEXT = 256 << 10
 
 
 class RunOptions(TypedDict, total=False):
+    """The options of `run`, `stream`, `call` and `submit`."""
+
     id: str | None
     """A known id continues or returns its run, which keeps the budget and deadline it has."""
     budget: Budget | None
@@ -33,21 +35,23 @@ class RunOptions(TypedDict, total=False):
 def new_start(host: Host, definition: Definition, input: Json, options: RunOptions) -> Start:
     check_keys("A run", options, RunOptions.__optional_keys__)
     now, id, lifetime = host.time(), options.get("id"), new_lifetime(host)
+    kind, root_name = definition
     return Start(
-        now,
-        None,
-        name("A run id", f"run-{lifetime}" if id is None else id),
-        lifetime,
-        *definition,
-        input,
-        checked_context(options.get("context")),
-        checked_limits(options.get("budget")),
-        _deadline(options.get("deadline"), now.wall),
+        at=now,
+        owner=None,
+        id=name("A run id", f"run-{lifetime}" if id is None else id),
+        lifetime=lifetime,
+        kind=kind,
+        name=root_name,
+        input=input,
+        context=checked_context(options.get("context")),
+        limits=checked_limits(options.get("budget")),
+        deadline=_deadline(options.get("deadline"), now.wall),
     )
 
 
 def new_lifetime(host: Host) -> str:
-    """These sort by age."""
+    """A unique name that begins with the time, so that lifetimes sort by age."""
     return f"{host.time().wall:012x}{host.random(6).hex()}"
 
 

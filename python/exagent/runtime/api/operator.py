@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args, overload
 from exagent.core import view
 from exagent.core.rules.byte_budget import ERROR_TEXT
 from exagent.core.types.observations import Cancel, Decide, Extend
-from exagent.core.types.results import Answer, Approve, Deny, Landed, NotLanded, Verdict
+from exagent.core.types.verdicts import Answer, Approve, Deny, Landed, NotLanded, Verdict
 from exagent.journal.record import Record, kind_in, request_from
 from exagent.journal.store import Head, Key, RequestQuery, RunQuery
 from exagent.runtime.api.edits import checked_changes
@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 
 class Operator:
+    """The methods of a runtime that read runs and decide about them."""
+
     def __init__(self, engine: Engine, namespace: str, authorize: Authorize | None) -> None:
         self._engine, self._authorize = engine, authorize
         self.namespace = name("A namespace", namespace)
@@ -53,7 +55,7 @@ class Operator:
         wanted = status if isinstance(status, list | tuple | set) else [status] if status else ()
         statuses = tuple(_choice("status", each, Status) for each in wanted)
         agent, after = _optional_name("agent", agent), _optional_name("after", after)
-        query = RunQuery(self.namespace, statuses, agent, after, _limit(limit))
+        query = RunQuery(self.namespace, statuses, name=agent, after=after, limit=_limit(limit))
         return [_info(head) for head in await self._ask(self._engine.store.runs, query)]
 
     async def pending(
@@ -71,11 +73,11 @@ class Operator:
         """
         query = RequestQuery(
             self.namespace,
-            _optional_name("A run id", run_id),
-            None if kind is None else _choice("kind", kind, RequestKind),
-            _optional_name("tool", tool),
-            (_optional_name("after", after) or "").lower(),
-            _limit(limit),
+            run=_optional_name("A run id", run_id),
+            kind=None if kind is None else _choice("kind", kind, RequestKind),
+            tool=_optional_name("tool", tool),
+            after=(_optional_name("after", after) or "").lower(),
+            limit=_limit(limit),
         )
         rows = await self._ask(self._engine.store.requests, query)
         if run_id is not None and not rows:
@@ -132,14 +134,14 @@ class Operator:
             return await self._decide(record, id, Landed(normalise(outcome.value)), by)
         pending = record.state.pending.get(id)
         if pending and pending.raised.kind == "uncertain" and not (pending.after_end or force):
-            record = await self._engine.bury(record)
+            record = await self._engine.record_dead_owners(record)
         return await self._decide(record, id, NotLanded(bool(force)), by)
 
     async def cancel(self, run_id: str, *, by: str, reason: str = "") -> Run[Any]:
         """Start nothing more. A live owner first waits for what is in flight, and records it."""
         record = await self._open_run(self._key(run_id), by, "cancel")
         cancel = Cancel(self._engine.host.time(), name("by", by), _reason(reason))
-        return self._engine.registry.view(await self._engine.visit(record, [cancel]))
+        return self._engine.registry.view(await self._engine.commit_as_guest(record, [cancel]))
 
     async def extend(
         self, run_id: str, budget: Budget, *, by: str, node: str | None = None
@@ -152,10 +154,15 @@ class Operator:
         record = await self._open_run(self._key(run_id), by, "extend")
         if (parent := record.state.parent) and record.state.status not in FINAL:
             kind = kind_in(head := await self._head(parent))
-            _, book = await self._engine.journal.read(Record(head.key, kind.empty))
-            book.state.budget.check_share(parent, limits)
-        extend = Extend(self._engine.host.time(), limits, name("by", by), node and node.strip())
-        return self._engine.registry.view(await self._engine.visit(record, [extend]))
+            _, shared = await self._engine.journal.read(Record(head.key, kind.empty))
+            shared.state.budget.check_share(parent, limits)
+        extend = Extend(
+            at=self._engine.host.time(),
+            limits=limits,
+            by=name("by", by),
+            path=node and node.strip(),
+        )
+        return self._engine.registry.view(await self._engine.commit_as_guest(record, [extend]))
 
     async def prune(
         self,
@@ -218,8 +225,8 @@ class Operator:
         return id, await self._open_run(key, by, action)
 
     async def _decide(self, record: Record, id: str, verdict: Verdict, by: str) -> Run[Any]:
-        decide = Decide(self._engine.host.time(), id, verdict, name("by", by))
-        return self._engine.registry.view(await self._engine.visit(record, [decide]))
+        decide = Decide(at=self._engine.host.time(), request=id, verdict=verdict, by=name("by", by))
+        return self._engine.registry.view(await self._engine.commit_as_guest(record, [decide]))
 
 
 async def _one_by_one(batches: AsyncGenerator[list[Entry]]) -> AsyncGenerator[Entry]:
@@ -230,9 +237,16 @@ async def _one_by_one(batches: AsyncGenerator[list[Entry]]) -> AsyncGenerator[En
 
 
 def _info(head: Head) -> RunInfo:
-    _, _, agent, status, reason, pending, *_ = head.listing
-    times = moment(head.created_at), moment(head.updated_at)
-    return RunInfo(head.key.id, agent, cast(Status, status), reason, pending, *times)
+    listing = head.listing
+    return RunInfo(
+        id=head.key.id,
+        name=listing.name,
+        status=cast(Status, listing.status),
+        reason=listing.reason,
+        pending=listing.pending,
+        created_at=moment(head.created_at),
+        updated_at=moment(head.updated_at),
+    )
 
 
 def _choice(what: str, value: object, choices: object) -> str:

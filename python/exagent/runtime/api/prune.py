@@ -15,6 +15,8 @@ PAGE = 500
 
 
 class Pruner:
+    """One call of `prune`. It removes only records that were last changed by the time `newest`."""
+
     def __init__(
         self,
         journal: Journal,
@@ -34,7 +36,10 @@ class Pruner:
         )
 
     async def all(self, namespace: str) -> AsyncGenerator[list[str]]:
-        """A page at a time. The last of each goes with the next, since it marks the place."""
+        """Prune a namespace, and yield the ids of each page.
+
+        The last record of a page is removed with the next page, because it marks the place.
+        """
         query, last = RunQuery(namespace, self._statuses, limit=PAGE, kind=None), list[Head]()
         while heads := await self._journal.ask(partial(self._journal.store.runs, query)):
             yield await self._remove([*last, *heads[:-1]])
@@ -60,7 +65,10 @@ class Pruner:
         return listing.kind == "run" and head.key.id not in await self._runs_of(parent)
 
     async def _runs_of(self, parent: Key) -> set[str]:
-        """Read after the heads were. Later turns are newer than `newest`, so this can be kept."""
+        """The runs that a conversation or a session still needs.
+
+        The answer can be kept, because any later turn is newer than `newest`.
+        """
         if parent not in self._referred:
             self._referred[parent], head = set(), await self._journal.head(parent)
             with suppress(NotFound):

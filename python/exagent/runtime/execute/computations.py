@@ -49,11 +49,12 @@ async def compute(work: Computation, env: ExecutionEnv) -> Answered:
             return Inspected(time(), work.node, tuple(found))
         case Parse() | Keep() | Evaluate():
             value = await _guarded(_evaluate(work, env))
-            return Evaluated(time(), work.node, work.token, value)
+            return Evaluated(at=time(), node=work.node, token=work.token, value=value)
 
 
 def pass_on_shutdown(error: BaseException) -> None:
-    """The user's code may raise anything, even `CancelledError`. Our own end is not its failure."""
+    """Raise the error again if it comes from our own shutdown, and so is no failure of the
+    user's."""
     if isinstance(error, GeneratorExit | KeyboardInterrupt):
         raise error
     if isinstance(error, asyncio.CancelledError):
@@ -63,7 +64,7 @@ def pass_on_shutdown(error: BaseException) -> None:
 
 
 async def _guarded(computing: Awaitable[Any], seconds: float | None = CALLBACK_SECONDS) -> Any:
-    """Its value, or a `Refused`. It changes nothing, so at its timeout it is simply given up."""
+    """The value of a computation, or a `Refused`. It changes nothing, so it can be given up."""
     try:
         async with asyncio.timeout(seconds):
             return await computing
@@ -93,9 +94,9 @@ async def _check(work: Validate, job: int, call: ToolCall, env: ExecutionEnv) ->
         except InvalidInput as error:
             raise ModelRetry(str(error)) from None
         gated = await gated if isawaitable(gated) else gated
-        gated = True if gated is None else gated  # A predicate that has forgotten its `return`.
+        gated = True if gated is None else gated  # The predicate has forgotten its `return`.
         hooked = None if canonical(given) == canonical(call.args) else given
-        return Validation(job, call.args, args, bool(gated), hooked=hooked)
+        return Validation(job=job, given=call.args, args=args, gated=bool(gated), hooked=hooked)
 
     found = await _guarded(check(), tool.timeout)
     return found if type(found) is Validation else Validation(job, call.args, problem=found)
@@ -112,7 +113,7 @@ async def _prepare_request(work: Instruct, env: ExecutionEnv) -> tuple[str, list
         agent.request, messages=work.messages, step=work.step, instructions=text
     )
     for hook in agent.chains.before_model:
-        request = evolve(request, settings=dict(request.settings))  # A copy, which it may change.
+        request = evolve(request, settings=dict(request.settings))  # The hook may change this.
         request = await invoke(hook(env.ctx(), {"request": request})) or request
         if not isinstance(request, ModelRequest):
             raise TypeError(f"before_model returns a request or None, not {type(request).__name__}")
@@ -159,7 +160,7 @@ async def _inspect(
 async def _evaluate(work: Parse | Keep | Evaluate, env: ExecutionEnv) -> Json:
     if isinstance(work, Evaluate):
         flow = env.catalog.flows[work.definition]
-        values = [copy_json(each) for each in work.args]  # Copies, which it may change.
+        values = [copy_json(each) for each in work.args]  # The function may change these.
         if flow.kind == "pipeline":
             values[1] = Outputs(values[1])
         function = flow.functions[work.token if flow.kind == "pipeline" else None]

@@ -1,4 +1,5 @@
-"""The live side of `ctx.run`: tools that wait for their children."""
+"""The runtime's side of `ctx.run`: it keeps a tool waiting until the core has news of its
+children."""
 
 import asyncio
 from collections import Counter
@@ -6,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from attrs import Factory, define
+from rpds import HashTrieMap
 
 from exagent._native import digest
 from exagent.core import State
+from exagent.core.types.job import ToolJob
+from exagent.core.types.node import Node
 from exagent.core.types.observations import Child, Spawn
 from exagent.core.types.policy import Definition
-from exagent.core.types.state import Node
 from exagent.core.types.work import Attempt, CallTool, Continue, RejectChild, Suspend
 from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
@@ -30,25 +33,30 @@ class Suspension(BaseException):
 
 @define
 class Waits:
-    """Of one attempt."""
+    """The calls of `ctx.run` that one attempt has made."""
 
     futures: list[tuple[str, asyncio.Future[Node]]] = Factory(list)
     unsent: list[Child] = Factory(list)
     uses: Counter[str] = Factory(Counter)
+    """How often it has asked for each child with no key of its own."""
     seconds: float = 0
+    """How long it has waited, not counting the wait that began at `since`."""
     since: float = 0
     suspended: bool = False
 
 
 class ChildWaits:
+    """The tools of one run that wait in `ctx.run`."""
+
     def __init__(self, catalog: Catalog, host: Host, open: Callable[[Toolset], Toolbox]) -> None:
         self._catalog, self._host, self._open = catalog, host, open
         self._waits: dict[tuple[int, int], Waits] = {}
         self._scopes: dict[str, list[Definition]] = {}
         self.deliver: Callable[[Spawn], None] | None = None
-        """Set for as long as there is an owner."""
+        """Takes observations to the owner. It is None once the owner has left."""
 
     async def run(self, work: CallTool, child: StepLike, input: object, key: str | None) -> Any:
+        """Carry out one `ctx.run`."""
         if work.effect == "write":
             raise DefinitionError(
                 f"{work.call.name} cannot use ctx.run: it may be entered again while its child "
@@ -63,7 +71,8 @@ class ChildWaits:
         key = name("The key", str(key))
         scope = _scope(work.job, key)
         if scope not in self._scopes and not waits.suspended:
-            # Apart, so that the owner never finds an agent that still lacks its servers' tools.
+            # The tools of its servers are listed in a catalog apart, so that the owner never
+            # finds an agent that still lacks them.
             brought = Catalog(None)
             await brought.discover(keys := brought.add(runnable, scope), self._open)
             self._scopes[scope] = keys
@@ -73,9 +82,9 @@ class ChildWaits:
         loop = asyncio.get_running_loop()
         waits.since = waits.since if waits.futures else loop.time()
         waits.futures.append((key, future := loop.create_future()))
-        if not waits.unsent:  # So that those of one `gather` go together.
+        if not waits.unsent:  # Sending waits a moment, so that one `gather` is one `Spawn`.
             loop.call_soon(self._send, work, waits)
-        waits.unsent.append(Child(key, definition, scope, stored))
+        waits.unsent.append(Child(key=key, definition=definition, scope=scope, input=stored))
         node = await future
         if isinstance(runnable, Agent) and runnable.typed:
             return runnable.typed.load(node.output, node.recipe)
@@ -84,24 +93,28 @@ class ChildWaits:
     def _send(self, work: CallTool, waits: Waits) -> None:
         children, waits.unsent = tuple(waits.unsent), []
         if self.deliver:
-            self.deliver(Spawn(self._host.time(), work.job, work.attempt, children))
+            self.deliver(
+                Spawn(at=self._host.time(), job=work.job, attempt=work.attempt, children=children)
+            )
 
-    def signal(self, signal: Continue | RejectChild | Suspend, state: State) -> None:
-        waits = self._waits.get((signal.job, signal.attempt))
+    def notify(self, notice: Continue | RejectChild | Suspend, state: State) -> None:
+        """Wake the calls of `ctx.run` that this notice settles."""
+        waits = self._waits.get((notice.job, notice.attempt))
         if waits is None or not waits.futures:
             return
-        waits.suspended = isinstance(signal, Suspend)
-        job, left = state.jobs.get(signal.job), []
+        waits.suspended = isinstance(notice, Suspend)
+        job, left = state.jobs.get(notice.job), []
+        children = job.children if isinstance(job, ToolJob) else HashTrieMap()
         for key, future in waits.futures:
-            node = state.nodes[job.children[key]] if job and key in job.children else None
+            node = state.nodes[children[key]] if key in children else None
             ended = node is not None and node.status != "open"
             if future.done():
                 continue
             if waits.suspended:
                 future.set_exception(Suspension())
-            elif isinstance(signal, RejectChild) and signal.key == key:
-                future.set_exception(signal.error)
-            elif not (node and ended and isinstance(signal, Continue)):
+            elif isinstance(notice, RejectChild) and notice.key == key:
+                future.set_exception(notice.error)
+            elif not (node and ended and isinstance(notice, Continue)):
                 left.append((key, future))
                 continue
             elif node.status == "succeeded":
@@ -110,14 +123,15 @@ class ChildWaits:
                 future.set_exception(
                     RunError(f"{node.label} failed ({node.reason}): {node.detail}")
                 )
-            if ended or (node is None and isinstance(signal, RejectChild)):
-                self._catalog.remove(self._scopes.pop(_scope(signal.job, key), []))
+            if ended or (node is None and isinstance(notice, RejectChild)):
+                self._catalog.remove(self._scopes.pop(_scope(notice.job, key), []))
         waits.futures = left
-        if not left and isinstance(signal, Continue) and signal.waited:
+        if not left and isinstance(notice, Continue) and notice.waited:
             waits.seconds += asyncio.get_running_loop().time() - waits.since
 
     def seconds_waited(self, work: Attempt) -> float:
-        """These do not count towards the attempt's timeout."""
+        """The time that the attempt has spent in `ctx.run`, which does not count towards its
+        timeout."""
         waits = self._waits.get((work.job, work.attempt))
         if waits is None:
             return 0

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 
 from attrs import evolve
 
-from exagent.core.decide.agent.compaction import MAX_OVERFLOWS, could_be_shorter
+from exagent.core.rules.tokens import MAX_OVERFLOWS, could_be_shorter
 from exagent.core.types.ledger import Amount
 from exagent.core.types.observations import Finished
 from exagent.core.types.results import (
@@ -35,7 +35,7 @@ from exagent.models.metering import Metered
 from exagent.runtime.execute import results
 from exagent.runtime.execute.computations import CALLBACK_SECONDS, compute, pass_on_shutdown
 from exagent.runtime.execute.ctx_run import Suspension
-from exagent.runtime.execute.env import Answer, ExecutionEnv
+from exagent.runtime.execute.env import ExecutionEnv, WorkResult
 from exagent.runtime.host.machine import invoke
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import OUTPUT_TOOL, Emit, ModelRequest, ModelResponse
@@ -59,8 +59,8 @@ from exagent.values.tool_outcomes import (
 logger = logging.getLogger("exagent")
 
 
-def execute(work: EffectWork | Computation, env: ExecutionEnv) -> Awaitable[Answer]:
-    """Whatever the user's code does, this gives an observation."""
+def execute(work: EffectWork | Computation, env: ExecutionEnv) -> Awaitable[WorkResult]:
+    """Carry out the work. Whatever the user's code does, this comes to an observation."""
     return _attempt(work, env) if isinstance(work, Attempt) else compute(work, env)
 
 
@@ -84,7 +84,8 @@ def model_of(work: CallModel, catalog: Catalog) -> Model:
 def request_of(work: CallModel, catalog: Catalog, emit: Emit | None = None) -> ModelRequest:
     agent = catalog.agents[work.definition]
     base = agent.summary_request if work.summarises else agent.request
-    if work.step and _forces_a_call(base.settings.get("tool_choice")):  # Or it could never answer.
+    # Only the first request may force a call, since otherwise the agent could never answer.
+    if work.step and _forces_a_call(base.settings.get("tool_choice")):
         base = evolve(base, settings={k: v for k, v in base.settings.items() if k != "tool_choice"})
     if prepared := work.prepared:
         offered = (*(prepared.tools or ()), OUTPUT_TOOL)
@@ -96,16 +97,16 @@ def request_of(work: CallModel, catalog: Catalog, emit: Emit | None = None) -> M
             settings={key: value for key, value in settings.items() if value is not None},
         )
     return ModelRequest(
-        work.messages,
-        work.step,
-        base.instructions,
-        base.tools,
-        work.cap,
-        base.settings,
-        work.input_bound,
-        base.output_schema,
-        base.must_call,
-        emit,
+        messages=work.messages,
+        step=work.step,
+        instructions=base.instructions,
+        tools=base.tools,
+        max_tokens=work.cap,
+        settings=base.settings,
+        input_bound=work.input_bound,
+        output_schema=base.output_schema,
+        must_call=base.must_call,
+        emit=emit,
     )
 
 
@@ -126,7 +127,14 @@ async def _attempt(work: EffectWork, env: ExecutionEnv) -> Finished:
         result = _failure(error, work, env)
     if ctx and ctx.charged is not None:
         used = Amount(picodollars=to_pico(ctx.charged))
-    return Finished(env.host.time(), work.job, work.attempt, result, used, served_by)
+    return Finished(
+        at=env.host.time(),
+        job=work.job,
+        attempt=work.attempt,
+        result=result,
+        used=used,
+        model=served_by,
+    )
 
 
 async def _call_model(work: CallModel, env: ExecutionEnv) -> tuple[Result, Amount | None, str]:
@@ -147,7 +155,10 @@ async def _call_model(work: CallModel, env: ExecutionEnv) -> tuple[Result, Amoun
 
 
 def _outage_if_mendable(error: ModelFailure, work: CallModel, catalog: Catalog) -> ModelFailure:
-    """Some refusals say nothing against the run, which can go on with another model or later."""
+    """Turn into an outage a refusal that says nothing against the run itself.
+
+    The run can then go on with another model, or later.
+    """
     if isinstance(error, OverRateAllowance):
         may_compact = catalog.agents[work.definition].compaction and work.attempt < MAX_OVERFLOWS
         if not (may_compact and could_be_shorter(work.messages)):
@@ -167,7 +178,8 @@ def _summary(response: ModelResponse, work: CallModel, catalog: Catalog) -> Resu
     has_own_cap = model.output_cap(catalog.agents[work.definition].summary_request.settings)
     if response.finish == "filter" or (is_cut and work.cap and not has_own_cap):
         return Responded(response)  # A safety stop stands, and a cap of exagent's is raised.
-    return Unavailable(f"The summary by {model.name} is empty.", True, 0, sent=True)
+    error = f"The summary by {model.name} is empty."
+    return Unavailable(error, transient=True, retry_after_ms=0, sent=True)
 
 
 async def _call(
@@ -194,7 +206,7 @@ async def _call(
 
 
 async def _enter(tool: Tool, ctx: Context, work: CallTool) -> object:
-    """A function that was not entered has changed nothing, whatever kept it from being called."""
+    """Call a tool. If its function was never entered, say that nothing has changed."""
     try:
         call = tool.bind(ctx, work.call.args, work.args)
     except CHANGED_NOTHING:

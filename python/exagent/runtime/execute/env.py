@@ -19,7 +19,7 @@ from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import Host
 from exagent.values.normalise import Json, copy_json
 
-Answer: TypeAlias = Finished | Answered
+WorkResult: TypeAlias = Finished | Answered
 
 
 class Trace(Protocol):
@@ -27,28 +27,32 @@ class Trace(Protocol):
 
     @property
     def parent(self) -> str | None:
-        """What a new run stores, for later owners to descend from."""
+        """The span that a new run stores, so that later owners' spans descend from it."""
 
     def committed(self, before: State, events: Sequence[Event], after: State) -> None: ...
 
     def follow(
-        self, work: EffectWork | Computation, answer: Awaitable[Answer]
-    ) -> Awaitable[Answer]:
+        self, work: EffectWork | Computation, answer: Awaitable[WorkResult]
+    ) -> Awaitable[WorkResult]:
         """Await the answer, inside whatever span the work has."""
 
     def end(self, state: State, error: BaseException | None) -> None: ...
 
 
 class Tracing(Protocol):
+    """Makes a `Trace` for each owner."""
+
     def begin(self, run_id: str, catalog: Catalog, parent: str | None) -> Trace:
-        """Called in the context of whoever takes the run up."""
+        """Begin a trace. This is called in the context of whoever takes the run up."""
 
     def current(self) -> str | None:
-        """The caller's span, for a run that somebody else will drive."""
+        """The caller's span, to be stored in a run that somebody else will drive."""
 
 
 @frozen
 class ExecutionEnv:
+    """All that `execute` needs to carry out one run's work."""
+
     host: Host
     catalog: Catalog
     run_id: str
@@ -61,6 +65,7 @@ class ExecutionEnv:
     """Tasks that their owner has cancelled, with the result that each must then give."""
 
     def ctx(self, work: Work | None = None) -> Context:
+        """The `Context` that the user's function gets for this work."""
         context = copy_json(self.context) if self.context else {}
         key = work.key if isinstance(work, Attempt) else ""
         answers = work.answers if type(work) is CallVerifier else ()

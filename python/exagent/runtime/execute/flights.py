@@ -12,7 +12,7 @@ from exagent.core.types.observations import Finished
 from exagent.core.types.results import Crashed, Unavailable
 from exagent.core.types.work import Attempt, CallModel, CallTool, Computation, EffectWork
 from exagent.runtime.execute.effects import execute, timeout_of
-from exagent.runtime.execute.env import Answer, ExecutionEnv
+from exagent.runtime.execute.env import ExecutionEnv, WorkResult
 from exagent.runtime.host.machine import waits_for_thread
 
 GRACE_SECONDS = 1
@@ -21,20 +21,25 @@ GRACE_SECONDS = 1
 
 @define(eq=False)
 class Flight:
+    """One piece of work that has been started and has not ended."""
+
     work: EffectWork | Computation
     seconds: float
+    """Its timeout."""
     deadline: float
     waited: float = 0
     """The time in `ctx.run` that the deadline already allows for."""
 
 
 class Flights:
-    def __init__(self, env: ExecutionEnv, deliver: Callable[[Answer], None]) -> None:
+    """Runs the work of one owner, and delivers each result or timeout to it."""
+
+    def __init__(self, env: ExecutionEnv, deliver: Callable[[WorkResult], None]) -> None:
         self._env, self._deliver = env, deliver
         self._loop = asyncio.get_running_loop()
-        self._context = copy_context()  # The caller's, whichever callback starts a flight.
+        self._context = copy_context()  # All work runs in the context of whoever drives the run.
         self._tasks: dict[Flight, asyncio.Task[Any]] = {}
-        # One timer for all, set for the earliest deadline: hardly any flight reaches its own.
+        # Few flights reach their deadline, so there is one timer, set for the earliest.
         self._timer: asyncio.TimerHandle | None = None
         self._due = math.inf
         self._abandoned = False
@@ -52,7 +57,7 @@ class Flights:
             self._set_timer(flight.deadline)
 
     def abandon(self) -> list[asyncio.Task[Any]]:
-        """Stop what changes nothing. Gives the rest, which goes on until it ends or times out."""
+        """Cancel the work that changes nothing. Returns the rest, which runs until it ends."""
         for flight, task in list(self._tasks.items()):
             if not isinstance(flight.work, Attempt) or flight.work.effect == "read":
                 self._env.interrupted.pop(task, None)
@@ -95,9 +100,10 @@ class Flights:
             # Cancelling a write would not stop a thread that it waits for, and would hide it.
             # So the attempt goes on, and what it comes to is delivered as a second answer.
             flight.deadline, now = math.inf, self._env.host.time()
-            self._deliver(Finished(now, work.job, work.attempt, Crashed(error, ended=False)))
+            self._deliver(Finished(now, work.job, work.attempt, result=Crashed(error, ended=False)))
         else:
             flight.deadline = self._loop.time() + GRACE_SECONDS
-            outage, crash = Unavailable(error, True, 0, sent=True), Crashed(error, ended=True)
+            outage = Unavailable(error, transient=True, retry_after_ms=0, sent=True)
+            crash = Crashed(error, ended=True)
             self._env.interrupted[task] = outage if isinstance(work, CallModel) else crash
             task.cancel()

@@ -40,13 +40,14 @@ from exagent.values.tool_outcomes import (
 )
 
 YEAR = 365 * 24 * 3600
+TOKEN_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
 FINISHES = get_args(Finish)
 
 logger = logging.getLogger("exagent")
 
 
 def value(returned: object) -> Returned | Omitted:
-    """What happened stays a success, even if its value cannot be stored."""
+    """The result for a value. It stays a success even if the value cannot be stored."""
     try:
         return Returned(salvage(returned))
     except Exception as error:
@@ -57,7 +58,10 @@ def failure(error: BaseException, *, from_model: bool) -> Result:
     if isinstance(error, ModelUnavailable) and from_model:
         wait = 0 if math.isnan(error.retry_after) else min(max(error.retry_after, 0), YEAR)
         return Unavailable(
-            _text(error), bool(error.transient), round(wait * 1000), bool(error.sent)
+            error=_text(error),
+            transient=bool(error.transient),
+            retry_after_ms=round(wait * 1000),
+            sent=bool(error.sent),
         )
     if isinstance(error, ModelError) and from_model:
         if isinstance(error, Misaligned):
@@ -74,7 +78,7 @@ def failure(error: BaseException, *, from_model: bool) -> Result:
 
 
 def refusal(error: BaseException) -> Refused:
-    """For code that changes nothing, or that says it has not."""
+    """The result for an exception from code that changes nothing, or that says it has not."""
     match error:
         case ModelRetry():
             return Refused("retry", _text(error))
@@ -94,27 +98,25 @@ def refusal(error: BaseException) -> Refused:
 
 
 def response(reply: ModelResponse, used_ids: Container[str] = ()) -> ModelResponse:
-    """A call loses an id that is in `used_ids`, and the core then gives it a new one."""
+    """A model's reply, as it can be stored.
+
+    A call loses an id that is in `used_ids`, and the core then gives it a new one.
+    """
     if not isinstance(reply, ModelResponse) or reply.finish not in FINISHES:
         raise TypeError(f"a model returns a ModelResponse, not {clip(repr(reply), 100)}")
     calls = tuple([_call(call, used_ids) for call in reply.calls])
     content, thinking = as_text(normalise(reply.content or "")), reply.thinking
     thinking = as_text(normalise(thinking)) if thinking else ""
     native = None if reply.native is None else normalise(reply.native)
-    return ModelResponse(content, calls, reply.finish, None, thinking, native)
+    return ModelResponse(content, calls, finish=reply.finish, thinking=thinking, native=native)
 
 
 def usage(reported: Usage | None, price: Pricing | None) -> Amount | None:
-    """None if it is unknown, and then the request is charged at its reservation."""
+    """What a request cost. If that is unknown it is None, and the reservation is charged."""
     if reported is None or reported.accuracy == "unknown":
         return None
-    tokens = (
-        reported.input_tokens,
-        reported.output_tokens,
-        reported.cached_tokens,
-        reported.cache_write_tokens,
-    )
-    for count in tokens:
+    tokens = {name: getattr(reported, name) for name in TOKEN_COUNTS}
+    for count in tokens.values():
         if type(count) is not int or not 0 <= count < 2**40:
             return None
     try:
@@ -122,7 +124,13 @@ def usage(reported: Usage | None, price: Pricing | None) -> Amount | None:
     except ValueError:  # The counts contradict each other.
         return None
     is_estimated, is_priced = reported.accuracy == "estimated", price and price.covers(reported)
-    return Amount(0, 1, 0, 0, *tokens, cost, int(is_estimated), 0, int(not is_priced))
+    return Amount(
+        steps=1,
+        picodollars=cost,
+        estimated=int(is_estimated),
+        unpriced=int(not is_priced),
+        **tokens,
+    )
 
 
 def _call(call: ToolCall, used_ids: Container[str]) -> ToolCall:

@@ -1,4 +1,4 @@
-"""Tells a stream what a run commits, and what its models are saying meanwhile."""
+"""Turns what a run commits, and what its models are saying meanwhile, into a stream's events."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -7,8 +7,7 @@ from typing import Any
 from attrs import evolve
 
 from exagent.core import State, reduce
-from exagent.core.folding.agent import output_call
-from exagent.core.folding.job import error_of
+from exagent.core.terminal import node_status
 from exagent.core.types.events import (
     Event,
     Failed,
@@ -22,10 +21,11 @@ from exagent.core.types.events import (
     Raised,
     Succeeded,
 )
-from exagent.core.types.results import Responded
-from exagent.core.types.state import ROOT, Job, Node
+from exagent.core.types.job import Job, ToolJob
+from exagent.core.types.node import ROOT, AgentNode, Node
+from exagent.core.types.results import Responded, error_of
 from exagent.values.feed import Feed
-from exagent.values.messages import ModelResponse, ToolResult
+from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.normalise import copy_json, normalise
 from exagent.values.stream import (
     AnswerRejected,
@@ -49,7 +49,7 @@ BACKLOG = 16_384
 
 
 class Deltas:
-    """Takes one attempt's pieces, until that attempt has its outcome."""
+    """Passes on the pieces of one model response, until that attempt has its outcome."""
 
     def __init__(self, path: str, put: Callable[[Progress], None]) -> None:
         self.path, self._put = path, put
@@ -75,6 +75,8 @@ class Deltas:
 
 
 class StreamEmitter:
+    """Feeds the stream of one run."""
+
     def __init__(self) -> None:
         self.feed: Feed[StreamEvent[Any]] = Feed(BACKLOG, _joined)
         self._deltas: dict[int, Deltas] = {}
@@ -83,21 +85,22 @@ class StreamEmitter:
         return self._deltas.get(job)
 
     def committed(self, before: State, events: Sequence[Event], after: State) -> None:
-        """It folds the events again, one at a time, because a job may come and go within them."""
+        """Tell of a commit. Its events are folded again one by one, since a job may begin and end
+        within them."""
         for event in () if self.feed.has_ended else events:
             state = reduce(before, event)
-            for told in self._tell(before, event, state):
-                self.feed.put(told)
+            for progress in self._progress_of(before, event, state):
+                self.feed.put(progress)
             before = state
 
     def void_the_rest(self) -> None:
         for job in list(self._deltas):
-            for told in self._void(job, "The run stopped."):
-                self.feed.put(told)
+            for progress in self._void(job, "The run stopped."):
+                self.feed.put(progress)
 
-    def _tell(self, before: State, event: Event, after: State) -> Iterator[Progress]:
+    def _progress_of(self, before: State, event: Event, after: State) -> Iterator[Progress]:
         if isinstance(event, Objected | Heard | Succeeded | Failed):
-            yield from _with_the_output_call(before.nodes[event.node], after)
+            yield from _answered_output_call(before.nodes[event.node], after)
         if isinstance(event, JobEvent):
             yield from self._of_job(before, before.jobs[event.job], event, after)
         elif isinstance(event, Objected):
@@ -108,9 +111,11 @@ class StreamEmitter:
             yield NodeStarted(after.path(after.nodes[event.node]), event.kind)
         elif isinstance(event, Succeeded | Failed) and event.node != ROOT:
             node = after.nodes[event.node]
-            status = "cancelled" if node.reason == "cancelled" else node.status
             yield NodeFinished(
-                after.path(node), status, copy_json(node.output), node.detail or None
+                path=after.path(node),
+                status=node_status(after, node),
+                output=copy_json(node.output),
+                error=node.detail or None,
             )
             if node.job is not None and node.job in before.jobs:
                 yield from _finished(before, before.jobs[node.job], after)
@@ -127,18 +132,18 @@ class StreamEmitter:
             self._deltas[job.id].is_open, result = False, event.result
             if not (type(result) is Responded and result.response.is_whole):
                 yield from self._void(job.id, error_of(result) or "The response was cut off.")
-        if node.responses > before.nodes[job.node].responses:
+        if isinstance(node, AgentNode) and node.responses > before.agent(node.id).responses:
             if type(response := node.history[-1]) is ModelResponse:
                 yield from self._replied(job.id, after.path(node), response)
-        elif job.call:
+        else:
             yield from _finished(before, job, after)
 
     def _replied(self, job: int, path: str, response: ModelResponse) -> Iterator[Progress]:
-        """The text deltas that are not voided always add up to the response."""
-        said = normalise("".join(self._deltas[job].texts)) if job in self._deltas else ""
-        if said and said != response.content:
+        """Tell of a response, so that the text deltas that are not voided add up to it."""
+        streamed = normalise("".join(self._deltas[job].texts)) if job in self._deltas else ""
+        if streamed and streamed != response.content:
             yield from self._void(job, "The response was changed.")
-        if response.content and said != response.content:
+        if response.content and streamed != response.content:
             yield TextDelta(path, response.content)
         self._deltas.pop(job, None)
         yield ModelReplied(path, evolve(response, native=None))
@@ -151,31 +156,32 @@ class StreamEmitter:
 
 
 def _started(state: State, job: Job) -> Iterator[ToolStarted]:
-    if job.call:
+    if isinstance(job, ToolJob):
         call = evolve(job.call, args=copy_json(job.args))
         yield ToolStarted(state.path(state.nodes[job.node]), call)
 
 
 def _finished(before: State, job: Job, after: State) -> Iterator[ToolFinished]:
-    """When the result has passed any hooks. The last of a batch is then in the history."""
-    now, node = after.jobs.get(job.id), after.nodes[job.node]
-    if (
-        job.call is None
-        or (job.done and not job.awaits_hooks)
-        or (now and (now.awaits_hooks or not now.done))
-    ):
+    """Tell of a call if it has just become done, which is after any hooks have passed it."""
+    if not isinstance(job, ToolJob) or job.phase == "done":
         return
+    now, node = after.jobs.get(job.id), after.nodes[job.node]
     batch = before.nodes[job.node].jobs
-    result = now.result if now else job.id in batch and node.history[job.id - batch.stop]
+    result: Message | None = None
+    if isinstance(now, ToolJob):
+        result = now.result if now.phase == "done" else None
+    elif isinstance(node, AgentNode) and job.id in batch:  # It was the last of its batch to end.
+        result = node.history[job.id - batch.stop]
     if type(result) is ToolResult:
         yield ToolFinished(after.path(node), result)
 
 
-def _with_the_output_call(node: Node, after: State) -> Iterator[ToolFinished]:
-    """That call and its siblings are no jobs. They get their results when the answer is judged."""
-    for message in after.nodes[node.id].history[len(node.history) :] if output_call(node) else ():
-        if type(message) is ToolResult:
-            yield ToolFinished(after.path(node), message)
+def _answered_output_call(node: Node, after: State) -> Iterator[ToolFinished]:
+    """The calls of a typed answer are no jobs. They get their results when it is judged."""
+    if isinstance(node, AgentNode) and node.output_call:
+        for message in after.agent(node.id).history[len(node.history) :]:
+            if type(message) is ToolResult:
+                yield ToolFinished(after.path(node), message)
 
 
 def _joined(events: list[StreamEvent[Any]]) -> list[StreamEvent[Any]]:

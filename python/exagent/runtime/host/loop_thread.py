@@ -16,8 +16,10 @@ Main: TypeAlias = Callable[[], Awaitable[None]]
 
 
 class LoopThread:
+    """One blocking runtime's use of an event loop on another thread."""
+
     def __init__(self, close: Close) -> None:
-        """`close` ends the loop's work, and gives what must still be waited for, if anything."""
+        """`close` ends the loop's work, and returns what must still be waited for, if anything."""
         self._pid, self._closing, self._closed = os.getpid(), asyncio.Event(), threading.Event()
         self._lock = threading.Lock()
         self._accepting = True
@@ -75,12 +77,12 @@ class _Loop:
     """
 
     _shared: ClassVar[dict[int, "_Loop"]] = {}
-    """By process id."""
+    """The loop that runtimes share under gevent, by process id."""
 
     def __init__(self) -> None:
         self.loop, self._is_idle = asyncio.new_event_loop(), asyncio.Event()
         self._users: set[asyncio.Task[None]] = set()
-        self._count, self._last_words = 0, list[Callable[[], None]]()
+        self._count, self._after_close = 0, list[Callable[[], None]]()
         self.thread = threading.Thread(target=self._serve, name="exagent-loop", daemon=True)
 
     @classmethod
@@ -114,7 +116,7 @@ class _Loop:
                 if self._count:
                     then()
                 else:
-                    self._last_words.append(then)
+                    self._after_close.append(then)
                     self._is_idle.set()
 
         def start() -> None:
@@ -135,7 +137,7 @@ class _Loop:
         finally:
             if self._shared.get(os.getpid()) is self:
                 del self._shared[os.getpid()]
-            for then in self._last_words:
+            for then in self._after_close:
                 then()
 
 

@@ -24,11 +24,16 @@ _STORE_THREADS = Threads("exagent-store", limit=32)
 
 
 class Host:
+    """The real clocks, randomness and threads."""
+
     def time(self) -> Time:
         return Time(time.time_ns() // 1_000_000, time.monotonic_ns() // 1_000_000)
 
     def since(self, then: Time) -> int:
-        """By both clocks: the monotonic one stands still while the machine sleeps."""
+        """The milliseconds since then, by whichever clock says more.
+
+        The monotonic clock stands still while the machine sleeps.
+        """
         wall, steady = self.time()
         return max(wall - then.wall, steady - then.steady)
 
@@ -68,7 +73,7 @@ async def invoke(function: Callable[..., Any], *args: object) -> Any:
 
 
 def waits_for_thread(task: asyncio.Task[Any]) -> bool:
-    """Cancelling such a task would only hide from us that its thread is still working."""
+    """Whether the task waits for a thread, which cancelling the task would not stop."""
     awaiting: object = task.get_coro()
     while inspect.iscoroutine(awaiting):
         if awaiting.cr_code in (on_thread.__code__, asyncio.to_thread.__code__):
@@ -78,7 +83,7 @@ def waits_for_thread(task: asyncio.Task[Any]) -> bool:
 
 
 async def on_thread(start: Callable[[Callable[[], T], Then], None], function: Callable[[], T]) -> T:
-    """`start` is a host's `user_thread` or `store_thread`."""
+    """Call `function` on a thread. `start` is a host's `user_thread` or `store_thread`."""
     future: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
     start(function, lambda ending: None if future.cancelled() else future.set_result(ending))
     value, error = await future

@@ -15,9 +15,10 @@ _replaced: dict[int, Any] = {}
 
 @contextmanager
 def stop_signals(*numbers: signal.Signals) -> Iterator[threading.Event]:
-    """Set by the first of these that the application leaves alone. A second acts as usual.
+    """A flag that is set by the first of these signals, unless the application handles it.
 
-    Only the main thread can install a handler, but workers on any thread then hear it.
+    A second signal acts as usual. Only the main thread can install a handler, but workers on any
+    thread then hear it.
     """
     flag, is_main = threading.Event(), threading.current_thread() is threading.main_thread()
     for number in numbers:

@@ -1,7 +1,7 @@
 """Threads for blocking calls.
 
-Not a `ThreadPoolExecutor`: the interpreter joins those at exit, so one hung tool would keep its
-process from ever ending, and with it the proof that the tool has ended.
+A `ThreadPoolExecutor` will not do, because the interpreter joins its threads at exit. One hung tool
+would then keep its process from ever ending, and so from proving that the tool has ended.
 """
 
 import asyncio
@@ -15,12 +15,13 @@ from typing import Any, TypeAlias
 IDLE_SECONDS = 30
 
 Ending: TypeAlias = tuple[Any, BaseException | None]
+"""What a function returned, and what it raised."""
 Then: TypeAlias = Callable[[Ending], None]
 _Task: TypeAlias = tuple[asyncio.AbstractEventLoop, Callable[[], Any], Then]
 
 
 class Threads:
-    """Starts a thread whenever none is idle. Past `limit`, calls wait their turn."""
+    """A pool that starts a thread whenever none is idle. Past `limit`, calls wait their turn."""
 
     def __init__(self, name: str, limit: int) -> None:
         self._name, self._limit = name, limit

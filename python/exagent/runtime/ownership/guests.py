@@ -23,7 +23,7 @@ logger = logging.getLogger("exagent")
 def decide(
     state: State, observations: Iterable[Observation], policy: Policy
 ) -> tuple[list[Event], State]:
-    """For observations that start no work."""
+    """The events that these observations come to, and the state after them. They start no work."""
     events: list[Event] = []
     for observation in observations:
         decided, _, _, state = transition(state, observation, policy)
@@ -31,7 +31,7 @@ def decide(
     return events, state
 
 
-async def visit(
+async def commit_as_guest(
     journal: Journal, host: Host, record: Record, observations: Sequence[GuestObservation]
 ) -> Record:
     """Commit what the observations come to, deciding again after each lost race."""
@@ -49,37 +49,38 @@ async def visit(
 
 
 class LateOutcomeSender:
-    """Delivers former owners' outcomes in the background, for as long as it takes."""
+    """Commits, in the background, what owners report after they have left or lost their runs."""
 
     def __init__(self, journal: Journal, host: Host) -> None:
         self._journal, self._host = journal, host
-        self._post: dict[Key, list[GuestObservation]] = {}
+        self._unsent: dict[Key, list[GuestObservation]] = {}
         self.tasks: dict[Key, asyncio.Task[None]] = {}
         self.persistent = True
 
     def send(self, key: Key, observation: GuestObservation) -> None:
-        self._post.setdefault(key, []).append(observation)
+        self._unsent.setdefault(key, []).append(observation)
         if key not in self.tasks:
             self.tasks[key] = asyncio.create_task(self._keep_trying(key))
 
     async def deliver(self, key: Key) -> None:
-        """Delivering twice is harmless, so callers need not take turns."""
-        while post := list(self._post.get(key, ())):
+        """Commit all that waits for this run. Doing so twice is harmless, so callers take no
+        turns."""
+        while observations := list(self._unsent.get(key, ())):
             await self._journal.appends.settle()  # The owner's last commit may be on its way.
             with suppress(NotFound):  # It was never created, or has been pruned.
                 _, record = await self._journal.read(Record(key))
-                await visit(self._journal, self._host, record, post)
-            left = [each for each in self._post.pop(key, ()) if each not in post]
+                await commit_as_guest(self._journal, self._host, record, observations)
+            left = [each for each in self._unsent.pop(key, ()) if each not in observations]
             if left:
-                self._post[key] = left
+                self._unsent[key] = left
 
     @property
     def is_idle(self) -> bool:
-        return not self._post
+        return not self._unsent
 
     async def _keep_trying(self, key: Key) -> None:
         try:
-            while key in self._post:
+            while key in self._unsent:
                 try:
                     await self.deliver(key)
                 except ExAgentError as error:

@@ -16,18 +16,25 @@ logger = logging.getLogger("exagent")
 
 @define
 class HeldLease:
-    """One owner's hold on one run."""
+    """One owner's lease on one run, as the thread that renews leases sees it."""
 
     lease: Lease
     loop: asyncio.AbstractEventLoop
     notify: Callable[[], None]
+    """Tells the owner that somebody else has committed."""
     revision: int = 0
-    """The last that the owner knows of. It is 0 until the claim is committed."""
+    """The last revision that the owner knows of. It is 0 until the claim is committed."""
     renewed: int = 0
-    """When the owner last sent a commit, on its monotonic clock. Each one renews the lease."""
+    """When the owner last sent a commit, on its monotonic clock. Each commit renews the lease."""
+
+    @property
+    def is_claimed(self) -> bool:
+        return self.revision > 0
 
 
 class Leases:
+    """The leases of one runtime. A thread renews them, so a blocked event loop loses none."""
+
     def __init__(self, store: Store, host: Host, lease_ms: int) -> None:
         self._store, self._host = store, host
         self._interval_ms = min(lease_ms // 5, 500)
@@ -47,13 +54,14 @@ class Leases:
             del self.held_leases[owner]
 
     def _beat(self) -> bool:
+        """Renew the leases that no commit has renewed lately. Returns whether any are held."""
         quiet_since = self._host.time().steady - self._interval_ms
         with self._lock:
             held_leases = [each for each in self.held_leases.values() if not each.loop.is_closed()]
             if not held_leases:
                 self._beating = False
                 return False
-        due = [each for each in held_leases if each.revision and each.renewed <= quiet_since]
+        due = [each for each in held_leases if each.is_claimed and each.renewed <= quiet_since]
         try:
             revisions = self._store.renew([each.lease for each in due]) if due else []
         except Exception as error:  # Whatever it was, the next beat may work.

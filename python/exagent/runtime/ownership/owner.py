@@ -2,21 +2,21 @@
 
     observations -> transition -> commit -> acknowledgement -> start the work -> observations
 
-That cycle runs on callbacks, which cost a fraction of waking a task. Whatever needs waiting (a
-repair, a lost race, other people's commits) is a *chore*, which `drive` awaits. One commit or
-chore is under way at a time, and the observations that arrive meanwhile share the next commit.
+That cycle runs on callbacks, which cost a fraction of waking a task. Whatever needs waiting, such
+as a lost acknowledgement or a guest's commit, is a slow path, which `drive` awaits. One commit or
+slow path is under way at a time, and the observations that arrive meanwhile share the next commit.
 
-In a crowd of runs, deciding and sending each wait for the next pass of the loop. All the runs then
-go through the same code one after another, while it is in the processor's caches.
+When many runs commit together, deciding and sending each wait for the next pass of the loop. All
+the runs then go through the same code one after another, while it is in the processor's caches.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from exagent.core import State, transition
+from exagent.core import transition
 from exagent.core.types.events import Event
 from exagent.core.types.observations import (
     Answered,
@@ -28,6 +28,7 @@ from exagent.core.types.observations import (
     Wake,
 )
 from exagent.core.types.results import NotStarted
+from exagent.core.types.state import State
 from exagent.core.types.work import (
     Attempt,
     ChildNotice,
@@ -48,7 +49,17 @@ from exagent.values.errors import LeaseLost
 PROMPT_MS = 100
 """An acknowledgement that takes longer is too old to act on without reading the head again."""
 COMMIT_BYTES = 8 << 20
-"""Past this, further observations wait for the next commit."""
+"""Once a commit is this large, further observations wait for the next."""
+
+Phase: TypeAlias = Literal[
+    "idle",  # It waits for an observation, for news of a guest or for its alarm.
+    "deciding",  # It is about to start committed work, and to decide on its inbox.
+    "committing",  # It waits for the store to acknowledge a commit.
+    "slow_path",  # `drive` is repairing a commit, confirming the lease or catching up.
+    "left",  # It decides nothing more. Outcomes that still arrive are reported as a guest's.
+]
+"""An owner goes from idle to deciding to committing, and then back to deciding, by way of a slow
+path if need be. It becomes idle when its inbox is empty, and may leave in any phase."""
 
 SlowPath: TypeAlias = Callable[[], Awaitable[None]]
 
@@ -58,6 +69,8 @@ class Contended(Exception):
 
 
 class Owner:
+    """Drives one run. Only an idle owner reacts to news at once; otherwise the news waits."""
+
     def __init__(
         self,
         journal: Journal,
@@ -70,56 +83,65 @@ class Owner:
         self._journal, self._report = journal, report
         self._host, self._policy = env.host, env.catalog.policy
         self._loop = asyncio.get_running_loop()
-        self._writer = Writer(int.from_bytes(env.host.random(8)), lease.lease_ms)
+        self._writer = Writer(nonce=int.from_bytes(env.host.random(8)), lease_ms=lease.lease_ms)
         self.record, self.root = record, env.catalog.root
-        self.held_lease = HeldLease(lease, self._loop, self.notify)
+        self.held_lease = HeldLease(lease=lease, loop=self._loop, notify=self.notify)
         self._flights, self._child_waits = Flights(env, self._deliver), env.child_waits
         self._child_waits.deliver = self._deliver
         self._watchers = [each.committed for each in (env.emitter, env.trace) if each]
-        self._sent: list[Event] = []
-        self._held_back: list[EffectWork] | None = None
 
+        self.phase: Phase = "idle"
+        self._slow_path: asyncio.Future[SlowPath | None] = self._loop.create_future()
+        """What `drive` waits for: the next slow path, or None when the owner has finished."""
+        self._expired_lease: int | None = None
+
+        # What the owner has been told, and has yet to act on.
         self._inbox: deque[OwnerObservation] = deque()
-        # Kept until they are committed, so that after a lost race they can be decided on again.
+        self._has_news = self._must_drain = False
+
+        # The commit under way. After a lost race, its observations are decided on again.
         self._uncommitted: list[OwnerObservation] = []
+        self._sent: list[Event] = []
+
+        # The work that may start once that commit is acknowledged.
         self._effects: list[EffectWork] = []
         self._computations: list[Computation] = []
-        self._signals: list[Continue | RejectChild | Suspend] = []
-        self._computing: set[int] = set()
+        self._notices: list[Continue | RejectChild | Suspend] = []
         self._alarm: int | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._chore: asyncio.Future[SlowPath | None] = self._loop.create_future()
-        self._expired_lease: int | None = None
-        self._busy = self._has_news = self._has_left = False
 
-    async def drive(
-        self, opening: Start | Claim, expired_lease: int | None, *, draining: bool
-    ) -> None:
-        self._expired_lease, self._held_back = expired_lease, [] if draining else None
+        self._unstarted: list[EffectWork] = []
+        """Effects that are committed, but that a draining owner does not start."""
+        self._computing: set[int] = set()
+        """The nodes that have a computation under way."""
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def drive(self, opening: Start | Claim, expired_lease: int | None) -> None:
+        """Return when the run has stopped, or has been drained. The caller must then `leave`."""
+        self._expired_lease = expired_lease
         self._deliver(opening)
-        while chore := await self._chore:
-            self._chore = self._loop.create_future()
-            await chore()
+        while slow_path := await self._slow_path:
+            self._slow_path = self._loop.create_future()
+            await slow_path()
             self._carry_on()
 
     def notify(self) -> None:
-        """Somebody else may have committed."""
+        """Tell the owner that somebody else may have committed."""
         self._has_news = True
-        if not self._busy:
+        if self.phase == "idle":
             self._carry_on()
 
     def drain(self) -> None:
         """Start no more effects, and stop driving once those in flight are recorded."""
-        self._held_back = self._held_back or []
-        if not self._busy:
+        self._must_drain = True
+        if self.phase == "idle" and self.held_lease.is_claimed:
             self._carry_on()
 
     def leave(self) -> list[asyncio.Task[Any]]:
-        """Hand over what was not committed or not started. Gives the writes that still run."""
-        self._has_left = True
+        """Report what was not committed or not started. Returns the writes that still run."""
+        self.phase = "left"
         if self._timer:
             self._timer.cancel()
-        unstarted = self._not_started([*self._effects, *(self._held_back or ())])
+        unstarted = self._not_started([*self._effects, *self._unstarted])
         for observation in (*self._uncommitted, *self._inbox, *unstarted):
             if isinstance(observation, Finished):
                 self._report(observation)
@@ -128,62 +150,66 @@ class Owner:
         return going_on
 
     def _deliver(self, observation: OwnerObservation) -> None:
-        if self._has_left:
+        if self.phase == "left":
             if isinstance(observation, Finished):
                 self._report(observation)
             return
         self._inbox.append(observation)
-        if self._busy:
+        if self.phase != "idle":
             return
         # Other flights may finish in this pass of the loop, and share the commit.
         if self._flights or self._journal.appends.is_batching:
-            self._busy = True
+            self.phase = "deciding"
             self._loop.call_soon(self._carry_on)
         else:
             self._carry_on()
 
     def _carry_on(self) -> None:
         """Start the work that is committed, and then commit whatever is next."""
-        self._busy = True
-        if self._chore.done():  # The caller was cancelled.
+        if self._slow_path.done():  # `drive` has ended or was cancelled.
             return
+        self.phase = "deciding"
         try:
             while self._advance():
                 pass
         except Exception as error:
-            self._chore.set_exception(error)
+            self._slow_path.set_exception(error)
 
     def _advance(self) -> bool:
-        """False once there is something to wait for."""
+        """Take one step in the deciding phase. Returns whether there is another to take."""
         self._uncommitted.clear()
         self._start_work()
-        if self.held_lease.revision and self.record.state.status != "running":
-            self._chore.set_result(None)
+        is_claimed = self.held_lease.is_claimed
+        if is_claimed and self.record.state.status != "running":
+            self._finish()
         elif self._has_news:
-            self._chore.set_result(self._catch_up)
+            self._take(self._catch_up)
         elif self._inbox:
             events, state = self._decide()
-            if not events and self.held_lease.revision:
+            if events:
+                self._commit(events, state)
+            elif is_claimed:
                 self.record = self.record._replace(state=state)
                 return True
-            if not events:  # The claim found nothing to do.
-                self._chore.set_result(None)
-            elif self._journal.appends.is_batching:
-                self._loop.call_soon(self._send_unless_cancelled, events, state)
-            else:
-                self._send(events, state)
-        elif self._held_back is not None and len(self._held_back) >= self._slots():
-            self._chore.set_result(None)
+            else:  # The claim found nothing to do.
+                self._finish()
+        elif self._must_drain and len(self._unstarted) >= self.record.state.root.in_flight:
+            self._finish()
         else:
-            self._busy = False
+            self.phase = "idle"
             if self._alarm or self._timer:
                 self._set_timer()
         return False
 
-    def _slots(self) -> int:
-        return self.record.state.root.in_flight
+    def _take(self, slow_path: SlowPath) -> None:
+        self.phase = "slow_path"
+        self._slow_path.set_result(slow_path)
+
+    def _finish(self) -> None:
+        self._slow_path.set_result(None)
 
     def _decide(self) -> tuple[list[Event], State]:
+        """Decide on the observations in the inbox, and note the work that they lead to."""
         state, inbox = self.record.state, self._inbox
         events: list[Event] = []
         full = state.bytes + COMMIT_BYTES
@@ -198,43 +224,50 @@ class Owner:
                 if isinstance(each, Attempt):
                     self._effects.append(each)
                 elif isinstance(each, ChildNotice):
-                    self._signals.append(each)
+                    self._notices.append(each)
                 else:
                     self._computations.append(each)
         return events, state
 
+    def _commit(self, events: list[Event], state: State) -> None:
+        self.phase = "committing"
+        if self._journal.appends.is_batching:
+            self._loop.call_soon(self._send_unless_cancelled, events, state)
+        else:
+            self._send(events, state)
+
     def _send(self, events: list[Event], state: State) -> None:
         append, after = seal(self.record, events, state, self._writer)
         self._sent = events
-        if not self.held_lease.revision:
+        if not self.held_lease.is_claimed:
             append = append._replace(expired_lease=self._expired_lease)
         self._journal.appends.send(
             append, partial(self._answered, append, after, self._host.time())
         )
 
     def _send_unless_cancelled(self, events: list[Event], state: State) -> None:
-        if not self._chore.done():
+        if not self._slow_path.done():
             try:
                 self._send(events, state)
             except Exception as error:
-                self._chore.set_exception(error)
+                self._slow_path.set_exception(error)
 
     def _answered(
         self, append: Append, after: Record, sent: Time, reply: Reply | BaseException
     ) -> None:
-        if self._chore.done():
+        if self._slow_path.done():
             return
         if reply != "committed":
-            self._chore.set_result(partial(self._repair, append, after, sent))
+            self._take(partial(self._repair, append, after, sent))
         elif self._effects and self._host.since(sent) > PROMPT_MS:
             self._committed(after, sent)
-            self._chore.set_result(self._confirm)
+            self._take(self._confirm)
         else:
             self._committed(after, sent)
             self._carry_on()
 
     def _committed(self, after: Record, sent: Time) -> None:
-        if not self.held_lease.revision:
+        if not self.held_lease.is_claimed:
             self._writer = self._writer._replace(fence=after.state.fence)
         for watcher in self._watchers:
             watcher(self.record.state, self._sent, after.state)
@@ -254,8 +287,8 @@ class Owner:
             return
         self._effects.clear()
         self._computations.clear()
-        self._signals.clear()
-        if not self.held_lease.revision:
+        self._notices.clear()
+        if not self.held_lease.is_claimed:
             raise Contended
         await self._catch_up()
         self._inbox.extendleft(reversed(self._uncommitted))
@@ -270,6 +303,7 @@ class Owner:
                 return
 
     async def _catch_up(self) -> None:
+        """Fold the commits of others. Raises if one of them has taken the run over."""
         self._has_news = False
         news: list[Event] = []
         _, record = await self._journal.read(self.record, news)
@@ -284,19 +318,21 @@ class Owner:
         self._inbox.append(Wake(self._host.time()))
 
     def _start_work(self) -> None:
+        """Start what the last commit allows, unless the run has been halted or is past its
+        deadline."""
         state = self.record.state
         if effects := self._effects:
             self._effects = []
             late = state.deadline is not None and self._host.time().wall >= state.deadline
             if state.halt or late:
                 self._inbox.extend(self._not_started(effects))
-            elif self._held_back is not None:
-                self._held_back += effects
+            elif self._must_drain:
+                self._unstarted += effects
             else:
                 for effect in effects:
                     self._flights.start(effect)
-        while self._signals:
-            self._child_waits.signal(self._signals.pop(0), state)
+        while self._notices:
+            self._child_waits.notify(self._notices.pop(0), state)
         while self._computations:
             computation = self._computations.pop()  # The latest for a node is the one that counts.
             is_open = state.status == "running" and state.nodes[computation.node].status == "open"
@@ -317,4 +353,7 @@ class Owner:
 
     def _not_started(self, effects: Iterable[Attempt]) -> list[Finished]:
         now = self._host.time()
-        return [Finished(now, work.job, work.attempt, NotStarted()) for work in effects]
+        return [
+            Finished(at=now, job=work.job, attempt=work.attempt, result=NotStarted())
+            for work in effects
+        ]

@@ -1,4 +1,4 @@
-"""A store as the event loop uses it: grouped commits, repaired acknowledgements, verified reads."""
+"""A store as the event loop uses it."""
 
 import asyncio
 import logging
@@ -32,16 +32,18 @@ def work_topic(namespace: str) -> str:
 
 
 class Journal:
+    """Groups commits, sends them again when their answer is lost, and verifies what it reads."""
+
     def __init__(self, store: Store, host: Host, pubsub: PubSub) -> None:
         self.store, self._host, self.pubsub = store, host, pubsub
-        # Of the class, so that a wrapper which passes unknown names on is not gone around.
+        # The class is asked, so that commits do not bypass a wrapper that forwards unknown names.
         soon = self._append_soon if hasattr(type(store), "append_soon") else None
         self.appends = Group(self.append, host, store.blocking, soon)
         self._renewals = Group(store.renew, host, store.blocking)
         self._lookups = Group(store.heads, host, store.blocking)
 
     def append(self, appends: Sequence[Append]) -> list[Reply]:
-        """Blocks."""
+        """Append, and tell followers and workers. This blocks."""
         replies = self.store.append(appends)
         self._hint(appends)
         return replies
@@ -54,14 +56,14 @@ class Journal:
         return cast(SendsSoon, self.store).append_soon(appends, answered)
 
     def _hint(self, appends: Sequence[Append]) -> None:
-        """To followers and workers, who need not know the replies."""
+        """Tell followers and workers to look. It does no harm if an append was refused."""
         for entry in appends:
             self.pubsub.publish(topic_of(entry.key), entry.revision)
             if entry.listing and entry.listing.status == "ready":
                 self.pubsub.publish(work_topic(entry.key.namespace), None)
 
     async def ask(self, question: Callable[[], T]) -> T:
-        """Make a call that uses the store."""
+        """Call a function that uses the store, on a thread if the store blocks."""
         if not self.store.blocking:
             return question()
         return await on_thread(self._host.store_thread, question)
@@ -87,11 +89,12 @@ class Journal:
     async def read(
         self, record: Record[S], news: list[Any] | None = None
     ) -> tuple[Head, Record[S]]:
-        """The record with every commit that it lacks. Their events are added to `news`."""
+        """Return the head, and the record with every commit that it lacks. `news` gets their
+        events."""
         return await self._insist(partial(self.ask, partial(self.read_now, record, news)))
 
     def read_now(self, record: Record[S], news: list[Any] | None = None) -> tuple[Head, Record[S]]:
-        """Blocks."""
+        """As `read`, but it blocks, and does not try again."""
         found = self.store.read(record.key, record.revision)
         if found is None:
             error = Pruned if record.revision else NotFound
@@ -99,6 +102,7 @@ class Journal:
         return found[0], catch_up(record, *found, news)
 
     async def _insist(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Try again for as long as the store is unavailable, up to `PATIENCE_MS`."""
         give_up, pause = None, 0.005
         while True:
             try:

@@ -21,7 +21,11 @@ HARMLESS = ("check_same_thread", "timeout", "uri", "cache", "connection_limit", 
 
 
 def open_store(location: Location, *, create: bool = True) -> Store:
-    """`sqlite:runs.db` and `sqlite:///runs.db` are relative; `sqlite:////srv/runs.db` is not."""
+    """Open the store at a location. With none, it is in memory.
+
+    `sqlite:runs.db` and `sqlite:///runs.db` are relative paths, and `sqlite:////srv/runs.db` is
+    absolute.
+    """
     if location is None:
         return MemoryStore()
     if not isinstance(location, str) or os.path.isfile(location):

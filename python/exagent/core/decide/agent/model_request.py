@@ -1,20 +1,23 @@
-"""An agent's model request: compaction, briefing, the choice of model, and the reservation."""
+"""An agent's model request: the choice of model, what the request shows, and its reservation."""
 
 from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 from exagent._native import measure
-from exagent.core.decide import attempts
-from exagent.core.decide.admission import DEFAULT_CAP, compute, output_cap, wanted_cap
+from exagent.core.decide import attempts, endings
+from exagent.core.decide.admission import compute, emit_if_fits
 from exagent.core.decide.agent import compaction
+from exagent.core.decide.agent.output_cap import choose_cap, wanted_cap
 from exagent.core.decide.draft import Draft
-from exagent.core.folding.job import error_of
-from exagent.core.rules import byte_budget
-from exagent.core.rules.tokens import token_bound
+from exagent.core.rules.limits import has_cost_limit
+from exagent.core.rules.tokens import MAX_OVERFLOWS, token_bound
 from exagent.core.types.events import ModelIntent, RequestPrepared
+from exagent.core.types.job import ModelJob
+from exagent.core.types.node import AgentNode
 from exagent.core.types.observations import Instructed
-from exagent.core.types.policy import ModelPolicy, NodePolicy
-from exagent.core.types.results import Crashed, Refused, Responded, Unavailable
-from exagent.core.types.state import Job, Node
+from exagent.core.types.policy import DEFAULT_CAP, ModelPolicy, NodePolicy
+from exagent.core.types.results import Crashed, Refused, Responded, Unavailable, error_of
+from exagent.core.types.waits import WaitReason
 from exagent.core.types.work import CallModel, Instruct
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Message
@@ -27,99 +30,109 @@ CUT_OFF = {
 }
 
 
-def advance(draft: Draft, node: Node, job: Job, policy: NodePolicy) -> None:
+class Choice(NamedTuple):
+    """The model that a request is for."""
+
+    model: ModelPolicy
+    place: int
+    """0 is the first model, and 1 its first fallback."""
+    summarises: bool
+
+
+def advance(draft: Draft, node: AgentNode, job: ModelJob, policy: NodePolicy) -> None:
     if policy.model is None:
         raise DefinitionError(f"the policy of agent {node.name!r} has no model")
     summarisers = policy.compaction.summarisers if policy.compaction else ()
     summarises = bool(summarisers and node.window and node.summarised < node.window.start)
     models = summarisers if summarises else (policy.model, *policy.fallbacks)
     tried, last = job.prompt, job.last
-    choice = min(tried.choice, len(models) - 1) if tried and tried.summarises == summarises else 0
-    standing = attempts.standing(job, models[choice].effect, models[choice].retries)
-    if standing == "due":
-        _request(draft, node, job, policy, models, choice, summarises)
-    elif standing == "flying":
+    place = min(tried.choice, len(models) - 1) if tried and tried.summarises == summarises else 0
+    choice = Choice(models[place], place, summarises)
+    step = attempts.next_step(job, choice.model.effect, choice.model.retries)
+    if step == "attempt":
+        _request(draft, node, job, policy, choice)
+    elif step == "wait":
         pass
-    elif standing == "unknown":
+    elif step == "find_out":
         attempts.stay_uncertain(draft, job)
-    elif isinstance(last, Unavailable | Crashed) and choice + 1 < len(models):
-        _request(draft, node, job, policy, models, choice + 1, summarises)
+    elif isinstance(last, Unavailable | Crashed) and place + 1 < len(models):
+        _request(draft, node, job, policy, Choice(models[place + 1], place + 1, summarises))
     elif isinstance(last, Unavailable):
         wait = max(last.retry_after_ms, attempts.LONGEST_WAIT_MS)
         if job.had_outage and job.last_at + wait > draft.state.now:
             draft.wake_at(job.last_at + wait)
-        draft.stall("needs_human", "model_unavailable", error_of(last))
-    elif isinstance(last, Responded) and _may_get_a_larger_cap(node, job, models[choice]):
-        _request(draft, node, job, policy, models, choice, summarises)
+        draft.stall(WaitReason.MODEL_UNAVAILABLE, error_of(last))
+    elif isinstance(last, Responded) and _may_get_a_larger_cap(node, job, choice.model):
+        _request(draft, node, job, policy, choice)
     elif isinstance(last, Responded):
         is_shown = last.response.finish == "filter" and not node.hooked.responses
-        said = last.response.content if is_shown else ""
-        attempts.fail(draft, node, "cut_off", f"{CUT_OFF[last.response.finish]} {said}".strip())
+        text = last.response.content if is_shown else ""
+        endings.fail(draft, node, "cut_off", f"{CUT_OFF[last.response.finish]} {text}".strip())
     elif not (isinstance(last, Refused) and last.why in ("overflow", "stale")):
-        attempts.fail_for(draft, node, job, "model_error")
-    elif summarises and job.overflows < compaction.MAX_OVERFLOWS and last.why == "overflow":
-        # With less of each message.
-        _request(draft, node, job, policy, models, choice, summarises)
+        endings.fail_for_job(draft, node, job, "model_error")
+    elif summarises and job.overflows < MAX_OVERFLOWS and last.why == "overflow":
+        _request(draft, node, job, policy, choice)  # It will show less of each message.
     elif compaction.recover(draft, node, policy, last, may_shrink=not summarises):
-        advance(draft, draft.state.nodes[node.id], draft.state.jobs[job.id], policy)
+        state = draft.state
+        advance(draft, state.agent(node.id), cast(ModelJob, state.jobs[job.id]), policy)
 
 
 def record_instructions(draft: Draft, instructed: Instructed) -> None:
+    """Record the answer to `Instruct`, unless the agent has moved on since it asked."""
     state, text = draft.state, instructed.instructions
-    node = state.nodes[instructed.node]
+    node = state.agent(instructed.node)
     if node.status != "open" or node.is_prepared or state.halt:
         return
     if isinstance(text, Refused):
-        attempts.fail_with(draft, node, text, "hook_error")
+        endings.fail_for_computation(draft, node, text, "hook_error")
         return
     is_new = node.prepared is None or text != node.prepared.instructions
     prepared = RequestPrepared(
-        node.id, text if is_new else None, instructed.tools, instructed.settings
+        node=node.id,
+        instructions=text if is_new else None,
+        tools=instructed.tools,
+        settings=instructed.settings,
     )
     if (size := measure(prepared)) > state.slot:
         detail = f"The instructions take {size} bytes, and the slot is {state.slot}."
-        attempts.fail(draft, node, "hook_error", detail)
-    elif byte_budget.has(state, size + byte_budget.CLOSE):
-        draft.emit(prepared)
+        endings.fail(draft, node, "hook_error", detail)
+    else:
+        emit_if_fits(draft, prepared)
 
 
-def _may_get_a_larger_cap(node: Node, job: Job, model: ModelPolicy) -> bool:
-    """A model that writes is not asked again unbidden, since its tools may have acted."""
-    return 0 < job.cut < wanted_cap(node, model) and model.effect != "write"
+def _may_get_a_larger_cap(node: AgentNode, job: ModelJob, model: ModelPolicy) -> bool:
+    """A model that writes is not simply asked again, since its own tools may have acted."""
+    return 0 < job.spent_cap < wanted_cap(node, model) and model.effect != "write"
 
 
-def _gone_astray(draft: Draft, node: Node, policy: NodePolicy) -> bool:
+def _stop_if_stuck(draft: Draft, node: AgentNode, policy: NodePolicy) -> bool:
+    """Fail or stall an agent that repeats itself or has used its steps. Returns whether it did."""
     for tool, strikes in node.strikes.items():
         if strikes >= MAX_STRIKES:
-            last = next(each[3] for each in node.last_turn if each[0] == tool)
-            detail = f"{tool} was called wrongly {strikes} times in a row: {last}"
-            attempts.fail(draft, node, "validation_error", detail)
+            error = next(result for name, _, _, result in node.last_calls if name == tool)
+            detail = f"{tool} was called wrongly {strikes} times in a row: {error}"
+            endings.fail(draft, node, "validation_error", detail)
             return True
     if policy.no_progress and node.repeats >= policy.no_progress:
         detail = f"The same calls gave the same results {node.repeats} turns running."
-        draft.stall("needs_human", "no_progress", detail)
+        draft.stall(WaitReason.NO_PROGRESS, detail)
         return True
     if node.max_steps is not None and node.steps >= max(node.max_steps, draft.state.step_floor):
         detail = f"{draft.state.path(node)} has used {node.steps} steps, which is its max_steps."
-        draft.stall("exhausted", "step_budget", detail)
+        draft.stall(WaitReason.STEPS, detail)
         return True
     return False
 
 
 def _request(
-    draft: Draft,
-    node: Node,
-    job: Job,
-    policy: NodePolicy,
-    models: Sequence[ModelPolicy],
-    choice: int,
-    summarises: bool,
+    draft: Draft, node: AgentNode, job: ModelJob, policy: NodePolicy, choice: Choice
 ) -> None:
-    if _gone_astray(draft, node, policy):
+    """Start the request, or first ask for the compaction or the instructions that it needs."""
+    if _stop_if_stuck(draft, node, policy):
         return
-    state, model, prepared = draft.state, models[choice], None
+    state, model, prepared = draft.state, choice.model, None
     messages: Sequence[Message]
-    if summarises:
+    if choice.summarises:
         messages = [compaction.transcript(node, policy, job.overflows)]
         bound = token_bound(messages[0].content)
     elif policy.compaction and compaction.ask_if_due(draft, node, job, policy):
@@ -128,29 +141,46 @@ def _request(
         messages, bound = compaction.shown(node, policy), node.history_tokens
         if policy.prepares_requests:
             if not (node.is_prepared and (prepared := node.prepared)):
-                compute(draft, Instruct(node.definition, node.id, messages, node.responses))
+                instruct = Instruct(
+                    definition=node.definition, node=node.id, messages=messages, step=node.responses
+                )
+                compute(draft, instruct)
                 return
             bound += token_bound(prepared.instructions) + token_bound(prepared.settings)
     bound += model.preamble_tokens
     if prepared and prepared.settings and model.with_settings:
         model = model.with_settings(prepared.settings)
-        if model.rates is None and any("usd" in each.limits for each in state.lineage(node)):
+        if model.rates is None and has_cost_limit(state, node):
             detail = f"The hook's settings leave {model.name} with no price. {model.why_unpriced}"
-            attempts.fail(draft, node, "hook_error", detail)
+            endings.fail(draft, node, "hook_error", detail)
             return
-    cap, lowered_for = output_cap(state, node, job, model, bound)
-    hold, rates, effect = model.reservation(bound, cap or DEFAULT_CAP), model.rates, model.effect
-    falls_back = job.prompt is not None and choice > job.prompt.choice
-    if attempts.may_start(draft, node, job, hold, effect, at_once=falls_back):
-        attempt, version, who = (
-            job.attempts + 1,
-            rates.version if rates else None,
-            (choice, summarises),
+    cap, lowered_for = choose_cap(state, node, job, model, bound)
+    intent = ModelIntent(
+        job=job.id,
+        attempt=job.attempts + 1,
+        effect=model.effect,
+        hold=model.reservation(bound, cap or DEFAULT_CAP),
+        model=model.name,
+        price=model.rates.version if model.rates else None,
+        cap=cap,
+        lowered_for=lowered_for,
+        choice=choice.place,
+        summarises=choice.summarises,
+    )
+    falls_back = job.prompt is not None and choice.place > job.prompt.choice
+    if attempts.begin(draft, node, job, intent, at_once=falls_back):
+        work = CallModel(
+            definition=node.definition,
+            job=job.id,
+            attempt=intent.attempt,
+            effect=intent.effect,
+            key=state.key(job),
+            messages=messages,
+            step=node.responses,
+            prepared=prepared,
+            cap=cap,
+            input_bound=bound,
+            choice=choice.place,
+            summarises=choice.summarises,
         )
-        draft.emit(
-            ModelIntent(job.id, attempt, effect, hold, model.name, version, cap, lowered_for, *who)
-        )
-        request = (messages, node.responses, prepared, cap, bound, *who)
-        draft.work.append(
-            CallModel(node.definition, job.id, attempt, effect, state.key(job), *request)
-        )
+        draft.work.append(work)

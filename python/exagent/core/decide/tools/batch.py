@@ -1,197 +1,157 @@
-"""Advances a batch of tool calls: authority, order and dispatch."""
+"""Takes a batch of tool calls as far as it can go: validation, authority, order and dispatch."""
 
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple
 
-from exagent._native import measure
-from exagent.core.decide import attempts
-from exagent.core.decide.admission import admit_bytes
-from exagent.core.decide.attempts import Standing
+from exagent.core.decide import attempts, endings, hooks
+from exagent.core.decide.attempts import NextStep
 from exagent.core.decide.draft import Draft
-from exagent.core.decide.hooks import inspect_held
-from exagent.core.decide.tools import ready_calls
-from exagent.core.decide.tools import validation as checks
+from exagent.core.decide.tools import ready_calls, validation
+from exagent.core.decide.tools.authorise import ask_approval, authorise, is_outdated_by_new_code
 from exagent.core.decide.tools.reconcile import reconcile
-from exagent.core.decide.tree.ctx_run import resume_if_ready
-from exagent.core.decide.tree.open_node import limit_reached, start_child
-from exagent.core.folding import job as life_cycle
-from exagent.core.folding.job import effective
-from exagent.core.rules import byte_budget
-from exagent.core.rules.authority import call_digest, is_approved, permission
-from exagent.core.rules.blocked import in_turn, requests_ahead, stop_for
+from exagent.core.decide.tree import ctx_run
+from exagent.core.decide.tree.open_node import start_child
+from exagent.core.rules.blocked import in_turn
+from exagent.core.rules.limits import why_no_child
 from exagent.core.types.events import Closed, Intent
-from exagent.core.types.ledger import ONE_SLOT
+from exagent.core.types.job import ToolJob
+from exagent.core.types.ledger import Amount
+from exagent.core.types.node import Node
 from exagent.core.types.policy import NO_TOOL, NodePolicy, ToolPolicy
-from exagent.core.types.results import Suspended
-from exagent.core.types.state import Job, Node
+from exagent.core.types.results import Omitted, Suspended, error_of
 from exagent.core.types.work import CallTool
-from exagent.values.messages import ToolCall
 from exagent.values.text import clip
 
-OpenCall: TypeAlias = tuple[Job, ToolCall, ToolPolicy, Standing]
+
+class OpenCall(NamedTuple):
+    """An unfinished call, with what today's code says of its tool."""
+
+    job: ToolJob
+    tool: ToolPolicy
+    step: NextStep
+
+
+def advance_tool(draft: Draft, node: Node, policy: NodePolicy) -> None:
+    """Advance a node that is a tool, and so has one call. The node ends when that call does."""
+    state, id = draft.state, node.jobs[0]
+    if not state.jobs[id].done:
+        advance_calls(draft, node, policy)
+    if state.nodes[node.id].status != "open" or (job := state.tool_job(id)).result is None:
+        return
+    if job.result.status != "succeeded":
+        endings.fail(draft, node, job.result.status, str(job.result.content))
+    elif isinstance(job.last, Omitted):
+        detail = f"The call succeeded, but its result was not stored. {job.last.marker['omitted']}"
+        endings.fail(draft, node, "result_omitted", detail)
+    else:
+        endings.succeed(draft, node)
 
 
 def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
-    if node.id in draft.agenda.lines and ready_calls.move(
+    if node.id in draft.agenda.ready_calls and ready_calls.start_next(
         draft, node, partial(_offer, draft, node, policy)
     ):
         return
-    jobs, batch, emitted = draft.state.batch(node), [], len(draft.events)
-    if node.hooked.results and inspect_held(draft, node, jobs):
+    jobs, emitted = draft.state.calls(node), len(draft.events)
+    if node.hooked.results and hooks.inspect(draft, node, jobs):
         return
-    all_checked = checks.check_batch(draft, node, jobs, policy)
+    all_checked = validation.check_batch(draft, node, jobs, policy)
     if len(draft.events) > emitted:
-        jobs = draft.state.batch(node)
-    failing = flying = False
+        jobs = draft.state.calls(node)
+    calls, is_failing = [], False
     for job in jobs:
-        if job.call and not job.done:
+        if not job.done:
             tool = policy.tools.get(job.call.name, NO_TOOL)
-            standing = attempts.standing(job, tool.effect, tool.retries)
-            batch.append((job, job.call, tool, standing))
-            flying |= standing == "flying"
-            failing |= standing == "fatal" or (standing == "failed" and not policy.reports_errors)
-    if failing:
-        cause = _first_failure(batch, policy)
-        if attempts.drain(draft, node) and not flying:
-            attempts.fail_for(draft, node, cause, "tool_error")
-    if failing or not all_checked:
+            step = attempts.next_step(job, tool.effect, tool.retries)
+            calls.append(OpenCall(job, tool, step))
+            is_failing |= step == "fail_node" or (step == "give_up" and not policy.reports_errors)
+    if is_failing:
+        _fail(draft, node, calls, policy)
+    if is_failing or not all_checked:
         return
 
-    # Requests are raised for the whole batch at once. Only dispatch waits for its turn.
-    cleared, emitted = {}, len(draft.events)
-    for job, call, tool, standing in batch:
-        if standing == "due":
-            if _authorise(draft, node, job, call, tool):
-                cleared[job.id] = call, tool
-        elif standing != "flying":
-            _settle(draft, node, job, call, tool, standing)
+    # Approvals are asked for the whole batch at once. Only dispatch waits for its turn.
+    authorised, emitted = {}, len(draft.events)
+    for job, tool, step in calls:
+        if step == "attempt":
+            if authorise(draft, node, job, tool):
+                authorised[job.id] = tool
+        elif step != "wait":
+            _settle(draft, node, job, tool, step)
     if len(draft.events) > emitted:
-        jobs = draft.state.batch(draft.state.nodes[node.id])
-        if node.hooked.results and inspect_held(draft, node, jobs):
+        jobs = draft.state.calls(draft.state.nodes[node.id])
+        if node.hooked.results and hooks.inspect(draft, node, jobs):
             return
-    if cleared:
+    if authorised:
         for job in in_turn(jobs):
-            if job.id in cleared:
-                _dispatch(draft, node, job, *cleared[job.id])
+            if job.id in authorised:
+                _dispatch(draft, node, job, authorised[job.id])
     if node.unfinished > 1:
-        ready_calls.form(draft, draft.state.nodes[node.id], cleared)
+        ready_calls.remember(draft, draft.state.nodes[node.id], authorised)
 
 
-def _offer(draft: Draft, node: Node, policy: NodePolicy, job: Job) -> bool:
-    """A call from the line is authorised again, so that no promise rests on that cache."""
-    if (call := job.call) is None:
+def _offer(draft: Draft, node: Node, policy: NodePolicy, job: ToolJob) -> bool:
+    """Dispatch a ready call. It is authorised again, so that no promise rests on that cache."""
+    tool = policy.tools.get(job.call.name, NO_TOOL)
+    if tool.delegate or not validation.is_current(job, tool):
         return False
-    tool = policy.tools.get(call.name, NO_TOOL)
-    if tool.delegate or not checks.is_current(job, tool):
-        return False
-    if is_cleared := _authorise(draft, node, job, call, tool):
-        _dispatch(draft, node, job, call, tool)
-    return is_cleared
+    if is_authorised := authorise(draft, node, job, tool):
+        _dispatch(draft, node, job, tool)
+    return is_authorised
 
 
-def _first_failure(batch: list[OpenCall], policy: NodePolicy) -> Job:
-    """In call order. A call that was only waiting to retry counts, so timing does not choose."""
-    causes = ("fatal",) if policy.reports_errors else ("fatal", "failed")
-    return next(
-        job
-        for job, _, _, standing in batch
-        if standing in causes or (standing == "due" and job.failures and "failed" in causes)
-    )
+def _fail(draft: Draft, node: Node, calls: list[OpenCall], policy: NodePolicy) -> None:
+    """Fail the node for its first failed call, once none of the others is in flight."""
+
+    def has_failed(call: OpenCall) -> bool:
+        # A call that only waits for its retry counts, so that timing does not choose the cause.
+        has_error = call.step == "give_up" or (call.step == "attempt" and call.job.failures > 0)
+        return call.step == "fail_node" or (has_error and not policy.reports_errors)
+
+    cause = next(filter(has_failed, calls)).job
+    if endings.wind_down(draft, node) and all(call.step != "wait" for call in calls):
+        endings.fail_for_job(draft, node, cause, "tool_error")
 
 
-def _settle(
-    draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPolicy, standing: Standing
-) -> None:
-    """Deal with a call that is not due to run."""
-    if standing == "waiting":
+def _settle(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy, step: NextStep) -> None:
+    """Deal with a call that is neither in flight nor due to run."""
+    if step == "wait_for_children":
         if job.waiting:
-            resume_if_ready(draft, node, job)
-    elif standing == "unknown":
-        reconcile(draft, node, job, call, tool)
-    elif standing == "asking":
+            ctx_run.resume_if_ready(draft, node, job)
+    elif step == "find_out":
+        reconcile(draft, node, job, tool)
+    elif step == "ask":
         attempts.ask(draft, job)
-    elif standing == "invalid" and _outdated_by_new_code(job):
-        problem = life_cycle.error_of(job.last)
-        _ask_approval(draft, job, call, tool, f"The tool has changed; edit or deny. {problem}")
+    elif step == "tell_model" and is_outdated_by_new_code(job):
+        ask_approval(draft, job, tool, f"The tool has changed; edit or deny. {error_of(job.last)}")
     else:
         attempts.abandon(draft, [job], "")
 
 
-def _authorise(draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPolicy) -> bool:
-    ruling = permission(draft.state, node, draft.policy, call.name)
-    if job.request and draft.state.pending[job.request].raised.kind == "uncertain":
-        reconcile(draft, node, job, call, tool)  # Idempotent, but a person is already looking.
-    elif ruling == "deny" and job.unknown:
-        reconcile(draft, node, job, call, tool)
-    elif ruling == "deny":
-        draft.emit(Closed(job.id, "denied", "This agent's permissions deny the tool."))
-    elif not (job.attempts or _was_offered(draft, node, call)):
-        draft.emit(Closed(job.id, "denied", "This tool was not offered for this step."))
-    elif (job.gated or ruling == "ask") and not is_approved(draft.state, job):
-        again = job.approval or job.request
-        detail = "The tool or its arguments have changed since the last request." if again else ""
-        _ask_approval(draft, job, call, tool, detail)
-    else:
-        return True
-    return False
-
-
-def _was_offered(draft: Draft, node: Node, call: ToolCall) -> bool:
-    prepared = node.prepared
-    if prepared is None or prepared.tools is None:
-        return True
-    return call.name in prepared.tools or not draft.policy[node.definition].prepares_requests
-
-
-def _outdated_by_new_code(job: Job) -> bool:
-    """A gated call that today's tool cannot take. Its approver decides, rather than the model."""
-    checked, approval = job.checked, job.approval
-    if not job.gated or checked is None or job.last is not checked.problem:
-        return False
-    return approval is None or approval.contract != checked.contract
-
-
-def _ask_approval(draft: Draft, job: Job, call: ToolCall, tool: ToolPolicy, detail: str) -> None:
-    state = draft.state
-    digest = call_digest(state, job)
-    if job.request is None or state.pending[job.request].raised.digest != digest:
-        raised = draft.request(job, "approval", detail, digest, tool.schema)
-        if not admit_bytes(draft, measure(raised) + byte_budget.request(state) + byte_budget.CLOSE):
-            return
-        draft.emit(raised)
-    draft.stall("needs_human", "approval", f"{call.name} waits for approval.")
-
-
-def _dispatch(draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPolicy) -> None:
+def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
+    """Start an authorised call, as an attempt or as a delegate, if the budget admits it."""
     if tool.delegate:
-        if limit := limit_reached(draft.state, node):
+        if limit := why_no_child(draft.state, node):
             draft.emit(Closed(job.id, "failed", clip(limit, 100)))
             if node.hooked.results:
                 draft.fresh.append(node.id)
         else:
             start_child(draft, node, tool.delegate, "argument", job=job.id)
         return
-    if job.open_children and _children_wait_for_people(draft, job):
+    if job.open_children and ctx_run.stall_for_children(draft, job):
         return
-    hold = tool.hold
-    if type(job.last) is Suspended:  # Going on is not another call.
-        hold = ONE_SLOT._replace(picodollars=hold.picodollars)
-    if attempts.may_start(draft, node, job, hold, tool.effect):
-        attempt, key = job.attempts + 1, draft.state.key(job)
-        draft.emit(Intent(job.id, attempt, tool.effect, hold))
-        draft.work.append(
-            CallTool(
-                node.definition, job.id, attempt, tool.effect, key, effective(job, call), job.args
-            )
+    reservation = tool.reservation
+    if type(job.last) is Suspended:  # Entering the tool again does not count as another call.
+        reservation = Amount(slots=1, picodollars=reservation.picodollars)
+    intent = Intent(job=job.id, attempt=job.attempts + 1, effect=tool.effect, hold=reservation)
+    if attempts.begin(draft, node, job, intent):
+        work = CallTool(
+            definition=node.definition,
+            job=job.id,
+            attempt=intent.attempt,
+            effect=intent.effect,
+            key=draft.state.key(job),
+            call=job.given_call,
+            args=job.args,
         )
-
-
-def _children_wait_for_people(draft: Draft, job: Job) -> bool:
-    """Then entering the tool again would only suspend it again."""
-    state = draft.state
-    children = (state.nodes[id] for id in job.children.values())
-    waits = [requests_ahead(state, child) for child in children if child.status == "open"]
-    if all(waits):
-        stop = stop_for(set().union(*waits))
-        draft.stall(stop.status, stop.reason or "", "A child of `ctx.run` waits for a person.")
-    return all(waits)
+        draft.work.append(work)

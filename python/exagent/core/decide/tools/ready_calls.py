@@ -1,51 +1,52 @@
-"""The calls at the end of a batch that are cleared, and wait only to start.
+"""A cache of the calls at the end of a batch that are authorised, and wait only for their turn.
 
-With this, each of a thousand calls need not look at all the others again. It holds only while every
-other unfinished call of the batch is in flight, which the node's counters show at a glance.
+With it, the start of each of a thousand calls need not look at all the others again. It is valid
+only while every other unfinished call of the batch is in flight, which the node's counters show.
 """
 
 from collections.abc import Callable, Container
 
 from exagent.core.decide.draft import Draft
-from exagent.core.rules.blocked import is_shared
 from exagent.core.types.agenda import ReadyCalls
-from exagent.core.types.state import Job, Node
+from exagent.core.types.job import ToolJob
+from exagent.core.types.node import Node
 
 
-def form(draft: Draft, node: Node, cleared: Container[int]) -> None:
-    """After a look at the whole batch."""
-    ahead = draft.state.batch(node)
-    while ahead and ahead[-1].id in cleared and not (ahead[-1].attempts or ahead[-1].children):
+def remember(draft: Draft, node: Node, authorised: Container[int]) -> None:
+    """Fill the cache, after a look at the whole batch."""
+    ahead = draft.state.calls(node)
+    while ahead and ahead[-1].id in authorised and not (ahead[-1].attempts or ahead[-1].children):
         ahead.pop()
-    flying = [job for job in ahead if job.intent]
-    if not any(job.done or job.doubts for job in flying) and len(flying) == node.in_flight:
-        _keep(draft, node, ReadyCalls(node.jobs[len(ahead) :], all(map(is_shared, flying))))
+    started = [job for job in ahead if job.intent]
+    if not any(job.done or job.doubts for job in started) and len(started) == node.in_flight:
+        may_join = all(job.is_shared for job in started)
+        _keep(draft, node, ReadyCalls(jobs=node.jobs[len(ahead) :], may_join=may_join))
 
 
-def move(draft: Draft, node: Node, offer: Callable[[Job], bool]) -> bool:
+def start_next(draft: Draft, node: Node, offer: Callable[[ToolJob], bool]) -> bool:
     """Offer a start to each call whose turn it is. False if the whole batch needs a look."""
-    state, line = draft.state, draft.agenda.lines[node.id]
-    draft.agenda = draft.agenda.with_line(node.id, None)
-    if not _holds(node, line):
+    state, ready = draft.state, draft.agenda.ready_calls[node.id]
+    draft.agenda = draft.agenda.with_ready_calls(node.id, None)
+    if not _is_valid(node, ready):
         return False
-    for id in line.jobs:
-        job = state.jobs[id]
-        if node.in_flight and not (line.may_join and is_shared(job)):
+    for id in ready.jobs:
+        job = state.tool_job(id)
+        if node.in_flight and not (ready.may_join and job.is_shared):
             break
         if not offer(job):
             return False
         if not state.jobs[id].intent:  # It waits for budget.
             break
-        node, line = state.nodes[node.id], ReadyCalls(line.jobs[1:], is_shared(job))
-    _keep(draft, node, line)
+        node, ready = state.nodes[node.id], ReadyCalls(jobs=ready.jobs[1:], may_join=job.is_shared)
+    _keep(draft, node, ready)
     return True
 
 
-def _keep(draft: Draft, node: Node, line: ReadyCalls) -> None:
-    if node.unfinished > 1 and _holds(node, line):
-        draft.agenda = draft.agenda.with_line(node.id, line)
+def _keep(draft: Draft, node: Node, ready: ReadyCalls) -> None:
+    if node.unfinished > 1 and _is_valid(node, ready):
+        draft.agenda = draft.agenda.with_ready_calls(node.id, ready)
 
 
-def _holds(node: Node, line: ReadyCalls) -> bool:
-    is_whole = line.jobs.stop == node.jobs.stop and not node.open_children
-    return is_whole and node.unfinished == node.in_flight + len(line.jobs)
+def _is_valid(node: Node, ready: ReadyCalls) -> bool:
+    is_same_batch = ready.jobs.stop == node.jobs.stop and not node.open_children
+    return is_same_batch and node.unfinished == node.in_flight + len(ready.jobs)

@@ -3,46 +3,50 @@
 from exagent.core.decide import attempts
 from exagent.core.decide.admission import admit
 from exagent.core.decide.draft import Draft
-from exagent.core.folding import job as life_cycle
 from exagent.core.types.events import ReconcileIntent
-from exagent.core.types.ledger import ONE_SLOT
+from exagent.core.types.job import ToolJob
+from exagent.core.types.ledger import ONE_IN_FLIGHT
+from exagent.core.types.node import Node
 from exagent.core.types.policy import ToolPolicy
-from exagent.core.types.results import NotFoundDone
-from exagent.core.types.state import Job, Node
+from exagent.core.types.results import NotFoundDone, error_of
 from exagent.core.types.work import CallReconciler
-from exagent.values.messages import ToolCall
 from exagent.values.runs import moment
 
 
-def reconcile(draft: Draft, node: Node, job: Job, call: ToolCall, tool: ToolPolicy) -> None:
-    """The reconciler is asked once for each owner, and once more when `NOT_DONE` comes to count."""
+def reconcile(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
+    """Each owner asks the reconciler once, and once more when `NOT_DONE` begins to count.
+
+    `NOT_DONE` counts only when the attempt has ended and `settle` has passed since. Before that,
+    the write could still land.
+    """
     state = draft.state
     if tool.settle_ms is None:
         attempts.stay_uncertain(draft, job)
         return
-    ended = life_cycle.ended_at(job)
+    ended = job.unknown_ended_at
     # Both times are rounded down, so a wait takes one millisecond more.
     settled = None if ended is None else ended + tool.settle_ms + (tool.settle_ms > 0)
     trusted = settled is not None and state.now >= settled
     if job.consulted != (state.fence, trusted):
-        if admit(draft, node, ONE_SLOT, "read"):
-            attempt, key = job.attempts + 1, state.key(job)
-            draft.emit(ReconcileIntent(job.id, attempt, "read", ONE_SLOT, trusted))
-            draft.work.append(
-                CallReconciler(
-                    node.definition,
-                    job.id,
-                    attempt,
-                    "read",
-                    key,
-                    life_cycle.effective(job, call),
-                    job.args,
-                )
+        intent = ReconcileIntent(
+            job=job.id, attempt=job.attempts + 1, effect="read", hold=ONE_IN_FLIGHT, trusted=trusted
+        )
+        if admit(draft, node, intent):
+            draft.emit(intent)
+            work = CallReconciler(
+                definition=node.definition,
+                job=job.id,
+                attempt=intent.attempt,
+                effect=intent.effect,
+                key=state.key(job),
+                call=job.given_call,
+                args=job.args,
             )
+            draft.work.append(work)
             return
-        if state.root.in_flight:
+        if state.root.in_flight:  # There may be room for the reconciler when that has ended.
             return
-    finding = life_cycle.error_of(job.finding)
+    finding = error_of(job.finding)
     finding = finding and f"The reconciler could not tell: {finding}"
     if isinstance(job.finding, NotFoundDone):
         finding = "The reconciler found nothing, but the write could still land."

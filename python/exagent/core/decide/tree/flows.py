@@ -5,16 +5,17 @@ computation, whose result is `node.computed` until the next child opens. An agen
 more child.
 """
 
-from exagent.core.decide import attempts
+from exagent.core.decide import endings
 from exagent.core.decide.admission import compute
 from exagent.core.decide.draft import Draft
-from exagent.core.decide.tree.open_node import MAX_NODES, limit_reached, start_child
-from exagent.core.folding.tree import value_from
+from exagent.core.decide.tree.open_node import start_child
+from exagent.core.rules.limits import MAX_NODES, why_no_child
+from exagent.core.rules.sources import value_from
 from exagent.core.types.events import Draining, Source
+from exagent.core.types.node import Node
 from exagent.core.types.observations import Evaluated
 from exagent.core.types.policy import FlowPolicy, StepPolicy
 from exagent.core.types.results import Refused
-from exagent.core.types.state import Node
 from exagent.core.types.work import Evaluate
 from exagent.values.normalise import Json, as_text
 from exagent.values.text import clip
@@ -22,15 +23,15 @@ from exagent.values.text import clip
 
 def advance(draft: Draft, node: Node, flow: FlowPolicy) -> None:
     if node.failed_child and not flow.collects:
-        _fail_with(draft, node, node.failed_child)
-        _warn_ancestors(draft, draft.state.nodes[node.id])
+        _fail_for_child(draft, node, node.failed_child)
+        _drain_ancestors(draft, draft.state.nodes[node.id])
     elif node.kind in ("parallel", "map"):
         _fan(draft, node, flow)
     elif not node.open_children:
         _SEQUENCES[node.kind](draft, node, flow)
 
 
-def record_evaluation(draft: Draft, evaluated: Evaluated) -> None:
+def record_flow_evaluation(draft: Draft, evaluated: Evaluated) -> None:
     state, value = draft.state, evaluated.value
     node = state.nodes[evaluated.node]
     if (
@@ -41,15 +42,15 @@ def record_evaluation(draft: Draft, evaluated: Evaluated) -> None:
     ):
         return
     if isinstance(value, Refused):
-        attempts.fail_with(draft, node, value, "flow_error")
+        endings.fail_for_computation(draft, node, value, "flow_error")
     else:
-        attempts.store_computed(draft, node, value)
+        endings.store_computed(draft, node, value)
 
 
 def _pipeline(draft: Draft, node: Node, flow: FlowPolicy) -> None:
     done = len(node.children)
     if done == len(flow.steps):
-        attempts.succeed(draft, node, "previous")
+        endings.succeed(draft, node, "previous")
     elif not flow.steps[done].maps:
         _start(draft, node, flow.steps[done], "previous" if done else "input")
     elif node.computed:
@@ -63,9 +64,9 @@ def _loop(draft: Draft, node: Node, flow: FlowPolicy) -> None:
     if done and flow.helper and not node.computed:
         _evaluate(draft, node, value_from(draft.state, node, "previous"))
     elif (node.computed and node.computed.value) or (done >= flow.rounds and not flow.helper):
-        attempts.succeed(draft, node, "previous")
+        endings.succeed(draft, node, "previous")
     elif done >= flow.rounds:
-        attempts.fail(draft, node, "max_rounds", f"`until` was still false after {done} rounds.")
+        endings.fail(draft, node, "max_rounds", f"`until` was still false after {done} rounds.")
     else:
         _start(draft, node, flow.steps[0], "previous" if done else "input", str(done + 1))
 
@@ -73,7 +74,7 @@ def _loop(draft: Draft, node: Node, flow: FlowPolicy) -> None:
 def _router(draft: Draft, node: Node, flow: FlowPolicy) -> None:
     selector = flow.helper if isinstance(flow.helper, StepPolicy) else None
     if len(node.children) > bool(selector):
-        attempts.succeed(draft, node, "previous")
+        endings.succeed(draft, node, "previous")
     elif selector and not node.children:
         _start(draft, node, selector, "input")
     elif not (selector or node.computed):
@@ -86,7 +87,7 @@ def _router(draft: Draft, node: Node, flow: FlowPolicy) -> None:
                 return
         known = ", ".join(step.key for step in flow.steps)
         detail = f"The selector chose {clip(choice, 200)!r}, and the branches are: {known}."
-        attempts.fail(draft, node, "flow_error", detail)
+        endings.fail(draft, node, "flow_error", detail)
 
 
 def _fan(draft: Draft, node: Node, flow: FlowPolicy) -> None:
@@ -94,19 +95,19 @@ def _fan(draft: Draft, node: Node, flow: FlowPolicy) -> None:
     if is_map and not (isinstance(node.input, list) and len(node.input) < MAX_NODES):
         got = f"{len(node.input)} items" if isinstance(node.input, list) else as_text(node.input)
         detail = f"A Map takes a list of under {MAX_NODES} items, not: {clip(got, 200)}"
-        attempts.fail(draft, node, "flow_error", detail)
+        endings.fail(draft, node, "flow_error", detail)
         return
     count = len(node.input) if is_map else len(flow.steps)
     index = len(node.children)
     if index >= count and not node.open_children:
         _merge(draft, node, flow, merged=index > count)
-    elif index < count and _has_room(draft, node):
-        # One at a visit: the next comes after the child's own, when it has taken its share.
+    elif index < count and _has_free_place(draft, node):
+        # A visit opens one child. The next is opened once that child has reserved its share.
         step, key = (flow.steps[0], str(index)) if is_map else (flow.steps[index], None)
         _start(draft, node, step, "item" if is_map else "input", key)
 
 
-def _has_room(draft: Draft, node: Node) -> bool:
+def _has_free_place(draft: Draft, node: Node) -> bool:
     if node.draining:
         return False
     unpaused = node.open_children - node.paused_children
@@ -114,11 +115,12 @@ def _has_room(draft: Draft, node: Node) -> bool:
 
 
 def _merge(draft: Draft, node: Node, flow: FlowPolicy, *, merged: bool) -> None:
+    """End a fan whose branches have all ended. `merged` says that its merge node has ended too."""
     gathered: Source = "outcomes" if flow.collects else "outputs"
     if merged and draft.state.nodes[node.children[-1]].status == "failed":
-        _fail_with(draft, node, node.children[-1])
+        _fail_for_child(draft, node, node.children[-1])
     elif merged or node.computed or not flow.helper:
-        attempts.succeed(
+        endings.succeed(
             draft, node, "previous" if merged else "computed" if flow.helper else gathered
         )
     elif isinstance(flow.helper, StepPolicy):
@@ -130,23 +132,24 @@ def _merge(draft: Draft, node: Node, flow: FlowPolicy, *, merged: bool) -> None:
 def _start(
     draft: Draft, node: Node, step: StepPolicy, source: Source, key: str | None = None
 ) -> None:
-    if limit := limit_reached(draft.state, node):
-        attempts.fail(draft, node, "flow_error", limit)
+    if limit := why_no_child(draft.state, node):
+        endings.fail(draft, node, "flow_error", limit)
     else:
-        start_child(draft, node, step.definition, source, key or step.key)
+        start_child(draft, node, step.definition, source, key=key or step.key)
 
 
 def _evaluate(draft: Draft, node: Node, *args: Json) -> None:
-    compute(draft, Evaluate(node.definition, node.id, len(node.children), args))
+    token = len(node.children)
+    compute(draft, Evaluate(definition=node.definition, node=node.id, token=token, args=args))
 
 
-def _fail_with(draft: Draft, node: Node, child_id: int) -> None:
+def _fail_for_child(draft: Draft, node: Node, child_id: int) -> None:
     child = draft.state.nodes[child_id]
-    attempts.fail(draft, node, child.reason or "flow_error", f"{child.label}: {child.detail}")
+    endings.fail(draft, node, child.reason or "flow_error", f"{child.label}: {child.detail}")
 
 
-def _warn_ancestors(draft: Draft, node: Node) -> None:
-    """While it drains, the flows that will fail with it must not go on starting other branches."""
+def _drain_ancestors(draft: Draft, node: Node) -> None:
+    """While a failing flow winds down, the flows that will fail with it must start nothing."""
     for above in draft.state.lineage(node)[1:] if node.status == "open" else ():
         flow = draft.policy[above.definition].flow
         if flow is None or flow.collects:

@@ -1,21 +1,59 @@
-"""Opening a node, in `transition`. Flows, delegations and `ctx.run` all come through here."""
+"""Opens a node. Roots, flows' steps, delegates and children of `ctx.run` all come through here."""
 
 from collections.abc import Iterator
 
-from exagent._native import measure
-from exagent.core.decide.admission import admit_bytes
+from exagent.core.decide.admission import emit_or_stall
 from exagent.core.decide.draft import Draft
-from exagent.core.folding.tree import value_from
-from exagent.core.rules import byte_budget
-from exagent.core.types.events import Opened, Shaped, Source
+from exagent.core.rules.sources import value_from
+from exagent.core.types.events import Event, Opened, Shaped, Source
+from exagent.core.types.ledger import Limits
+from exagent.core.types.node import Node
 from exagent.core.types.policy import Definition, NodePolicy, Policy
-from exagent.core.types.state import Node, State
+from exagent.core.types.state import State
 from exagent.values.normalise import Json
 
-MAX_DEPTH = 16
-MAX_NODES = 100_000
-OPENING = 2048
-"""More than the rest of an `Opened` can take, with its first job."""
+
+def opening(
+    draft: Draft,
+    definition: Definition,
+    *,
+    parent: Node | None = None,
+    input: Json = None,
+    source: Source | None = None,
+    key: str | None = None,
+    job: int | None = None,
+    scope: str = "",
+    limits: Limits | None = None,
+) -> list[Event]:
+    """The events that open the next node: the shapes of any new flows in it, and then `Opened`.
+
+    Its input is either `input` or the stored value `source`. `limits` replace its definition's.
+    """
+    state, (kind, name) = draft.state, definition
+    prefix = scope or (parent.scope if parent else "")
+    policy, parameter = draft.policy[kind, prefix + name], None
+    if kind == "tool" and parent:
+        parameter = _parameter_for(
+            policy, value_from(state, parent, source, job) if source else input
+        )
+    opened = Opened(
+        node=len(state.nodes),
+        parent=parent.id if parent else None,
+        kind=kind,
+        name=name,
+        input=input,
+        limits=policy.limits if limits is None else limits,
+        max_steps=policy.max_steps,
+        rules=policy.rules,
+        width=policy.flow.width if policy.flow else 0,
+        key=key,
+        job=job,
+        source=source,
+        parameter=parameter,
+        scope=scope,
+        output=policy.output,
+    )
+    return [*_new_shapes(state, draft.policy, definition, prefix), opened]
 
 
 def start_child(
@@ -23,55 +61,18 @@ def start_child(
     parent: Node,
     child: Definition,
     source: Source,
+    *,
     key: str | None = None,
     job: int | None = None,
 ) -> None:
-    """Open a child on a value that is already stored, unless it must wait."""
-    state, (kind, name) = draft.state, child
-    policy = draft.policy[kind, parent.scope + name]
-    shapes = [*new_shapes(state, draft.policy, child, parent.scope)] if policy.flow else []
-    varying = measure([shapes, policy.rules]) if shapes or policy.rules else 0
-    # With room for one effect to spare, so that open nodes cannot crowd out their own work.
-    if not admit_bytes(
-        draft, varying + OPENING + byte_budget.NODE + byte_budget.attempt(state, "write")
-    ):
-        return
-    parameter = None
-    if kind == "tool":
-        parameter = parameter_for(policy, value_from(state, parent, source, job))
-    width = policy.flow.width if policy.flow else 0
-    opened = Opened(
-        len(state.nodes),
-        parent.id,
-        kind,
-        name,
-        None,
-        policy.limits,
-        policy.max_steps,
-        policy.rules,
-        width,
-        key,
-        job,
-        source,
-        parameter,
-        output=policy.output,
-    )
-    for shaped in shapes:
-        draft.emit(shaped)
-    draft.emit(opened)
-    draft.fresh.append(opened.node)
+    """Open a step or a delegate on a value that is already stored, unless it must wait."""
+    id = len(draft.state.nodes)
+    if emit_or_stall(draft, *opening(draft, child, parent=parent, source=source, key=key, job=job)):
+        draft.fresh.append(id)
 
 
-def limit_reached(state: State, parent: Node) -> str | None:
-    if len(state.nodes) >= MAX_NODES:
-        return f"A run may have {MAX_NODES} nodes."
-    if len(state.lineage(parent)) >= MAX_DEPTH:
-        return f"A run may be {MAX_DEPTH} nodes deep, and {state.path(parent)} already is."
-    return None
-
-
-def parameter_for(policy: NodePolicy, input: Json) -> str | None:
-    """How a tool takes a step's input: as its arguments (None), as one of them, or not ("")."""
+def _parameter_for(policy: NodePolicy, input: Json) -> str | None:
+    """How a tool takes its input. See `Opened.parameter`."""
     (tool,) = policy.tools.values()
     schema = tool.schema or {}
     names, required = schema.get("properties", {}), schema.get("required", ())
@@ -81,7 +82,7 @@ def parameter_for(policy: NodePolicy, input: Json) -> str | None:
     return next(iter(sole), "") if len(sole) <= 1 else None
 
 
-def new_shapes(state: State, policy: Policy, root: Definition, scope: str) -> Iterator[Shaped]:
+def _new_shapes(state: State, policy: Policy, root: Definition, scope: str) -> Iterator[Shaped]:
     """The shapes of this flow and of those in it, unless the run has them already."""
     seen, todo = set(), [root]
     while todo:

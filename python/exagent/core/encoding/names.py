@@ -1,0 +1,92 @@
+"""The stored name of every event, and of every object that can be inside one.
+
+These tables are closed: stored data can name no other class. A name never changes, and is at most
+ten bytes long, which is what `measure` allows for.
+"""
+
+from exagent.core.multi_run import conversation, session, shared_budget
+from exagent.core.types import events, results, verdicts
+from exagent.values.messages import ModelResponse, ToolCall
+from exagent.values.runs import Question, Request
+
+EVENTS: dict[str, type] = {
+    "tick": events.Tick,
+    "create": events.Created,
+    "claim": events.Claimed,
+    "recover": events.Recovered,
+    "halt": events.Halted,
+    "extend": events.Extended,
+    "stop": events.Stopped,
+    "open": events.Opened,
+    "shape": events.Shaped,
+    "compute": events.Computed,
+    "pause": events.Paused,
+    "drain": events.Draining,
+    "wait": events.Waited,
+    "resume": events.Resumed,
+    "brief": events.RequestPrepared,
+    "recall": events.Recalled,
+    "steer": events.Steered,
+    "hear": events.Heard,
+    "hook": events.Hooked,
+    "compact": events.Compacted,
+    "review": events.Reviewed,
+    "object": events.Objected,
+    "succeed": events.Succeeded,
+    "fail": events.Failed,
+    "check": events.Checked,
+    "intent": events.Intent,
+    "prompt": events.ModelIntent,
+    "reconcile": events.ReconcileIntent,
+    "outcome": events.Outcome,
+    "late": events.Late,
+    "close": events.Closed,
+    "raise": events.Raised,
+    "decide": events.Decided,
+}
+_SHARED: dict[str, type] = {
+    "tick": events.Tick,
+    "fund": shared_budget.Funded,
+    "park": shared_budget.Parked,
+    "consume": shared_budget.Consumed,
+}
+CONVERSATION_EVENTS = _SHARED | {
+    "begin": conversation.ConversationCreated,
+    "queue": conversation.Queued,
+    "turn": conversation.TurnOpened,
+    "reset": conversation.Reset,
+}
+SESSION_EVENTS = _SHARED | {
+    "convene": session.SessionCreated,
+    "join": session.Joined,
+    "leave": session.Left,
+    "act": session.Acted,
+    "update": session.Updated,
+    "say": session.Said,
+    "pass": session.Passed,
+    "cue": session.TurnRunAssigned,
+    "switch": session.Switched,
+}
+PARTS: dict[str, type] = {
+    "returned": results.Returned,
+    "omitted": results.Omitted,
+    "responded": results.Responded,
+    "refused": results.Refused,
+    "asked": results.Asked,
+    "outage": results.Unavailable,
+    "crashed": results.Crashed,
+    "lost": results.Lost,
+    "suspended": results.Suspended,
+    "unstarted": results.NotStarted,
+    "not_done": results.NotFoundDone,
+    "approve": verdicts.Approve,
+    "deny": verdicts.Deny,
+    "answer": verdicts.Answer,
+    "landed": verdicts.Landed,
+    "not_landed": verdicts.NotLanded,
+    "response": ModelResponse,
+    "call": ToolCall,
+    "question": Question,
+    "request": Request,
+}
+NAMES = {cls: name for name, cls in (EVENTS | CONVERSATION_EVENTS | SESSION_EVENTS | PARTS).items()}

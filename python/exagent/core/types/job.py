@@ -1,0 +1,209 @@
+"""A job is one thing that a node must get done: a model request, a tool call or a verification."""
+
+from typing import ClassVar, Literal
+
+from attrs import evolve, field, frozen
+from rpds import HashTrieMap
+
+from exagent.core.types.copy_on_write import editable
+from exagent.core.types.events import Checked, Intent, ModelIntent
+from exagent.core.types.phases import JobPhase
+from exagent.core.types.results import Refused, Result
+from exagent.values.messages import Effect, ToolCall, ToolResult
+from exagent.values.normalise import Json
+
+
+@frozen(kw_only=True)
+class Doubt:
+    """An attempt that is not a read, and whose outcome is unknown."""
+
+    attempt: int
+    effect: Effect
+    owner: str
+    """The owner that started the attempt."""
+    charged: int
+    """The picodollars that the attempt has been charged so far."""
+    ended_at: int | None
+    """When the attempt was seen to have ended. It is None while the attempt can still act."""
+    ruling: Literal["open", "landed", "not_landed", "disputed"] = "open"
+    """A resolved attempt is remembered for as long as it could still prove the ruling wrong."""
+
+
+@frozen(kw_only=True)
+class Approval:
+    """A person's approval of one call, with what was shown to them."""
+
+    digest: str
+    """The `call_digest` of the call that was shown."""
+    contract: str
+    """The version of the tool at that time."""
+    edited: Json
+    """The arguments with the approver's changes, or None if the approver changed nothing."""
+
+
+@editable
+class Job:
+    """What the three kinds of job have in common. Ask `phase` where a job stands."""
+
+    kind: ClassVar[Literal["model", "tool", "verify"]]
+
+    id: int
+    node: int
+    reserved_bytes: int = 0
+    """The bytes that are set aside for what this job may still have to store."""
+
+    # Its attempts
+    attempts: int = 0
+    intent: Intent | None = None
+    """The intent of the attempt that is in flight."""
+    started_by: str = ""
+    """The owner that started the latest attempt."""
+    last: Result | None = None
+    """What the latest attempt came to, until that has been dealt with."""
+    last_at: int = 0
+    failures: int = 0
+    """How many attempts have crashed or met an outage. This counts against the retries."""
+    doubts: tuple[Doubt, ...] = ()
+    request: str | None = None
+    """The id of the open request that the job waits for."""
+
+    # Its end
+    done: bool = False
+    awaits_hooks: bool = False
+    """The job is done, but its result may not join the history until the hooks have seen it."""
+    veto: Refused | None = None
+    """What a hook raised on seeing the result. The result then never joins the history."""
+
+    @property
+    def phase(self) -> JobPhase:
+        if self.done:
+            return "awaiting_hooks" if self.awaits_hooks else "done"
+        if self.intent:
+            return "in_flight"
+        if self.doubts and self.unknown:
+            return "unknown"
+        return "asking" if self.request else "idle"
+
+    @property
+    def unknown(self) -> list[Doubt]:
+        """The doubts that nobody has resolved."""
+        return [doubt for doubt in self.doubts if doubt.ruling == "open"]
+
+    @property
+    def unknown_ended_at(self) -> int | None:
+        """When the last unknown attempt was seen to have ended, or None if one can still act."""
+        times = [doubt.ended_at for doubt in self.unknown]
+        return None if None in times else max(filter(None, times), default=0)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether an attempt has begun but does not count as in flight. Only a tool's can."""
+        return False
+
+    def doubt(self, attempt: int) -> Doubt | None:
+        return next((doubt for doubt in self.doubts if doubt.attempt == attempt), None)
+
+    def may_repeat(self, effect: Effect) -> bool:
+        """Whether another attempt is safe, whatever the unknown ones did."""
+        return all(effect == doubt.effect == "idempotent" for doubt in self.unknown)
+
+
+@editable
+class ModelJob(Job):
+    """A request to a model, with its retries and fallbacks."""
+
+    kind = "model"
+
+    prompt: ModelIntent | None = None
+    """The latest attempt's intent. It is forgotten when a person asks for another try."""
+    spent_cap: int = 0
+    """The output cap at which the latest reply was cut off, or 0 if it was not."""
+    overflows: int = 0
+    """How often the provider has found this request too long."""
+    had_outage: bool = False
+    """Whether some model was down in a way that may pass by itself."""
+
+    @property
+    def summarises(self) -> bool:
+        """Whether the latest attempt asked for a summary of the history, and not for a step."""
+        return self.prompt is not None and self.prompt.summarises
+
+
+@editable
+class ToolJob(Job):
+    """A call of a tool."""
+
+    kind = "tool"
+
+    call: ToolCall = field(kw_only=True)
+    """The call as the model made it, with any changes by an approver."""
+    result: ToolResult | None = None
+
+    # Validation and approval
+    checked: Checked | None = None
+    gated: bool = False
+    """Whether it needs approval. Once that is so, no change of code lets it run unasked."""
+    approval: Approval | None = None
+    note: str = ""
+    """What the model must be told beside the result, such as that an approver edited the call."""
+
+    # Reconciliation
+    consulted: tuple[int, bool] | None = None
+    """The fence under which the reconciler was last asked, and whether `NOT_DONE` would count."""
+    finding: Result | None = None
+    """The reconciler's last answer, if that settled nothing."""
+    times_not_landed: int = 0
+    """How often an attempt has failed and the reconciler then found that nothing had landed."""
+
+    # Children
+    children: "HashTrieMap[str | None, int]" = HashTrieMap()
+    """The nodes that work for this call, by their key in `ctx.run`. A delegate's key is None."""
+    open_children: int = 0
+    waiting: bool = False
+    """Whether the present attempt waits in `ctx.run`, and so does not count as in flight."""
+
+    @property
+    def phase(self) -> JobPhase:
+        if self.waiting and not self.done:
+            return "awaiting_children"
+        if self.open_children and None in self.children and not (self.done or self.intent):
+            return "delegated"
+        phase = super().phase
+        return "unchecked" if phase == "idle" and self.checked is None else phase
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.waiting
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it may run at the same time as its neighbours in the batch."""
+        return self.checked is not None and self.checked.shared
+
+    @property
+    def failed_validation(self) -> bool:
+        """Whether `last` is a problem that validation found, and not the result of an attempt."""
+        problem = self.checked.problem if self.checked else None
+        return problem is not None and self.last == problem
+
+    @property
+    def given_call(self) -> ToolCall:
+        """The call after any hook has changed it, and before validation."""
+        given = self.checked.given if self.checked else None
+        return self.call if given is None else evolve(self.call, args=given)
+
+    @property
+    def args(self) -> Json:
+        """The validated arguments, which are what an approver sees and the tool gets."""
+        given, changes = self.given_call.args, self.checked and self.checked.args
+        return given | changes if changes else given
+
+
+@editable
+class VerifyJob(Job):
+    """The check of an answer that an agent has proposed."""
+
+    kind = "verify"
+
+    answers: tuple[Json, ...] = ()
+    """What people have replied to the verifier's questions."""

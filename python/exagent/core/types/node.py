@@ -1,0 +1,168 @@
+"""A node is one agent, tool or flow in the tree of a run."""
+
+from typing import Literal
+
+from attrs import Factory
+from rpds import HashTrieSet
+
+from exagent.core.types.copy_on_write import editable
+from exagent.core.types.events import (
+    NO_HOOKS,
+    Compacted,
+    Computed,
+    Hooking,
+    NodeKind,
+    RequestPrepared,
+    Rules,
+    Steered,
+)
+from exagent.core.types.ledger import ZERO, Amount, Limits
+from exagent.values.log import Log
+from exagent.values.messages import OUTPUT_TOOL, CallStatus, History, ModelResponse, ToolCall
+from exagent.values.normalise import Json
+
+ROOT = 0
+"""The id of a run's first node."""
+
+
+@editable
+class Node:
+    """A tool or a flow, and all that an agent has in common with those."""
+
+    id: int
+    parent: int | None
+    kind: NodeKind
+    name: str
+    input: Json
+
+    # Its place in the tree
+    key: str | None = None
+    """What its parent calls it, such as the name of a step. A delegate has none."""
+    job: int | None = None
+    """The tool call that it works for, if it is a delegate or a child of `ctx.run`."""
+    scope: str = ""
+    """The prefix of its name in the policy, if a `ctx.run` brought its definition."""
+
+    # Its authority, as it was when the node opened or was last extended
+    limits: Limits = Factory(dict)
+    max_steps: int | None = None
+    rules: Rules = Factory(list)
+
+    # Its ledger, which includes all the nodes below it
+    spent: Amount = ZERO
+    reserved: Amount = ZERO
+    busy_ms: int = 0
+    """How long it has had effects in flight, not counting the present stretch."""
+    busy_since: int = 0
+    """The run's `active_ms` when the present stretch began."""
+
+    # Its end
+    status: Literal["open", "succeeded", "failed"] = "open"
+    output_contract: str = ""
+    """A digest of the schema of its output, if that is typed."""
+    computed: Computed | None = None
+    """What a flow's function last returned, or an agent's validated answer."""
+    output: Json = None
+    evidence: Json = None
+    reason: str | None = None
+    detail: str = ""
+
+    # Its present batch of jobs, which a flow does not have
+    jobs: range = range(0)
+    unfinished: int = 0
+    hooked: Hooking = NO_HOOKS
+    """Which outcomes must wait for hooks."""
+
+    # Its children
+    children: Log[int] = Log()
+    open_children: int = 0
+    busy_children: int = 0
+    """How many children have an effect in flight at or below them."""
+    draining: bool = False
+    """Whether nothing more is admitted below it, because it is about to end."""
+    failed_child: int | None = None
+    """The first child, in the order of definition, that has failed."""
+
+    # For fans, which are `Parallel` and `Map`, and the nodes below them
+    width: int = 0
+    """How many children may work at once, or 0 if this is no fan."""
+    paused: bool = False
+    """Whether it has given up its place in the fans above it while it waits."""
+    pauses: int = 0
+    """How many nodes at or below it are paused."""
+    paused_children: int = 0
+    """How many children have a paused node at or below them."""
+
+    @property
+    def definition(self) -> tuple[NodeKind, str]:
+        """Its key in the policy."""
+        return self.kind, self.scope + self.name
+
+    @property
+    def label(self) -> str:
+        return self.name if self.key in (None, self.name) else f"{self.name}[{self.key}]"
+
+    @property
+    def in_flight(self) -> int:
+        """How many effects are in flight at or below it."""
+        return self.reserved.slots
+
+    @property
+    def recipe(self) -> Json:
+        """What a typed output is rebuilt from, if its JSON alone will not do."""
+        return self.computed.recipe if self.computed else None
+
+
+@editable
+class AgentNode(Node):
+    """A node that has a model and a history."""
+
+    # Its history
+    history: History = Log()
+    past: int = 0
+    """How many messages of a conversation come before `history`."""
+    call_ids: "HashTrieSet[str]" = HashTrieSet()
+    inbox: tuple[Steered, ...] = ()
+    """Steering messages that are to join the history before the next request."""
+    heard: tuple[str, ...] = ()
+    """The ids of the steering messages that have joined the history."""
+
+    # Its model requests
+    steps: int = 0
+    """How many requests it has been charged for, not counting those of its children."""
+    responses: int = 0
+    history_tokens: int = 0
+    """An upper bound for the tokens of the history, as the next request would show it."""
+    counted_tokens: int = 0
+    """The part of `history_tokens` that a provider has counted."""
+    spent_cap: int = 0
+    """The largest output cap that a response has used up. Later requests get a larger one."""
+    prepared: RequestPrepared | None = None
+    """The latest computed instructions, with what hooks changed in that request."""
+    is_prepared: bool = False
+    """Whether `prepared` is for the coming request, and not for an earlier one."""
+
+    # Compaction
+    window: Compacted | None = None
+    summary: str = ""
+    summarised: int = 0
+    """The position in the history up to which `summary` stands for the messages."""
+    overflows: int = 0
+    """How often the window was shrunk after an overflow, since the last response."""
+
+    # Signs that it is getting nowhere
+    objections: int = 0
+    """How many of its answers have been sent back."""
+    strikes: dict[str, int] = Factory(dict)
+    """For each tool, in how many steps it was called wrongly since it was last called well."""
+    last_calls: tuple[tuple[str, Json, CallStatus, Json], ...] = ()
+    """The name, arguments, status and result of each call of the last step."""
+    repeats: int = 0
+    """How many steps in a row have had those same calls and results."""
+
+    @property
+    def output_call(self) -> ToolCall | None:
+        """The call that gives a typed answer, if the latest message is a response that has one."""
+        if self.output_contract and type(last := self.history[-1]) is ModelResponse:
+            return next((call for call in last.calls if call.name == OUTPUT_TOOL), None)
+        return None
