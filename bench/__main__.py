@@ -16,6 +16,6 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - SECTIONS.keys():
         sys.exit(f"There is no section {unknown.pop()}. They are: {', '.join(SECTIONS)}.")
     ratios = [ratio for name in sys.argv[1:] or SECTIONS for ratio in SECTIONS[name]()]
-    table(["Work", "Against", "Times better", "Goal"], map(list, ratios))
+    table(["Work", "Against", "Times better"], map(list, ratios))
     if not sys.argv[1:]:
         draw(ratios, Path(__file__).parents[1] / "docs/performance.svg")

@@ -1,4 +1,4 @@
-"""Draws each ratio as a bar that starts at parity, with its goal."""
+"""Draws each ratio as a bar that starts at parity."""
 
 from pathlib import Path
 
@@ -13,16 +13,14 @@ WINS, LOSES = "#2b6cb0", "#c05621"
 def draw(ratios: list[Ratio], path: Path) -> None:
     figure = Figure(figsize=(8, 0.9 + 0.27 * len(ratios)), layout="constrained")
     axes = figure.subplots()
-    for row, (_, _, times, goal) in enumerate(ratios):
+    for row, (_, _, times) in enumerate(ratios):
         axes.barh(row, times - 1, left=1, height=0.6, color=WINS if times >= 1 else LOSES)
-        axes.text(max(times, goal or 1, 1) * 1.06, row, f"{times:.2f}", va="center", size=9)
-        if goal:
-            axes.plot([goal] * 2, [row - 0.4, row + 0.4], color="black", linewidth=1.2)
+        axes.text(max(times, 1) * 1.06, row, f"{times:.2f}", va="center", size=9)
     ticks = [0.25, 0.5, 1, 2, 4, 8, 16, 32]
     axes.set(xscale="log", xlim=(0.25, 32), ylim=(len(ratios) - 0.4, -0.6))
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_yticks(range(len(ratios)), [ratio.work for ratio in ratios], size=9)
-    axes.set_xlabel("Times better than the peer. A black mark is the goal.")
+    axes.set_xlabel("Times better than the peer. Below 1, exagent is slower.")
     axes.minorticks_off()
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)

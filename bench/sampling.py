@@ -22,7 +22,6 @@ class Ratio(NamedTuple):
     work: str
     against: str
     times: float
-    goal: float | None = None
 
 
 def sample(module: str, *arguments: str) -> dict:

@@ -12,7 +12,7 @@ from bench.sampling import Ratio, compare, lead, medians, sample, table
 from tests.support.servers import Postgres
 
 DURABLE = ("dbos", "langgraph-delta")
-BEST = "The faster of DBOS and LangGraph"
+BEST = "DBOS, LangGraph"
 CROWD = "100 runs at once"
 LOOPS = {
     "10 turns": ["--turns=10", "--repeats=15"],
@@ -33,13 +33,13 @@ def tool_loop() -> Iterator[Ratio]:
     syncs = sample("loop", "exagent", "--turns=1000", "--count-syncs")["syncs_per_turn"]
     print(f"exagent syncs {syncs:.2f} times a turn, with checkpoints.\n")
     for shape in list(LOOPS)[:3]:
-        yield Ratio(f"A turn, of {shape}", BEST, lead(costs, shape, "exagent", *DURABLE), 3)
+        yield Ratio(f"A turn, of {shape}", BEST, lead(costs, shape, "exagent", *DURABLE))
     blocking = lead(costs, "100 turns", "exagent-blocking", *DURABLE)
-    yield Ratio("A turn, blocking, with a sync tool", BEST, blocking, 2)
-    yield Ratio(CROWD, BEST, lead(costs, CROWD, "exagent", *DURABLE), 15)
+    yield Ratio("A turn, blocking, with a sync tool", BEST, blocking)
+    yield Ratio(CROWD, BEST, lead(costs, CROWD, "exagent", *DURABLE))
     bare = lead(costs, "100 turns", "exagent-memory", "langgraph-memory")
-    yield Ratio("A turn with no store", "Bare LangGraph", bare, 2)
-    yield Ratio("Stored bytes", "DBOS", stored["dbos"] / stored["exagent"], 1 / 0.8)
+    yield Ratio("A turn with no store", "Bare LangGraph", bare)
+    yield Ratio("Stored bytes", "DBOS", stored["dbos"] / stored["exagent"])
 
 
 def postgres() -> Iterator[Ratio]:
@@ -52,8 +52,8 @@ def postgres() -> Iterator[Ratio]:
         costs = compare(
             "µs per turn on PostgreSQL", take, ["exagent", "dbos"], ["100 turns", CROWD]
         )
-    yield Ratio("A turn on PostgreSQL", "DBOS", lead(costs, "100 turns", "exagent", "dbos"), 2)
-    yield Ratio(f"{CROWD} on PostgreSQL", "DBOS", lead(costs, CROWD, "exagent", "dbos"), 10)
+    yield Ratio("A turn on PostgreSQL", "DBOS", lead(costs, "100 turns", "exagent", "dbos"))
+    yield Ratio(f"{CROWD} on PostgreSQL", "DBOS", lead(costs, CROWD, "exagent", "dbos"))
 
 
 def over_http() -> Iterator[Ratio]:
@@ -67,9 +67,9 @@ def over_http() -> Iterator[Ratio]:
         "10,000 deltas": ["stream", "10000", "--repeats=1"],
     }
     costs = compare("ms over HTTP", take, ["exagent", "exagent-blocking", *peers], shapes)
-    for shape, goal in zip(shapes, (1, 2, 1), strict=True):
-        against = "The faster of Pydantic AI and OpenAI Agents"
-        yield Ratio(f"{shape} over HTTP", against, lead(costs, shape, "exagent", *peers), goal)
+    for shape in shapes:
+        against = "Pydantic AI, OpenAI Agents"
+        yield Ratio(f"{shape} over HTTP", against, lead(costs, shape, "exagent", *peers))
 
 
 def conversation() -> Iterator[Ratio]:
@@ -78,7 +78,7 @@ def conversation() -> Iterator[Ratio]:
 
     shape, peers = "A conversation of 200", ("langgraph", "langgraph-delta")
     costs = compare("µs per message", take, ["exagent", *peers], [shape])
-    yield Ratio(f"{shape} messages", "LangGraph", lead(costs, shape, "exagent", *peers), 2)
+    yield Ratio(f"{shape} messages", "LangGraph", lead(costs, shape, "exagent", *peers))
 
 
 def flows() -> Iterator[Ratio]:
@@ -106,10 +106,10 @@ def starting() -> Iterator[Ratio]:
     # As pip does on installing, which an editable install skips.
     subprocess.run([sys.executable, "-m", "compileall", "-q", "python"], check=True)
     costs = compare("ms", importing, ["exagent", "dbos"], ["Importing"])
-    yield Ratio("Importing", "DBOS", lead(costs, "Importing", "exagent", "dbos"), 2)
+    yield Ratio("Importing", "DBOS", lead(costs, "Importing", "exagent", "dbos"))
     shape, runtimes = "Resuming 1,000 turns", ("exagent", "langgraph-nosnap")
     costs = compare("ms", lambda name, _: sample("resume", name)["ms"], runtimes, [shape])
-    yield Ratio(shape, "LangGraph with no snapshots", lead(costs, shape, *runtimes), 1)
+    yield Ratio(shape, "LangGraph with no snapshots", lead(costs, shape, *runtimes))
 
 
 def primitives() -> Iterator[Ratio]:
@@ -131,7 +131,7 @@ def primitives() -> Iterator[Ratio]:
         ["100 validated appends", found["append_to_sqlite"], "Raw SQLite", found["raw_sqlite"]]
     )
     table(["µs", "exagent", "Beside", "Its time"], rows)
-    yield from (Ratio(work, peer, theirs / ours, 0.5) for work, ours, peer, theirs in rows)
+    yield from (Ratio(work, peer, theirs / ours) for work, ours, peer, theirs in rows)
 
 
 def growth() -> Iterator[Ratio]:
