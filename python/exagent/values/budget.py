@@ -39,19 +39,19 @@ class Budget:
     """Limits for a run or an agent. `None` is no limit, except for `bytes` and `slot`."""
 
     steps: int | None = field(default=None, validator=_whole())
-    """Model requests."""
+    """The limit on model requests."""
     seconds: float | None = field(default=None, validator=_seconds)
-    """Active time. Waiting for a person is free."""
+    """The limit on active time. Time spent waiting for a person does not count."""
     tokens: int | None = field(default=None, validator=_whole())
     usd: Decimal | None = field(default=None, converter=_usd)
     effects: int | None = field(default=None, validator=_whole())
-    """Attempts of tools that are not reads."""
+    """The limit on attempts of tools that are not reads."""
     tool_calls: int | None = field(default=None, validator=_whole())
-    """Attempts of any tool."""
+    """The limit on attempts of all tools."""
     concurrency: int | None = field(default=None, validator=_whole())
-    """Effects in flight at once."""
+    """The limit on effects that are in flight at once."""
     bytes: int | None = field(default=None, validator=_whole())
-    """The size of the journal: 256 MiB by default."""
+    """The limit on the size of the journal, which is 256 MiB by default."""
     slot: int | None = field(default=None, validator=_whole(MIN_SLOT, MAX_SLOT))
     """The largest result that is stored whole: 1 MiB by default."""
 
@@ -66,11 +66,12 @@ class Usage:
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     long_cache_write_tokens: int = 0
-    """Those of the written tokens that are kept for an hour. Only a price reads this."""
+    """The part of `cache_write_tokens` that is cached for an hour. Only pricing reads this."""
     accuracy: Accuracy = "reported"
-    """The worst among the requests. An unknown one is counted at its reservation."""
+    """The worst accuracy among the requests. A request whose usage is unknown is counted at the
+    amount that was reserved for it."""
     usd: Decimal | None = None
-    """None if a model has no known price."""
+    """The cost in dollars, or None if a model has no known price."""
     steps: int = 0
     tool_calls: int = 0
     effects: int = 0

@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 class Feed(Generic[T]):
-    """Once `limit` items wait, `shrink` is given them, and must bring them to far fewer."""
+    """A queue that any thread can write to without waiting, and that has one reader.
+
+    Once `limit` items are waiting, they are passed to `shrink`, which must return far fewer.
+    """
 
     def __init__(self, limit: int, shrink: Callable[[list[T]], list[T]]) -> None:
         self._limit = self._least_limit = limit
@@ -34,7 +37,7 @@ class Feed(Generic[T]):
             wake()
 
     def end(self, error: BaseException | None = None) -> None:
-        """The reader gets what waits, and then the error."""
+        """Close the feed. The reader still gets the waiting items, and then `error` is raised."""
         with self._lock:
             if not self.has_ended:
                 self.has_ended, self._error = True, error
@@ -51,7 +54,10 @@ class Feed(Generic[T]):
             self._detach()
 
     async def batch(self, seconds: float | None = None) -> list[T] | None:
-        """All that waits, as soon as anything does or `seconds` have passed. None at the end."""
+        """Return all waiting items, as soon as there are any or `seconds` have passed.
+
+        Returns None once the feed has ended and is empty.
+        """
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
@@ -86,5 +92,8 @@ class Feed(Generic[T]):
         return None
 
     def _detach(self) -> None:
-        """Without the lock, since the garbage collector may call this from anywhere."""
+        """End the feed and drop its items, because the reader has left.
+
+        This takes no lock, because the garbage collector may call it while the lock is held.
+        """
         self.has_ended, self._items = True, []

@@ -9,7 +9,8 @@ from attrs import field, frozen
 from exagent.values.errors import InvalidInput
 
 MARK = "exagent:file"
-"""The key that makes a stored object a file. `normalise` lets no other mapping keep it."""
+"""The key that marks a stored JSON object as a file. `normalise` renames this key in any other
+mapping, so that plain data is never taken for a file."""
 
 IMAGES = ("image/gif", "image/jpeg", "image/png", "image/webp")
 PDF = "application/pdf"
@@ -17,7 +18,7 @@ EXTENSIONS = {each.partition("/")[2]: each for each in (*IMAGES, PDF)} | {"jpg":
 IMAGE_TOKENS = 6000
 PAGE_TOKENS = 8000
 PAGE_BYTES = 20_000
-"""Stands for a page where a PDF's own count is compressed."""
+"""The assumed size of a page, for a PDF whose pages cannot be counted because it is compressed."""
 URL_PAGES = 10
 
 
@@ -35,7 +36,7 @@ class File:
     name: str = field(default="", kw_only=True)
     url: str = field(default="", kw_only=True)
     tokens: int = field(kw_only=True, repr=False)
-    """What a budget reserves for it. Only the provider knows the true count."""
+    """The tokens that a budget reserves for the file. Only the provider knows the true count."""
 
     @tokens.default
     def _estimate(self) -> int:
@@ -78,17 +79,17 @@ class File:
         return f"[{self.media_type} {self.name}".strip() + "]"
 
     def to_json(self) -> dict[str, Any]:
-        about = {"name": str(self.name), "url": self.url, "tokens": self.tokens}
-        return {MARK: self.media_type, **about, "data": self.base64}
+        metadata = {"name": str(self.name), "url": self.url, "tokens": self.tokens}
+        return {MARK: self.media_type, **metadata, "data": self.base64}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        about = {key: stored[key] for key in ("name", "url", "tokens")}
-        return cls(base64.b64decode(stored["data"]), stored[MARK], **about)
+        metadata = {key: stored[key] for key in ("name", "url", "tokens")}
+        return cls(base64.b64decode(stored["data"]), stored[MARK], **metadata)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> Any:
-        """So that a flow can hand a file to a tool."""
+        """Let pydantic read a stored file, so that a flow can pass a file to a tool."""
         from pydantic_core import core_schema
 
         def read(stored: dict[str, Any]) -> File:

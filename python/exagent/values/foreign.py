@@ -1,6 +1,7 @@
-"""Takes the types of Python and of other libraries one step towards JSON.
+"""Converts values of Python's and other libraries' types one step towards JSON.
 
-numpy and pandas are never imported here: a value of theirs means that the program has done so.
+numpy and pandas are never imported here. If a value has one of their types, the program has already
+imported the library.
 """
 
 import base64
@@ -19,12 +20,13 @@ from exagent.values.errors import InvalidInput
 
 
 class Conversion(NamedTuple):
-    """How the values of one type are taken a step towards JSON."""
+    """The functions that convert values of one type a step towards JSON."""
 
     least_size: Callable[[Any], int] | None
-    """Where that step could expand a value: a lower bound of its bytes, found without it."""
+    """Returns a lower bound on a value's size in bytes, without converting it. It is set only for
+    types that `simplify` could expand."""
     simplify: Callable[[Any], object]
-    """Gives something simpler with the same data, whose parts may need simplifying too."""
+    """Returns a simpler value with the same data, whose parts may need simplifying too."""
 
 
 @lru_cache(maxsize=1024)
@@ -54,7 +56,7 @@ def conversion_of(kind: type) -> Conversion:
         )
     if _is_row(kind):
         return Conversion(None, lambda value: _row(_columns(value), value))
-    if kind is range:  # It may be too long for `len`.
+    if kind is range:  # A range may be too long for `len`.
         return Conversion(lambda value: (value.stop - value.start) // value.step, list)
     if issubclass(kind, Sequence | ValuesView):
         return Conversion(len, list)
@@ -62,7 +64,10 @@ def conversion_of(kind: type) -> Conversion:
 
 
 def separate_fields(value: Any) -> list[str]:
-    """Those of a pydantic model that it writes one by one, so that each can be had alone."""
+    """Return the names of a pydantic model's fields, if each can be serialised separately.
+
+    The list is empty for a root model, a model with its own serialiser, and any other value.
+    """
     kind = type(value)
     if not hasattr(kind, "model_computed_fields") or kind.__pydantic_root_model__:
         return []
@@ -73,7 +78,7 @@ def separate_fields(value: Any) -> list[str]:
 
 
 def from_model(value: Any, only: set[str] | None = None) -> Any:
-    """Not yet as JSON, so that its sets get sorted."""
+    """Dump a pydantic model to Python values, not JSON, so that `normalise` sorts its sets."""
     return value.__pydantic_serializer__.to_python(value, by_alias=True, include=only)
 
 
@@ -84,18 +89,22 @@ def _count_cells(value: Any) -> int:
     return math.prod(max(1, length) for length in getattr(value, "shape", ()))
 
 
-def count_parts(value: Any, known: dict[int, int]) -> int:
-    """Each shared part is walked once, where pydantic's serialiser would expand them all."""
+def count_parts(value: Any, sizes: dict[int, int]) -> int:
+    """Estimate the size of a value once it is serialised, without serialising it.
+
+    A shared part is walked once and remembered in `sizes`, whereas pydantic's serialiser would
+    expand it at every occurrence.
+    """
     if type(value) in (list, tuple, set, frozenset):
         parts = value
     elif type(value) is dict or hasattr(type(value), "__pydantic_fields__"):
         parts = (value if type(value) is dict else getattr(value, "__dict__", {})).values()
     else:
         return len(value) if type(value) is str else 1
-    if id(value) not in known:
-        known[id(value)] = 1  # So that a cycle ends here.
-        known[id(value)] += sum(count_parts(part, known) for part in parts)
-    return known[id(value)]
+    if id(value) not in sizes:
+        sizes[id(value)] = 1  # This placeholder ends the recursion if the value contains itself.
+        sizes[id(value)] += sum(count_parts(part, sizes) for part in parts)
+    return sizes[id(value)]
 
 
 def _by_pydantic(value: object) -> object:
@@ -108,7 +117,10 @@ def _by_pydantic(value: object) -> object:
 
 
 def _is_row(kind: type) -> bool:
-    """A named tuple, or a row of SQLAlchemy, pyodbc, sqlite3, psycopg2 or asyncpg."""
+    """Whether `kind` is a named tuple or a database row.
+
+    The rows of SQLAlchemy, pyodbc, sqlite3, psycopg2 and asyncpg are recognised.
+    """
     has_cells = issubclass(kind, Sequence) or kind.__name__.endswith(("Row", "Record"))
     return has_cells and any(hasattr(kind, n) for n in ("_fields", "cursor_description", "keys"))
 
@@ -120,7 +132,7 @@ def _columns(row: Any) -> Iterable[object]:
 
 
 def _row(columns: Iterable[object], row: Any) -> dict[object, object]:
-    """A name that a join has repeated is numbered from its second use: `id`, `id_2`."""
+    """Return a row as a dict. A repeated column name, as from a join, is numbered: `id`, `id_2`."""
     columns = list(columns)
     is_in_order = isinstance(row, Sequence) or hasattr(type(row), "cursor_description")
     if len(set(columns)) == len(columns):
@@ -145,7 +157,7 @@ def _from_numpy(value: Any, numpy: Any) -> object:
         return list(value if is_masked else numpy.asarray(value)) if value.ndim else value[()]
     if value.dtype.names:
         return _row(value.dtype.names, list(value))
-    if kind == "f":  # By way of text, since a float32's 0.1 is 0.10000000149 as a float.
+    if kind == "f":  # Convert through text, or a float32's 0.1 would become 0.10000000149.
         return float(str(value))
     if kind in "mM" and isinstance(value.item(), int):  # Python has no nanoseconds.
         return value.astype(f"{kind}8[us]").item()
@@ -175,13 +187,13 @@ def _from_pandas(value: Any, pandas: Any) -> object:
 
 
 def _has_labels(index: Any) -> bool:
-    """Whether it says more than each row's position."""
+    """Whether a pandas index holds more than each row's position."""
     is_named = any(name is not None for name in index.names)
     counts = index.dtype.kind in "iu" and list(index) == list(range(len(index)))
     return is_named or not (counts or index.empty)
 
 
 def _cells(series: Any) -> list[object]:
-    """Whatever pandas counts as missing, NaN too, is None."""
+    """Return the cells of a series, with None for all that pandas counts as missing, even NaN."""
     cells = series.to_numpy() if str(series.dtype) in ("float16", "float32") else series.tolist()
     return [None if lacks else cell for cell, lacks in zip(cells, series.isna(), strict=True)]

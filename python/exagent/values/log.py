@@ -8,7 +8,11 @@ T = TypeVar("T")
 
 
 class Log(Sequence[T]):
-    """Successive logs share one list, and each sees a prefix of it. Only a fork copies."""
+    """An immutable sequence that can be extended in constant time.
+
+    Successive logs share one list, and each sees a prefix of it. The list is copied only when one
+    log is extended with two different items.
+    """
 
     __slots__ = ("_items", "_length")
 
@@ -18,7 +22,8 @@ class Log(Sequence[T]):
 
     def plus(self, item: T) -> "Log[T]":
         length = self._length
-        items = self._items if length else []  # So that one empty log can serve everybody.
+        # An empty log starts a new list, so one empty log can be a shared default.
+        items = self._items if length else []
         if len(items) == length:
             items.append(item)
         if items[length] is not item:
@@ -50,7 +55,7 @@ class Log(Sequence[T]):
 
 
 class Concatenated(Sequence[T]):
-    """The first `length` items of one sequence and then all of another, without copying either."""
+    """A view of the first `length` items of `first` and then all of `second`. It copies neither."""
 
     def __init__(self, first: Sequence[T], length: int, second: Sequence[T]) -> None:
         self._first, self._length, self._second = first, length, second

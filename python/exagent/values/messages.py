@@ -12,18 +12,22 @@ from exagent.values.normalise import Json, parts_of, text_of
 
 Effect: TypeAlias = Literal["read", "idempotent", "write"]
 Finish: TypeAlias = Literal["stop", "length", "filter", "dropped", "pause"]
-"""After "pause" the provider wants the response back as it is, to go on with it."""
+"""Why a response ended. After "pause", the provider expects the response to be sent back unchanged,
+so that the model can continue it."""
 CallStatus: TypeAlias = Literal[
     "succeeded", "validation_error", "denied", "failed", "unknown", "not_executed"
 ]
 
 OUTPUT_TOOL = "final_result"
-"""How an agent with a typed output gives its answer."""
+"""The name of the tool that an agent with a typed output calls to give its answer."""
 CONTEXT_TOKENS = "context_tokens"
-"""In a response's `native`: the size of its request, where the bill counts that several times."""
+"""The key in a response's `native` that holds the request's size in tokens. It is set when the
+provider bills the input several times, so that the usage overstates the size."""
 
 
 class _Content:
+    """A mixin that gives a message's `content` as parts or as plain text."""
+
     __slots__ = ()
     content: Json
 
@@ -39,31 +43,39 @@ class _Content:
 
 @frozen
 class UserMessage(_Content):
+    """A message from the user to the model."""
+
     role: ClassVar[str] = "user"
     content: Json
-    """Text, unless it has files."""
+    """The content is a string, unless the message includes files."""
 
 
 @frozen
 class ToolCall:
+    """A model's request to call one tool."""
+
     name: str
     args: Json = Factory(dict)
-    """An object, or the model's text where that was not one."""
+    """The arguments as a JSON object, or the model's raw text if that was not a JSON object."""
     id: str = ""
 
 
 @frozen
 class ModelResponse(_Content):
+    """A model's reply to one request: its text, its tool calls and why it ended."""
+
     role: ClassVar[str] = "assistant"
     content: str = ""
     calls: tuple[ToolCall, ...] = ()
     finish: Finish = "stop"
     usage: Usage | None = None
-    """What the provider reported. It goes to the ledger, so it is None in a history."""
+    """The usage that the provider reported. The run's ledger stores it, so this field is None in a
+    history."""
     thinking: str = field(default="", repr=False)
     """As much of its reasoning as the model showed."""
     native: Json = field(default=None, repr=False)
-    """What the adapter must send back unchanged, such as signed reasoning, and to whom."""
+    """Provider data that the adapter must send back unchanged, such as signed reasoning. It also
+    names the model that the data may be sent to."""
 
     @property
     def is_whole(self) -> bool:
@@ -72,6 +84,8 @@ class ModelResponse(_Content):
 
 @frozen
 class ToolResult(_Content):
+    """The outcome of one tool call, as the model is shown it."""
+
     role: ClassVar[str] = "tool"
     call_id: str
     name: str
@@ -95,7 +109,7 @@ class ToolSpec:
 
 
 class Emit(Protocol):
-    """Takes the pieces of a response as they arrive, from any thread."""
+    """A receiver for the pieces of a response as they arrive. Any thread may call it."""
 
     def text(self, text: str) -> None: ...
     def thinking(self, text: str) -> None: ...
@@ -104,6 +118,8 @@ class Emit(Protocol):
 
 @frozen
 class ModelRequest:
+    """Everything that a model is given to produce one response."""
+
     messages: Sequence[Message]
     step: int = 0
     """How many responses this agent has had in this run."""
@@ -117,9 +133,9 @@ class ModelRequest:
     output_schema: Json = None
     """The JSON schema that the text must follow, by the provider's own means."""
     must_call: bool = False
-    """Text alone is no answer: that is given by calling the last of the tools."""
+    """True if the model must answer by calling the last of `tools`, and not with text alone."""
     emit: Emit | None = None
-    """Set if somebody watches the response arrive."""
+    """The receiver for the response's pieces. It is set only if somebody is watching the stream."""
 
     def replace(self, **changes: Any) -> Self:
         return evolve(self, **changes)

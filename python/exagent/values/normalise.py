@@ -12,23 +12,23 @@ from exagent.values.files import MARK, File
 from exagent.values.foreign import conversion_of, count_parts, from_model, separate_fields
 from exagent.values.text import clip, mend
 
-# Loose on purpose: a recursive union would make users narrow every value that they read.
+# This is `Any` because a recursive union would make users narrow every value that they read.
 Json: TypeAlias = Any
 
 MAX_DEPTH = 90
-"""Flows wrap values in up to 32 more levels, and a commit may have 128."""
+"""The deepest that a value may nest. Flows add up to 32 levels, and a commit may have 128."""
 MAX_INTEGER_BITS = 8000
 RECORD_DEPTH = 3
-"""Down to this level, a field that is too large is given up alone."""
+"""Down to this depth, `salvage` can replace a field that is too large and keep the other fields."""
 WORTH_REMEMBERING = 64
 
 
 class TooLarge(InvalidInput):
-    """A value is past a limit of size or depth, which is no fault of any one of its parts."""
+    """The error for a value that is too large or too deep as a whole, with no one part at fault."""
 
 
 def normalise(value: object, limit: int = MAX_SLOT) -> Json:
-    """A JSON copy of `value`, by the table in `docs/tools.md`.
+    """Return a JSON copy of `value`, converted according to the table in `docs/tools.md`.
 
     A structure that would take more than `limit` bytes is refused before it has been expanded.
     """
@@ -38,7 +38,7 @@ def normalise(value: object, limit: int = MAX_SLOT) -> Json:
 
 
 def salvage(value: object) -> Json:
-    """As `normalise`, but a part that cannot be stored becomes a marker, and the rest is kept."""
+    """Convert like `normalise`, but put a marker in place of each part that cannot be stored."""
     try:
         return normalise(value)
     except Exception:
@@ -46,12 +46,15 @@ def salvage(value: object) -> Json:
 
 
 def omitted(error: Exception) -> Json:
-    """The marker for a value that cannot be stored."""
+    """Return the marker that replaces a value that cannot be stored."""
     return {"omitted": clip(f"The value cannot be stored: {error}", 500)}
 
 
 class _Normaliser:
-    """One pass over one value. A large part that it meets again is counted, but not walked."""
+    """A converter that makes one pass over one value, within a size limit.
+
+    A large part that occurs again counts towards the limit again, but is converted only once.
+    """
 
     __slots__ = ("_done", "_left", "_limit")
 
@@ -91,7 +94,7 @@ class _Normaliser:
         if self._left < 0:
             raise self._too_large()
         if (size := before - self._left) > WORTH_REMEMBERING:
-            # The value is kept too, so that its id stays its own.
+            # Keep a reference to the value, so that Python cannot reuse its id.
             self._done[id(value)] = value, depth, result, size
         return result
 
@@ -113,7 +116,8 @@ class _Normaliser:
         if isinstance(value, Set):
             return sorted(self.convert(list(value), depth), key=canonical)
         simpler = self._simplify(value)
-        # Each step counts as a level, unless it gives a container, which counts for itself.
+        # Each simplification counts as a level, so that an endless chain of them stops. A dict or a
+        # list is exempt, because converting it adds a level anyway.
         return self.convert(simpler, depth + (type(simpler) not in (dict, list)))
 
     def _simplify(self, value: Any) -> object:
@@ -124,7 +128,7 @@ class _Normaliser:
         return simplify(value)
 
     def _key(self, key: object, depth: int) -> str:
-        """A named tuple's names would only lengthen it."""
+        """Return a mapping's key as text. A named tuple loses its field names, to keep it short."""
         plain = tuple(key) if isinstance(key, tuple) else key
         return as_text(_Normaliser(self._limit).convert(plain, depth))
 
@@ -133,7 +137,7 @@ class _Normaliser:
 
 
 class _Salvager(_Normaliser):
-    """Puts a marker in place of each part that is at fault."""
+    """A normaliser that puts a marker in place of each part that cannot be stored."""
 
     __slots__ = ("_lost_keys", "_path")
 
@@ -151,7 +155,9 @@ class _Salvager(_Normaliser):
         try:
             return super().convert(value, depth)
         except TooLarge as error:
-            # A list is too large as a whole, and a field that came late may be no cause.
+            # Only a field is replaced, because a list is too large as a whole. A nested field is
+            # replaced only if over half the limit was left for it: otherwise the earlier fields may
+            # be the cause.
             is_field = isinstance(parent, Mapping | tuple) and depth <= RECORD_DEPTH
             if not (is_field and (depth == 1 or 2 * before > self._limit)):
                 raise
@@ -166,7 +172,7 @@ class _Salvager(_Normaliser):
         return marker
 
     def _simplify(self, value: Any) -> object:
-        """A pydantic model fails as a whole, so then each of its fields is tried alone."""
+        """Simplify the value. If a pydantic model fails as a whole, try each field separately."""
         try:
             return super()._simplify(value)
         except Exception:
@@ -191,7 +197,7 @@ class _Salvager(_Normaliser):
 
 
 def copy_json(value: Json) -> Json:
-    """For handing stored data to code that may change it. Files come back as `File`."""
+    """Return a deep copy of stored data, for code that may change it. Files become `File`s."""
     if type(value) is dict:
         if MARK in value:
             return File.from_json(value)
@@ -200,14 +206,17 @@ def copy_json(value: Json) -> Json:
 
 
 def as_text(value: Json) -> str:
-    """A value as a model or a person reads it."""
+    """Return a string as it is, and any other value as compact JSON."""
     if isinstance(value, str):
         return value
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def parts_of(value: Json) -> list[str | File]:
-    """A value as texts and files. A file inside a structure is named there, and follows it."""
+    """Split a value into texts and files.
+
+    A file inside a structure is replaced by its name there, and is listed after the text.
+    """
     if type(value) is str:
         return [value]
     if MARK not in (text := as_text(value)):
@@ -228,5 +237,5 @@ def parts_of(value: Json) -> list[str | File]:
 
 
 def text_of(value: Json) -> str:
-    """With each file only named."""
+    """Return a value as one text, in which each file is replaced by its type and name."""
     return "\n".join(map(str, parts_of(value)))

@@ -27,7 +27,7 @@ def moment(milliseconds: int) -> datetime:
 
 @frozen
 class Question:
-    """What a `NeedsHuman` carried."""
+    """A question for a person, with the details that `NeedsHuman` was raised with."""
 
     text: str
     options: Json = None
@@ -38,7 +38,7 @@ class Question:
 
 @frozen
 class Request:
-    """Something that waits for a person's decision."""
+    """An approval, a question or an uncertain write that waits for a person's decision."""
 
     id: str
     kind: RequestKind
@@ -52,7 +52,8 @@ class Request:
     detail: str
     question: Question | None
     idempotency_key: str
-    """What the tool saw as `ctx.idempotency_key`: look for it in the outside world."""
+    """The key that the tool saw as `ctx.idempotency_key`. Search the external system for it to
+    learn whether the write happened."""
 
     @property
     def created_at(self) -> datetime:
@@ -67,7 +68,7 @@ class NodeInfo:
     parent: int | None
     name: str
     label: str
-    """Its name, and its key in brackets if that is another."""
+    """The node's name, followed by its key in brackets if the key differs from the name."""
     path: str
     kind: str
     status: Status
@@ -93,7 +94,7 @@ class Entry:
 
 @frozen
 class RunInfo:
-    """A line of `Runtime.runs`, read from the index alone."""
+    """A summary of one run, as `Runtime.runs` lists it. It is read from the index alone."""
 
     id: str
     name: str
@@ -111,7 +112,7 @@ class Run(Generic[T_co]):
     id: str
     name: str
     parent: str | None
-    """The conversation or session that it is a turn of."""
+    """The id of the conversation or session, if this run is one of its turns."""
     status: Status
     reason: str | None
     detail: str

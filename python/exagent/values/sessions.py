@@ -15,30 +15,36 @@ S_co = TypeVar("S_co", covariant=True)
 
 @frozen
 class ConversationInfo:
+    """A snapshot of one conversation."""
+
     id: str
     status: str
-    """idle; ready, with messages that wait; or busy, with a turn open."""
+    """The status is "idle", "ready" if messages are waiting, or "busy" if a turn is open."""
     run_id: str | None
-    """The open turn's."""
+    """The id of the run of the open turn, if there is one."""
     queued: tuple[str, ...]
     """The ids of the messages that wait, in order."""
     turns: int
     usage: Usage
-    """Of all its turns, the open one included."""
+    """What all the turns have spent, including the open turn."""
 
 
 @frozen
 class Member:
+    """A participant in a session: a person, an agent or a flow."""
+
     name: str
     agent: str | None
     """The name of the agent or flow. A person has none."""
     initiative: float
     seat: int
-    """How many had joined before."""
+    """The member's position in the order of joining, counted from 0."""
 
 
 @frozen
 class Remark:
+    """Something that a participant said in a session, and the turn in which it was said."""
+
     by: str
     turn: int
     content: Json
@@ -46,6 +52,8 @@ class Remark:
 
 @frozen
 class SessionInfo(Generic[S_co]):
+    """A snapshot of one session."""
+
     id: str
     status: SessionStatus
     state: S_co
@@ -54,5 +62,5 @@ class SessionInfo(Generic[S_co]):
     participants: tuple[Member, ...]
     remarks: Sequence[Remark] = field(repr=False)
     run_id: str | None
-    """Of an agent's turn that is under way."""
+    """The id of the run in which an agent is taking its turn, if there is one."""
     usage: Usage

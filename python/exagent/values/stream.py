@@ -13,6 +13,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 @frozen
 class TextDelta:
+    """A piece of the text of a response that is still arriving."""
+
     path: str
     """The labels of the nodes from the root down, joined by slashes."""
     text: str
@@ -20,13 +22,18 @@ class TextDelta:
 
 @frozen
 class ThinkingDelta:
+    """A piece of the model's reasoning, from a response that is still arriving."""
+
     path: str
     text: str
 
 
 @frozen
 class ArgumentsDelta:
-    """A piece of the JSON of the response's call number `index`. A typed output comes so too."""
+    """A piece of the JSON arguments of the response's tool call number `index`.
+
+    A typed output that the model gives by a tool call also arrives this way.
+    """
 
     path: str
     text: str
@@ -36,7 +43,10 @@ class ArgumentsDelta:
 
 @frozen
 class Voided:
-    """Drop this path's deltas since its last `ModelReplied`: they led to no response."""
+    """A notice to drop the deltas of `path` since its last `ModelReplied`.
+
+    Those deltas led to no response.
+    """
 
     path: str
     reason: str
@@ -44,13 +54,15 @@ class Voided:
 
 @frozen
 class ModelReplied:
+    """A notice that a model's response has been committed."""
+
     path: str
     response: ModelResponse
 
 
 @frozen
 class AnswerRejected:
-    """The last response was an answer that is not accepted, and the model is asked again."""
+    """A notice that the answer in the last response was rejected, so the model is asked again."""
 
     path: str
     reason: str
@@ -58,7 +70,7 @@ class AnswerRejected:
 
 @frozen
 class ToolStarted:
-    """Once for each attempt. The call has its validated arguments."""
+    """A notice that an attempt of a tool call has started. `call` has the validated arguments."""
 
     path: str
     call: ToolCall
@@ -66,13 +78,15 @@ class ToolStarted:
 
 @frozen
 class ToolFinished:
+    """A notice that a tool call has its result."""
+
     path: str
     result: ToolResult
 
 
 @frozen
 class NodeStarted:
-    """A child: an agent, a tool or a flow."""
+    """A notice that a child node has started. The child is an agent, a tool or a flow."""
 
     path: str
     kind: str
@@ -80,6 +94,8 @@ class NodeStarted:
 
 @frozen
 class NodeFinished:
+    """A notice that a child node has ended, with its output or its error."""
+
     path: str
     status: str
     output: Json
@@ -88,6 +104,8 @@ class NodeFinished:
 
 @frozen
 class RequestRaised:
+    """A notice that the run has raised a request for a person to decide."""
+
     path: str
     request: Request
 

@@ -1,4 +1,4 @@
-"""Text that is about to be stored: whole, within its size, and fit to be a name."""
+"""Prepares text for storage: makes it valid UTF-8, limits its size and checks names."""
 
 from exagent.values.errors import InvalidInput
 
@@ -6,7 +6,7 @@ MAX_NAME = 256
 
 
 def clip(text: str, size: int) -> str:
-    """`text`, cut to at most `size` bytes of UTF-8."""
+    """Return `text`, cut to at most `size` bytes of UTF-8."""
     if len(text) <= size and text.isascii():
         return text
     data = mend(text[: size + 1]).encode()

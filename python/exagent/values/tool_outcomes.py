@@ -1,6 +1,6 @@
 """What tools, verifiers, reconcilers and models raise or return to steer a run.
 
-Raised in a tool, each exception in `CHANGED_NOTHING` asserts that the tool changed nothing.
+A tool that raises an exception in `CHANGED_NOTHING` asserts that it has changed nothing.
 """
 
 from collections.abc import Sequence
@@ -14,23 +14,26 @@ from exagent.values.errors import ExAgentError
 
 
 class ModelRetry(ExAgentError):
-    """Tell the model what was wrong, so that it can correct itself."""
+    """An error that tells the model what was wrong, so that the model can correct itself."""
 
 
 class ToolFailed(ExAgentError):
-    """The call failed, and trying again would not help."""
+    """The error for a tool call that failed, where a retry would not help."""
 
 
 class Outdated(ToolFailed):
-    """A validator no longer gives the arguments that were stored, so the tool was not called."""
+    """The error for a stored call that no longer fits its tool, so the tool was not called.
+
+    Either a validator no longer gives the stored arguments, or an MCP server has changed the tool.
+    """
 
 
 class Reported(ToolFailed):
-    """The model is told of this failure, whatever the agent's `on_tool_error`."""
+    """A tool failure that the model is told about, whatever the agent's `on_tool_error` is."""
 
 
 class Impossible(ExAgentError):
-    """The task cannot be done. The node fails, and `evidence` is stored."""
+    """The error for a task that cannot be done. The node fails, and `evidence` is stored."""
 
     def __init__(self, message: str = "", evidence: object = None) -> None:
         super().__init__(message)
@@ -38,11 +41,14 @@ class Impossible(ExAgentError):
 
 
 class SafetyViolation(ExAgentError):
-    """Stop the whole run as failed."""
+    """An error that stops the whole run as failed."""
 
 
 class NeedsHuman(ExAgentError):
-    """Ask a person. In a tool, the answer becomes the tool's result; it authorises nothing."""
+    """An exception that asks a person a question.
+
+    If a tool raises it, the answer becomes the tool's result. The answer authorises nothing.
+    """
 
     def __init__(
         self,
@@ -64,37 +70,46 @@ class ModelFailure(ExAgentError):
     """The base of what a model raises for a request that gave no response."""
 
     usage: Usage | None = None
-    """Set if the provider had begun to work, which is then charged."""
+    """The usage to charge. It is set if the provider had begun to work on the request."""
 
 
 class ModelError(ModelFailure):
-    """The provider refused this request and would refuse it again. The node fails."""
+    """The error for a request that the provider refused and would refuse again. The node fails."""
 
 
 class SafetyStop(ModelError):
-    """The provider's safety system refused this request, so no other model is asked either."""
+    """A refusal by the provider's safety system. No other model is asked either."""
 
 
 class Misaligned(SafetyStop):
-    """The provider's monitor has stopped the agent. The whole run fails, as a safety violation."""
+    """A stop of the agent by the provider's monitor. The whole run fails as a safety violation."""
 
 
 class ContextOverflow(ModelError):
-    """The request is too long for the model. With a compaction, a shorter one is tried."""
+    """The error for a request that is too long for the model.
+
+    If the agent has a compaction, a shorter request is tried.
+    """
 
 
 class OverRateAllowance(ContextOverflow):
-    """The request is too long for the account's rate limit. If it cannot be cut, an outage."""
+    """The error for a request that is too long for the account's rate limit.
+
+    If the request cannot be shortened, this is treated as an outage.
+    """
 
 
 class StaleReasoning(ModelError):
-    """The provider no longer accepts the reasoning in the history. It is then left out."""
+    """The error for reasoning in the history that the provider no longer accepts.
+
+    The reasoning is then left out of the request.
+    """
 
 
 class ModelUnavailable(ModelFailure):
-    """The provider cannot serve requests now.
+    """The error for a provider that cannot serve requests now.
 
-    `transient` says that trying again soon may help, `retry_after` says in how many seconds, and
+    `transient` says that a retry may soon succeed, and `retry_after` says how many seconds to wait.
     `sent` says that the provider may have done the work, so the attempt is charged.
     """
 
@@ -107,13 +122,13 @@ class ModelUnavailable(ModelFailure):
 
 @frozen
 class Done:
-    """An uncertain write did land, and this is its result."""
+    """The verdict that an uncertain write did take effect, with `value` as its result."""
 
     value: object = None
 
 
 class NotDone(Enum):
-    """An uncertain write did not land."""
+    """The type of `NOT_DONE`, the verdict that an uncertain write did not take effect."""
 
     NOT_DONE = "NOT_DONE"
 
