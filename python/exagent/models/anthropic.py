@@ -43,13 +43,16 @@ LEAST_THINKING = 1024
 
 
 class Anthropic(HttpModel):
-    """With `cache`, each request reuses the last one's prefix, at a tenth of the price."""
+    """A model served through Anthropic's Messages API.
+
+    With `cache`, each request reuses the previous request's prefix, at a tenth of the price.
+    """
 
     sdk, client_class, path = "anthropic", "AsyncAnthropic", "/v1/messages"
     service = Service("anthropic", "ANTHROPIC", "https://api.anthropic.com")
     key_header = ("x-api-key", "")
     overhead_tokens = 1024
-    """It explains tools to the model in a prompt of its own."""
+    """Anthropic adds a prompt of its own, which explains the tools to the model."""
 
     def __init__(self, name: str, *, cache: bool = True, **options: Unpack[ModelOptions]) -> None:
         if url := options.get("base_url"):  # The SDK adds the version itself.
@@ -58,7 +61,7 @@ class Anthropic(HttpModel):
         self._cache = cache
 
     def default_cap(self, settings: Mapping[str, Any]) -> int:
-        """The API counts thinking towards it."""
+        """Return the default cap plus the thinking budget, because thinking counts as output."""
         thinking = self.settings_with(settings).get("thinking") or {}
         return DEFAULT_CAP + int(thinking.get("budget_tokens", 0))
 
@@ -72,7 +75,7 @@ class Anthropic(HttpModel):
         if self._cache:
             body.setdefault("cache_control", wire.CACHE)
         if request.instructions.strip():
-            # A mark of its own lets other runs reuse the tools and the instructions.
+            # A separate cache breakpoint here lets other runs reuse the tools and instructions.
             marked = {"cache_control": body["cache_control"]} if self._cache else {}
             body["system"] = [{"type": "text", "text": request.instructions, **marked}]
         functions = wire.functions(request, "input_schema")
@@ -84,7 +87,8 @@ class Anthropic(HttpModel):
         if request.output_schema:
             from anthropic import transform_schema
 
-            if schemas.strict(request.output_schema) is None:  # It would force a dict to be empty.
+            # `transform_schema` would force a dict with arbitrary keys to be empty.
+            if schemas.strict(request.output_schema) is None:
                 raise ModelError(
                     "Anthropic's own format has no dict, tuple or Any: use output_mode='tool'."
                 )
@@ -108,7 +112,7 @@ class Anthropic(HttpModel):
             elif block["type"] == "tool_use":
                 calls.append(ToolCall(block["name"], block["input"], block["id"]))
                 layout.append({"block": {}, "call": True})
-            else:  # Thinking, signed or redacted, and what a server-side tool did.
+            else:  # This is thinking, signed or redacted, or the work of a server-side tool.
                 thoughts += [block["thinking"]] if block.get("thinking") else []
                 layout.append({"block": block})
         if (finish := FINISH.get(reason := reply["stop_reason"])) is None:
@@ -171,6 +175,8 @@ class Anthropic(HttpModel):
 
 
 class MessageStream:
+    """An `Assembler` that builds a Messages API reply from the events of its stream."""
+
     def __init__(self, emit: Emit | None) -> None:
         self._emit = emit
         self._message: Json = {}
@@ -189,13 +195,14 @@ class MessageStream:
                     self._calls[event["index"]] = len(self._calls)
                 elif block.get("text") and self._emit:
                     self._emit.text(block["text"])
-            case "content_block_stop" if event.get("incomplete"):  # Another may take its index.
+            case "content_block_stop" if event.get("incomplete"):
+                # Drop the incomplete block, because a later block may reuse its index.
                 del self._blocks[index := event["index"]]
                 for key in [key for key in self._pieces if key[0] == index]:
                     del self._pieces[key]
             case "message_start":
                 self._message = event["message"]
-            case "message_delta":  # Its counts are totals so far, and may leave some out.
+            case "message_delta":  # The usage holds running totals, and may omit some counts.
                 counts = {k: v for k, v in (event.get("usage") or {}).items() if v is not None}
                 self._message |= event["delta"]
                 self._message["usage"] = (self._message.get("usage") or {}) | counts
@@ -213,7 +220,9 @@ class MessageStream:
             block, text = self._blocks[index], "".join(pieces)
             if field != "partial_json":
                 block[field] = (block.get(field) or "") + text
-            elif text:  # A call's own arguments are read later, where broken ones are answered.
+            elif text:
+                # A `tool_use` block keeps its arguments as text. They are parsed later, where the
+                # model can be told if they are broken.
                 is_whole = block["type"] != "tool_use" and wire.is_whole_json(text)
                 block["input"] = json.loads(text) if is_whole else text
         return self._message | {"content": list(self._blocks.values())}
@@ -238,7 +247,7 @@ class MessageStream:
 
 
 def _settings(body: dict[str, Json], cap: int) -> dict[str, Json]:
-    """Under Anthropic's names for them, so that one agent's settings serve its fallbacks too."""
+    """Translate OpenAI-style settings to Anthropic's, so that they also work for a fallback."""
     if stop := body.pop("stop", None):
         body["stop_sequences"] = [stop] if isinstance(stop, str) else stop
     if effort := body.pop("reasoning_effort", None):
@@ -251,7 +260,8 @@ def _settings(body: dict[str, Json], cap: int) -> dict[str, Json]:
     choice = body.get("tool_choice") or {"type": "auto"}
     if body.pop("parallel_tool_calls", True) is False and choice["type"] != "none":
         body["tool_choice"] = choice | {"disable_parallel_tool_use": True}
-    if (body.get("thinking") or {}).get("budget_tokens", 0) >= cap:  # The budget has lowered it.
+    # The run's budget may have lowered the cap, and the thinking budget must stay below it.
+    if (body.get("thinking") or {}).get("budget_tokens", 0) >= cap:
         less = {**body["thinking"], "budget_tokens": cap // 2}
         body["thinking"] = less if cap // 2 >= LEAST_THINKING else {"type": "disabled"}
     return body

@@ -16,7 +16,7 @@ OPEN, CLOSE = "<think>", "</think>"
 
 
 def split_content(content: Json) -> tuple[str, str]:
-    """The text and the thinking. Mistral sends both as a list of parts."""
+    """Split content into its text and its thinking. Mistral sends both in one list of parts."""
     if not isinstance(content, list):
         return as_text(content or ""), ""
     thoughts = (split_content(part["thinking"])[0] for part in content if "thinking" in part)
@@ -24,13 +24,16 @@ def split_content(content: Json) -> tuple[str, str]:
 
 
 def finish_reason(choice: Json) -> str:
-    """OpenRouter may call it an error when the provider behind it has filtered a response."""
+    """Return why the choice ended, preferring the upstream provider's reason if that is a filter.
+
+    OpenRouter may report an error when the provider behind it has filtered the response.
+    """
     native = (choice.get("native_finish_reason") or "").lower()
     return native if native in quirks.FILTERED else (choice.get("finish_reason") or "").lower()
 
 
 def split_tagged(content: str) -> tuple[str, str]:
-    """The text and the thinking, from a server that leaves a model's own tags in the content."""
+    """Split content into text and thinking, for a server that leaves `<think>` tags in it."""
     if not content.lstrip().startswith(OPEN):
         return content, ""
     thinking, _, text = content.lstrip().removeprefix(OPEN).partition(CLOSE)
@@ -38,7 +41,7 @@ def split_tagged(content: str) -> tuple[str, str]:
 
 
 class _TaggedDeltas:
-    """Does to the pieces of a stream what `split_tagged` does to their sum."""
+    """A streaming `split_tagged`, which emits each piece of content as text or as thinking."""
 
     def __init__(self, emit: Emit) -> None:
         self._emit, self._held = emit, ""
@@ -57,7 +60,7 @@ class _TaggedDeltas:
             thinking, has_closed, held = held.partition(CLOSE)
             if has_closed:
                 self._place = "after"
-            else:  # Its end may be the start of the closing tag.
+            else:  # Hold back the last characters, which may be the start of the closing tag.
                 thinking, self._held = thinking[: -len(CLOSE)], thinking[-len(CLOSE) :]
             if thinking:
                 self._emit.thinking(thinking)
@@ -73,6 +76,8 @@ class _TaggedDeltas:
 
 @define
 class _Call:
+    """A tool call that is being assembled from the pieces of a stream."""
+
     number: int
     id: str = ""
     name: str = ""
@@ -81,10 +86,12 @@ class _Call:
 
 
 class ChatStream:
+    """An `Assembler` that builds a Chat Completions reply from the chunks of its stream."""
+
     def __init__(self, emit: Emit | None) -> None:
         self._emit, self._deltas = emit, emit and _TaggedDeltas(emit)
         self.has_ended = False
-        self._about: dict[str, Json] = {}
+        self._model_and_tier: dict[str, Json] = {}
         self._texts: defaultdict[str, list[str]] = defaultdict(list)
         self._calls: list[_Call] = []
         self._by_index: dict[int | None, _Call] = {}
@@ -96,15 +103,17 @@ class ChatStream:
     def feed(self, event: Json) -> None:
         if error := event if event.get("object") == "error" else event.get("error"):
             raise ProviderError(error, has_begun=bool(self._texts or self._calls))
-        # Gemini repeats its running total on every chunk. Groq once had it only under its own key.
+        # Keep the last usage, because Gemini repeats its running total on every chunk. Groq used to
+        # send it only under `x_groq`.
         self._usage = event.get("usage") or (event.get("x_groq") or {}).get("usage") or self._usage
         for key in ("model", "service_tier"):
-            self._about[key] = event.get(key) or self._about.get(key)
+            self._model_and_tier[key] = event.get(key) or self._model_and_tier.get(key)
         self.has_ended = bool(self._reason and event.get("usage") and not event.get("choices"))
-        for choice in event.get("choices") or ():  # Azure begins, and OpenAI ends, with none.
+        # Azure's first chunk and OpenAI's last chunk have no choices.
+        for choice in event.get("choices") or ():
             if error := choice.get("error"):
                 raise ProviderError(error, has_begun=True)
-            self._usage = choice.get("usage") or self._usage  # Moonshot's place for it.
+            self._usage = choice.get("usage") or self._usage  # Moonshot puts the usage here.
             self._reason = finish_reason(choice) or self._reason
             for field, value in (choice.get("delta") or {}).items():
                 if value:
@@ -134,12 +143,16 @@ class ChatStream:
         return {
             "choices": [{"message": message, "finish_reason": self._reason}],
             "usage": self._usage,
-            **self._about,
+            **self._model_and_tier,
         }
 
     def _is_whole(self, said_done: bool) -> bool:
-        """Servers leave out the reason, or `[DONE]`, or the usage, but each sends one of the first
-        two. A gateway may add `[DONE]` to a stream that broke, so alone it proves no call whole."""
+        """Whether the stream delivered the whole response.
+
+        A server may leave out the finish reason, `[DONE]` or the usage, but always sends one of the
+        first two. A gateway may add `[DONE]` to a broken stream, so without a finish reason the
+        calls' arguments must also be complete.
+        """
         if self._reason:
             return True
         arguments = ["".join(call.arguments) or "{}" for call in self._calls]
@@ -156,7 +169,7 @@ class ChatStream:
                 self._texts[field].append(text)
                 if self._deltas:
                     self._deltas.take(text)
-        elif field in THINKING:  # Some send the same under both names.
+        elif field in THINKING:  # Some servers send the same text under both names.
             self._think(field, value, show=field == THINKING[0] or not delta.get(THINKING[0]))
         elif field == "tool_calls":
             for piece in value:
@@ -185,14 +198,17 @@ class ChatStream:
         call.id, call.name = call.id or id or "", call.name or name or ""
         call.signature = piece.get("extra_content") or call.signature
         if text := as_text(arguments or ""):
-            if call.arguments == ["{}"] and text.strip():  # That only held the place.
+            if call.arguments == ["{}"] and text.strip():  # The "{}" was only a placeholder.
                 call.arguments.clear()
             call.arguments.append(text)
             if self._emit and call.arguments != ["{}"]:
                 self._emit.arguments(call.number, call.name, text)
 
     def _take_detail(self, detail: Json) -> None:
-        """OpenRouter cuts a block of reasoning into pieces, and signs it in the last."""
+        """Add a piece of `reasoning_details` to the last block, or start a new block with it.
+
+        OpenRouter sends a block of reasoning in pieces, with the signature in the last piece.
+        """
         last = self._details[-1] if self._details else {}
         same = all(last.get(key) == detail.get(key) for key in ("type", "index"))
         if not same or "data" in detail or last.get("signature"):
@@ -204,9 +220,11 @@ class ChatStream:
 
 
 def _is_another(call: _Call, id: str | None, name: str | None, arguments: Json) -> bool:
-    """Gemini gives its calls no index, or all the same one, and sometimes no id either.
+    """Whether a streamed piece starts a new call, instead of continuing `call`.
 
-    Other servers repeat the name, or make up a new id, on every piece of one call.
+    The index and the id cannot decide this alone. Gemini gives its calls no index, or all the same
+    index, and sometimes no id. Other servers repeat the name, or make up a new id, on every piece
+    of one call.
     """
     if not (name and call.name):
         return False

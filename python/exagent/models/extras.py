@@ -1,4 +1,4 @@
-"""What a request's settings add to its bill: a dearer tier, server-side tools, further passes."""
+"""What a request's settings add to its bill: a pricier tier, server-side tools, extra passes."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,42 +10,43 @@ from exagent.values.errors import DefinitionError
 from exagent.values.normalise import Json
 
 TOKENS_PER_USE = 10_000
-"""Reserved for what one use of a server-side tool returns. Only the provider knows the truth."""
+"""The tokens reserved for the result of one use of a server-side tool. This is an estimate, because
+only the provider knows the real size."""
 
 
 @frozen(kw_only=True)
 class Extras:
-    """The most that a request may use, beside one pass over its input and its output cap."""
+    """An upper bound on what a request may use beyond one pass over its input and output cap."""
 
     tier: Mapping[str, str] = Factory(dict)
     """The settings that choose among a model's prices, such as `service_tier`."""
     tools: Mapping[str, int | None] = Factory(dict)
-    """How often each server-side tool may be used. None is without limit."""
+    """How often each server-side tool may be used. None means that there is no limit."""
     uses: int = 0
-    """How many uses of all of them to reserve tokens for."""
+    """How many uses of server-side tools, in total, to reserve tokens for."""
     passes: int = 1
     """How often the model may read the request and write up to its cap."""
     searches_unasked: bool = False
     """Whether each request makes one search, which its reply may not report."""
     unbounded: str = ""
-    """A setting whose cost has no upper bound that a price could give, if there is one."""
+    """The name of a setting whose cost no price can put a bound on, or "" if there is none."""
 
 
 NO_EXTRAS = Extras()
 
 
 def extras_of(model: str, body: Mapping[str, Json]) -> Extras:
-    """`body` has the settings as they will be sent, in any of the three APIs."""
+    """Return the `Extras` of `body`, the settings as they are sent to any of the three APIs."""
     for setting in ("n", "best_of"):
         if body.get(setting) not in (None, 1):
             raise DefinitionError(f"A run takes one reply, so {model} cannot be given {setting!r}.")
     tier = {name: str(body[name]) for name in quirks.TIER_SETTINGS if body.get(name)}
     if (body.get("prompt_cache_options") or {}).get("ttl") not in (None, "30m"):
         tier["prompt_cache_options.ttl"] = body["prompt_cache_options"]["ttl"]
-    is_told_to_search = body.get("web_search_options") is not None
-    searches_unasked = is_told_to_search or bool(quirks.SEARCHING_MODEL.search(model))
+    has_search_options = body.get("web_search_options") is not None
+    searches_unasked = has_search_options or bool(quirks.SEARCHING_MODEL.search(model))
     tools = dict(_server_tools(body)) | ({"web_search": 1} if searches_unasked else {})
-    uses = body.get("max_tool_calls") if tools else 0  # That limit is for all tools together.
+    uses = body.get("max_tool_calls") if tools else 0  # This limit covers all tools together.
     uses = uses or sum(limit or 1 for limit in tools.values())
     unbounded = [name for name in quirks.UNBOUNDED_SETTINGS if body.get(name)]
     unbounded += ["advisor"] * ("advisor" in tools) + re.findall(":online", model)
@@ -61,7 +62,11 @@ def extras_of(model: str, body: Mapping[str, Json]) -> Extras:
 
 
 def tool_kind(type: str) -> str:
-    """`web_search_20250305`, `web_search_preview` and `web_search_call` are all `web_search`."""
+    """Return a tool's type without its version or suffix.
+
+    For example, `web_search_20250305`, `web_search_preview` and `web_search_call` all give
+    `web_search`.
+    """
     kind = re.sub(r"(_preview|_call|_tool_\w+|_use|_\d[\d_]*)+$", "", type)
     return "code_execution" if kind.endswith("code_execution") else kind
 

@@ -1,4 +1,4 @@
-"""What a provider's error means for a run. The words that it is known by are in `quirks`."""
+"""Decides what a provider's error means for a run. The patterns that it uses are in `quirks`."""
 
 import json
 import re
@@ -26,16 +26,17 @@ MESSAGES = ("error", "errors", "message", "msg", "detail", "raw")
 CODES = ("code", "type", "error_code", "error_type", "status", "status_code", "reason", "quotaId")
 PLACES = ("param", "paths")
 NESTED = ("metadata", "details", "violations", "innererror", "headers")
-"""With the keys above, all that is read of an error. Others may quote the request or the model."""
+"""The keys under which an error nests more fields. Only these and the keys above are read, because
+other fields may quote the request or the model's output."""
 NO_ACCESS = (401, 402, 403, 404, 405, 407, 410, 451, 501, 505)
 NO_ENDPOINT = (404, 405, 501)
 SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
 class ProviderError(Exception):
-    """An error as a provider gave it: with an HTTP `status`, or else inside a 200.
+    """An error as a provider gave it: with an HTTP `status`, or else inside a 200 response.
 
-    Once a response `has_begun`, the request was accepted and is paid for.
+    `has_begun` means that the response had started, so the request was accepted and is paid for.
     """
 
     def __init__(
@@ -48,16 +49,18 @@ class ProviderError(Exception):
     ) -> None:
         self._fields = fields = list(_fields(body, "error"))
         messages = dict.fromkeys(text for key, text in fields if key in MESSAGES)
-        said = clip(": ".join(messages) or as_text(body or "no message"), 1500)
-        super().__init__(f"HTTP {status}: {said}" if status else f"The provider reported: {said}")
+        summary = clip(": ".join(messages) or as_text(body or "no message"), 1500)
+        super().__init__(
+            f"HTTP {status}: {summary}" if status else f"The provider reported: {summary}"
+        )
         codes = [text for key, text in fields if key in CODES]
-        self.words = "\n".join([*(messages or [said]), *codes])
+        self.words = "\n".join([*(messages or [summary]), *codes])
         self.has_begun, self._is_inner, self._headers = has_begun, status is None, headers or {}
         self.status = status or self._inner_status(codes)
 
     @property
     def places(self) -> list[str]:
-        """The parts of the request that it names, such as `messages.2.content.0`."""
+        """The parts of the request that the error names, such as `messages.2.content.0`."""
         named = [text for key, text in self._fields if key in PLACES]
         return re.findall(r"\b(?:messages|input)(?:\.\w+|\[\d+\])+", " ".join([*named, self.words]))
 
@@ -68,7 +71,10 @@ class ProviderError(Exception):
 
     @property
     def is_about_a_file(self) -> bool:
-        """Then the request has cost nothing and done nothing, and may pass without that file."""
+        """Whether the provider refused the request because of an image or a document.
+
+        If so, the request cost nothing and had no effect, and may succeed without that file.
+        """
         others = (quirks.MISALIGNED, quirks.BLOCKED, quirks.ACCOUNT, quirks.NO_MODEL)
         if self.has_begun or self.status not in (None, 400, 403, 404, 413, 415, 422, 500):
             return False
@@ -83,23 +89,24 @@ class ProviderError(Exception):
         return int(next(filter(None, found.groups()))) if found else 0
 
     def is_missing_endpoint(self, model: str) -> bool:
-        """Whether it is the path that the server does not know, rather than this model."""
+        """Whether the server lacks the API's path, as opposed to lacking `model`."""
         names_it = re.search(rf"\b{re.escape(model)}\b", self.words)
         return self.status in NO_ENDPOINT and not (names_it or self._says(quirks.NO_MODEL))
 
     def failure(self, effect: Effect) -> ModelFailure:
-        """What to raise to the run."""
+        """Return the exception that tells the run what kind of failure this is."""
         message, status, wait = str(self), self.status, self._wait()
         if self._says(quirks.MISALIGNED):
             return Misaligned(message)
         if self._says(quirks.BLOCKED) and not self._says(quirks.OVERFLOW):
             return SafetyStop(message)
-        if self.has_begun and effect != "read":  # Its server-side tools may have acted.
+        if self.has_begun and effect != "read":  # The model's server-side tools may have acted.
             return ModelUnavailable(message, sent=True)
         if self._says(quirks.OVER_RATE_ALLOWANCE):
             return OverRateAllowance(message)
         may_pass = self._headers.get("x-should-retry")
-        is_over_in_flight_budget = status == 402 and wait  # OpenRouter's passes by itself.
+        # OpenRouter's 402 with a retry delay is temporary.
+        is_over_in_flight_budget = status == 402 and wait
         if self._says(quirks.ACCOUNT) or self._says(quirks.NO_MODEL) or status in NO_ACCESS:
             transient = may_pass == "true" or bool(is_over_in_flight_budget)
             return ModelUnavailable(
@@ -115,7 +122,7 @@ class ProviderError(Exception):
         is_outage = status is None or status >= 500 or status in quirks.TRANSIENT_STATUSES
         if not (is_outage or is_bad_output or self.has_begun or may_pass == "true"):
             return ModelError(message)
-        # A gateway that gave up says nothing about what the provider behind it did.
+        # After a gateway's 502 or 504, the provider behind it may still have done the work.
         may_have_worked = (
             status in (502, 504) or is_bad_output or self._is_inner or effect != "read"
         )
@@ -131,7 +138,7 @@ class ProviderError(Exception):
         return next(given, None) or next(implied, None)
 
     def _wait(self) -> float:
-        """The seconds that the provider asks for, wherever it says so."""
+        """Return the seconds that the provider asks us to wait, from the headers or the body."""
         for name, unit in (("retry-after-ms", 1000), ("retry-after", 1)):
             with suppress(KeyError, ValueError):
                 return float(self._headers[name]) / unit
@@ -149,11 +156,11 @@ class ProviderError(Exception):
 
 
 def _fields(value: Json, key: str) -> Iterator[tuple[str, str]]:
-    """Each text of an error with its key, those of the upstream error behind a gateway's too."""
+    """Yield each text in an error with its key, including any upstream error a gateway quotes."""
     if isinstance(value, str) and key in MESSAGES and value.lstrip().startswith(("{", "[")):
         with suppress(RecursionError, ValueError):
             value = json.loads(value)
-    if isinstance(value, list):  # Gemini wraps its error in one.
+    if isinstance(value, list):  # Gemini wraps its error in a list.
         for item in value:
             yield from _fields(item, key)
     elif isinstance(value, dict):

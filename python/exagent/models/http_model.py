@@ -33,12 +33,16 @@ if TYPE_CHECKING:
 UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout")
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 MAX_MENDS = 8
-"""Of one request. A provider may name only the first of the files that it refuses."""
+"""The most times that one request is corrected and resent. Several may be needed, because a
+provider may name only the first of the files that it refuses."""
 GO_ON = UserMessage("Go on.")
 
 
 class HttpModel(SdkModel):
-    """A subclass says how its API writes a request and a reply."""
+    """The base of the HTTP adapters, which sends a request and handles the reply or the error.
+
+    A subclass encodes the requests and decodes the replies of one API.
+    """
 
     path: ClassVar[str]
     if_no_endpoint: ClassVar = "Check its base_url."
@@ -54,7 +58,7 @@ class HttpModel(SdkModel):
         self.provider = quirks.VENDORS[self.vendor].convention if self.vendor else self.sdk
         self.effect, self.timeout = options.get("effect", "read"), options.get("timeout", 600)
         self.retries = options.get("retries", 2)
-        self.extras({})  # So that a mistake in its settings shows now.
+        self.extras({})  # Check the settings now, so that a mistake fails early.
         self.overhead_tokens += len(repr(options.get("settings", "")).encode())
         self._largest_cap = 0
 
@@ -65,7 +69,10 @@ class HttpModel(SdkModel):
         raise NotImplementedError
 
     def decode(self, reply: Json) -> ModelResponse:
-        """All but its usage. Raises `ProviderError` if it is an error, or disowns its content."""
+        """Convert a reply to a response, without its usage.
+
+        Raises `ProviderError` if the reply is an error, or says that the response failed part way.
+        """
         raise NotImplementedError
 
     def meter(self, reply: Json) -> Metered:
@@ -75,7 +82,7 @@ class HttpModel(SdkModel):
         raise NotImplementedError
 
     def streams(self, request: ModelRequest) -> bool:
-        """Unless the option `stream` says."""
+        """Whether to stream this request. The `stream` option overrides this if it is set."""
         return request.emit is not None
 
     def has(self, quirk: quirks.Quirk) -> bool:
@@ -87,7 +94,7 @@ class HttpModel(SdkModel):
 
     @cached_property
     def origin(self) -> str:
-        """Whom stored reasoning may go back to."""
+        """The API, host and model as one string. Stored reasoning is sent only to its origin."""
         return f"{self.path} {urlsplit(self.url).netloc.rpartition('@')[2]} {self.name}"
 
     def settings_with(self, agents: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,7 +108,7 @@ class HttpModel(SdkModel):
         return extras_of(self.name, wire.body_of(self.settings_with(settings)))
 
     def timeout_for(self, cap: int | None) -> float:
-        """Unless a timeout is given, a long response has the time that it may need."""
+        """Return a request's timeout. It grows with a large cap, unless the user set `timeout`."""
         length = 1 if "timeout" in self._options else (cap or 0) / quirks.LONGEST_UNSTREAMED
         return self.timeout * max(1, length)
 
@@ -113,15 +120,21 @@ class HttpModel(SdkModel):
             raise error from None
 
     def _ready_for_a_reply(self, request: ModelRequest) -> ModelRequest:
-        """Only the model that has paused a turn takes a history that ends with a response."""
+        """Append "Go on." to a history that ends with a response which this model cannot continue.
+
+        Only the model that paused a turn accepts a history that ends with a response.
+        """
         last = request.messages[-1] if request.messages else None
         if isinstance(last, ModelResponse) and not wire.native_for(self.origin, last):
             return request.replace(messages=[*request.messages, GO_ON])
         return request
 
     async def _respond(self, request: ModelRequest) -> ModelResponse:
-        """A request that is refused for a file, or for a cap that exagent chose, has cost nothing
-        and done nothing. So it goes again without that file, or with the model's largest cap."""
+        """Send the request, and resend it if it is refused for a file or a cap that exagent chose.
+
+        Such a refused request cost nothing and had no effect. It is resent without the file, or
+        with the model's largest cap.
+        """
         stream = self._options.get("stream", self.streams(request))
         emit, asked_cap = request.emit if stream else None, request.max_tokens or 0
         chose_cap = self.output_cap(request.settings) is None
@@ -145,10 +158,11 @@ class HttpModel(SdkModel):
                     response = self._after_error(error, reply, request)
                     break
         if response.finish == "length" and (request.max_tokens or 0) < asked_cap:
+            # This is an error, not a "length" finish, so that no larger cap is tried.
             failure = ModelError(
                 f"The response reached {self.name}'s limit of {request.max_tokens}."
             )
-            failure.usage = response.usage  # No larger cap would help, so none is to be tried.
+            failure.usage = response.usage
             raise failure
         return refused_files.record(response, self.origin, refused) if refused else response
 
@@ -181,14 +195,14 @@ class HttpModel(SdkModel):
             response, usage = self.decode(reply), self._usage(reply, request)
         except MALFORMED:
             raise self._malformed(as_text(reply)) from None
-        # Some servers give their usual reason for stopping when it was the cap that stopped them.
+        # Some servers report a normal stop even when the output cap cut the response off.
         is_spent = request.max_tokens is not None and usage.output_tokens >= request.max_tokens
         if is_spent and response.finish == "stop" and wire.is_unfinished(response):
             return evolve(response, finish="length", usage=usage)
         return evolve(response, usage=usage)
 
     def _usage(self, reply: Json, request: ModelRequest) -> Metered:
-        """What the reply does not say of the tier and the tools is as the request asked."""
+        """Return the reply's usage. A tier or search that it omits is taken from the request."""
         usage, extras = self.meter(reply), self.extras(request.settings)
         with_fee = {*quirks.LISTED_TOOLS, *extras.tools} - {"advisor", *quirks.TOOLS_WITHOUT_FEE}
         tools = {kind: count for kind, count in usage.tools.items() if kind in with_fee}
@@ -199,7 +213,7 @@ class HttpModel(SdkModel):
     def _after_error(
         self, error: ProviderError, reply: Json, request: ModelRequest
     ) -> ModelResponse:
-        """Raises, unless the error only says that the response was cut off."""
+        """Raise the error as a `ModelFailure`, unless it only says that the cap was reached."""
         usage = UNCOUNTED
         with suppress(*MALFORMED):
             usage = self._usage(reply, request)

@@ -1,4 +1,4 @@
-"""Reads what a provider says that a request has used, from wherever it says so."""
+"""Reads a request's usage from a reply, wherever each provider puts it."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -22,12 +22,13 @@ TOKENS = (
 
 @frozen(kw_only=True)
 class Metered(Usage):
-    """A request's tokens, with all else that its price depends on."""
+    """A request's token counts, together with everything else that its price depends on."""
 
     model: str = ""
     """The model that the provider says has answered."""
     parts: tuple[tuple[str, Usage], ...] = ()
-    """If the provider bills several passes: each one's tokens, and its model if that is another."""
+    """The model and the tokens of each pass, if the provider bills several. An empty name means the
+    model that was requested."""
     tier: Mapping[str, str] = Factory(dict)
     tools: Mapping[str, int] = Factory(dict)
     """How often each server-side tool was used."""
@@ -39,24 +40,26 @@ UNCOUNTED = Metered(accuracy="unknown")
 
 
 def openai_usage(reply: Json) -> Metered:
-    """For Chat Completions and Responses, as OpenAI and all who imitate it report them."""
+    """Read the usage of a Chat Completions or Responses reply, from any compatible server."""
     usage, model = reply.get("usage") or {}, str(reply.get("model") or "")
     input = usage.get("prompt_tokens", usage.get("input_tokens"))
     output = usage.get("completion_tokens", usage.get("output_tokens"))
     if not input or output is None:  # Some servers report zeros when they did not count.
         return Metered(accuracy="unknown", model=model)
     read, written = _first(usage, quirks.CACHE_READS), _first(usage, quirks.CACHE_WRITES)
-    if read + written > input:  # A gateway has passed on Anthropic's count, which leaves them out.
+    # A gateway has passed on Anthropic's input count, which excludes the cached tokens.
+    if read + written > input:
         input += read + written
-    if "citation_tokens" in usage:  # Perplexity bills these beside the completion.
+    # Perplexity bills citations and reasoning on top of the completion.
+    if "citation_tokens" in usage:
         output += (usage["citation_tokens"] or 0) + (usage.get("reasoning_tokens") or 0)
     tools = Counter(tool_kind(item["type"]) for item in reply.get("output") or () if _has_fee(item))
     for path in ("tool_usage.web_search.num_requests", "usage.num_search_queries"):
-        if (searches := _at(reply, path)) is not None:  # OpenAI's own count, or Perplexity's.
+        if (searches := _at(reply, path)) is not None:  # Prefer OpenAI's or Perplexity's own count.
             tools["web_search"] = searches
     return Metered(
         input_tokens=input,
-        # Some count reasoning in the total only.
+        # Some servers count reasoning tokens only in the total.
         output_tokens=max(output, (usage.get("total_tokens") or 0) - input),
         cached_tokens=read,
         cache_write_tokens=written,
@@ -68,7 +71,10 @@ def openai_usage(reply: Json) -> Metered:
 
 
 def anthropic_usage(reply: Json) -> Metered:
-    """The counts at the top leave out compactions, advisors and attempts that a fallback ended."""
+    """Read the usage of a Messages API reply, summed over all its passes.
+
+    The top-level counts leave out compactions, advisors and attempts that a fallback ended.
+    """
     usage, model = reply.get("usage") or {}, str(reply.get("model") or "")
     passes = list(usage.get("iterations") or ())
     kinds = {each.get("type") for each in passes}
@@ -86,20 +92,23 @@ def anthropic_usage(reply: Json) -> Metered:
     tools = Counter(tool_kind(block["name"]) for block in blocks)
     if (searches := _at(usage, "server_tool_use.web_search_requests")) is not None:
         tools["web_search"] = searches
-    # Its `service_tier` tells which capacity served the request, and changes no list price.
+    # `service_tier` is left out: it says which capacity was used, and changes no list price.
     tier = {name: usage[name] for name in ("speed", "inference_geo") if usage.get(name)}
     return Metered(**totals, model=model, parts=tuple(parts), tier=tier, tools=tools)
 
 
 def context_tokens(reply: Json) -> int | None:
-    """The input of Anthropic's last pass, if there were several. That is the history's size."""
+    """Return the input tokens of Anthropic's last pass, or None unless there were several passes.
+
+    That count is the size of the history, which the total over all passes overstates.
+    """
     passes = _at(reply, "usage.iterations") or ()
     own = [each for each in passes if each.get("type") in ("message", "fallback_message")]
     return _tokens(own[-1]).input_tokens if own and len(passes) > 1 else None
 
 
 def _tokens(usage: Json) -> Usage:
-    """Anthropic's input is only what was neither read from the cache nor written to it."""
+    """Convert Anthropic's counts, whose `input_tokens` excludes cache reads and writes."""
     read = usage.get("cache_read_input_tokens") or 0
     written = usage.get("cache_creation_input_tokens") or 0
     return Usage(
@@ -112,12 +121,15 @@ def _tokens(usage: Json) -> Usage:
 
 
 def _has_fee(item: Json) -> bool:
-    """Opening a page that a search has found is free."""
+    """Whether an output item is a tool call that may have a fee. Opening a found page is free."""
     return item["type"].endswith("_call") and _at(item, "action.type") in (None, "search")
 
 
 def _stated(usage: Json) -> Decimal | None:
-    """With the user's own key at OpenRouter, the provider behind it bills the rest."""
+    """Return the cost in dollars that the provider reports, if it reports one.
+
+    If the user brings their own key to OpenRouter, the upstream provider's charge is added.
+    """
     cost = _at(usage, "cost.total_cost") or usage.get("cost")
     if type(cost) not in (int, float):
         return None

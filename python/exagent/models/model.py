@@ -12,7 +12,10 @@ CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 class Service(NamedTuple):
-    """A provider. `<prefix>_API_KEY` goes only to its `url`, or to `<prefix>_BASE_URL`."""
+    """A provider's name, the prefix of its environment variables, and its default address.
+
+    The key in `<prefix>_API_KEY` is sent only to `url`, or to the address in `<prefix>_BASE_URL`.
+    """
 
     name: str
     prefix: str
@@ -21,33 +24,33 @@ class Service(NamedTuple):
 
 @runtime_checkable
 class Model(Protocol):
-    """Subclass this to inherit the defaults."""
+    """The interface through which exagent calls a model. Subclass it to inherit the defaults."""
 
     name: str
     effect: Effect = "read"
-    """ "write" for a model whose server-side tools change the world."""
+    """Set this to "write" for a model whose server-side tools have side effects."""
     timeout: float = 600
     retries: int = 2
-    """Further requests after an outage, before a fallback is tried or the run stops."""
+    """How often to retry after an outage, before a fallback is tried or the run stops."""
     provider: str = "custom"
-    """For spans and metrics."""
+    """The provider's name in spans and metrics."""
     overhead_tokens: int = 0
-    """The most that the provider adds to the input of a request."""
+    """The most tokens that the provider adds to the input of a request."""
 
     @property
     def price(self) -> Pricing | None:
         return None
 
     def output_cap(self, settings: Mapping[str, Any]) -> int | None:
-        """The most tokens of a response under an agent's settings, if there is a limit."""
+        """Return the limit on a response's tokens under an agent's settings, if there is one."""
         return next((settings[name] for name in CAPS if name in settings), None)
 
     def default_cap(self, settings: Mapping[str, Any]) -> int | None:
-        """The cap to begin with where the settings give none, if the provider needs one."""
+        """Return the cap to start with when the settings give none, if the provider needs one."""
         return None
 
     def extras(self, settings: Mapping[str, Any]) -> Extras:
-        """What an agent's settings may add to the bill of a request."""
+        """Return what an agent's settings may add to the bill of a request."""
         return NO_EXTRAS
 
     def timeout_for(self, cap: int | None) -> float:

@@ -1,4 +1,4 @@
-"""Models from names such as `"openai:gpt-6.2-sol"`."""
+"""Builds a model from a name such as `"openai:gpt-6.2-sol"`."""
 
 from exagent import models
 from exagent.models.model import Model, Service
@@ -6,7 +6,7 @@ from exagent.models.quirks import VENDORS
 from exagent.values.errors import DefinitionError
 
 COMPATIBLE = {name: vendor.chat_url for name, vendor in VENDORS.items() if vendor.chat_url}
-"""These speak Chat Completions."""
+"""The base URL of each vendor that is reached through Chat Completions."""
 OWN = {
     "openai": "OpenAIResponses",
     "openai-responses": "OpenAIResponses",
@@ -21,8 +21,8 @@ def as_model(model: Model | str) -> Model:
     provider, _, name = (model if isinstance(model, str) else "").partition(":")
     provider = provider.strip().lower()
     if not name.strip() or provider not in OWN | COMPATIBLE:
-        known = ", ".join(f"'{each}:<name>'" for each in OWN | COMPATIBLE)
-        raise DefinitionError(f"A model is a Model or one of {known}, not {model!r}.")
+        forms = ", ".join(f"'{each}:<name>'" for each in OWN | COMPATIBLE)
+        raise DefinitionError(f"A model is a Model or one of {forms}, not {model!r}.")
     if provider in OWN:
         own: Model = getattr(models, OWN[provider])(name)
         return own

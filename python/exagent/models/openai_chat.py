@@ -40,10 +40,12 @@ FINISH: dict[str, Finish] = {
 SENT_BACK = ("reasoning_details", "reasoning_content", "reasoning", "extra_content")
 NO_REASONING = "(not recorded)"
 AFTER_RESULTS = wire.items([{"role": "assistant", "content": "I have the results."}])
-"""Stands between a tool's result and a user's message, for a model that needs something to."""
+"""A filler message for Mistral, which refuses a user's message straight after a tool's result."""
 
 
 class OpenAIChat(HttpModel):
+    """A model served through the Chat Completions API, by OpenAI or a compatible server."""
+
     sdk, client_class, path = "openai", "AsyncOpenAI", "/chat/completions"
 
     def __init__(
@@ -106,7 +108,7 @@ class OpenAIChat(HttpModel):
 
     def _native(self, message: Json, thinking: str, tagged: str) -> Json:
         fields = {name: message[name] for name in SENT_BACK if message.get(name)}
-        if "reasoning_details" in fields:  # OpenRouter's `reasoning` only repeats these.
+        if "reasoning_details" in fields:  # OpenRouter's `reasoning` only repeats the details.
             fields.pop("reasoning", None)
         signatures = [call.get("extra_content") for call in message.get("tool_calls") or ()]
         data = {"fields": fields, "calls": signatures, "thinking": thinking, "tagged": tagged}
@@ -114,9 +116,10 @@ class OpenAIChat(HttpModel):
         return {"to": self.origin, "data": data} if has_any else None
 
     def _history(self, request: ModelRequest) -> Iterator[bytes]:
-        """A tool message holds only text, so its files go in a user's message beside its turn.
+        """Yield the encoded messages of the request.
 
-        That follows the turn's last result, or for Mistral precedes the calls.
+        A tool message can hold only text, so a result's files go in a separate user message. That
+        message follows the turn's last result, or for Mistral precedes the turn's calls.
         """
         is_mistral = self.has(quirks.MISTRAL_HISTORY)
         encodings, last_role = self._encodings.of(request.messages), ""
@@ -131,7 +134,7 @@ class OpenAIChat(HttpModel):
         return wire.Encodings(lambda message: (message.role, *self._message(message)))
 
     def _message(self, message: Message) -> tuple[bytes, bytes]:
-        """The message, and another for any files that it cannot hold."""
+        """Return the encoded message, and a user message for any files that it cannot hold."""
         match message:
             case UserMessage():
                 return wire.items([_user(wire.parts(message))]), b""
@@ -159,7 +162,7 @@ class OpenAIChat(HttpModel):
         content: Json = text or (None if response.calls else wire.EMPTY)
         if tagged := native.get("tagged"):
             content = f"<think>{tagged}</think>{text or ''}"
-        if thinking := native.get("thinking"):  # Mistral's, which is a part of the content.
+        if thinking := native.get("thinking"):  # Mistral takes its thinking as a content part.
             thought = {"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}
             content = [thought, {"type": "text", "text": content}] if content else [thought]
         message = {"role": "assistant", "content": content, **native.get("fields", {})}
@@ -180,7 +183,7 @@ class OpenAIChat(HttpModel):
 def _with_files(
     encodings: list[tuple[str, bytes, bytes]], *, are_before: bool
 ) -> list[tuple[str, bytes]]:
-    """Each message's role and encoding, with the files of each turn before it or after it."""
+    """Return each message's role and encoding, with each turn's files before or after that turn."""
     messages: list[tuple[str, bytes]] = []
     files: list[tuple[str, bytes]] = []
     turn_start = 0

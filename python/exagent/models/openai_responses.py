@@ -29,6 +29,8 @@ INCOMPLETE: dict[str, Finish] = {
 
 
 class OpenAIResponses(HttpModel):
+    """A model served through OpenAI's Responses API."""
+
     sdk, client_class, path, service = "openai", "AsyncOpenAI", "/responses", OPENAI
     if_no_endpoint = 'For Chat Completions, name the model "openai-chat:<name>" or use OpenAIChat.'
 
@@ -80,7 +82,7 @@ class OpenAIResponses(HttpModel):
             elif item["type"] == "function_call":
                 calls.append(ToolCall(item["name"], item["arguments"], item.get("call_id") or ""))
                 layout.append({"block": {"id": item["id"]} if item.get("id") else {}, "call": True})
-            else:  # Reasoning, and what a server-side tool did.
+            else:  # This is reasoning, or the work of a server-side tool.
                 if item["type"] == "reasoning":
                     thoughts += (part["text"] for part in (*(item.get("summary") or ()), *parts))
                 layout.append({"block": item})
@@ -109,7 +111,8 @@ class OpenAIResponses(HttpModel):
                 id, output = wire.call_id(call_id), _content(wire.parts(message))
                 yield {"type": "function_call_output", "call_id": id, "output": output}
             case ModelResponse() if not (message.content.strip() or message.calls):
-                yield _said({}, wire.EMPTY)  # Reasoning that nothing follows is refused.
+                # Send a placeholder alone: the API refuses reasoning with nothing after it.
+                yield _assistant_message({}, wire.EMPTY)
             case ModelResponse():
                 for block, filling in wire.weave(wire.native_for(self.origin, message), message):
                     if isinstance(filling, ToolCall):
@@ -118,12 +121,14 @@ class OpenAIResponses(HttpModel):
                         call = {"call_id": id, "name": name, "arguments": as_text(args)}
                         yield {"type": "function_call", **block, **call}
                     elif filling is not None:
-                        yield _said(block, filling)
+                        yield _assistant_message(block, filling)
                     elif _stands_alone(block):
                         yield block
 
 
 class ResponsesStream:
+    """An `Assembler` that builds a Responses API reply from the events of its stream."""
+
     def __init__(self, emit: Emit | None) -> None:
         self._emit = emit
         self._items: list[Json] = []
@@ -161,7 +166,7 @@ class ResponsesStream:
 
 
 def _settings(body: dict[str, Json]) -> dict[str, Json]:
-    """Those of Chat Completions go under their names here, so one agent's settings serve both."""
+    """Translate Chat Completions settings to this API's, so that the same settings serve both."""
     if effort := body.pop("reasoning_effort", None):
         body["reasoning"] = {"effort": effort, **body.get("reasoning", {})}
     if verbosity := body.pop("verbosity", None):
@@ -175,13 +180,16 @@ def _settings(body: dict[str, Json]) -> dict[str, Json]:
 
 
 def _stands_alone(block: Json) -> bool:
-    """With nothing stored, reasoning that has only its id is refused as not found."""
+    """Whether the block can be sent back without the provider having stored it.
+
+    A reasoning block that has only its id would be refused as not found.
+    """
     return block["type"] != "reasoning" or bool(
         block.get("encrypted_content") or block.get("content")
     )
 
 
-def _said(block: Json, text: str) -> Json:
+def _assistant_message(block: Json, text: str) -> Json:
     part = {"type": "output_text", "text": text, "annotations": []}
     return {
         "type": "message",

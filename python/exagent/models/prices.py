@@ -23,16 +23,16 @@ OWN_PRICE = "Give the model a price=Price(input=..., output=...)."
 
 
 class Pricing(Protocol):
-    """What a model's requests are reserved at, and settled at."""
+    """A model's prices, used to reserve budget before a request and to charge for it afterwards."""
 
     def rates_for(self, extras: Extras) -> Rates:
-        """The highest rates that could apply. Raises `UnknownPrice`, with the cause."""
+        """Return the highest rates that could apply. Raises `UnknownPrice`, which says why."""
 
     def cost(self, usage: Usage) -> Decimal:
-        """The cost of all that it has a price for."""
+        """Return the cost in dollars of the usage, leaving out any part that has no price."""
 
     def covers(self, usage: Usage) -> bool:
-        """Whether it has a price for everything."""
+        """Whether every part of the usage has a price."""
 
     @property
     def rates(self) -> Rates:
@@ -49,14 +49,17 @@ def _optional_rate(amount: Dollars | None) -> Decimal | None:
 
 @frozen
 class Price(Pricing):
-    """Dollars per million tokens. Cache reads and writes cost as much as input unless given."""
+    """A price that the user gives, in dollars per million tokens.
+
+    Cache reads and writes cost as much as input, unless they are given their own rates.
+    """
 
     input: Decimal = field(converter=_rate)
     output: Decimal = field(converter=_rate)
     cached_input: Decimal | None = field(default=None, converter=_optional_rate)
     cache_write: Decimal | None = field(default=None, converter=_optional_rate)
     server_tool: Decimal | None = field(default=None, converter=_optional_rate)
-    """Dollars for one use of any server-side tool that has a fee."""
+    """The price in dollars of one use of any server-side tool that has a fee."""
 
     def rates_for(self, extras: Extras) -> Rates:
         version = "/".join(map(str, (self.input, self.output, *self._cache_rates())))
@@ -80,7 +83,7 @@ class Price(Pricing):
 
 @frozen
 class ListPrice(Pricing):
-    """One model's entry in the snapshot that genai-prices ships."""
+    """A model's list price, from its entry in the snapshot that genai-prices ships."""
 
     provider: "Provider"
     model: "ModelInfo"
@@ -137,7 +140,7 @@ class ListPrice(Pricing):
         return model.calc_price(counts, self.provider, price_context=dict(tier)).total_price
 
     def _prices(self, tier: Mapping[str, str]) -> Iterator["ModelPrice"]:
-        """All that could apply to this tier, at any date."""
+        """Yield every set of prices that could apply to this tier, at any date."""
         prices = self.model.prices
         yield from [each.prices for each in prices] if isinstance(prices, list) else [prices]
         for variant in self.model.price_variants or ():
@@ -145,7 +148,7 @@ class ListPrice(Pricing):
                 yield variant.prices
 
     def _unlisted(self, tier: Mapping[str, str]) -> str:
-        """A setting that may cost more, where the table does not say how much."""
+        """Return a tier setting that may cost extra and has no price in the table, or else ""."""
         # A reseller's entry may be another provider's, whose tiers are not the reseller's.
         is_own = any(each is self.model for each in self.provider.models)
         variants = (self.model.price_variants or ()) if is_own else ()
@@ -162,7 +165,7 @@ class ListPrice(Pricing):
 
 
 def list_price(name: str, url: str) -> ListPrice | None:
-    """The same model at another provider's address has another price."""
+    """Look up a model's list price at `url`, because each provider has its own price for it."""
     import genai_prices
 
     try:
@@ -203,7 +206,7 @@ def _most_fees(extras: Extras, fee_of: Callable[[str], Decimal | None]) -> Decim
                 f"The fee of its server-side tool {tool!r} is not known. Give the model a "
                 "price=Price(input=..., output=..., server_tool=...)."
             )
-        if limit is None and fee != 0:  # A fee of 0 is the user's word that it costs nothing.
+        if limit is None and fee != 0:  # A fee of 0 means the tool is free, so it needs no limit.
             raise UnknownPrice(
                 f"Its server-side tool {tool!r} may be used any number of times. Give the tool "
                 "`max_uses`, or for OpenAI add the setting `max_tool_calls`."
@@ -213,7 +216,7 @@ def _most_fees(extras: Extras, fee_of: Callable[[str], Decimal | None]) -> Decim
 
 
 def _rates(input: Decimal, output: Decimal, fees: Decimal, version: str) -> Rates:
-    """A dollar for a million tokens is a million picodollars for one."""
+    """Convert dollars per million tokens to picodollars per token, and `fees` to picodollars."""
     return Rates(
         input=math.ceil(input * MILLION),
         output=math.ceil(output * MILLION),

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 
 class Vendor(NamedTuple):
-    """A company that serves models. It is known by a model's prefix, or else by its address."""
+    """A company that serves models, recognised by a model name's prefix or by the address."""
 
     host: str
-    """A pattern for the end of its host names."""
+    """A pattern for the end of the vendor's host names."""
     convention: str
-    """Its `gen_ai.provider.name` (opentelemetry.semconv, `GenAiProviderNameValues`)."""
+    """The vendor's `gen_ai.provider.name` (opentelemetry.semconv, `GenAiProviderNameValues`)."""
     chat_url: str = ""
-    """Where it speaks Chat Completions, if its name is a prefix for that."""
+    """The base URL of the vendor's Chat Completions API, for models named `<vendor>:<model>`."""
 
 
 VENDORS = {
@@ -47,7 +47,7 @@ VENDORS = {
 
 
 class Quirk(NamedTuple):
-    """Something that a request needs for some vendors, or for some models whoever serves them."""
+    """A change that requests need for some vendors, or for some models whoever serves them."""
 
     source: str
     vendors: tuple[str, ...] = ()
@@ -86,28 +86,30 @@ REASONING_WITH_EVERY_CALL = Quirk(
 )
 SIGNED_CALLS = Quirk("'Function call is missing a thought_signature'", models="gemini")
 UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-"""What such a model takes on a call that another model made."""
+"""The placeholder signature that a `SIGNED_CALLS` model accepts on a call made by another model."""
 NO_ENCRYPTED_REASONING = Quirk(
     "'Encrypted content is not supported with this model'", models="^(ft:)?(gpt-[34]|chatgpt)"
 )
 CACHES_ONLY_IF_ASKED = Quirk(
     "openrouter.ai/docs/guides/best-practices/prompt-caching", models="^~?anthropic/"
 )
-"""Through OpenRouter. Other gateways give the same names, and may not know `cache_control`."""
+"""This applies only at OpenRouter. Other gateways use the same model names, but may not support
+`cache_control`."""
 
 CALL_ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 """Anthropic limits the characters of a call's id, and Responses its length."""
 CHAT_CALL_ID = re.compile(r".{1,40}")
-"""OpenAI: 'string too long. Expected a string with maximum length 40'. Kimi needs its own back."""
+"""OpenAI limits the length of a call's id: 'string too long. Expected a string with maximum length
+40'. Any character is allowed, because Kimi needs its own ids back unchanged."""
 MISTRAL_CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 NOT_AT_THE_ROOT = ("anyOf", "oneOf", "allOf", "not", "enum", "const", "if", "then", "else")
-"""In a tool's schema. Anthropic: 'input_schema does not support oneOf, allOf, or anyOf at the top
-level'. OpenAI says the same of `not` and `enum` too."""
+"""The keywords that are refused at the root of a tool's schema. Anthropic says 'input_schema does
+not support oneOf, allOf, or anyOf at the top level'. OpenAI also refuses `not` and `enum`."""
 PROPERTY_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
-"""Anthropic: 'Property keys should match pattern'."""
+"""The property names that Anthropic accepts ('Property keys should match pattern')."""
 LONGEST_UNSTREAMED = 21_333
-"""Anthropic's largest cap for a request that is not streamed, which it reckons at ten minutes
-(anthropic._base_client, `_calculate_nonstreaming_timeout`)."""
+"""The largest output cap that Anthropic allows without streaming. Its SDK estimates ten minutes for
+this many tokens (anthropic._base_client, `_calculate_nonstreaming_timeout`)."""
 
 
 # How they count. The names are from the SDKs' types and from genai-prices' extractors.
@@ -117,7 +119,7 @@ CACHE_READS = (
     "input_tokens_details.cached_tokens",  # Responses.
     "prompt_cache_hit_tokens",  # DeepSeek.
     "cached_tokens",  # Moonshot, Together and Anthropic's Chat Completions.
-    "num_cached_tokens",  # Mistral, which has also had the next.
+    "num_cached_tokens",  # Mistral, which has also used the next name.
     "prompt_token_details.cached_tokens",
     "cache_read_input_tokens",  # Databricks and LiteLLM.
     "input_tokens_details.cache_read_input_tokens",  # Perplexity.
@@ -133,25 +135,28 @@ TIER_SETTINGS = ("service_tier", "speed", "inference_geo")
 ORDINARY_TIERS = ("auto", "default", "standard", "standard_only", "on_demand", "flex", "global")
 """None of these costs more than the standard price."""
 PROJECT_TIERS = ("priority", "fast")
-"""An OpenAI project can make these the default of its requests, which then name no tier
-(openai.types.responses.response_create_params, `service_tier`)."""
+"""The tiers that an OpenAI project can make its default, so that they apply to a request that names
+no tier (openai.types.responses.response_create_params, `service_tier`)."""
 US_ONLY_FACTOR = "1.1"
-"""For Anthropic's `inference_geo: "us"`, which genai-prices lacks (LiteLLM's price table)."""
+"""The price multiplier for Anthropic's `inference_geo: "us"`. genai-prices lacks it, so it is taken
+from LiteLLM's price table."""
 LISTED_TOOLS = {"web_search": "web_searches", "file_search": "storage_searches"}
 """The server-side tools whose fees genai-prices has, and its name for each."""
 TOOLS_WITHOUT_FEE = ("web_fetch", "mcp", "mcp_toolset")
-"""These cost only the tokens that they add (the SDKs' tool types, and their usage types)."""
+"""The server-side tools that cost only the tokens they add (see the SDKs' tool and usage types)."""
 SMALL_TOOLS = ("tool_search", "clock", "wait")
-"""These have no fee either, and bring in nothing from outside."""
+"""The server-side tools that have no fee and bring in no outside content."""
 SEARCHING_MODEL = re.compile(r"-search-(api|preview)")
-"""OpenAI's search once for each request, as any does that is given `web_search_options`."""
+"""Matches OpenAI's search models. They search once for each request, as does any model that is
+given `web_search_options`."""
 STATED_COST = ("openrouter", "perplexity")
-"""Their price depends on a route or a search that the table lacks, so their own word is taken."""
+"""The providers whose own statement of a request's cost is used. Their price depends on a route or
+a search that the price table does not cover."""
 CLIENT_TOOLS = ("function", "custom", "namespace", "bash", "text_editor", "computer", "memory")
-"""The provider only describes these to the model."""
+"""The types of tool that the client runs. The provider only describes them to the model."""
 UNBOUNDED_SETTINGS = ("fallbacks", "models", "plugins", "audio", "search_parameters")
-"""These bring in other models or services, at other prices: Anthropic's fallbacks, OpenRouter's
-fallbacks and plugins, OpenAI's speech, and xAI's search."""
+"""The settings that bring in other models or services, at other prices: Anthropic's fallbacks,
+OpenRouter's fallbacks and plugins, OpenAI's speech, and xAI's search."""
 
 
 # How they complain. These are searched for in an error's codes and messages.
@@ -161,13 +166,13 @@ FILTERED = (
     *("safety", "recitation", "prohibited_content", "blocklist", "spii"),  # Gemini.
     *("guardrail_intervened", "content_filtered"),  # Bedrock.
 )
-"""The reasons for which a Chat Completions response stops at a safety system."""
+"""The finish reasons that mean a safety system stopped a Chat Completions response."""
 BROKEN_OFF = (
     *("error", "abort", "network_error"),  # OpenRouter and Mistral, vLLM, Z.ai.
     *("insufficient_system_resource", "function_call_filter", "malformed"),  # DeepSeek, Gemini.
     *("model_length", "model_context_window_exceeded"),  # Mistral and Z.ai, at a full context.
 )
-"""How the reasons begin for which such a response is disowned."""
+"""The prefixes of the finish reasons that mean a Chat Completions response failed part way."""
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -205,7 +210,7 @@ ACCOUNT = _any_of(
     r"Incorrect API key|Arrearage",  # xAI, and Alibaba.
     r"Insufficient Balance|exceeded_current_quota|budget_exceeded",  # DeepSeek, Kimi, LiteLLM.
 )
-"""Only a person can mend this, in the account."""
+"""The account has a problem that only a person can fix, such as its key, credit or permissions."""
 NO_MODEL = _any_of(
     r"model.not.found|model_decommissioned|DeploymentNotFound",  # OpenAI, Groq, Azure.
     r"invalid.model\b|Model Not Exist|not a valid model",  # Mistral, DeepSeek, OpenRouter.
@@ -226,7 +231,7 @@ CAP_TOO_LARGE = _any_of(
     r"max_\w*tokens\W* must be less than or equal to \W?(\d+)",  # Groq.
     r"range of max_tokens (?:is|should be) \[1, ?(\d+)\]",  # DeepSeek, and Alibaba.
 )
-"""The cap is above the model's own limit, which the group that matches holds."""
+"""The output cap is above the model's own limit. The group that matches captures that limit."""
 OVER_RATE_ALLOWANCE = _any_of(r"Request too large for .* per (min|day)")  # OpenAI and Groq.
 """One request has more tokens than the account may send in a minute, so waiting cannot help."""
 OVERFLOW = _any_of(
@@ -257,17 +262,19 @@ STALE = _any_of(
     r"compaction_(signature_invalid|\w+_mismatch|block_)",  # anthropic.types.
     r"(corrupted|invalid) thought.signature|thought.signature is not valid",  # Gemini.
 )
-"""What the provider once signed or encrypted is no longer accepted."""
+"""The provider no longer accepts content that it signed or encrypted earlier."""
 BAD_GENERATION = _any_of(r"tool_use_failed|json_validate_failed|output_parse_failed")  # Groq.
-"""The provider refuses its own model's output. The next may be good."""
+"""The provider rejected its own model's output. A retry may succeed."""
 STATUSES = {
     429: _any_of(r"rate_limit|slow_down|overloaded"),
     404: _any_of(r"Unexpected endpoint"),  # LM Studio.
     400: _any_of(r"invalid_request|BadRequestError|INVALID_ARGUMENT|(?m:^\w*image\w*$)"),
 }
-"""What stands for each status, in an error that comes inside a 200 and has none."""
+"""The patterns that imply each HTTP status, for an error that arrives inside a 200 without one."""
 WAIT = re.compile(r"(?:try again in|retry in|retry after|retryDelay) ((?:[\d.]+ ?[a-z]+)+)", re.I)
-"""OpenAI and Groq: 'try again in 1m2.5s'. Azure: 'retry after 6 seconds'. Gemini: `RetryInfo`."""
+"""Finds the retry delay in an error. OpenAI and Groq say 'try again in 1m2.5s', Azure says 'retry
+after 6 seconds', and Gemini sends a `RetryInfo`."""
 TRANSIENT_STATUSES = (408, 409, 424, 425, 429, 498, 499)
-"""Beside 5xx. The SDKs retry 408, 409 and 429. Bedrock sends 424 when its model fails, Groq 498
-when its flex tier is full, and Gemini 499 when it has cancelled."""
+"""The statuses that are worth a retry, besides 5xx. The SDKs retry 408, 409 and 429. Bedrock sends
+424 when its model fails, Groq 498 when its flex tier is full, and Gemini 499 when it has
+cancelled."""

@@ -1,7 +1,7 @@
 """Puts a note in place of each image or document that a provider refuses.
 
-Such a file stays in the history, so it would otherwise end its run and every later turn. The
-response that follows records the refusal, so later requests leave the file out from the start.
+A refused file stays in the history, so without the note it would fail its run and every later turn.
+The next response records the refusal, so later requests leave the file out from the start.
 """
 
 import json
@@ -18,11 +18,14 @@ from exagent.values.messages import Message, ModelRequest, ModelResponse
 from exagent.values.normalise import Json, as_text, normalise
 
 KEY = "refused_files"
-"""In a response's `native`: the digest of each file that was refused, and the provider's words."""
+"""The key in a response's `native` that maps each refused file's digest to the provider's error."""
 
 
 def recorded(request: ModelRequest, origin: str) -> dict[str, str]:
-    """What this model at this address has refused before. Another may well take the same file."""
+    """Return the files that the history records as refused by `origin`, as errors by digest.
+
+    Refusals by another model, or at another address, are ignored: this one may accept the file.
+    """
     refused: dict[str, str] = {}
     for message in request.messages:
         if type(message) is ModelResponse and type(native := message.native) is dict:
@@ -49,8 +52,11 @@ def with_notes(request: ModelRequest, refused: Mapping[str, str]) -> ModelReques
 
 
 def blamed(error: ProviderError, request: ModelRequest, sent: bytes) -> list[str]:
-    """The digests of the files that an error is about: those at the places that it names, or else
-    those that the provider has not been sent before, or else all."""
+    """Return the digests of the files that probably caused the error.
+
+    These are the files at the places that the error names. If it names none, they are the files
+    that the provider has not been sent before, or failing that all files.
+    """
     if not error.is_about_a_file:
         return []
     files: list[Json] = []
@@ -70,7 +76,10 @@ def _note(part: str | File, refused: Mapping[str, str]) -> str | None:
 
 
 def _files(value: Json) -> Iterator[Json]:
-    """In their stored form. A text is sent as text, so it is never the one that is refused."""
+    """Yield the images and PDFs in a value, in their stored form.
+
+    Text files are skipped: they are sent as plain text, so they are never refused as files.
+    """
     if type(value) is dict and MARK in value:
         if not value[MARK].startswith("text/") and value[MARK] != "application/json":
             yield value
@@ -80,7 +89,10 @@ def _files(value: Json) -> Iterator[Json]:
 
 
 def _find(body: Json, place: str) -> Json:
-    """As deep as the path leads: Anthropic ends its own with names that the request lacks."""
+    """Return the part of the request body at the path `place`, following it as far as it exists.
+
+    Anthropic ends its paths with names that the request does not contain.
+    """
     with suppress(LookupError, TypeError):
         for step in re.findall(r"\w+", place):
             body = body[int(step) if step.isdecimal() else step]

@@ -1,4 +1,7 @@
-"""Schemas as providers take them. Arguments are still checked against the tool's own."""
+"""Rewrites JSON schemas into forms that providers accept.
+
+A call's arguments are still checked against the tool's original schema.
+"""
 
 from exagent.models import quirks
 from exagent.values.messages import ToolSpec
@@ -9,9 +12,10 @@ CHILDREN = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "a
 
 
 def portable(spec: ToolSpec) -> tuple[str, Json]:
-    """A description and a schema that no provider refuses, since that would fail every request.
+    """Return a description and a schema for the tool that every provider accepts.
 
-    What has to leave the schema is put in the description, so that the model still reads it.
+    One refused schema would fail every request. Whatever has to be removed from the schema is added
+    to the description, so that the model still reads it.
     """
     schema = {"type": "object", "properties": {}} | _with_items(spec.schema)
     if "$ref" in schema:
@@ -21,9 +25,9 @@ def portable(spec: ToolSpec) -> tuple[str, Json]:
     for branch in (each for key in ("anyOf", "oneOf", "allOf") for each in moved.get(key, ())):
         for name, value in _referred(schema, branch).get("properties", {}).items():
             # Branches may disagree about a property, as they do about a discriminator.
-            known = properties.setdefault(name, value)
-            if known != value and name not in schema["properties"]:
-                properties[name] = {"anyOf": [known, value]}
+            earlier = properties.setdefault(name, value)
+            if earlier != value and name not in schema["properties"]:
+                properties[name] = {"anyOf": [earlier, value]}
     if odd := [name for name in properties if not quirks.PROPERTY_NAME.fullmatch(name)]:
         moved["properties"] = {name: properties.pop(name) for name in odd}
         moved["required"] = required = schema.pop("required", [])
@@ -34,7 +38,7 @@ def portable(spec: ToolSpec) -> tuple[str, Json]:
 
 
 def target_of(ref: str, root: Json) -> Json:
-    """What a `$ref` names in `root`, or else True, which is the schema that takes anything."""
+    """Return the schema that `ref` names in `root`, or else True, which accepts any value."""
     target = root if ref.startswith("#") else True
     for step in ref.split("/")[1:]:
         target = target.get(step, True) if isinstance(target, dict) else True
@@ -42,14 +46,17 @@ def target_of(ref: str, root: Json) -> Json:
 
 
 def _referred(root: Json, schema: Json) -> dict[str, Json]:
-    """The schema, or the definition in `root` that it refers to."""
+    """Return `schema`, or the definition in `root` that it refers to if it is a `$ref`."""
     if isinstance(schema, dict) and "$ref" in schema:
         schema = target_of(schema["$ref"], root)
     return schema if isinstance(schema, dict) else {}
 
 
 def _with_items(schema: Json) -> Json:
-    """A copy in which every array says what it holds. OpenAI: 'array schema missing items'."""
+    """Return a copy in which every array has `items`.
+
+    OpenAI otherwise refuses the schema with 'array schema missing items'.
+    """
     if isinstance(schema, list):
         return [*map(_with_items, schema)]
     if not isinstance(schema, dict):
@@ -64,7 +71,10 @@ def _with_items(schema: Json) -> Json:
 
 
 def strict(schema: Json) -> Json | None:
-    """The schema as OpenAI's strict mode wants it, or None if it has an object of free keys."""
+    """Return the schema in the form of OpenAI's strict mode, or None if it has no such form.
+
+    Strict mode cannot express an object with arbitrary keys, a tuple or an untyped value.
+    """
     try:
         return _closed(schema)
     except ValueError:

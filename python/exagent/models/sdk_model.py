@@ -18,6 +18,8 @@ from exagent.values.tool_outcomes import ModelUnavailable
 
 
 class ModelOptions(TypedDict, total=False):
+    """The keyword options that all the built-in model adapters take."""
+
     base_url: str | None
     api_key: str | None
     price: Pricing | None
@@ -25,19 +27,24 @@ class ModelOptions(TypedDict, total=False):
     timeout: float
     retries: int
     settings: Mapping[str, Any]
-    """For this model alone. The agent's come on top."""
+    """The settings for this model alone. The agent's settings override them."""
     headers: Mapping[str, str]
     stream: bool
-    """Always, or never. By default a request is streamed when somebody watches it."""
+    """True always streams and False never does. By default, a request is streamed if somebody
+    watches it, or if its output cap is too large for Anthropic to serve unstreamed."""
     client: Callable[[], Any]
-    """Makes an async client of the SDK's, such as `AsyncAzureOpenAI`: one for each event loop."""
+    """A function that makes one of the SDK's async clients, such as `AsyncAzureOpenAI`. Each event
+    loop gets its own client."""
 
 
 class SdkModel(Model):
-    """It sends a key or a header from the environment only to the provider that it is for."""
+    """The base of models that are reached through a provider's SDK client.
+
+    A key or a header from the environment is sent only to the provider that it is meant for.
+    """
 
     sdk: ClassVar[str]
-    """The package, which is also the name of the extra."""
+    """The name of the SDK's package, which is also the name of exagent's extra for it."""
     client_class: ClassVar[str]
     key_header: ClassVar = ("authorization", "Bearer ")
     service: Service
@@ -61,7 +68,7 @@ class SdkModel(Model):
 
     @cached_property
     def vendor(self) -> str:
-        """Its key in `quirks.VENDORS`, or "" for a server that is not known."""
+        """The server's key in `quirks.VENDORS`, or "" for a server that is not known."""
         host = urlsplit(self.url).hostname or ""
         for name, vendor in quirks.VENDORS.items():
             if re.search(f"(^|[.-])({vendor.host})$", host):
@@ -85,13 +92,16 @@ class SdkModel(Model):
     def _without_secrets(self, text: str) -> str:
         client_key = getattr(self._sample, "api_key", None)
         for secret in (self._key, client_key, *self._options.get("headers", {}).values()):
-            # Some servers echo it. A shorter one is only a placeholder.
+            # Some servers echo secrets. A value under 8 characters is only a placeholder.
             if isinstance(secret, str) and len(secret := secret.split(" ")[-1]) >= 8:
                 text = text.replace(secret, "[API key]")
         return text
 
     async def _client(self) -> Any:
-        """A client's connections belong to one event loop, and one model may serve several."""
+        """Return the SDK client for the running event loop, and make it on first use.
+
+        A client's connections belong to one loop, and one model may be used from several.
+        """
         loop = asyncio.get_running_loop()
         if loop not in self._clients:
             if not (self._key or self._sample) and self.url == self.service.url:
@@ -102,7 +112,10 @@ class SdkModel(Model):
         return self._clients[loop][0]
 
     async def _keep_client(self, loop: asyncio.AbstractEventLoop) -> AsyncIterator[Any]:
-        """A generator, because asyncio finalises those when their loop shuts down."""
+        """Yield a new client, and close it when the loop shuts down.
+
+        This is an async generator because asyncio finalises those at a loop's shutdown.
+        """
         sdk, headers = import_module(self.sdk), self._options.get("headers", {})
         terms = {"max_retries": 0, "timeout": sdk.Timeout(None, connect=min(10, self.timeout / 2))}
         if "client" in self._options:
@@ -119,7 +132,10 @@ class SdkModel(Model):
             await client.close()
 
     def _withheld(self, sdk: Any) -> dict[str, Any]:
-        """The SDK adds headers from the environment. Like its key, they are for its provider."""
+        """Return overrides that remove the headers which the SDK takes from the environment.
+
+        Like the API key, those headers are meant only for the SDK's own provider.
+        """
         if self._is_default and self.service.name == self.sdk:
             return {}
         lines = os.environ.get(f"{self.sdk.upper()}_CUSTOM_HEADERS", "").splitlines()

@@ -13,11 +13,11 @@ from exagent.values.tool_outcomes import ModelUnavailable
 
 MAX_EVENT_BYTES = 32 << 20
 LINGER_SECONDS = 0.25
-"""How long a server has to close a stream that has ended, which lets its connection be reused."""
+"""How long to wait for the server to close a finished stream, so the connection can be reused."""
 
 
 class Assembler(Protocol):
-    """Builds from a stream's events the reply that the same request would get without streaming."""
+    """A builder that turns a stream's events into the reply of an unstreamed request."""
 
     has_ended: bool
     """Whether the API's last event has come."""
@@ -25,11 +25,17 @@ class Assembler(Protocol):
     def feed(self, event: Json) -> None: ...
 
     def reply(self, *, said_done: bool) -> Json | None:
-        """None if the stream was cut short."""
+        """Return the assembled reply, or None if the stream was cut short.
+
+        `said_done` is True if the server sent `[DONE]`.
+        """
 
 
 async def assemble(answer: httpx2.Response, assembler: Assembler, lost: type[Exception]) -> Json:
-    """`lost` is what the SDK raises when the connection breaks."""
+    """Feed the stream to `assembler` and return the reply. Raises `ModelUnavailable` if it is cut.
+
+    `lost` is the exception that the SDK raises when the connection breaks.
+    """
     said_done, broken = False, None
     try:
         async with asyncio.timeout(None) as linger, aclosing(_events(answer)) as events:
@@ -39,7 +45,7 @@ async def assemble(answer: httpx2.Response, assembler: Assembler, lost: type[Exc
                 data = event.data.strip()
                 if event.event == "error":
                     assembler.feed({"type": "error", "error": data or "an error"})
-                elif data.startswith("{"):  # Anything else is a sign of life.
+                elif data.startswith("{"):  # Any other data is only a keep-alive.
                     assembler.feed(json.loads(data))
                 said_done = data.startswith("[DONE]")
                 if said_done or assembler.has_ended:
@@ -54,8 +60,11 @@ async def assemble(answer: httpx2.Response, assembler: Assembler, lost: type[Exc
 
 
 def _events(answer: httpx2.Response) -> Any:
-    """Some servers leave out the content type, or the blank line after the last event, and
-    llama.cpp gives an error a field of its own, which a standard reader would pass over."""
+    """Return an iterator over the response's server-sent events, allowing for servers' faults.
+
+    Some servers leave out the content type, or the blank line after the last event. llama.cpp sends
+    an error in an `error:` field, which a standard reader would ignore.
+    """
 
     async def content() -> AsyncIterator[bytes]:
         last = b"\n"

@@ -1,4 +1,4 @@
-"""What the three wire formats share."""
+"""Encoding helpers shared by the Messages, Chat Completions and Responses adapters."""
 
 import json
 import re
@@ -18,26 +18,29 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 EMPTY = "(empty)"
-"""Providers refuse an empty text, even one that their own model sent."""
+"""The text sent in place of an empty one, which providers refuse even if their model wrote it."""
 CACHE = {"type": "ephemeral"}
 NEED_TOOLS = ("tool_choice", "parallel_tool_calls")
 """Settings that are refused in a request with no tools."""
 
 
 class Encodings(Generic[K, T]):
-    """Encodes each message or tool once, for as long as it lives. A request only joins them."""
+    """A cache of the encoding of each message or tool, kept for as long as that object lives.
+
+    Building a request then only joins the cached encodings.
+    """
 
     def __init__(self, encode: Callable[[K], T]) -> None:
         self._encode = encode
-        self._known: dict[int, tuple[T, object]] = {}
+        self._cache: dict[int, tuple[T, object]] = {}
 
     def of(self, items: Iterable[K]) -> list[T]:
-        known = self._known
-        return [(known.get(id(item)) or self._add(item))[0] for item in items]
+        cache = self._cache
+        return [(cache.get(id(item)) or self._add(item))[0] for item in items]
 
     def _add(self, item: K) -> tuple[T, object]:
-        known, key = self._known, id(item)
-        known[key] = entry = self._encode(item), weakref.ref(item, lambda _: known.pop(key, None))
+        cache, key = self._cache, id(item)
+        cache[key] = entry = self._encode(item), weakref.ref(item, lambda _: cache.pop(key, None))
         return entry
 
 
@@ -45,7 +48,7 @@ _TOOLS = Encodings(portable)
 
 
 def functions(request: ModelRequest, schema_key: str) -> list[dict[str, Json]]:
-    """The request's tools, each with its schema under the API's name for that."""
+    """Return the request's tools as dicts. `schema_key` is the API's name for a tool's schema."""
     return [
         {"name": spec.name, "description": description, schema_key: schema}
         for spec, (description, schema) in zip(request.tools, _TOOLS.of(request.tools), strict=True)
@@ -53,7 +56,7 @@ def functions(request: ModelRequest, schema_key: str) -> list[dict[str, Json]]:
 
 
 def items(values: Iterable[Json]) -> bytes:
-    """As in a JSON array, without its brackets."""
+    """Encode the values as a JSON array without its brackets."""
     return as_text(list(values))[1:-1].encode()
 
 
@@ -63,13 +66,16 @@ def with_array(body: dict[str, Json], key: str, pieces: Iterable[bytes]) -> byte
 
 
 def body_of(settings: Mapping[str, Any]) -> dict[str, Json]:
-    """The SDKs' `extra_body` needs no wrapper here, but is understood."""
+    """Return the settings as fields of a request body, without the output cap.
+
+    Unlike in the SDKs, no field needs to be in `extra_body`, but its contents are merged in.
+    """
     merged = {**settings, **(settings.get("extra_body") or {})}
     return {key: value for key, value in merged.items() if key not in (*CAPS, "extra_body")}
 
 
 def parts(message: UserMessage | ToolResult) -> list[str | File]:
-    """Texts that are not blank, images and PDFs. There is at least one."""
+    """Return the message's non-blank texts, images and PDFs. There is always at least one part."""
     found: list[str | File] = []
     for part in message.parts:
         if isinstance(part, File) and part.is_text:
@@ -87,18 +93,24 @@ def data_url(file: File) -> str:
 
 
 def legal(call: ToolCall) -> tuple[str, dict[str, Json]]:
-    """Servers refuse a history that has an illegal name or broken arguments, even the model's."""
+    """Return the call's name and arguments in a form that servers accept.
+
+    Servers refuse a history with an illegal name or broken arguments, even if the model wrote them.
+    """
     name = re.sub(r"[^a-zA-Z0-9_-]", "_", call.name)[:64] or "unnamed"
     return name, call.args if isinstance(call.args, dict) else {}
 
 
 def call_id(id: str, accepted: re.Pattern[str] = quirks.CALL_ID) -> str:
-    """The id, or a short digest of it if it is another provider's and would be refused."""
+    """Return the id if it matches `accepted`, and otherwise a short digest of it.
+
+    An id that came from another provider may have a form that this provider refuses.
+    """
     return id if accepted.fullmatch(id) else digest(id)[:9]
 
 
 def is_unfinished(response: ModelResponse) -> bool:
-    """Whether it has neither text nor a call, or breaks off inside its last call."""
+    """Whether the response has neither text nor a call, or breaks off inside its last call."""
     if not response.calls:
         return not response.content.strip()
     return isinstance(args := response.calls[-1].args, str) and not is_whole_json(args)
@@ -113,16 +125,17 @@ def is_whole_json(text: str) -> bool:
 
 
 def native_for(origin: str, response: ModelResponse) -> Json:
-    """Reasoning goes back only to the model that it came from."""
+    """Return the response's provider data, such as reasoning, only if it came from `origin`."""
     native = response.native
     return native["data"] if isinstance(native, dict) and native.get("to") == origin else None
 
 
 def weave(layout: Json, response: ModelResponse) -> Iterator[tuple[Json, str | ToolCall | None]]:
-    """A response's blocks in their order, each with the text or the call that belongs in it.
+    """Yield a response's blocks in order, each with the text or the call that belongs in it.
 
-    A layout has the provider's own blocks, with the length of each text in place of it and nothing
-    of the calls. So a text that a hook has changed cannot come back through it.
+    `layout` holds the provider's own blocks, but only the length of each text and only the position
+    of each call. Both are filled in from `response`, so a text that a hook has replaced is never
+    sent again.
     """
     text, calls = response.content, iter(response.calls)
     texts = sum("length" in entry for entry in layout or ())
