@@ -15,7 +15,10 @@ from exagent.values.errors import DefinitionError
 
 
 def adapt(annotation: Any, *, checked: bool = True, within: tuple[type, ...] = ()) -> Any:
-    """Unless `checked`, an attrs instance is made without its validators and converters."""
+    """Return a type hint with each attrs class and `TypedDict` in a form that pydantic accepts.
+
+    If `checked` is False, attrs instances are built without their validators and converters.
+    """
 
     def inner(each: Any) -> Any:
         return adapt(each, checked=checked, within=(*within, annotation))
@@ -23,7 +26,8 @@ def adapt(annotation: Any, *, checked: bool = True, within: tuple[type, ...] = (
     origin, args = get_origin(annotation), get_args(annotation)
     if is_alias(annotation) and annotation not in within:
         value = inner(annotation.__value__)
-        return annotation if value == annotation.__value__ else value  # So it keeps its name.
+        # Return an unchanged alias itself, so that it keeps its name.
+        return annotation if value == annotation.__value__ else value
     if origin is Annotated:
         return Annotated[inner(args[0]), *args[1:]]
     if origin not in (None, Literal):
@@ -61,6 +65,8 @@ def _knows_pydantic(cls: type) -> bool:
 
 @attrs.frozen
 class _Checked:
+    """A builder of attrs instances that calls `__init__`, so validators and converters run."""
+
     cls: Any
 
     def build(self, values: dict[str, Any]) -> object:
@@ -70,6 +76,8 @@ class _Checked:
 
 @attrs.frozen
 class Unchecked:
+    """A builder of attrs instances that sets the fields directly, without calling `__init__`."""
+
     cls: Any
 
     def build(self, values: dict[str, Any]) -> object:

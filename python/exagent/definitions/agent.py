@@ -69,7 +69,10 @@ def _copy(mapping: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 @frozen(eq=False)
 class Agent(AgentOrFlow[T_co]):
-    """An inert definition. Any number of runs and runtimes may share one."""
+    """The definition of an agent: a model, its instructions and its tools.
+
+    It holds no state of a run, so any number of runs and runtimes may share it.
+    """
 
     name: str
     model: Model = field(converter=as_model)
@@ -81,15 +84,16 @@ class Agent(AgentOrFlow[T_co]):
     output_mode: Literal["tool", "native"] = field(default="tool", kw_only=True)
     hooks: tuple[Hooks, ...] = field(default=(), converter=as_hooks, kw_only=True)
     fallbacks: tuple[Model, ...] = field(default=(), converter=_models, kw_only=True)
-    """Tried in order when the model is unavailable."""
+    """The models to try, in order, when `model` is unavailable."""
     compaction: Compaction | None = field(default=None, kw_only=True)
     verify: Callable[..., Any] | None = field(default=None, kw_only=True)
-    """Takes `ctx` and `output` by name, checks the outside world, and returns its evidence."""
+    """A function that checks the answer against the outside world and returns its evidence. It
+    takes `ctx` and `output` by name."""
     permissions: Mapping[str, str] = field(default=None, converter=_copy, kw_only=True)
     budget: Budget | None = field(default=None, kw_only=True)
     max_steps: int | None = field(default=50, kw_only=True)
     settings: Mapping[str, Any] = field(default=None, converter=_copy, kw_only=True, repr=False)
-    """Sent with each model request. `max_tokens` is also what the budget reserves for output."""
+    """The settings sent with each model request. The budget reserves `max_tokens` for output."""
     on_tool_error: Literal["fail", "report"] = field(default="fail", kw_only=True)
     output_retries: int = field(default=2, kw_only=True)
     no_progress: int | None = field(default=5, kw_only=True)
@@ -123,7 +127,8 @@ class Agent(AgentOrFlow[T_co]):
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise DefinitionError(f"Agent {self.name} has two tools named {twice!r}.")
-        _ = self.rules, self.verifier, self.chains, definitions_in(self)  # So a mistake shows now.
+        # Evaluate these now, so that a mistake in the definition fails early.
+        _ = self.rules, self.verifier, self.chains, definitions_in(self)
 
     def _refuse(self, option: str, wanted: str, value: object) -> None:
         raise DefinitionError(f"{option} of agent {self.name} must be {wanted}, not {value!r}.")
@@ -170,7 +175,7 @@ class Agent(AgentOrFlow[T_co]):
 
     @cached_property
     def request(self) -> ModelRequest:
-        """What every request of this agent has, before its messages."""
+        """The template for this agent's requests, which has everything but the messages."""
         output, specs = self.typed, [tool.spec for tool in self.own_tools]
         by_tool = output if output and not output.is_native else None
         return ModelRequest(
@@ -186,7 +191,12 @@ class Agent(AgentOrFlow[T_co]):
     def summary_request(self) -> ModelRequest:
         compaction, is_own = self.compaction, self.summarisers == self.models
         caps = {name: cap for name, cap in self.settings.items() if name in CAPS and is_own}
-        return ModelRequest((), 0, (compaction and compaction.instructions) or "", settings=caps)
+        return ModelRequest(
+            messages=(),
+            step=0,
+            instructions=(compaction and compaction.instructions) or "",
+            settings=caps,
+        )
 
     @cached_property
     def models(self) -> tuple[Model, ...]:
@@ -200,7 +210,10 @@ class Agent(AgentOrFlow[T_co]):
 
     @property
     def policy(self) -> NodePolicy:
-        """Not cached: a tool may be given its reconciler after the agent was declared."""
+        """The agent's definition in the form that the core reads.
+
+        It is not cached, because a tool may be given its reconciler after the agent was declared.
+        """
         tools = {name: self._hooked(tool.policy) for name, tool in self.tools_by_name.items()}
         return self._policy if tools == self._policy.tools else evolve(self._policy, tools=tools)
 
@@ -216,7 +229,7 @@ class Agent(AgentOrFlow[T_co]):
             fallbacks=tuple(fallbacks),
             rules=self.rules,
             prepares_requests=callable(self.instructions) or bool(chains.before_model),
-            hooked=Hooking(bool(chains.after_model), bool(chains.after_tool)),
+            hooked=Hooking(responses=bool(chains.after_model), results=bool(chains.after_tool)),
             output=self.typed.contract if self.typed else "",
             compaction=None
             if compaction is None
@@ -243,13 +256,16 @@ def _model_policy(model: Model, request: ModelRequest) -> ModelPolicy:
     # Settings can be input too, such as a `response_format`.
     preamble += filter(None, [request.output_schema, request.settings and repr(request.settings)])
     tokens = sum(map(token_bound, [request.instructions, *normalise(preamble)]))
-    return _under_settings(model, request.settings, model.overhead_tokens + tokens, {})
+    return _under_settings(model, request.settings, model.overhead_tokens + tokens, changed={})
 
 
 def _under_settings(
     model: Model, own: Mapping[str, Any], preamble_tokens: int, changed: Mapping[str, Any]
 ) -> ModelPolicy:
-    """`changed` is what a hook has made of the agent's `own` settings. None removes one."""
+    """Return the model's policy under the agent's `own` settings, with a hook's changes applied.
+
+    A value of None in `changed` removes that setting.
+    """
     settings = {key: value for key, value in {**own, **changed}.items() if value is not None}
     extras, rates, why_unpriced = model.extras(settings), None, OWN_PRICE
     try:

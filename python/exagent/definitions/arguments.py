@@ -23,7 +23,10 @@ CONFIG = ConfigDict(val_json_bytes="base64", ser_json_bytes="base64")
 
 
 class Arguments:
-    """The parameters that a model fills in: not the context, nor any that is already bound."""
+    """The schema and the validator for the parameters of a tool that a model fills in.
+
+    These exclude the context, and any parameter that is already bound.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         signature = Signature(function)
@@ -54,7 +57,7 @@ class Arguments:
         _rename(self.schema, self._aliases)
         is_scalar = all(each.annotation in (str, int, bool) for each in own)
         self.are_scalars = is_scalar and self.is_plain and not self._aliases
-        """Then the validated JSON is what the function takes."""
+        """True if the validated JSON can be passed to the function without conversion."""
         hints = dict.fromkeys([*signature.all_names, *self._aliases.values()], "")
         hints |= {each.name: str(each.annotation) for each in own}
         self.description, entries = divide(docstring_of(function), hints)
@@ -64,7 +67,7 @@ class Arguments:
             _describe(self.schema, key, [*notes_in(each.annotation), entry])
 
     def shown(self, values: dict[str, Any]) -> Json:
-        """Validated values as JSON, under the names that the model knows them by."""
+        """Return validated values as JSON, under the names that the model knows them by."""
         if self._aliases:
             values = {self._aliases.get(name, name): value for name, value in values.items()}
         return normalise(values)
@@ -87,7 +90,10 @@ def problems(error: ValidationError) -> str:
 
 
 class Untitled(GenerateJsonSchema):
-    """Leaves out titles, which only repeat the names, and adds what `Annotated` says of fields."""
+    """A JSON schema generator that omits field titles and describes fields from `Annotated`.
+
+    The titles would only repeat the fields' names.
+    """
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -107,22 +113,27 @@ class Untitled(GenerateJsonSchema):
 
 
 def _with_notes(schema: Json, cls: type | None) -> Json:
-    with suppress(NameError, TypeError):  # Pydantic may have found names that are out of our reach.
+    # The hints may use names that only pydantic could resolve.
+    with suppress(NameError, TypeError):
         for name, hint in get_type_hints(cls, include_extras=True).items():
             _describe(schema, name, notes_in(hint))
     return schema
 
 
 def _describe(schema: Json, key: str, texts: Iterable[str]) -> None:
-    """Add to what the schema says of one property, without saying anything twice."""
+    """Add texts to the description of one property, skipping any that are already there."""
     if (described := schema.get("properties", {}).get(key)) is not None:
-        said = dict.fromkeys(filter(None, [described.get("description"), *texts]))
-        if said:
-            described["description"] = "\n".join(said)
+        lines = dict.fromkeys(filter(None, [described.get("description"), *texts]))
+        if lines:
+            described["description"] = "\n".join(lines)
 
 
 def _rename(schema: Json, aliases: dict[str, str]) -> None:
-    """Pydantic shows a parameter with a choice of aliases by its own name, which it refuses."""
+    """Rename the schema's properties to their aliases.
+
+    Pydantic lists a parameter that has a choice of aliases under its own name, but then refuses
+    that name as input.
+    """
     properties = schema["properties"]
     names = {name: alias for name, alias in aliases.items() if alias not in properties}
     schema["properties"] = {names.get(name, name): each for name, each in properties.items()}
@@ -131,7 +142,7 @@ def _rename(schema: Json, aliases: dict[str, str]) -> None:
 
 
 def _aliases(core: Any) -> dict[str, str]:
-    """The parameters that are given under other names, each with the first of those."""
+    """Map the name of each parameter that has aliases to the first of them."""
     core = core["schema"] if core["type"] == "definitions" else core
     aliases = {}
     for parameter in core["arguments_schema"]["arguments_schema"]:
@@ -143,7 +154,7 @@ def _aliases(core: Any) -> dict[str, str]:
 
 
 def _collector(own: list[inspect.Parameter]) -> Any:
-    """A function with these parameters, which returns what it is given."""
+    """Return a function that has these parameters and returns its arguments as a dict."""
 
     def collect(**values: Any) -> dict[str, Any]:
         return values

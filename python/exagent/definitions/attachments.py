@@ -1,4 +1,7 @@
-"""Reads a `File` from disk. It is no method of `File`, which the core imports, and has no IO."""
+"""Reads a `File` from disk.
+
+This is not a method of `File`, because the core imports `File` and must not do any IO.
+"""
 
 import mimetypes
 import os
@@ -9,11 +12,11 @@ from exagent.values.errors import InvalidInput
 from exagent.values.files import EXTENSIONS, File
 
 KNOWN = EXTENSIONS | {"md": "text/markdown"}
-"""Python's own table lacks some of these before 3.13."""
+"""Media types by extension. Python's own table lacks some of these before 3.13."""
 
 
 def read_file(path: str | os.PathLike[str], media_type: str = "", **options: Any) -> File:
-    """The media type is told from the extension, unless it is given. `options` are a `File`'s."""
+    """Read a file, guessing `media_type` from the extension by default. `options` go to `File`."""
     path = Path(path).expanduser()
     try:
         data = path.read_bytes()

@@ -18,18 +18,22 @@ INSTRUCTIONS = (
 
 @runtime_checkable
 class Compaction(Protocol):
-    """Subclass this to inherit the defaults. Calls stay with their results whatever it says."""
+    """A policy for which messages of a long history the model is still shown.
+
+    Subclass it to inherit the defaults. A tool call is never separated from its result, whatever
+    `keep` returns.
+    """
 
     max_messages: int | None = None
     max_tokens: int | None = None
-    """`keep` is asked when a request would show more than either."""
+    """`keep` is called when a request would exceed `max_messages` or `max_tokens`."""
     instructions: str | None = None
-    """If set, a model is told this, and its summary stands for what is left out."""
+    """If these are set, a model follows them to write a summary that replaces what is left out."""
     model: Model | None = None
-    """That model, if it is not the agent's own."""
+    """The model that writes the summary. None means the agent's own model."""
 
     def keep(self, messages: Sequence[Message]) -> int | Awaitable[int]:
-        """How many of the newest to go on showing. By default, what fills half of the limits."""
+        """Return how many of the newest messages to keep. By default they fill half the limits."""
         most = min(len(messages), self.max_messages // 2 if self.max_messages else len(messages))
         if self.max_tokens:
             room = self.max_tokens * BYTES_PER_TOKEN // 2
@@ -40,7 +44,10 @@ class Compaction(Protocol):
 
 
 class Window(Compaction):
-    """Leaves out the oldest messages. With no limit, only when the provider refuses a request."""
+    """A compaction that leaves out the oldest messages.
+
+    With no limit, it does so only when the provider refuses a request as too long.
+    """
 
     def __init__(self, *, messages: int | None = None, tokens: int | None = None) -> None:
         for limit in (messages, tokens):
@@ -50,7 +57,10 @@ class Window(Compaction):
 
 
 class Summariser(Window):
-    """A window, and a summary of what it has left out. Each summary is a budgeted request."""
+    """A `Window` that also shows a summary of the messages that it has left out.
+
+    Each summary is a model request, and counts against the budget.
+    """
 
     def __init__(
         self,

@@ -16,14 +16,16 @@ Deps = TypeVar("Deps", default=Any)
 
 @define
 class Context(Generic[Deps]):
+    """The `ctx` argument, which tells a tool or another user function about its run."""
+
     run_id: str
     context: Json
     """The JSON that the run was started with. The model never sees it."""
     deps: Deps = field(repr=False)
     idempotency_key: str = ""
-    """The same on every attempt of one call, and different for every other call."""
+    """A key that is the same on every attempt of one call, and differs between calls."""
     answers: tuple[Json, ...] = ()
-    """In a verifier: what people have answered to its questions about this output."""
+    """The answers that people have given to a verifier's questions about this output."""
     _spawn: Callable[[Any, object, str | None], Awaitable[Any]] | None = field(
         default=None, repr=False
     )

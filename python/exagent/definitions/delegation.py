@@ -1,4 +1,4 @@
-"""`as_tool`: a call that is carried out by a child node."""
+"""`as_tool`, which turns an agent or a flow into a tool whose calls run as child nodes."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias
@@ -15,7 +15,7 @@ T_co = TypeVar("T_co", covariant=True, default=Any)
 
 
 class AgentOrFlow(Generic[T_co]):
-    """An agent or a flow, and the type of its output."""
+    """The base class of agents and flows. Its type parameter is the type of the output."""
 
     __slots__ = ()
 
@@ -40,14 +40,21 @@ class AgentOrFlow(Generic[T_co]):
         input: Any = None,
         approval: bool | Callable[..., Any] = False,
     ) -> "Delegation":
-        """A tool of one argument: the text `prompt`, or else `input`, of the type that is given."""
-        return Delegation(self, name, description, input, approval)
+        """Return a tool that hands a task to this agent or flow.
+
+        The tool takes one argument: the text `prompt`, or `input` if a type is given for that.
+        """
+        return Delegation(
+            self, name=name, description=description, input_type=input, approval=approval
+        )
 
 
 Runnable: TypeAlias = AgentOrFlow | Tool
 
 
 class Delegation(FunctionTool[..., Any]):
+    """A tool whose calls are carried out by an agent or a flow, as a child node of the run."""
+
     def __init__(
         self,
         child: AgentOrFlow,
@@ -69,7 +76,7 @@ class Delegation(FunctionTool[..., Any]):
             on_prompt if input_type is None else on_input,
             name=name or own_name,
             description=description or f"Hand a task to {own_name}, and get its answer.",
-            effect="read",  # So that it runs beside reads and other delegations.
+            effect="read",  # As a read, it can run concurrently with reads and other delegations.
             approval=approval,
             version=f"{kind} {own_name}",
         )

@@ -1,7 +1,8 @@
-"""Divides a docstring between a tool's description and those of its parameters.
+"""Divides a docstring between a tool's description and the descriptions of its parameters.
 
 Only the entries of known parameters are taken out, in the styles of Google, NumPy, Sphinx, Epydoc
-and Markdown. All else stays as it was written, where a parser would drop what it does not know.
+and Markdown. Everything else stays as it was written, whereas a docstring parser would drop what it
+does not recognise.
 """
 
 import inspect
@@ -31,12 +32,15 @@ FILLERS = ("optional", "of", "or")
 
 
 def docstring_of(function: Callable[..., Any]) -> str:
-    """That of the outermost layer which has one of its own. An object adds that of `__call__`."""
+    """Return the docstring of the outermost wrapper or function that has one of its own.
+
+    For a callable object, the docstring of `__call__` is added to the object's.
+    """
     texts = []
     for layer in layers(function):
         is_call = getattr(layer, "__name__", "") == "__call__"
         text = inspect.cleandoc(layer.__doc__ or "") if is_call else inspect.getdoc(layer) or ""
-        # A dataclass is given its signature, with the defaults of its fields, as a docstring.
+        # A dataclass without a docstring gets its signature, with its fields' defaults, as one.
         is_signature = text.startswith(f"{type(layer).__name__}(")
         if text and text != inspect.getdoc(partial) and not is_signature:
             texts.append(text)
@@ -46,9 +50,9 @@ def docstring_of(function: Callable[..., Any]) -> str:
 
 
 def divide(docstring: str, hints: Mapping[str, str]) -> tuple[str, dict[str, str]]:
-    """What is left once the parameters' entries are taken out, and the text of each of those.
+    """Return the docstring without its parameters' entries, and each parameter's text by name.
 
-    `hints` has each parameter's name, and its type hint as text.
+    `hints` maps each parameter's name to its type hint as text.
     """
     kept: list[str] = []
     texts: dict[str, list[str]] = {name: [] for name in hints}
@@ -60,20 +64,20 @@ def divide(docstring: str, hints: Mapping[str, str]) -> tuple[str, dict[str, str
             named = re.split(", *", entry["names"]) if entry else []
             if entry and set(named) <= texts.keys():
                 for name in named:
-                    texts[name] += _said(entry, more, hints[name])
+                    texts[name] += _entry_texts(entry, more, hints[name])
             else:
                 left += [first, *more]
-        # The heading goes with its entries, unless it still has one.
+        # Drop the heading along with its entries, unless an entry is still left under it.
         has_entry = bool(blocks) and bool(left) and left[0] == blocks[0][0]
         kept += [*heading, *left] if has_entry or not blocks else ["", *left] if heading else left
     description = re.sub(r"\n{3,}", "\n\n", "\n".join(kept)).strip()
-    return description, {name: " ".join(said) for name, said in texts.items() if said}
+    return description, {name: " ".join(pieces) for name, pieces in texts.items() if pieces}
 
 
 def _sections(lines: list[str]) -> Iterator[tuple[list[str], list[list[str]]]]:
-    """Each heading of parameters, or none, and the blocks up to the next.
+    """Yield each section as its parameters heading, which is empty if it has none, and its blocks.
 
-    A block is a line with those that are indented below it.
+    A block is a line together with the lines that are indented below it.
     """
     heading: list[str] = []
     blocks: list[list[str]] = []
@@ -96,8 +100,8 @@ def _sections(lines: list[str]) -> Iterator[tuple[list[str], list[list[str]]]]:
     yield heading, blocks
 
 
-def _said(entry: re.Match[str], more: list[str], hint: str) -> list[str]:
-    """An entry's text, and its type if that says more than the hint does."""
+def _entry_texts(entry: re.Match[str], more: list[str], hint: str) -> list[str]:
+    """Return an entry's text, and the type that it documents if that says more than the hint."""
     text = "\n".join([entry["text"], textwrap.dedent("\n".join(more))]).strip()
     kind = (entry["type"] or "").strip()
     if entry.groupdict().get("field") == "type":

@@ -24,17 +24,19 @@ OnError: TypeAlias = Literal["fail_fast", "collect"]
 
 
 class FlowOptions(TypedDict, total=False):
+    """The keyword options that every kind of flow takes."""
+
     budget: Budget | None
     permissions: Mapping[str, str] | None
 
 
 def as_runnable(item: StepLike) -> Runnable:
-    """A bare function is a tool, and so a write."""
+    """Return a step as something to run. A bare function becomes a tool, by default a write."""
     return item if isinstance(item, AgentOrFlow) else as_tool(item)
 
 
 class Outputs(dict[str, Any]):
-    """What a pipeline's earlier steps gave, by name. An index works too: `outputs[-1]`."""
+    """The outputs of a pipeline's earlier steps, by name. An index works too: `outputs[-1]`."""
 
     def __missing__(self, key: object) -> Any:
         if not isinstance(key, int):
@@ -44,16 +46,19 @@ class Outputs(dict[str, Any]):
 
 @frozen
 class Step:
-    """A step of a `Pipeline`. `input(first_input, outputs)` gives what it takes."""
+    """A step of a `Pipeline`. If `input` is set, `input(first_input, outputs)` gives its input."""
 
     runs: StepLike
     input: Callable[..., Any] | None = field(default=None, kw_only=True)
     name: str | None = field(default=None, kw_only=True)
-    """Its key among the outputs, if that is not to be its own name."""
+    """The step's key in `outputs`. By default it is the name of what the step runs."""
 
 
 class Flow(AgentOrFlow):
-    """An inert definition. It is run, resumed and made a tool as an agent is."""
+    """The base class of flows, which run agents, tools and other flows in a fixed pattern.
+
+    A flow is only a definition. It is run, resumed and made into a tool just as an agent is.
+    """
 
     kind: ClassVar[NodeKind]
     budget: Budget | None = None
@@ -80,7 +85,8 @@ class Flow(AgentOrFlow):
         self.functions: dict[int | None, Positional] = {
             index: positional(mapper, 2) for index, mapper in mappers.items()
         }
-        """The mapper of each step that has one, and under None the helper."""
+        """Each step's `input` function, by the step's index. The key None holds `select`, `merge`
+        or `until`, if that is a plain function."""
         plan = [
             StepPolicy(key, identify(child), index in mappers)
             for index, (key, child) in enumerate(
@@ -107,7 +113,7 @@ class Flow(AgentOrFlow):
         )
         rules = read_rules(options.get("permissions") or {})
         self.policy = NodePolicy(flow=flow, limits=limits_of(self.budget), rules=rules)
-        definitions_in(self)  # So that a mistake shows now.
+        definitions_in(self)  # Check the tree now, so that a mistake fails early.
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}>"
@@ -121,7 +127,7 @@ class Flow(AgentOrFlow):
         return self._children
 
     def _keys(self, steps: Sequence[tuple[object, StepLike]]) -> list[str]:
-        """A step with no key of its own goes by its name, and by name#2 if it comes again."""
+        """Return each step's key. The default is the step's name, and `name#2` if that repeats."""
         keys, uses = [], Counter[str]()
         for (key, _), child in zip(steps, self._children, strict=True):
             if key is None:
@@ -138,7 +144,10 @@ class Flow(AgentOrFlow):
 
 
 class Pipeline(Flow):
-    """Each step takes the output of the one before it, unless it is a `Step` with an `input`."""
+    """A flow that runs its steps in order.
+
+    Each step takes the output of the step before it, unless it is a `Step` with an `input`.
+    """
 
     kind = "pipeline"
 
@@ -151,7 +160,7 @@ class Pipeline(Flow):
 
 
 class Router(Flow):
-    """Runs the one branch that `select(input)` names."""
+    """A flow that runs the one branch that `select(input)` names."""
 
     kind = "router"
 
@@ -169,7 +178,10 @@ class Router(Flow):
 
 
 class Parallel(Flow):
-    """Runs every branch on the input. Gives their outputs by name, or `merge` of those."""
+    """A flow that runs every branch on the same input.
+
+    Its output is the branches' outputs by name, or what `merge` makes of them.
+    """
 
     kind = "parallel"
 
@@ -190,7 +202,10 @@ class Parallel(Flow):
 
 
 class Map(Flow):
-    """`Parallel` over the items of its input, which is a list. Gives a list."""
+    """A flow that runs one step on each item of an input list, concurrently like `Parallel`.
+
+    Its output is the list of the step's outputs, or what `merge` makes of that list.
+    """
 
     kind = "map"
 
@@ -211,9 +226,10 @@ class Map(Flow):
 
 
 class Loop(Flow):
-    """Runs `body` on its own last output until `until(output)`, and fails after `max_rounds`.
+    """A flow that runs `body` on its own last output, until `until(output)` is true.
 
-    With no `until`, it runs exactly `max_rounds` times.
+    It fails if that has not happened after `max_rounds`. With no `until`, it runs exactly
+    `max_rounds` times.
     """
 
     kind = "loop"

@@ -12,17 +12,17 @@ from typing import Annotated, Any, ForwardRef, Union, get_args, get_origin, get_
 
 
 class Hints:
-    """The names that one function's hints may use. Each hint is read only if it is needed."""
+    """A resolver for one function's type hints, which evaluates a hint only if it is needed."""
 
     def __init__(self, function: Any, owner: type | None) -> None:
-        """`owner` is the class of a method, whose own names its hints may use too."""
+        """`owner` is the class of a method. The method's hints may use that class's attributes."""
         module = sys.modules.get(getattr(function, "__module__", None) or "")
         self._globals = getattr(function, "__globals__", vars(module) if module else {})
         self._function, self._owner = function, owner
         self._locals: dict[str, Any] | None = None
 
     def resolve(self, hint: Any) -> Any:
-        """Raises whatever evaluating the hint raises, such as `NameError`."""
+        """Evaluate a hint. Raises whatever the evaluation raises, such as `NameError`."""
         if type(hint) is type:
             return hint
         if self._locals is None:
@@ -38,7 +38,10 @@ class Hints:
                 self._locals[name] = found[name]
 
     def _further(self, name: str) -> dict[str, Any]:
-        """What an `if TYPE_CHECKING:` would bind, or else the names of the function's class."""
+        """Return more names in which to look for one that is missing.
+
+        They come from the module's `if TYPE_CHECKING:` blocks, or else from the function's class.
+        """
         names = dict(self._globals)
         self._bind_as_a_type_checker(name, names)
         if name not in names and self._owner and hasattr(self._owner, name):
@@ -46,7 +49,11 @@ class Hints:
         return self._enclosing(of_functions=False) | names
 
     def _bind_as_a_type_checker(self, name: str, names: dict[str, Any]) -> None:
-        """Run only the statement that binds the name: the others may be slow, or circular."""
+        """Add `name` to `names` by running the `if TYPE_CHECKING:` statement that binds it.
+
+        Statements that it does not need are not run, because they may be slow or import in a
+        circle.
+        """
         source = "".join(linecache.getlines(self._globals.get("__file__") or ""))
         statement = dict(_for_type_checkers(source)).get(name)
         if statement is None:
@@ -57,7 +64,7 @@ class Hints:
         exec(ast.unparse(statement), names)
 
     def _enclosing(self, *, of_functions: bool) -> dict[str, Any]:
-        """The variables of the functions, or classes, whose bodies are now defining it."""
+        """Return the variables of the enclosing functions, or classes, that are running now."""
         qualified, found = getattr(self._function, "__qualname__", ""), dict[str, Any]()
         frame: FrameType | None = inspect.currentframe() if "." in qualified else None
         while frame:
@@ -69,15 +76,15 @@ class Hints:
                 found = {**frame.f_locals, **found}
             frame = frame.f_back
         if of_functions and inspect.isfunction(self._function):
-            with suppress(ValueError):  # A variable of its closure has no value yet.
+            with suppress(ValueError):  # A closure variable has no value yet.
                 found |= inspect.getclosurevars(self._function).nonlocals
         return found
 
 
 def outermost(hint: Any) -> Any:
-    """The type that a hint is about, without its arguments, its notes or an `| None`.
+    """Return a hint's main type, without its arguments, `Annotated` notes or an `| None`.
 
-    A hint that is still text gives text, so that nothing in its arguments need be evaluated.
+    If the hint is still text, so is the result, so that its arguments need not be evaluated.
     """
     if isinstance(hint, ForwardRef):
         hint = hint.__forward_arg__
@@ -95,12 +102,12 @@ def outermost(hint: Any) -> Any:
 
 
 def is_alias(hint: Any) -> bool:
-    """Whether it was made by a `type` statement, or by its backport."""
+    """Whether the hint is an alias made by a `type` statement, or by its backport."""
     return type(hint).__name__ == "TypeAliasType"
 
 
 def notes_in(hint: Any, within: tuple[Any, ...] = ()) -> Iterator[str]:
-    """What `Annotated` says anywhere in a hint, as plain text or as a `Doc`."""
+    """Yield the `Annotated` notes from anywhere in a hint, whether plain text or a `Doc`."""
     if is_alias(hint) and hint not in within:
         yield from notes_in(hint.__value__, (*within, hint))
     elif get_origin(hint) is Annotated:
@@ -136,7 +143,7 @@ def _outermost_node(node: ast.expr) -> ast.expr:
 
 
 def _for_type_checkers(source: str) -> Iterator[tuple[str, ast.stmt]]:
-    """Each name that a module binds under `if TYPE_CHECKING:`, with a statement that binds it."""
+    """Yield each name bound under `if TYPE_CHECKING:`, with a statement that binds it."""
     for block in ast.walk(ast.parse(source)):
         if isinstance(block, ast.If) and ast.unparse(block.test).endswith("TYPE_CHECKING"):
             for statement in block.body:

@@ -19,19 +19,21 @@ TAKES = {
 
 @frozen(kw_only=True)
 class Hooks:
-    """Each is sync or async, takes what it wants by name, and returns None to change nothing.
+    """A set of functions that are called before and after an agent's requests and tool calls.
 
-    A hook may be called again if a crash loses its result, so it should change nothing outside.
+    Each is sync or async, takes the arguments that it wants by name, and returns None to change
+    nothing. A hook may be called again if a crash loses its result, so it should have no side
+    effects.
     """
 
     before_model: Callable[..., Any] | None = None
-    """`ctx`, `request`. May return `request.replace(instructions=, tools=, settings=)`."""
+    """Takes `ctx` and `request`. May return `request.replace(instructions=, tools=, settings=)`."""
     after_model: Callable[..., Any] | None = None
-    """`ctx`, `response`. May return other text, or another `ModelResponse`."""
+    """Takes `ctx` and `response`. May return other text, or another `ModelResponse`."""
     before_tool: Callable[..., Any] | None = None
-    """`ctx`, `call`. May return other arguments, which are then validated and authorised."""
+    """Takes `ctx` and `call`. May return other arguments, which are validated and authorised."""
     after_tool: Callable[..., Any] | None = None
-    """`ctx`, `call`, `result`. May return other content for the model."""
+    """Takes `ctx`, `call` and `result`. May return other content for the model."""
 
 
 class Chains:
@@ -46,7 +48,8 @@ class Chains:
 
         self.before_model, self.after_model, self.before_tool, self.after_tool = map(chain, TAKES)
         self.version = [version_of(each.before_tool) for each in given if each.before_tool]
-        """They set a call's arguments, so an approval is bound to them as it is to the tool."""
+        """The versions of the `before_tool` hooks. These hooks can change a call's arguments, so an
+        approval is bound to them as well as to the tool."""
 
 
 def as_hooks(hooks: Hooks | Iterable[Hooks] | None) -> tuple[Hooks, ...]:

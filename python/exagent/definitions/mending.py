@@ -1,4 +1,4 @@
-"""Reads what a model meant by a value or an answer, where it can have meant only one thing."""
+"""Repairs a model's malformed arguments and answers, where only one meaning is possible."""
 
 import json
 import re
@@ -22,33 +22,36 @@ ANYTHING: dict[str, Json] = {}
 REASONING = re.compile(r"\s*<(think|thinking|reasoning)>.*?(</\1>\s*|\Z)", re.S)
 FENCED = re.compile(r"\s*```\w*[ \t\r]*\n(.*)```\s*", re.S)
 OPENING = re.compile(r"""\{\s*["}]|\[\s*[-\d"{\[\]]""")
-"""Where an object or an array begins, unlike the brackets of prose."""
+"""Matches the start of a JSON object or array, but not the brackets in prose."""
 LEAD_IN = re.compile(r"(\A|[:.,!?\n]|```\w*)[\s*`]*\Z")
 GOES_ON = re.compile(r"[ \t`]*[a-z,]")
-"""After a value, this shows that it is only a part of a sentence."""
+"""Matches the text after a JSON value if that value is only a part of a sentence."""
 
 
 def mend(root: Json, value: Json) -> Json:
-    """The value with JSON text read where the schema `root` takes no text, and without a `null`
-    for an optional property that takes none. If nothing changes it is the very same object."""
+    """Fix two common mistakes of models in `value`, guided by the schema `root`.
+
+    A string is parsed as JSON where the schema takes no string, and `null` is dropped from an
+    optional property that cannot be null. If nothing needs fixing, the same object is returned.
+    """
     if type(value) is dict and _is_as_declared(value, root.get("properties", ANYTHING)):
         return value
     mended = _mend(value, [root], root)
     try:
         return value if mended is value else normalise(mended)
-    except ValueError:  # What was read nests too deeply in its place.
+    except ValueError:  # With its strings parsed, the value nests too deeply.
         return value
 
 
 def without_reasoning(text: str) -> str:
-    """Some servers leave it in its tags, before the answer."""
+    """Remove the reasoning that some servers leave in tags before the answer."""
     return text[reasoning.end() :] if (reasoning := REASONING.match(text)) else text
 
 
 def json_in(text: str) -> Json:
-    """The one JSON value of an answer: all of it, or what a sentence or a code fence leads to.
+    """Return an answer's one JSON value: the whole text, or what a sentence or a fence introduces.
 
-    Raises `ValueError` if there is none, or a broken one, or more than one.
+    Raises `ValueError` if there is no such value, or a broken one, or more than one.
     """
     with suppress(ValueError):
         return _loads(fenced[1] if (fenced := FENCED.fullmatch(text)) else text)
@@ -67,7 +70,7 @@ def json_in(text: str) -> Json:
 
 
 def _is_as_declared(value: dict[str, Json], properties: dict[str, Json]) -> bool:
-    """A quick look, for the usual call whose arguments are all scalars of the declared types."""
+    """Whether all arguments are scalars of the declared types. This is the usual, fast case."""
     for key, item in value.items():
         declared, kind = properties.get(key), type(item)
         if (
@@ -80,11 +83,12 @@ def _is_as_declared(value: dict[str, Json], properties: dict[str, Json]) -> bool
 
 
 def _mend(value: Json, schemas: list[Json], root: Json) -> Json:
-    """`schemas` are all that might apply at this place."""
+    """Fix one part of a value. `schemas` are all the schemas that might apply to that part."""
     if type(value) not in (str, list, dict):
         return value
     found = (option for schema in schemas for option in _options(schema, root, ()))
-    options = list({id(option): option for option in found}.values())  # Recursion repeats them.
+    # Remove duplicates, which a recursive schema produces.
+    options = list({id(option): option for option in found}.values())
     if type(value) is str:
         if any(_takes(option, value) for option in options):
             return value
@@ -111,7 +115,10 @@ def _mend(value: Json, schemas: list[Json], root: Json) -> Json:
 
 
 def _options(schema: Json, root: Json, seen: tuple[str, ...]) -> Iterator[dict[str, Json]]:
-    """The plain schemas that a value may fit. What is not understood takes anything."""
+    """Yield the alternatives of a schema, with references and combinators resolved.
+
+    A schema that is not understood is taken to accept anything.
+    """
     if not isinstance(schema, dict):
         yield from [ANYTHING] if schema else []
     elif (ref := schema.get("$ref")) and ref not in seen:
@@ -124,7 +131,7 @@ def _options(schema: Json, root: Json, seen: tuple[str, ...]) -> Iterator[dict[s
 
 
 def _takes(option: dict[str, Json], value: Json) -> bool:
-    """Whether it takes some value of the same kind."""
+    """Whether the schema `option` accepts some value of the same JSON type as `value`."""
     kinds = option.get("type")
     if kinds is None:
         listed = [option["const"]] if "const" in option else option.get("enum", [value])
@@ -156,7 +163,7 @@ def _means_default(key: str, options: list[Json], root: Json) -> bool:
 
 
 def _loads(text: str) -> Json:
-    """Models leave line breaks in strings as they are."""
+    """Parse JSON, allowing the unescaped line breaks that models leave in strings."""
 
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is no JSON")

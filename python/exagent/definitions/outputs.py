@@ -22,12 +22,14 @@ from exagent.values.text import clip
 from exagent.values.tool_outcomes import ModelRetry
 
 WRAPPER = "response"
-"""Providers want an object, so any other type is its one property."""
+"""The one property of the object that wraps any other output type. Providers require an object."""
 DESCRIPTION = "Give your final answer by calling this, once you need no other tool."
 PROSE = ("description", "title", "examples")
 
 
 class Output:
+    """An output type, with the means to validate an answer, store it as JSON and load it again."""
+
     def __init__(self, type: Any, *, native: bool) -> None:
         self._type, self.is_native = type, native
         try:
@@ -47,7 +49,7 @@ class Output:
         self.spec = ToolSpec(OUTPUT_TOOL, DESCRIPTION, schema)
 
     def accept(self, answer: str | ToolCall) -> Accepted:
-        """What to store of a valid answer. Raises `ModelRetry`."""
+        """Validate an answer and return what to store. Raises `ModelRetry` if it is not valid."""
         answer = without_reasoning(answer) if isinstance(answer, str) else answer
         if self.takes_text and isinstance(answer, str) and not self._is_structured(answer):
             return Accepted(answer)
@@ -57,8 +59,9 @@ class Output:
             raise ModelRetry(f"The answer is not valid. {problems(error)}") from None
         if self._loads_as(value, stored := normalise(value)):
             return Accepted(stored)
-        # A serialiser, an initialiser or a union hides something, so the validators must run again:
-        # on what was given, with any defaults that were generated.
+        # The stored JSON alone does not rebuild the value, because of a serialiser, an initialiser
+        # or a union. So store a recipe to validate again on loading: what the model gave, if
+        # possible with any defaults that were generated.
         for recipe in (over(stored, given), given):
             with suppress(Exception):
                 again = self.load(stored, recipe)
@@ -67,7 +70,10 @@ class Output:
         raise TypeError(f"{self._type!r} cannot be stored: it validates differently each time")
 
     def dump(self, value: object) -> Json:
-        """For a value of the program's own. Raises `InvalidInput` unless it would come back."""
+        """Return the JSON to store for a value that came from the program, not from a model.
+
+        Raises `InvalidInput` if the value is not valid, or would not load again unchanged.
+        """
         stored = normalise(value)
         try:
             self._validator.validate_json(to_json(stored), by_name=True, extra="ignore")
@@ -81,7 +87,7 @@ class Output:
         return stored
 
     def load(self, stored: Json, recipe: Json = None) -> Any:
-        """Without the user's validators, unless there is a recipe for them."""
+        """Rebuild a stored value. The user's validators run only if there is a `recipe`."""
         try:
             if recipe is not None:
                 return self._validator.validate_json(to_json(recipe), by_name=True)
@@ -125,7 +131,7 @@ class Output:
 
 
 def _has_no_eq(value: object) -> bool:
-    """Or holds something that has none: then not even a copy of it is equal."""
+    """Whether the value, or a part of it, has no `__eq__`, so that even a copy is not equal."""
     return copy.deepcopy(value) != value
 
 
@@ -144,7 +150,7 @@ def _adapter(type: Any) -> TypeAdapter[Any]:
 
 
 def _without_prose(schema: Json) -> Json:
-    """A reworded docstring is no new type."""
+    """Return the schema without its prose, so that a reworded docstring is not a new type."""
     if isinstance(schema, list):
         return [*map(_without_prose, schema)]
     if not isinstance(schema, dict):
@@ -154,7 +160,7 @@ def _without_prose(schema: Json) -> Json:
 
 
 def _without_checks(schema: Any) -> Any:
-    """A core schema without the user's validators, or any limit that moves with the clock."""
+    """Return a core schema without the user's validators or limits that depend on the time."""
     if type(schema) in (list, tuple):
         return type(schema)(map(_without_checks, schema))
     if type(schema) is not dict:
@@ -168,6 +174,6 @@ def _without_checks(schema: Any) -> Any:
     return {
         key: value if key == "default" and "schema" in schema else _without_checks(value)
         for key, value in schema.items()
-        # Computed fields are stored, though they are no input.
+        # Allow extra keys, because computed fields are stored although they are not inputs.
         if key != "now_op" and not (str(key).startswith("extra_") and value == "forbid")
     }

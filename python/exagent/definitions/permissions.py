@@ -28,7 +28,10 @@ def read_rules(permissions: Mapping[str, str]) -> Rules:
 
 
 def _covers(later: str, earlier: str) -> bool:
-    """Whether `later` matches what `earlier` stands for, with its stars both empty and long."""
+    """Whether the glob `later` matches every name that the glob `earlier` matches.
+
+    This tests two samples of `earlier`: one with its stars empty, and one with them very long.
+    """
     sample = re.sub(r"\[[^]]*\]|\?", "\0", earlier)
     fillings = (sample.replace("*", filler) for filler in ("", "\0" * 65))
     return later == earlier or all(fnmatchcase(name or "\0", later) for name in fillings)

@@ -20,14 +20,14 @@ CONTEXT_NAMES = ("ctx", "_ctx", "_")
 BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 WRONG_ARGUMENTS = re.compile(r"(\S+)\(\) (missing|takes|got) ")
 UNEVALUATED: dict[str, Any] = {}
-if sys.version_info >= (3, 14):  # There, `inspect.signature` would evaluate every hint.
+if sys.version_info >= (3, 14):  # From 3.14, `inspect.signature` would evaluate every hint.
     from annotationlib import Format
 
     UNEVALUATED["annotation_format"] = Format.FORWARDREF
 
 
 class Signature:
-    """What a callable still takes, after what its partials and its instance have bound."""
+    """The parameters of a callable that its partials and its instance have not yet bound."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.label, found = label(function), list(layers(function))
@@ -49,7 +49,7 @@ class Signature:
 
     @property
     def all_names(self) -> list[str]:
-        """With those of the parameters that are bound."""
+        """The names of all the underlying function's parameters, including the bound ones."""
         return [each.name for each in _parameters(self._innermost)]
 
     @property
@@ -80,7 +80,7 @@ class Signature:
 
 
 def layers(function: Any) -> Iterator[Any]:
-    """The callable, and then each one that it is made of, down to the function with the code."""
+    """Yield the callable and then each one that it wraps, down to the function with the code."""
     while function is not None:
         yield function
         if isinstance(function, partial):
@@ -103,9 +103,10 @@ def label(function: object) -> str:
 def binder(
     function: Callable[..., Any], names: Collection[str], fixed: Mapping[str, Any] | None = None
 ) -> Binder:
-    """A callback takes what it asks for by name: `ctx`, any of `names`, or all as `args`.
+    """Return a function that binds a callback to the values that its parameters name.
 
-    It may also ask for any of the `fixed` values, which are the same in every call.
+    The callback may ask for `ctx`, for any of `names`, or for all of them as `args`. It may also
+    ask for any of the `fixed` values, which are the same in every call.
     """
     signature, fixed = Signature(function), fixed or {}
     contexts, wholes, wanted, constants = [], [], set[str](), {}
@@ -147,7 +148,10 @@ def binder(
 
 
 def positional(function: Callable[..., Any], count: int) -> Positional:
-    """A flow's function takes its `count` values in order, after `ctx` if it wants that."""
+    """Return a function that binds a flow's callback to `count` positional values.
+
+    The values follow `ctx`, if the callback takes that first.
+    """
     if inspect.isbuiltin(function) or isinstance(function, type):
         return lambda _, values: partial(function, *values)
     signature = Signature(function)
@@ -177,8 +181,11 @@ def was_not_entered(call: Callable[[], Any], error: TypeError) -> bool:
 
 
 def _parameters(function: Any) -> list[Parameter]:
-    """`inspect.signature` leaves a partial's keywords open to change, and overlooks a partial
-    that has been through `update_wrapper`."""
+    """Return the parameters that a callable still takes.
+
+    `inspect.signature` is not enough: it lets a partial's keywords be overridden, and it overlooks
+    a partial that has been through `update_wrapper`.
+    """
     if isinstance(function, partial):
         return _unbound(_parameters(function.func), len(function.args), function.keywords)
     if inspect.ismethod(function):
@@ -189,7 +196,7 @@ def _parameters(function: Any) -> list[Parameter]:
 
 
 def _unbound(parameters: list[Parameter], count: int, keywords: Collection[str]) -> list[Parameter]:
-    # A misspelt keyword would leave the one that was meant to the model, so it raises here.
+    # This raises for a misspelt keyword, which would let the model set the intended parameter.
     taken = inspect.Signature(parameters).bind_partial(*range(count), **dict.fromkeys(keywords))
     left, follows_keyword = [], False
     for each in parameters:

@@ -1,4 +1,4 @@
-"""Tools, and the `@tool` decorator that makes one of a function."""
+"""Tools, and the `@tool` decorator that turns a function into a tool."""
 
 import copy
 import inspect
@@ -48,41 +48,56 @@ FUNCTION_PARTS = ("code", "name", "doc", "defaults", "kwdefaults", "annotations"
 
 @runtime_checkable
 class Tool(Protocol):
-    """What the runtime needs of a tool. `given` is the model's arguments, `args` the validated."""
+    """The interface that the runtime needs of a tool.
+
+    In its methods, `given` is the arguments as the model sent them, and `args` is the validated
+    arguments.
+    """
 
     spec: ToolSpec
     policy: ToolPolicy
     timeout: float | None
 
     def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
-        """The validated arguments, and whether the call needs approval. Raises `ModelRetry`.
+        """Return the validated arguments, and whether the call needs approval.
 
-        Only used if the policy has no `validate`.
+        Raises `ModelRetry` for invalid arguments. This is used only if the policy has no
+        `validate`.
         """
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
-        """The call, sync or async, ready to be made."""
+        """Return a sync or async function that makes the call and takes no arguments."""
 
     def bind_reconciler(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
-        """Only used if the policy has `settle_ms`."""
+        """Like `bind`, but for the reconciler. This is used only if the policy has `settle_ms`."""
 
 
 @runtime_checkable
 class Toolset(Protocol):
-    """Tools that are known only once a server has been asked. It goes in an agent's `tools`."""
+    """A source of tools that are known only once a server has been asked.
+
+    It goes in an agent's `tools`.
+    """
 
     def open(self) -> "Toolbox":
-        """A runtime calls this once, on its event loop, and closes what it gets."""
+        """Open a `Toolbox`. Each runtime calls this once, on its loop, and closes the result."""
 
 
 class Toolbox(Protocol):
+    """An opened `Toolset`, which one runtime asks for the current tools."""
+
     async def tools(self, taken: Collection[str]) -> Sequence[Tool]:
-        """Asked each time a run is taken up. None may have a name that is `taken`."""
+        """Return the current tools, none of which may have a name in `taken`.
+
+        The runtime calls this each time that it starts or resumes a run.
+        """
 
     async def close(self) -> None: ...
 
 
 class Options(TypedDict, total=False):
+    """The keyword options of `@tool`. The docstring of `tool` explains them."""
+
     name: str
     description: str
     effect: Effect
@@ -95,9 +110,10 @@ class Options(TypedDict, total=False):
 
 
 class FunctionTool(Generic[P, R]):
-    """A function as a tool. Calling it calls the function, with none of exagent's guarantees.
+    """A tool made from a function.
 
-    On a method it is a template, of which each instance gets a copy that is bound to it.
+    Calling it directly calls the function, with none of exagent's guarantees. On a method it is a
+    template, and each instance gets a copy that is bound to that instance.
     """
 
     def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
@@ -114,7 +130,8 @@ class FunctionTool(Generic[P, R]):
         self._is_in_a_class = False
         self._reconciler: Binder | None
         self._finds: Callable[..., Any] | None = None
-        self._attach(self if self._receiver else None)  # A stand-in, so that mistakes show now.
+        # For a method, `self` stands in for the instance, so that a bad signature fails early.
+        self._attach(self if self._receiver else None)
 
         schema = normalise(self._arguments.schema)
         description = options.get("description", self._arguments.description)
@@ -163,7 +180,11 @@ class FunctionTool(Generic[P, R]):
         return bound
 
     def is_same_as(self, other: "FunctionTool[..., Any]") -> bool:
-        """A bare function becomes a new tool at each use, and so does a method at each access."""
+        """Whether both objects stand for the same tool.
+
+        Identity is not enough, because a bare function becomes a new tool at each use, and a method
+        becomes one at each access.
+        """
         is_alike = self._template is other._template or (self.is_bare and other.is_bare)
         return self is other or (is_alike and self.function == other.function)
 
@@ -179,7 +200,8 @@ class FunctionTool(Generic[P, R]):
         """
         if self.policy.effect == "read":
             raise DefinitionError(f"{self.spec.name} is a read, so it has nothing to reconcile.")
-        if self._template._receiver and self._is_in_a_class:  # Other instances would get it too.
+        # A reconciler that is added after the class is defined would affect every instance.
+        if self._template._receiver and self._is_in_a_class:
             raise DefinitionError(
                 f"Declare the reconciler of {self.spec.name} in its class. A subclass may then "
                 "override that method."
@@ -215,7 +237,7 @@ class FunctionTool(Generic[P, R]):
         self._reconciler = self._callback(self._finds, instance) if self._finds else None
 
     def _callback(self, function: Callable[..., Any], instance: object) -> Binder:
-        """A method's predicate and reconciler may take its `self` too."""
+        """Return a binder for an approval predicate or a reconciler, which may take `self` too."""
         if instance is not None and Signature(function).receiver:
             function = _method_of(instance, function)
         return binder(function, self._arguments.names, self._arguments.bound)
@@ -225,10 +247,10 @@ class FunctionTool(Generic[P, R]):
         return args if self._arguments.are_scalars else over(given, args)
 
     def _rebuild(self, given: Json, args: Json) -> dict[str, Any]:
-        """Python values whose JSON form is exactly what was stored, and shown to any approver.
+        """Return Python arguments whose JSON is exactly what was stored and shown to any approver.
 
-        A validator that converts must start from what was given. A default that differs each time
-        must start from what was stored.
+        Both sources are tried. A validator that converts its input must start from `given`, and a
+        default that differs each time must come from the stored `args`.
         """
         problem = "they now validate to other values"
         for source in (given, args):
@@ -267,7 +289,8 @@ def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
 
 
 def as_tool(item: Tool | Callable[..., Any]) -> Tool:
-    if inspect.ismethod(item) and isinstance(item.__func__, FunctionTool):  # Under `@classmethod`.
+    # This is a tool that was declared under `@classmethod`.
+    if inspect.ismethod(item) and isinstance(item.__func__, FunctionTool):
         return item.__func__.__get__(item.__self__)
     made = _made_once(item) if inspect.isfunction(item) else item
     made = made if isinstance(made, FunctionTool | Tool) else tool(made)
@@ -277,7 +300,7 @@ def as_tool(item: Tool | Callable[..., Any]) -> Tool:
 
 
 def _method_of(instance: object, function: Callable[..., Any]) -> Any:
-    """The function bound to the instance, or what the instance's class overrides it with."""
+    """Return the function bound to the instance, or its override in the instance's class."""
     owner = instance if isinstance(instance, type) else type(instance)
     for base in owner.__mro__[1:]:
         for name, value in vars(base).items():
@@ -287,12 +310,16 @@ def _method_of(instance: object, function: Callable[..., Any]) -> Any:
 
 
 def _made_once(item: Callable[..., Any]) -> Tool:
-    """Making one takes milliseconds, so a plain function keeps its own, until it is changed."""
+    """Return a tool for a plain function, cached on the function until the function changes.
+
+    The cache exists because making a tool takes milliseconds.
+    """
     parts = (item, *(getattr(item, f"__{part}__") for part in FUNCTION_PARTS))
-    made, made_from = item.__dict__.get("_exagent_tool", (None, ()))  # `wraps` may have copied it.
+    # `functools.wraps` may have copied another function's cache, so `parts` includes `item`.
+    made, made_from = item.__dict__.get("_exagent_tool", (None, ()))
     if made is None or not all(map(operator.is_, parts, made_from)):
         item.__dict__["_exagent_tool"] = (made := tool(item)), parts
-    return cast(Tool, copy.copy(made))  # So that a reconciler is added to one only.
+    return cast(Tool, copy.copy(made))  # Copy it, so that a new reconciler affects only this use.
 
 
 def check_name(kind: str, name: object) -> str:
@@ -304,7 +331,10 @@ def check_name(kind: str, name: object) -> str:
 
 
 def over(given: Json, validated: Json) -> Json:
-    """Whatever the model sent stays in sight, even in a field that is left out when serialised."""
+    """Merge the validated arguments over those that the model gave.
+
+    Everything that the model sent stays visible, even a field that is left out when serialised.
+    """
     if isinstance(given, dict) and isinstance(validated, dict):
         return given | {key: over(given.get(key), item) for key, item in validated.items()}
     if isinstance(given, list) and isinstance(validated, list) and len(given) == len(validated):

@@ -1,6 +1,7 @@
-"""The version of a function, which approvals are bound to.
+"""Computes the version of a function, which approvals are bound to.
 
-It comes from the source if that can be found, since bytecode differs from one Python to the next.
+The version comes from the source if that can be found, because bytecode differs from one Python to
+the next.
 """
 
 import ast
@@ -18,7 +19,7 @@ from exagent.values.normalise import Json
 
 
 def version_of(function: Callable[..., Any]) -> str:
-    """A digest of the function's own code, blind to comments, layout and its docstring."""
+    """Return a digest of the function's own code, ignoring comments, layout and docstring."""
     target = inspect.unwrap(function)
     if isinstance(target, partial):
         bound = [*enumerate(target.args), *target.keywords.items()]
@@ -46,7 +47,7 @@ def _source(function: Callable[..., Any]) -> str | None:
         return None
     if ast.get_docstring(tree) is not None:
         del tree.body[0]
-    # What @tool's own options change about a call is in its contract already.
+    # Drop `@tool(...)`, because the options that affect a call are already in the tool's contract.
     tree.decorator_list = [
         each
         for each in tree.decorator_list
