@@ -1,4 +1,4 @@
-"""`chat`: a conversation in the terminal."""
+"""The `chat` command, which holds a conversation in the terminal."""
 
 import sys
 from collections.abc import Iterable
@@ -65,6 +65,8 @@ def chat(target: str, id: str | None, context: Json, deps: str, by: str, **limit
 
 
 class _Talk:
+    """An interactive chat, which handles the user's lines and prompts for decisions."""
+
     def __init__(self, rt: Runtime, conversation: Conversation[Any], by: str) -> None:
         self._rt, self.conversation, self._by = rt, conversation, by
 
@@ -116,7 +118,10 @@ class _Talk:
 
 
 def _show(events: Iterable[StreamEvent[Any]]) -> Run[Any] | None:
-    """Only the agent's own words. Its children's work shows as calls."""
+    """Print a turn's events, and return the run as it stopped.
+
+    Only the root agent's text is printed. The work of its children is shown as tool calls.
+    """
     run: Run[Any] | None = None
     has_replied = False
     for event in events:
@@ -132,7 +137,7 @@ def _show(events: Iterable[StreamEvent[Any]]) -> Run[Any] | None:
                 _note(clip(f"[{path}: {call.name} {as_text(normalise(call.args))}]", 200))
             case RunStopped():
                 run = event.run
-                # A typed output has no deltas, and nor has a turn that a worker drove.
+                # Print the output if it was not streamed: it is typed, or a worker drove the turn.
                 if run.status == "succeeded" and not (has_replied and isinstance(run.output, str)):
                     click.echo(render.safe(as_text(normalise(run.output)), keep="\n\t"))
             case _:

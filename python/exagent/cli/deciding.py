@@ -1,4 +1,4 @@
-"""An operator's decisions. None of them needs the agent's code."""
+"""Commands that record an operator's decisions. None of them needs the agent's code."""
 
 from typing import Any
 
@@ -111,6 +111,7 @@ def _report(done: str, run: Run[Any]) -> None:
     click.echo(render.safe(f"{done} Run {run.id} is {run.status}{waiting}{resume}."))
 
 
-answer.context_settings["ignore_unknown_options"] = True  # So that -5 is a value.
+# Let `answer` take a value such as -5, which click would read as an option.
+answer.context_settings["ignore_unknown_options"] = True
 
 COMMANDS = [approve, deny, answer, resolve, cancel, extend]

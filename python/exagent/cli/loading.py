@@ -33,7 +33,7 @@ def runnable(target: str) -> Runnable:
 
 
 def runnables(targets: Iterable[str]) -> list[Runnable]:
-    """Each object may also be a list of them."""
+    """Load the agents, flows and tools that the targets name. A target may name a list of them."""
     found = []
     for target in targets:
         loaded = load(target)

@@ -51,7 +51,7 @@ def show(run_id: str, events: bool, everything: bool) -> None:
         else:
             render.print_talk(found, record.history() if isinstance(record, Conversation) else ())
             if found.run_id:
-                with suppress(NotFound):  # It may be about to be created.
+                with suppress(NotFound):  # The turn's run may not have been created yet.
                     turn = rt.get(found.run_id)
                     click.echo()
                     render.print_run(turn, [])

@@ -1,4 +1,4 @@
-"""Prints runs and requests. Stored text is only ever shown as text."""
+"""Prints runs and requests. Stored text is never treated as markup or terminal escapes."""
 
 import json
 import time
@@ -38,14 +38,17 @@ Rows: TypeAlias = Sequence[Sequence[str | Text]]
 
 
 def safe(text: str, keep: str = "") -> str:
-    """Spell out every character that could move the cursor, reorder text or hide it."""
+    """Escape every character that could move the cursor, reorder text or hide it."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else json.dumps(c)[1:-1] for c in text)
 
 
 def progress(items: Iterable[T], doing: str) -> Generator[T]:
-    """A bar on a terminal. Elsewhere, a line every few seconds. Both go to standard error."""
+    """Yield the items, and show progress on standard error.
+
+    A terminal gets a progress bar. Anything else gets a line every few seconds.
+    """
     console, due = Console(stderr=True), time.monotonic() + PROGRESS_SECONDS
     if console.is_terminal:
         yield from track(items, doing, console=console, transient=True)
@@ -83,7 +86,7 @@ def run_rows(runs: Sequence[RunInfo]) -> Rows:
 
 
 def print_requests(requests: Iterable[Request], *, advise: bool = True) -> None:
-    """Nothing is shortened here: an approver must see the whole call."""
+    """Print the requests in full, because an approver must see the whole call."""
     for request in requests:
         question = attrs.asdict(request.question) if request.question else {}
         fields = {
@@ -128,19 +131,21 @@ def print_run(run: Run[Any], tree: Rows, *, messages: bool = False) -> None:
 
 def print_talk(talk: ConversationInfo | SessionInfo[Json], history: Sequence[Message]) -> None:
     rows: list[list[str | Text]]
-    said = [row for message in history for row in _message(message)]
+    transcript = [row for message in history for row in _message(message)]
     if isinstance(talk, ConversationInfo):
         rows = [["conversation", talk.id], ["queued", ", ".join(talk.queued)]]
     else:
         names = ", ".join(each.name for each in talk.participants)
         rows = [["session", talk.id], ["participants", names], ["turn of", talk.current or ""]]
         rows.append(["state", clip(_json(normalise(talk.state)), PREVIEW_BYTES)])
-        said = [[each.by, clip(text_of(each.content), PREVIEW_BYTES)] for each in talk.remarks]
+        transcript = [
+            [each.by, clip(text_of(each.content), PREVIEW_BYTES)] for each in talk.remarks
+        ]
     rows += [["status", talk.status], ["usage", _usage(talk.usage)]]
     print_table([], [row for row in rows if row[1]])
-    if said:
+    if transcript:
         click.echo()
-        print_table([], said)
+        print_table([], transcript)
 
 
 def print_events(entries: Sequence[Entry]) -> None:
@@ -166,7 +171,7 @@ def print_table(headers: Sequence[str], rows: Rows) -> None:
     if console.is_terminal:
         console.print(as_table(headers, rows))
         return
-    # One line a row, however long, for grep and for logs.
+    # Outside a terminal, never wrap a row, so that the output suits grep and logs.
     lines = [[_text(cell).plain for cell in row] for row in (headers, *rows) if row]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)][:-1]
     for *first, last in lines:
@@ -175,7 +180,7 @@ def print_table(headers: Sequence[str], rows: Rows) -> None:
 
 
 def as_table(headers: Sequence[str], rows: Rows) -> Table:
-    """A long value folds inside its own column, so that it cannot pass for another row."""
+    """Build a table whose long values wrap within their column, so none can pass for a new row."""
     table = Table(box=None, show_header=bool(headers), pad_edge=False)
     for header in headers or [""] * len(rows[0]):
         table.add_column(header, overflow="fold")
@@ -227,7 +232,7 @@ def _fields(data: dict[str, Json]) -> str:
 
 
 def _plain(value: Any) -> Json:
-    """With the properties that a reader of the JSON would look for."""
+    """Convert a value to JSON, adding the properties `role`, `tokens` and `created_at` if any."""
     if isinstance(value, Sequence) and not isinstance(value, str):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

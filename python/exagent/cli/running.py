@@ -122,7 +122,7 @@ def check(targets: list[str]) -> None:
                 found = rt.check(run.id)
             except (CorruptJournal, NewerFormat) as error:
                 found = [Finding("refused", str(error))]
-            except NotFound:  # It has ended and been pruned meanwhile.
+            except NotFound:  # The run has ended and been pruned since it was listed.
                 continue
             findings += [{"run": run.id, **each._asdict()} for each in found]
             checked += 1

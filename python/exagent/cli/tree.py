@@ -18,7 +18,10 @@ from exagent.values.text import clip
 
 
 def tree_rows(run: Run[Any], most: int | None = 12) -> Rows:
-    """Of a node's children, at most `most` are drawn: first those that have not succeeded."""
+    """Return a table row for each node of the run.
+
+    At most `most` children of a node are drawn, and those that have not succeeded get priority.
+    """
     children: dict[int | None, list[NodeInfo]] = defaultdict(list)
     for node in run.nodes:
         children[node.parent].append(node)
@@ -49,7 +52,7 @@ def tree_rows(run: Run[Any], most: int | None = 12) -> Rows:
 
 @contextmanager
 def live_progress(read: Callable[[], Run[Any]]) -> Iterator[None]:
-    """On a terminal, keep drawing the run that `read` gives. It is gone when the run stops."""
+    """On a terminal, keep redrawing the run that `read` returns. The drawing is erased on exit."""
     console = Console(stderr=True, emoji=False, highlight=False, markup=False)
     if not console.is_terminal:
         yield
@@ -60,7 +63,7 @@ def live_progress(read: Callable[[], Run[Any]]) -> Iterator[None]:
         pause = 0.1
         while not stopped.wait(pause):
             started = time.monotonic()
-            with suppress(ExAgentError):  # It may not be stored yet.
+            with suppress(ExAgentError):  # The run may not be stored yet.
                 run = read()
                 usage = run.usage
                 table = as_table(TREE_HEADERS, tree_rows(run))
@@ -68,7 +71,8 @@ def live_progress(read: Callable[[], Run[Any]]) -> Iterator[None]:
                     f"{run.id}: {run.status}, {usage.steps} steps, {usage.tool_calls} tool calls"
                 )
                 live.update(table, refresh=True)
-            pause = max(0.2, 20 * (time.monotonic() - started))  # Leave the run its processor.
+            # Pause 20 times as long as drawing took, to leave the CPU to the run.
+            pause = max(0.2, 20 * (time.monotonic() - started))
 
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
         drawer = threading.Thread(target=keep_drawing, daemon=True)

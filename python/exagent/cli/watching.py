@@ -1,4 +1,4 @@
-"""`watch`: what is going on, as it happens."""
+"""The `watch` command, which shows runs and their events as they happen."""
 
 import sys
 import time
@@ -37,7 +37,7 @@ def watch(id: str | None, after: int, interval: float) -> None:
 
 def _watch_one(rt: Runtime, id: str, after: int) -> None:
     run = None
-    with suppress(RunConflict):  # It is a conversation or a session.
+    with suppress(RunConflict):  # The id belongs to a conversation or a session.
         run = rt.get(id)
     is_drawn = run is not None and sys.stdout.isatty() and not setting("json")
     with live_progress(lambda: rt.get(id)) if is_drawn else nullcontext():
@@ -67,7 +67,10 @@ def _watch_all(rt: Runtime, interval: float) -> None:
 
 
 def _looks(rt: Runtime, interval: float) -> Iterator[list[RunInfo]]:
-    """The newest open runs, and then those that are new or that have just ended."""
+    """Yield a list of runs every `interval` seconds.
+
+    Each list has the newest open runs, and then the runs that are new or have just ended.
+    """
     were_open: list[RunInfo] = []
     while True:
         runs = {run.id: run for run in (*rt.runs(status=OPEN, limit=SHOWN), *rt.runs(limit=SHOWN))}
