@@ -1,4 +1,4 @@
-"""For testing agents and stores, with no provider. `conformance` also needs pytest."""
+"""Tools for testing agents and stores without a provider. `conformance` also needs pytest."""
 
 import sys
 
@@ -8,7 +8,8 @@ from exagent.testing.models import FunctionModel, ScriptedModel
 from exagent.testing.trials import Trial, fault_trials
 from exagent.values.messages import ModelResponse, ToolCall
 
-if pytest := sys.modules.get("pytest"):  # So that a failing store is told what differed.
+# Have pytest show the differing values when a store fails a conformance test.
+if pytest := sys.modules.get("pytest"):
     pytest.register_assert_rewrite("exagent.testing.conformance")
 
 __all__ = [

@@ -7,13 +7,14 @@ from exagent.runtime.host.machine import CURRENT_HOST, Host
 
 
 class TestClock(Host):
-    """Runtimes that are made inside `with TestClock() as clock` use it.
+    """A clock that keeps running, and that a test can also move forward.
 
-    Give it to their store too, as `clock=clock`. It runs like any clock, so that backoffs end,
-    and `advance` skips past deadlines, leases and `settle`. Timeouts stay on the event loop's time.
+    Runtimes that are made inside `with TestClock() as clock` use it. Give it to their store too, as
+    `clock=clock`. Because it keeps running, backoffs still end. `advance` skips past deadlines,
+    leases and `settle`, but timeouts stay on the event loop's time.
     """
 
-    __test__ = False  # Despite its name, pytest is not to collect it.
+    __test__ = False  # Stop pytest from collecting this class because of its name.
 
     def __init__(self) -> None:
         self._skipped = 0

@@ -19,10 +19,10 @@ CALL_TOKENS = 16
 
 
 class FunctionModel(Model):
-    """Answers with what `function(request)` returns: text, calls, or a whole `ModelResponse`.
+    """A model that answers with what `function(request)` returns: text, calls or a response.
 
-    Usage is estimated, except that a `ModelResponse` brings its own, or is unknown. In a stream,
-    text arrives a word at a time.
+    Usage is estimated, unless the function returns a `ModelResponse`: then it is that response's
+    usage, or unknown if it has none. In a stream, text arrives a word at a time.
     """
 
     def __init__(
@@ -67,7 +67,10 @@ class FunctionModel(Model):
 
 
 class ScriptedModel(FunctionModel):
-    """Gives the reply at the index of the step, so it carries on after a restart."""
+    """A model that answers from a fixed list of replies.
+
+    It picks the reply by the request's `step`, so it continues correctly after a restart.
+    """
 
     def __init__(
         self, script: Iterable[Reply], *, name: str = "scripted", price: Pricing | None = None

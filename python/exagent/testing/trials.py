@@ -27,12 +27,15 @@ def approve_all(rt: Runtime, request: Request) -> None:
 
 
 class Trial:
-    """One fault at one commit. Reset your outside world, call `run`, and assert on that world."""
+    """A test of one fault at one commit of a run.
+
+    Reset whatever your tools change, call `run`, and then assert on what the tools did.
+    """
 
     def __init__(self, fault: Fault, commit: int) -> None:
         self.fault, self.commit = fault, commit
         self.reached: bool | None = None
-        """Whether the run got as far as that commit."""
+        """Whether the run got as far as the commit with the fault. It is None before `run`."""
 
     def __repr__(self) -> str:
         return f"<{self.fault} at commit {self.commit}>"
@@ -68,9 +71,10 @@ class Trial:
 
 
 def fault_trials() -> Iterator[Trial]:
-    """A crash before, a crash after, a lost request and a lost acknowledgement, at each commit.
+    """Yield a trial for each kind of fault at each commit, until the run has no more commits.
 
-    It ends with a trial whose commit the run never reaches, which is a run without faults.
+    The faults are a crash before the commit, a crash after it, a lost request and a lost
+    acknowledgement. The run never reaches the last trial's commit, so that trial has no fault.
     """
     for commit in itertools.count(1):
         for fault in get_args(Fault):
