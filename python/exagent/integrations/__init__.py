@@ -1,1 +1,4 @@
-"""Other systems, each behind an extra of the same name, and plugged into a port."""
+"""Adapters that plug other systems into exagent's interfaces.
+
+Each needs the package extra of the same name.
+"""

@@ -41,27 +41,32 @@ OUTPUT_BYTES = 256 << 10
 
 @dataclass
 class RunRef:
-    """A run that has been stored, as by `rt.submit`."""
+    """A reference to a run that is already stored, for example by `rt.submit`."""
 
     id: str
     namespace: str = "default"
     poll: float = 300
-    """The most seconds between looks at a run that waits. The signal `wake` looks at once."""
+    """The most seconds between polls of a waiting run. The signal `wake` polls at once."""
     heartbeat: float = 30
-    """Seconds of silence after which Temporal gives the run to another worker."""
+    """The seconds without a heartbeat after which Temporal gives the run to another worker."""
 
 
 @dataclass
 class RunResult:
+    """A run's status and output, as the activities and the workflow return them."""
+
     status: str
     reason: str | None
     detail: str
     output: Any = None
-    """As JSON. One that is too large for Temporal's history is left for `rt.get`."""
+    """The output as JSON. It is None if it is too large for Temporal's history: use `rt.get`."""
 
 
 class Activities:
-    """For a Temporal worker: `activities=Activities(rt).all`. `rt` has the agents."""
+    """The Temporal activities that drive and cancel runs.
+
+    Give them to a worker as `activities=Activities(rt).all`. `rt` must have the runs' agents.
+    """
 
     def __init__(self, runtime: AsyncRuntime) -> None:
         self._runtime = runtime
@@ -69,7 +74,10 @@ class Activities:
 
     @activity.defn(name="exagent.drive")
     async def drive(self, ref: RunRef) -> RunResult:
-        """Until it is final or stops. Cancelling this leaves it ready, as a shutdown should."""
+        """Drive the run until it is final or stops.
+
+        Cancelling this activity leaves the run `ready`, which is what a worker's shutdown needs.
+        """
         return await self._attend(ref, lambda rt: rt.advance(ref.id))
 
     @activity.defn(name="exagent.cancel")
@@ -91,7 +99,8 @@ class Activities:
         beating = asyncio.create_task(beat())
         try:
             run = await work(self._runtime.scoped(ref.namespace))
-        except ExAgentError as error:  # Others, such as missing code, may pass with a deploy.
+        except ExAgentError as error:
+            # Errors outside `HOPELESS` are retried: a deploy may fix one such as missing code.
             is_hopeless = isinstance(error, HOPELESS)
             raise ApplicationError(
                 str(error), type=type(error).__name__, non_retryable=is_hopeless
@@ -100,17 +109,24 @@ class Activities:
             beating.cancel()
         output = normalise(run.output) if run.status == "succeeded" else None
         return RunResult(
-            run.status, run.reason, run.detail, output if measure(output) <= OUTPUT_BYTES else None
+            status=run.status,
+            reason=run.reason,
+            detail=run.detail,
+            output=output if measure(output) <= OUTPUT_BYTES else None,
         )
 
 
-# It is deterministic and has no outside state, and the sandbox cannot reload a native module.
+# The sandbox is off because it cannot reload a native module. That is safe, because the workflow is
+# deterministic and has no outside state.
 @workflow.defn(name="exagent.run", sandboxed=False)
 class RunWorkflow:
-    """Ends when its run is final. While the run waits for a person, it holds no worker."""
+    """A Temporal workflow that drives one run, and ends when the run is final.
+
+    While the run waits for a person, the workflow occupies no worker.
+    """
 
     def __init__(self) -> None:
-        self._is_woken, self._last = False, RunResult("ready", None, "")
+        self._is_woken, self._last = False, RunResult("ready", reason=None, detail="")
 
     @workflow.run
     async def run(self, ref: RunRef) -> RunResult:
@@ -124,7 +140,7 @@ class RunWorkflow:
 
     @workflow.signal
     def wake(self) -> None:
-        """Send this after a decision, to go on without waiting for the next look."""
+        """Continue the run without waiting for the next poll. Send this signal after a decision."""
         self._is_woken = True
 
     @workflow.query

@@ -34,9 +34,9 @@ def _globs(globs: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def _effects(effects: Mapping[str, str]) -> dict[str, Effect]:
-    known = {effect: effect for effect in get_args(Effect)}
+    valid = {effect: effect for effect in get_args(Effect)}
     try:
-        return {glob.strip().lower(): known[name.strip().lower()] for glob, name in effects.items()}
+        return {glob.strip().lower(): valid[name.strip().lower()] for glob, name in effects.items()}
     except (AttributeError, KeyError):
         raise DefinitionError(
             f"effects maps globs to 'read', 'idempotent' or 'write', unlike {effects!r}."
@@ -49,7 +49,7 @@ def _approval(approval: bool | str | Sequence[str]) -> tuple[str, ...]:
 
 @frozen(eq=False)
 class ServerConfig:
-    """Where an MCP server is, and how its tools are to be treated.
+    """The configuration of an MCP server: where it is, and how its tools are treated.
 
     Globs are matched against the server's own name for each tool, with and without the prefix.
     """
@@ -57,16 +57,17 @@ class ServerConfig:
     server: str | tuple[str, ...] = field(converter=_server, repr=False)
     prefix: str = field(default="", kw_only=True)
     effects: dict[str, Effect] = field(factory=dict, converter=_effects, kw_only=True)
-    """The last match wins. A tool that none matches is a write."""
+    """The effect of the tools that each glob matches. The last match wins, and by default a tool is
+    a write."""
     trust_hints: bool = field(default=False, kw_only=True)
-    """Where `effects` is silent, believe the server's `readOnlyHint` and `idempotentHint`."""
+    """Whether to believe `readOnlyHint` and `idempotentHint` for tools that `effects` omits."""
     approval: tuple[str, ...] = field(default=False, converter=_approval, kw_only=True)
     include: tuple[str, ...] = field(default="*", converter=_globs, kw_only=True)
     trust_errors: bool = field(default=True, kw_only=True)
-    """Tell the model of an `isError` result. If False, it counts as an exception in the tool."""
+    """If True, the model is told of an `isError` result. If False, that counts as an exception."""
     timeout: float | None = field(default=300, kw_only=True)
     env: Mapping[str, str] | None = field(default=None, kw_only=True, repr=False)
-    """For a command, which inherits only a few variables such as `PATH` and `HOME`."""
+    """Environment variables for a command, which inherits only a few, such as `PATH` and `HOME`."""
     cwd: str | os.PathLike[str] | None = field(default=None, kw_only=True)
     headers: Mapping[str, str] | None = field(default=None, kw_only=True, repr=False)
 
@@ -83,7 +84,7 @@ class ServerConfig:
 
     @property
     def label(self) -> str:
-        """Without the arguments, path or query, any of which may hold a secret."""
+        """The server's host or program, without the arguments, path or query that may be secret."""
         if isinstance(self.server, str):
             return urlsplit(self.server).netloc.rpartition("@")[2]
         return os.path.basename(self.server[0])

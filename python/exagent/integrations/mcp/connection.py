@@ -1,4 +1,4 @@
-"""A connection to an MCP server, which is made again when it has broken."""
+"""A connection to an MCP server, which reconnects after it has broken."""
 
 import asyncio
 import os
@@ -18,20 +18,23 @@ from exagent.integrations.mcp.listing import list_tools, tidy_listing
 from exagent.values.errors import ToolsUnavailable
 
 PATIENCE_SECONDS = 60
-"""For starting a server and listing its tools."""
+"""The timeout for starting a server and listing its tools."""
 MAX_EVENT_BYTES = 64 << 20
 REFUSING_STATUSES = (401, 403, 429)
-"""A server, or its gateway, sends these in place of carrying a request out."""
+"""The statuses with which a server or its gateway says that it did not carry out a request."""
 REFUSED = 4000
-"""The code of the JSON-RPC error that stands for one of those. It is outside the reserved range."""
+"""The JSON-RPC error code that stands for a refusing status. It is outside the reserved range."""
 
 
 class HttpRefusal(ToolsUnavailable):
-    """The server's tools could not be listed, for one of the `REFUSING_STATUSES`."""
+    """The error for a listing of tools that was answered with one of the `REFUSING_STATUSES`."""
 
 
 class _Connection:
-    """The SDK's client must be entered and left by one task, so it has a task of its own."""
+    """One SDK client and its session.
+
+    The client is held by a task of its own, because the same task must enter and leave it.
+    """
 
     def __init__(self, config: ServerConfig) -> None:
         self.session: asyncio.Future[ClientSession] = asyncio.get_running_loop().create_future()
@@ -48,7 +51,8 @@ class _Connection:
             if not self.session.done():
                 why = error if isinstance(error, Exception) else ConnectionError(describe(error))
                 self.session.set_exception(why)
-                self.session.exception()  # Nobody may be waiting any more.
+                # Mark the exception as retrieved, because there may be no waiter left.
+                self.session.exception()
             if not isinstance(error, Exception):
                 raise
 
@@ -59,6 +63,8 @@ class _Connection:
 
 
 class ServerConnection:
+    """A connection to one MCP server, which is opened on first use and again after it breaks."""
+
     def __init__(self, config: ServerConfig) -> None:
         self._config = config
         self._current: _Connection | None = None
@@ -66,9 +72,10 @@ class ServerConnection:
 
     @asynccontextmanager
     async def listing(self) -> AsyncIterator[tuple[ClientSession, list[types.Tool]]]:
-        """A session that has just answered, which stays open until the caller has done with it.
+        """Yield a working session and the tools that it has just listed.
 
-        Listing changes nothing, so it may be asked twice.
+        The session stays open until the caller leaves the block. Listing has no side effects, so if
+        it fails on an existing connection it is retried on a new one.
         """
         while True:
             was_open = self._current is not None and self._current.session.done()
@@ -97,7 +104,10 @@ class ServerConnection:
 
     @contextmanager
     def _connection(self) -> Iterator[_Connection]:
-        """One that has been given up is closed only when the last call on it has ended."""
+        """Yield the current connection, and open one if there is none.
+
+        A connection that has been replaced is closed only when the last call on it has ended.
+        """
         if (connection := self._current) is None:
             self._current = connection = new = _Connection(self._config)
             self._open.add(new)
@@ -112,7 +122,10 @@ class ServerConnection:
 
 
 class _HttpClient(httpx2.AsyncClient):
-    """The SDK hides the status of an HTTP error, so this puts it in a JSON-RPC error."""
+    """An HTTP client that turns the `REFUSING_STATUSES` into JSON-RPC errors.
+
+    The SDK would otherwise hide the status of an HTTP error.
+    """
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         response = await super().send(request, **options)
@@ -135,7 +148,7 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """An HTTP error's own text has the whole URL, which may hold a secret."""
+    """Return an error's text, or only the status of an HTTP error, whose URL may hold a secret."""
     if isinstance(error := _first(error), httpx2.HTTPStatusError):
         return f"HTTP {error.response.status_code}"
     return str(error) or type(error).__name__
@@ -149,7 +162,7 @@ def _first(error: BaseException) -> BaseException:
 async def _client(config: ServerConfig) -> AsyncIterator[Client]:
     async with AsyncExitStack() as stack:
         if isinstance(config.server, str):
-            timeout = httpx2.Timeout(PATIENCE_SECONDS, read=None)  # A call has its own.
+            timeout = httpx2.Timeout(PATIENCE_SECONDS, read=None)  # Each call has its own timeout.
             http = _HttpClient(headers=config.headers, timeout=timeout)
             transport = streamable_http_client(
                 config.server,
@@ -161,9 +174,9 @@ async def _client(config: ServerConfig) -> AsyncIterator[Client]:
             command, *args = config.server
             env, cwd = dict(config.env or {}), os.fspath(config.cwd) if config.cwd else None
             parameters = StdioServerParameters(command=command, args=args, env=env, cwd=cwd)
-            # A notebook's `sys.stderr` is no file that a process could write to.
+            # In a notebook, `sys.stderr` is not a real file that a subprocess could write to.
             transport = stdio_client(parameters, sys.__stderr__ or sys.stderr)
-        # A write that happened must not become an error for the shape of its result.
+        # Results are not validated, so that a completed write cannot fail for its result's shape.
         client = Client(
             transport, cache=None, validate_tool_results=False, middleware=[tidy_listing]
         )

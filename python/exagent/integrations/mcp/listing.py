@@ -1,4 +1,4 @@
-"""Lists an MCP server's tools, so that an odd one spoils none of the others."""
+"""Lists an MCP server's tools, so that one malformed tool does not make the others unusable."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -26,7 +26,10 @@ async def list_tools(session: ClientSession) -> list[types.Tool]:
 
 
 async def tidy_listing(message: Any, call_next: Callable[[Any], Awaitable[Json]]) -> Json:
-    """Middleware. The SDK refuses a whole listing for one fault, so it sees only what we read."""
+    """Reduce each listed tool to the fields that exagent reads. This is middleware for the SDK.
+
+    Without it, the SDK would refuse a whole listing because of one malformed field.
+    """
     result = await call_next(message)
     if message.method != "tools/list" or not isinstance(result.get("tools"), list):
         return result
@@ -55,7 +58,7 @@ def _input_schema(given: dict[str, Json]) -> dict[str, Json]:
         and all(type(name) is str for name in required)
         and type(schema.get("$schema", "")) is str
     )
-    # One level down the SDK does not look, and our own check then leaves out this tool alone.
+    # The SDK does not check inside `allOf`. Our own check then rejects only this tool.
     return schema if passes_the_sdk else {"allOf": [schema]}
 
 

@@ -1,4 +1,4 @@
-"""An MCP server's tools as exagent's: their names, their checks, and one call."""
+"""Wraps an MCP server's tools as exagent tools: names them, checks arguments and makes calls."""
 
 import asyncio
 import base64
@@ -35,6 +35,8 @@ logger = logging.getLogger("exagent")
 
 
 class Server:
+    """The `Toolbox` of one MCP server, which offers the server's current tools as `RemoteTool`s."""
+
     def __init__(self, config: ServerConfig) -> None:
         self._config, self._server = config, ServerConnection(config)
 
@@ -42,13 +44,13 @@ class Server:
         async with self._server.listing() as (_, listed):
             config = self._config
         wanted = {each.name: each for each in listed if config.matches(each.name, config.include)}
-        # A slip in `approval` would let a write run unasked.
+        # Refuse a glob that matches nothing: a typo in `approval` would let a write run unapproved.
         for glob in {*config.approval, *config.include} - {"*"}:
             if not any(config.matches(each.name, [glob]) for each in listed):
-                known = clip(", ".join(each.name for each in listed), 500)
-                raise DefinitionError(f"{glob!r} matches no tool of {config.label}: {known}.")
+                available = clip(", ".join(each.name for each in listed), 500)
+                raise DefinitionError(f"{glob!r} matches no tool of {config.label}: {available}.")
         names, tools = set(taken), []
-        # Those whose names are legal keep them, in whatever order the server lists its tools.
+        # Tools with legal names go first, so they keep them in whatever order they are listed.
         for remote in sorted(wanted, key=lambda name: (legal(name) != name, name)):
             name = legal(config.prefix + remote)
             if name in names or len(name) > 64:
@@ -67,6 +69,8 @@ class Server:
 
 
 class RemoteTool:
+    """A `Tool` that calls one tool of an MCP server."""
+
     def __init__(
         self, config: ServerConfig, server: ServerConnection, listed: types.Tool, name: str
     ) -> None:
@@ -77,8 +81,8 @@ class RemoteTool:
         self.spec = ToolSpec(name, normalise(listed.description or listed.title or ""), schema)
         effect, gated = _effect(config, listed), bool(config.matches(listed.name, config.approval))
         own = config.prefix + listed.name
-        # Its code cannot be seen, so an approval is bound to its server and to all that it says.
-        said = [
+        # The tool's code is not visible, so an approval is bound to its server and its listing.
+        identity = [
             config.server,
             config.env,
             config.cwd,
@@ -87,7 +91,7 @@ class RemoteTool:
             schema,
         ]
         self.policy = ToolPolicy(
-            contract=digest(normalise([said, effect, gated]))[:32],
+            contract=digest(normalise([identity, effect, gated]))[:32],
             schema=schema,
             effect=effect,
             mend=partial(mend, schema),
@@ -115,7 +119,10 @@ class RemoteTool:
         return given
 
     async def _call(self, args: Json, key: str) -> object:
-        """Listing first finds a dead server, or a changed tool, while nothing has been sent."""
+        """Call the tool, after listing the server's tools.
+
+        The listing detects a dead server or a changed tool before the call has been sent.
+        """
         effect, pauses = self.policy.effect, iter(RECONNECT_SECONDS)
         while True:
             try:
@@ -124,9 +131,10 @@ class RemoteTool:
             except HttpRefusal as error:
                 raise Reported(f"The server did not take the call. {error}") from None
             except ToolsUnavailable as error:
-                if effect == "read":  # It is retried, as after any exception.
+                if effect == "read":  # The runtime retries a read after any exception.
                     raise
-                # Any other exception would put in doubt a call that was never sent.
+                # The call was never sent. `ToolFailed` says so, whereas an ordinary exception would
+                # leave the outcome in doubt.
                 if effect == "write" or (pause := next(pauses, None)) is None:
                     raise ToolFailed(str(error)) from None
                 await asyncio.sleep(pause)
@@ -141,7 +149,7 @@ class RemoteTool:
             raise Outdated("Not called, because the server has changed or removed this tool.")
         meta: Any = {KEY: key}
         try:
-            # Not `Client.call_tool`, which sends a call again after some answers.
+            # Avoid `Client.call_tool`, which sends a call again after some answers.
             result = await session.call_tool(was.name, args, meta=meta, allow_input_required=True)
         except MCPError as error:
             is_unsent = isinstance(error, ConnectionClosedError) and isinstance(
@@ -159,10 +167,10 @@ class RemoteTool:
             raise Reported("The tool asks for more input, which this client cannot give.")
         parts = [*map(_part, result.content)]
         if result.is_error:
-            said = clip("\n".join(map(str, parts)), 1800) or "The tool reported an error."
+            message = clip("\n".join(map(str, parts)), 1800) or "The tool reported an error."
             if not self._trusts_errors:
-                raise RuntimeError(said)
-            raise Reported(f"{said}\n{IN_PART}" if self.policy.effect == "write" else said)
+                raise RuntimeError(message)
+            raise Reported(f"{message}\n{IN_PART}" if self.policy.effect == "write" else message)
         return _value(parts, result.structured_content)
 
 
@@ -175,19 +183,22 @@ def _effect(config: ServerConfig, listed: types.Tool) -> Effect:
 
 
 def _value(parts: list[str | File], structured: Json) -> object:
-    """Structured content repeats the text, as a rule. It is added only where it says more."""
+    """Combine a result's parts and its structured content into one value.
+
+    Structured content usually repeats the text, so both are kept only if they differ.
+    """
     texts = [part for part in parts if isinstance(part, str)]
     files = [part for part in parts if isinstance(part, File)]
     if structured is None:
         return parts if files else "\n".join(texts)
     if files:
-        is_said = structured in map(_json_or_text, texts)
-        return parts if is_said else [*parts, as_text(structured)]
+        is_repeated = structured in map(_json_or_text, texts)
+        return parts if is_repeated else [*parts, as_text(structured)]
     # The official SDKs put any value but an object under this key.
     is_wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
     value = structured["result"] if is_wrapped else structured
-    said = [*map(_json_or_text, texts)]
-    if not texts or texts in ([value], value) or said in ([structured], [value], value):
+    parsed = [*map(_json_or_text, texts)]
+    if not texts or texts in ([value], value) or parsed in ([structured], [value], value):
         return value
     return {"text": "\n".join(texts), "structured": structured}
 
