@@ -1,4 +1,7 @@
-"""`Runtime`, `Conversation` and `Session`: the async ones behind a loop of their own."""
+"""The blocking `Runtime`, `Conversation` and `Session`.
+
+Each wraps its async counterpart, which runs on an event loop in a background thread.
+"""
 
 import asyncio
 import copy
@@ -40,8 +43,10 @@ T = TypeVar("T")
 
 
 class _Front(Generic[A_co]):
+    """The base of the blocking wrappers, which holds an async object and the thread it runs on."""
+
     def __init__(self, inner: A_co, thread: LoopThread, parent: "Runtime | None") -> None:
-        """The thread lives for as long as the runtime that made it, which `parent` keeps alive."""
+        """`parent` keeps alive the runtime that made the thread, and so the thread itself."""
         self._inner, self._thread, self._parent = inner, thread, parent
 
 
@@ -56,7 +61,7 @@ def _blocking(
 
 
 class Conversation(_Front[AsyncConversation[T]]):
-    """The methods of `AsyncConversation`, blocking."""
+    """A conversation with blocking versions of the methods of `AsyncConversation`."""
 
     chat = _blocking(AsyncConversation.chat)
     send = _blocking(AsyncConversation.send)
@@ -73,12 +78,12 @@ class Conversation(_Front[AsyncConversation[T]]):
         return self._inner.id
 
     def stream(self, message: Any = None, *, id: str | None = None) -> Generator[StreamEvent[T]]:
-        """As `chat`, or with no message as `resume`, with events as they happen."""
+        """Do what `chat` does, or `resume` if there is no message, and yield the events live."""
         yield from self._thread.wait_for(lambda: self._inner._open_stream(message, id))
 
 
 class Session(_Front[AsyncSession[T]]):
-    """The methods of `AsyncSession`, blocking."""
+    """A session with blocking versions of the methods of `AsyncSession`."""
 
     get = _blocking(AsyncSession.get)
     take_turn = _blocking(AsyncSession.take_turn)
@@ -99,7 +104,10 @@ class Session(_Front[AsyncSession[T]]):
 
 
 class Runtime(_Front[AsyncRuntime]):
-    """The methods of `AsyncRuntime`, blocking. Safe from any thread, and in a running loop."""
+    """A runtime with blocking versions of the methods of `AsyncRuntime`.
+
+    It is safe to call from any thread, even from one that has a running event loop.
+    """
 
     def __init__(self, store: Store | Location = None, **options: Unpack[RuntimeOptions]) -> None:
         inner = AsyncRuntime(store, **options)
@@ -132,9 +140,9 @@ class Runtime(_Front[AsyncRuntime]):
     def stream(
         self, agent: AgentOrFlow[T] | str, prompt: Any = None, **options: Unpack[RunOptions]
     ) -> Generator[StreamEvent[T]]:
-        """As `run`, or with a run's id as `resume`, with events as they happen.
+        """Do what `run` does, or `resume` if given a run's id, and yield the events live.
 
-        The last is `RunStopped`. Leaving early only detaches: the run goes on.
+        The last event is `RunStopped`. If the caller stops reading early, the run still goes on.
         """
         yield from self._thread.wait_for(lambda: self._inner._open_stream(agent, prompt, options))
 
@@ -147,9 +155,10 @@ class Runtime(_Front[AsyncRuntime]):
         self, id: str, *, after: int | str | None = 0, follow: Literal[True]
     ) -> Generator[Entry]: ...
     def events(self, id: str, *, after: int | str | None = 0, follow: bool = False) -> Any:
-        """The events of a run, a conversation or a session, numbered from 1 without gaps.
+        """Return the events of a run, a conversation or a session, numbered from 1 without gaps.
 
-        With `follow`, an iterator that also waits for new ones, until there can be no more.
+        With `follow`, return an iterator that also waits for new events, until there can be no
+        more.
         """
         cursor = Cursor(self._inner._engine, self._inner._key(id), after)
         return (
@@ -157,7 +166,7 @@ class Runtime(_Front[AsyncRuntime]):
         )
 
     def work(self, **options: Unpack[WorkOptions]) -> int:
-        """As `AsyncRuntime.work`. On the main thread, Ctrl-C also drains it."""
+        """Do what `AsyncRuntime.work` does. On the main thread, Ctrl-C also drains the worker."""
         with stop_signals(signal.SIGTERM, signal.SIGINT) as signalled:
             return self._thread.wait_for(lambda: self._inner._work(signalled, options))
 
@@ -167,9 +176,9 @@ class Runtime(_Front[AsyncRuntime]):
         id: str | None = None,
         **options: Unpack[ConversationOptions],
     ) -> Conversation[T]:
-        """The conversation with this id, which begins when it is first used.
+        """Return the conversation with this id, which begins when it is first used.
 
-        With no agent, it can only be read, extended, aborted or reset.
+        With no agent, the conversation can only be read, extended, aborted or reset.
         """
         return Conversation(self._inner.conversation(agent, id, **options), self._thread, self)
 
@@ -180,7 +189,7 @@ class Runtime(_Front[AsyncRuntime]):
         state: T = NO_STATE,
         **options: Unpack[SessionOptions],
     ) -> Session[T]:
-        """The session with this id. `state` is what it begins with, and gives its type."""
+        """Return the session with this id. `state` gives its initial state and the state's type."""
         return Session(self._inner.session(id, state=state, **options), self._thread, self)
 
     @property
@@ -188,13 +197,13 @@ class Runtime(_Front[AsyncRuntime]):
         return self._inner.namespace
 
     def scoped(self, namespace: str) -> Self:
-        """This runtime, in another namespace. Closing that one does nothing."""
+        """Return a view of this runtime in another namespace. Closing the view does nothing."""
         scoped = copy.copy(self)
         scoped._inner, scoped._parent = self._inner.scoped(namespace), self
         return scoped
 
     def close(self) -> None:
-        """Runs that are being driven are left `ready` to resume."""
+        """Shut the runtime down. Runs that it is driving are left `ready`, to be resumed."""
         if self._parent is None:
             self._thread.close()
 
