@@ -28,7 +28,7 @@ WITH RECURSIVE copies (n) AS (SELECT 2 UNION ALL SELECT n + 1 FROM copies WHERE 
 INSERT INTO {heads} ({columns}) SELECT {copied} FROM copies, {heads} WHERE id = 'finished'
 """
 COPY_COMMITS = """
-INSERT INTO {commits} (head, revision, bytes) SELECT h.number, c.revision, c.bytes
+INSERT INTO {commits} {commit_columns} SELECT h.number, c.revision, c.bytes, NULL
 FROM {heads} AS h, {commits} AS c
 WHERE h.id LIKE 'copy %' AND c.head = (SELECT number FROM {heads} WHERE id = 'finished')
 """
@@ -43,6 +43,7 @@ def fill(location: str, runs: int, schema: str | None) -> None:
     copied = HEAD.replace(" id, lifetime,", " 'copy ' || n, lifetime || n,")
     prefix = f"{schema}.exagent_" if schema else ""
     names = {"heads": f"{prefix}heads", "commits": f"{prefix}commits", "columns": HEAD}
+    names["commit_columns"] = f"(head, revision, bytes, {'knows_format_2' if schema else 'origin'})"
     db = psycopg.connect(sys.argv[1], autocommit=True) if schema else apsw.Connection(location)
     for statement in (COPY_HEADS, COPY_COMMITS):
         db.execute(statement.format(runs=runs, copied=copied, **names))

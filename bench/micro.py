@@ -13,8 +13,9 @@ from bench.workload import Workload
 from exagent import AsyncRuntime, _native
 from exagent.core.encoding import codec
 from exagent.journal import MemoryStore, SQLiteStore
-from exagent.journal.record import CLAIM, OWNER, Record, catch_up
+from exagent.journal.record import Record, catch_up
 from exagent.journal.store import Append, Key
+from exagent.primitives import CLAIM, OWNER
 
 _random = random.Random(0)
 DOCUMENTS = {

@@ -1,19 +1,35 @@
 """Drives `exagent.core` from a loop of its own: no exagent runtime, no store and no asyncio.
 
-The "journal" is a list. A real driver makes each append durable before it invokes any effect.
+The journal is a list of encoded commits. A real driver makes each one durable before it starts any
+work. docs/core.md says what else a driver must do.
 """
 
 import secrets
 import time
 
-from exagent.core import EMPTY, fold, transition, view
-from exagent.core.types.ledger import Amount
-from exagent.core.types.observations import Claim, Decide, Finished, Start, Time
-from exagent.core.types.policy import ModelPolicy, NodePolicy, ToolPolicy
-from exagent.core.types.results import Responded, Returned
-from exagent.core.types.verdicts import Approve
-from exagent.core.types.work import CallModel
-from exagent.values.messages import ModelResponse, ToolCall
+from exagent.core import (
+    EMPTY,
+    Amount,
+    Approve,
+    CallModel,
+    Claim,
+    Decide,
+    Finished,
+    ModelPolicy,
+    ModelResponse,
+    NodePolicy,
+    Responded,
+    Returned,
+    Start,
+    Time,
+    ToolCall,
+    ToolPolicy,
+    decode,
+    encode,
+    fold,
+    transition,
+    view,
+)
 
 POLICY = {
     ("agent", "support"): NodePolicy(
@@ -28,23 +44,26 @@ payments = []
 
 
 def now() -> Time:
-    return Time(time.time_ns() // 10**6, time.monotonic_ns() // 10**6)
+    return Time(wall=time.time_ns() // 10**6, steady=time.monotonic_ns() // 10**6)
 
 
 def execute(work) -> Finished:
     if isinstance(work, CallModel):
+        result = Responded(SCRIPT[work.step])
         used = Amount(steps=1, input_tokens=20, output_tokens=5)
-        return Finished(now(), work.job, work.attempt, Responded(SCRIPT[work.step]), used)
-    payments.append(work.args["cents"])
-    return Finished(now(), work.job, work.attempt, Returned("paid"))
+    else:
+        payments.append(work.args["cents"])
+        result, used = Returned("paid"), None
+    return Finished(at=now(), job=work.job, attempt=work.attempt, result=result, used=used)
 
 
 def drive(observation):
-    """Starts from the journal alone each time, as a new process would."""
-    state, inbox = fold(EMPTY, journal), [observation]
+    """Start from the journal alone each time, as a new process would."""
+    state = fold(EMPTY, [event for commit in journal for event in decode(commit)])
+    inbox = [observation]
     while inbox:
         decision = transition(state, inbox.pop(0), POLICY)
-        journal.extend(decision.events)
+        journal.append(encode(decision.events))
         state = decision.state
         inbox += map(execute, decision.work)
     run = view(state)
@@ -52,6 +71,15 @@ def drive(observation):
     return run
 
 
-run = drive(Start(now(), "first owner", "ticket", secrets.token_hex(12), "agent", "support", "Hi"))
-drive(Decide(now(), run.pending[0].id, Approve(), by="ops"))
-print(drive(Claim(now(), "second owner")).output)
+start = Start(
+    at=now(),
+    owner="first owner",
+    id="ticket",
+    lifetime=secrets.token_hex(12),
+    kind="agent",
+    name="support",
+    input="Hi",
+)
+run = drive(start)
+drive(Decide(at=now(), request=run.pending[0].id, verdict=Approve(), by="ops"))
+print(drive(Claim(at=now(), owner="second owner")).output)

@@ -4,7 +4,8 @@
 use crate::{cbor, room};
 use sha2::{Digest, Sha256};
 
-pub const FORMAT: u8 = 1;
+/// The format that is written. Every earlier one is read too, and has the same framing.
+pub const FORMAT: u8 = 2;
 pub const MAX_BODY: usize = 128 << 20;
 const MAGIC: &[u8; 3] = b"exj";
 
@@ -92,7 +93,7 @@ impl<'a> Commit<'a> {
             return Err(Refusal::Corrupt("it is not an exagent commit"));
         }
         match take(&mut rest)? {
-            [FORMAT] => {}
+            [1..=FORMAT] => {}
             [0] => return Err(Refusal::Corrupt("its format is 0")),
             [newer] => return Err(Refusal::Newer(newer)),
         }

@@ -12,12 +12,14 @@ from pathlib import Path
 import cbor2
 
 from exagent import ToolCall, Window, _native
+from exagent._native import FORMAT
 from exagent.core.encoding import codec, names
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
 from exagent.journal.kinds import AnyState, kind_of
-from exagent.journal.record import CLAIM, GUEST, OWNER, kind_in
+from exagent.journal.record import kind_in
 from exagent.journal.store import RunQuery
+from exagent.primitives import CLAIM, GUEST, OWNER
 from tests.simulation.agent_world import TOOLS, AgentWorld
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
 from tests.simulation.tree_world import sample_world
@@ -119,12 +121,15 @@ def damaged(lifetime: str, commits: list[bytes]):
     yield "a commit that is cut short", [first, second[:-1]], "corrupt"
     yield "a missing commit", [second], "corrupt"
     yield "a repeated commit", [first, first], "corrupt"
-    yield "a newer format", [first[:3] + b"\x02" + first[4:]], "newer"
+    yield "a newer format", [first[:3] + bytes([FORMAT + 1]) + first[4:]], "newer"
     yield "an owner with another fence", after_first([tick], fence=2), "corrupt"
     yield "a claim that keeps the fence", after_first([tick], role=CLAIM), "corrupt"
     yield "a foreign tag", after_first([cbor2.CBORTag(35, "a")], GUEST), "corrupt"
     yield "trailing bytes", after_first(None, body=cbor2.dumps([tick]) + b"\0"), "corrupt"
-    yield "an unknown event", after_first([["import", "os"]]), "corrupt"
+    yield "an unknown event", after_first([["import", "os"]]), "newer"
+    yield "an unknown field", after_first([[*tick, {"zone": "UTC"}]]), "newer"
+    yield "an unknown status", after_first([tick, ["stop", "asleep", None, "", None, 0]]), "newer"
+    yield "a missing field", after_first([["tick", 0]]), "corrupt"
     outcome = ["outcome", 99, 1, ["returned", 1], [0] * 12]
     yield "an outcome with no intent", after_first([tick, outcome]), "illegal"
     yield "a success with no output", after_first([tick, ["succeed", 0, None]]), "illegal"

@@ -30,7 +30,7 @@ class Mutant(NamedTuple):
     """A file under python/exagent or a Rust file, the text to find once, and what replaces it."""
 
 
-NO_RECHECK = ("core/folding/job_events.py", "if not _admits(state, job, event):", "if False:")
+NO_RECHECK = ("core/folding/job_events.py", "if not _may_start(state, job, event):", "if False:")
 
 MUTANTS = [
     Mutant(
@@ -86,13 +86,13 @@ MUTANTS = [
         "at-most-once",
         "only an idempotent call is repeated while in doubt",
         SIMULATION,
-        [("core/folding/job.py", 'effect == doubt.effect == "idempotent"', "True")],
+        [("core/types/job.py", 'effect == doubt.effect == "idempotent"', "True")],
     ),
     Mutant(
         "at-most-once",
         "a reconciler is trusted only after the attempt has ended",
         SIMULATION,
-        [("core/decide/tools/reconcile.py", "ended = life_cycle.ended_at(job)", "ended = 0")],
+        [("core/decide/tools/reconcile.py", "ended = job.unknown_ended_at", "ended = 0")],
     ),
     Mutant(
         "at-most-once",
@@ -123,7 +123,7 @@ MUTANTS = [
         "a gated call asks",
         SIMULATION,
         [
-            ("core/decide/tools/batch.py", '(job.gated or ruling == "ask") and', "False and"),
+            ("core/decide/tools/authorise.py", '(job.gated or ruling == "ask") and', "False and"),
             NO_RECHECK,
         ],
     ),
@@ -182,7 +182,7 @@ MUTANTS = [
         [
             (
                 "core/decide/admission.py",
-                "byte_budget.attempt(state, effect) + 2 * byte_budget.CLOSE + more_bytes",
+                "byte_budget.needed_for(state, event) + more_bytes",
                 "0",
             )
         ],
@@ -253,6 +253,24 @@ MUTANTS = [
                 "        self.events.append(event)\n        self.state.active_ms += 1\n",
             )
         ],
+    ),
+    Mutant(
+        "replay",
+        "a state's parts are compared by value",
+        "tests/core/test_stories.py",
+        [("core/types/job.py", "self.last == problem", "self.last is problem")],
+    ),
+    Mutant(
+        "intent-first",
+        "a job accepts only the events of its phase",
+        "tests/core/test_phases.py",
+        [("core/folding/job_events.py", "if not is_legal(job.phase, event):", "if False:")],
+    ),
+    Mutant(
+        "one-owner",
+        "a migration waits for older owners",
+        "tests/release/test_migration.py -k holds_a_lease",
+        [("journal/migration.py", "if cas.is_held(head, now, is_dead)]", "if False]")],
     ),
     Mutant(
         "answered twice",

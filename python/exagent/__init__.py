@@ -14,6 +14,7 @@ from exagent.values.errors import (
     InvalidInput,
     LeaseLost,
     MayStillLand,
+    MigrationNeeded,
     NewerFormat,
     NotAuthorized,
     NotFound,
@@ -76,6 +77,7 @@ if TYPE_CHECKING:
     from exagent.coordination.session.policies import Initiative, RoundRobin, Supervisor, TurnPolicy
     from exagent.definitions.agent import Agent
     from exagent.definitions.attachments import read_file
+    from exagent.definitions.catalog import policy_of
     from exagent.definitions.compaction import Compaction, Summariser, Window
     from exagent.definitions.context import Context
     from exagent.definitions.flows import Flow, Loop, Map, Parallel, Pipeline, Router, Step
@@ -90,6 +92,7 @@ else:
         "Agent": "definitions.agent",
         **dict.fromkeys(["Compaction", "Summariser", "Window"], "definitions.compaction"),
         "read_file": "definitions.attachments",
+        "policy_of": "definitions.catalog",
         "Hooks": "definitions.hooks",
         "MCP": "integrations.mcp",
         "Context": "definitions.context",
@@ -117,7 +120,7 @@ else:
         if name in _HOMES:
             globals()[name] = getattr(import_module(f"exagent.{_HOMES[name]}"), name)
             return globals()[name]
-        if name in ("core", "models", "testing"):
+        if name in ("core", "models", "primitives", "testing"):
             return import_module(f"exagent.{name}")
         raise AttributeError(f"module 'exagent' has no attribute {name!r}")
 
@@ -156,6 +159,7 @@ __all__ = [
     "Loop",
     "Map",
     "MayStillLand",
+    "MigrationNeeded",
     "Model",
     "ModelError",
     "ModelReplied",
@@ -214,6 +218,7 @@ __all__ = [
     "UserMessage",
     "Voided",
     "Window",
+    "policy_of",
     "read_file",
     "run",
     "tool",

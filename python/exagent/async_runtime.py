@@ -108,6 +108,11 @@ class AsyncRuntime(Operator):
             self._release: Callable[[], None] | None = store.close
         elif not hasattr(store, "blocking"):
             raise InvalidInput(f"The store is a path, a URL or a Store, not {store!r}.")
+        elif not (hasattr(store, "entries") and hasattr(store, "put_entries")):
+            raise InvalidInput(
+                f"{type(store).__name__} lacks `entries` or `put_entries`, which a Store of format "
+                "2 has. docs/journal.md says how to add them."
+            )
         else:
             self._release = lambda: None  # Whoever opened it closes it.
         self.pubsub = options.get("pubsub") or store.pubsub

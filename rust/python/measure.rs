@@ -29,13 +29,37 @@ pub fn size(value: &Bound<PyAny>, depth: usize) -> PyResult<u64> {
     } else if let Ok(tuple) = value.cast::<PyTuple>() {
         head_size(tuple.len() as u64) + total(tuple.iter(), depth)?
     } else {
-        let names = value.getattr(intern!(value.py(), "__match_args__"))?;
-        let (mut sum, depth) = (NAME, deeper(depth)?);
-        for name in names.cast::<PyTuple>()?.iter_borrowed() {
-            sum += size(&value.getattr(name.cast::<PyString>()?)?, depth)?;
-        }
-        sum
+        object_size(value, deeper(depth)?)?
     })
+}
+
+/// The size of an attrs object, as `core/encoding/codec.py` stores it.
+fn object_size(value: &Bound<PyAny>, depth: usize) -> PyResult<u64> {
+    let py = value.py();
+    let positional = value.getattr(intern!(py, "__match_args__"))?;
+    let positional = positional.cast::<PyTuple>()?;
+    let mut sum = NAME;
+    for name in positional.iter_borrowed() {
+        sum += size(&value.getattr(name.cast::<PyString>()?)?, depth)?;
+    }
+    // A keyword-only field was added later, and takes nothing unless it is set. So adding one
+    // does not change how many bytes a stored run is counted to have used.
+    let fields = value.getattr(intern!(py, "__attrs_attrs__"))?;
+    if fields.len()? > positional.len() {
+        let mut added = 0;
+        for field in fields.try_iter()? {
+            let name = field?.getattr(intern!(py, "name"))?;
+            let item = value.getattr(name.cast::<PyString>()?)?;
+            if !item.is_none() && !positional.contains(&name)? {
+                sum += size(&name, depth)? + size(&item, depth)?;
+                added += 1;
+            }
+        }
+        if added > 0 {
+            sum += head_size(added);
+        }
+    }
+    Ok(sum)
 }
 
 fn total<'py>(items: impl Iterator<Item = Bound<'py, PyAny>>, depth: usize) -> PyResult<u64> {

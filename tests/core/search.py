@@ -10,14 +10,23 @@ import attrs
 from rpds import HashTrieMap, HashTrieSet
 
 from exagent import ExAgentError, ModelResponse, ToolCall
-from exagent.core import EMPTY, State, reduce, transition
+from exagent.core import (
+    EMPTY,
+    Amount,
+    CallModel,
+    CallReconciler,
+    CallTool,
+    ModelPolicy,
+    NodePolicy,
+    State,
+    ToolPolicy,
+    reduce,
+    transition,
+)
 from exagent.core.read.invariants import check_decision, check_event, check_pairs, check_state
 from exagent.core.types import observations as told
 from exagent.core.types import results as came
 from exagent.core.types import verdicts
-from exagent.core.types.ledger import Amount
-from exagent.core.types.policy import ModelPolicy, NodePolicy, ToolPolicy
-from exagent.core.types.work import CallModel, CallReconciler, CallTool
 from exagent.values.errors import IllegalEvent, InvariantViolated
 from exagent.values.log import Log
 from exagent.values.runs import FINAL, Question

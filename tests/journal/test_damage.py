@@ -14,6 +14,7 @@ from exagent import (
     ToolCall,
     tool,
 )
+from exagent._native import FORMAT
 from exagent.journal import SQLiteStore
 from exagent.journal.sqlite import connection as sqlite_file
 from exagent.runtime.storage import client as journal
@@ -87,7 +88,7 @@ def test_a_truncated_file(stored):
 
 
 def test_a_newer_database(stored):
-    stored.sql("PRAGMA user_version = 2")
+    stored.sql(f"PRAGMA user_version = {FORMAT + 1}")
     stored.refuses(NewerFormat)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from exagent.journal import MemoryStore, SQLiteStore
 from exagent.journal.postgres import PostgresStore
-from exagent.journal.record import GUEST
+from exagent.primitives import GUEST
 from exagent.testing.conformance import Chain, StoreConformance
 
 

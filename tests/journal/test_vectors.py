@@ -3,12 +3,19 @@ import json
 import pytest
 
 from exagent import _native
+from exagent.core import EMPTY, fold
 from exagent.core.encoding import codec, names
 from exagent.journal.kinds import KINDS
-from exagent.values.errors import IllegalEvent
+from exagent.values.errors import IllegalEvent, NewerFormat
 from specs.make_vectors import PATH, summary
+from tests.support import ROOT
 
 VECTORS = json.loads(PATH.read_text())
+RELEASED = [
+    json.loads(line)
+    for path in sorted((ROOT / "tests/release").glob("vectors-*.jsonl"))
+    for line in path.read_text().splitlines()
+]
 
 
 def events_in(vector):
@@ -24,7 +31,9 @@ def outcome_of(vector):
         return {"state": summary(kind.fold(kind.empty, events))}
     except _native.CommitRejected as refusal:
         return {"error": "newer" if refusal.args[0] == "newer" else "corrupt"}
-    except KeyError:
+    except NewerFormat:
+        return {"error": "newer"}
+    except TypeError:
         return {"error": "corrupt"}
     except IllegalEvent:
         return {"error": "illegal"}
@@ -33,6 +42,16 @@ def outcome_of(vector):
 @pytest.mark.parametrize("vector", VECTORS, ids=lambda vector: vector["name"])
 def test_commits_fold_to_their_state_or_their_error(vector):
     assert outcome_of(vector) == {key: vector[key] for key in ("state", "error") if key in vector}
+
+
+@pytest.mark.parametrize("vector", RELEASED, ids=lambda vector: vector["name"])
+def test_released_commits_still_fold_encode_and_count_as_they_did(vector):
+    """If this fails after a field was added, make it `field(default=None, kw_only=True)`."""
+    assert outcome_of(vector) == {"state": vector["state"]}
+    assert all(codec.encode(batch) == body for body, batch in events_in(vector))
+    if vector["kind"] == "run":
+        state = fold(EMPTY, [event for _, batch in events_in(vector) for event in batch])
+        assert [state.bytes, state.reserved_bytes] == vector["bytes"]
 
 
 def test_every_kind_of_event_has_a_vector_and_encodes_to_the_same_bytes_within_its_measure():

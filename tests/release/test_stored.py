@@ -1,6 +1,5 @@
 """What a release has stored must open, whole, in every later one."""
 
-import shutil
 import subprocess
 import sys
 
@@ -8,7 +7,11 @@ import pytest
 
 from exagent import Budget, Done, Pruned, Runtime
 from exagent._native import FORMAT
-from tests.release.shop import HERE, SCHEMA, batch, clerk, support
+from tests.release.kept import postgres_copy, sqlite_copy
+from tests.release.shop import HERE, batch, clerk, support
+
+KEPT = sorted({*range(1, FORMAT), *(int(p.stem[7:]) for p in HERE.glob("format-*.sqlite3"))})
+"""Every earlier format, and the present one once it is released."""
 
 
 def exagent(*words):
@@ -17,21 +20,16 @@ def exagent(*words):
 
 @pytest.fixture(params=[".sqlite3", ".jsonl", ".sql"])
 def kept(request, tmp_path, format):
-    path, location = HERE / f"format-{format}{request.param}", str(tmp_path / "runs.db")
-    if path.suffix == ".sqlite3":
-        shutil.copy(path, location)
-    elif path.suffix == ".jsonl":
-        exagent("--db", location, "import", path)
-    else:
+    if request.param == ".sqlite3":
+        return sqlite_copy(format, tmp_path)
+    if request.param == ".sql":
         server = request.getfixturevalue("postgres")
-        server.sql(f"DROP SCHEMA IF EXISTS {SCHEMA} CASCADE")
-        command = [server.programs / "psql", "-qXv", "ON_ERROR_STOP=1", "-f", path, server.address]
-        subprocess.run(command, check=True, capture_output=True)
-        location = f"{server.address}?schema={SCHEMA}"
-    return location
+        return f"{server.address}?schema={postgres_copy(format, server)}"
+    exagent("--db", tmp_path / "runs.db", "import", HERE / f"format-{format}.jsonl")
+    return str(tmp_path / "runs.db")
 
 
-@pytest.mark.parametrize("format", range(1, FORMAT + 1))
+@pytest.mark.parametrize("format", KEPT)
 def test_every_record_opens_and_goes_on_with_no_write_repeated(kept):
     exagent("--db", kept, "verify")
     with Runtime(kept, agents=[support, batch], deps=(paid := [])) as rt:

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from exagent import ToolResult
+from exagent.core import EMPTY
 from exagent.core.read.invariants import check_pairs
-from exagent.core.types.state import EMPTY
 from tests.support import results, statuses
 
 

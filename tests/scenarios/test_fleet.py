@@ -23,6 +23,7 @@ from exagent import (
     ToolCall,
     tool,
 )
+from exagent._native import FORMAT
 from exagent.journal.postgres import PostgresStore
 from exagent.journal.postgres.sql import NOW
 from exagent.journal.store import Key, Lease
@@ -190,8 +191,8 @@ def test_many_at_once_make_the_tables_in_the_schema_of_their_choice(postgres):
         for store in pool.map(PostgresStore, [url] * 8):
             store.close()
     tables = postgres.sql("SELECT count(*) FROM pg_tables WHERE schemaname = 'Agents_1'")
-    postgres.sql('UPDATE "Agents_1".exagent_format SET format = 2')
-    assert tables == [(4,)]
+    postgres.sql(f'UPDATE "Agents_1".exagent_format SET format = {FORMAT + 1}')
+    assert tables == [(5,)]
     with pytest.raises(NewerFormat):
         Runtime(url.replace("postgresql:", " POSTGRES:"))
     with pytest.raises(NotFound, match="no exagent tables"):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from exagent import AsyncRuntime, StoreUnavailable
-from exagent.core.types.observations import Time
+from exagent.core import Time
 from exagent.runtime.host.machine import CURRENT_HOST, Host
 
 EPOCH = 1_800_000_000_000

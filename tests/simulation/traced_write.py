@@ -6,9 +6,8 @@ says what the real state looks like afterwards, in the model's terms.
 
 from functools import cache, reduce
 
-from exagent.core import fold
+from exagent.core import ToolJob, fold
 from exagent.core.types import events, results
-from exagent.core.types.job import ToolJob
 from exagent.values.messages import ToolCall
 from specs.spin import Step
 from tests.simulation.agent_world import bank_tool

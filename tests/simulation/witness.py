@@ -3,12 +3,12 @@
 from collections import Counter
 
 from exagent import _native
-from exagent.core import view
+from exagent.core import MOVES, Auditor, view
 from exagent.core.encoding import codec
-from exagent.core.read.invariants import Auditor, check_pairs
+from exagent.core.read.invariants import check_pairs
 from exagent.core.types import events, results
 from exagent.journal.audit import audit_run
-from exagent.journal.record import CLAIM, OWNER
+from exagent.primitives import CLAIM, OWNER
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.values.errors import InvariantViolated
 from exagent.values.stream import ModelReplied, ToolFinished
@@ -139,11 +139,28 @@ class Witness:
             self._account(process, event)
             before = self.state
             self._auditor.event(event)
+            self._check_move(before, event)
             self.world.note("event", process, event=event, before=before)
         self._auditor.commit([])
         self._emitter.committed(self.states[-1], batch, self.state)
         self.states.append(self.state)
         assert sum(map(len, self.commits)) <= self.state.bytes <= self.state.byte_limit, "closable"
+
+    def _check_move(self, before, event):
+        """An event takes its job only where the table of phases says that it can."""
+        id = getattr(event, "job", None)
+        if isinstance(event, events.Succeeded | events.Failed):
+            node = before.nodes[event.node]
+            id = node.job if node.key is None else None
+        if id not in before.jobs:
+            return
+        was = before.jobs[id].phase
+        now = self.state.jobs[id].phase if id in self.state.jobs else "done"
+        request = before.pending.get(event.request) if type(event) is events.Decided else None
+        is_dispute = getattr(request.raised if request else event, "disputed", None)
+        if type(event) in MOVES[was] and not is_dispute:
+            assert now in MOVES[was][type(event)], f"phases: {was} went to {now} on {event}"
+            self.world.reached[f"phase {was} {type(event).__name__} {now}"] += 1
 
     def _account(self, process, event):
         state, bank = self.state, self.world.bank

@@ -1,4 +1,4 @@
-"""Commands that remove runs, or move them between databases."""
+"""Commands that remove runs, move them between databases, or migrate a database."""
 
 import os
 import shutil
@@ -11,12 +11,12 @@ from typing import TextIO
 
 import click
 
+from exagent._native import FORMAT
 from exagent.cli import render
 from exagent.cli.common import by_option, command, duration, runtime, setting, store
-from exagent.journal import Store
+from exagent.journal import Store, cas
 from exagent.journal import export as transfer
-from exagent.journal.audit import all_heads
-from exagent.journal.store import ExportedRecord
+from exagent.journal.store import ExportedRecord, Migrates, all_heads
 from exagent.values.errors import NotFound, RunBusy, RunConflict
 
 ONE_COPY = (
@@ -103,12 +103,23 @@ def import_(file: TextIO) -> None:
     click.echo(ONE_COPY, err=True)
 
 
+@command
+def migrate() -> None:
+    """Bring the database to this version's format. Stop all older processes first."""
+    with store() as opened:
+        before = opened.migrate() if isinstance(opened, Migrates) else FORMAT
+    if setting("json"):
+        render.print_json({"before": before, "format": FORMAT})
+    elif before == FORMAT:
+        click.echo(f"The database has format {FORMAT} already.")
+    else:
+        click.echo(f"Migrated the database from format {before} to {FORMAT}.")
+
+
 def _require_quiet(source: Store, namespace: str | None) -> None:
     now = source.now()
     for head in all_heads(source, namespace, ("running",)):
-        if head.lease_until > now and not source.is_dead(
-            (head.listing.owner or "").partition("/")[0]
-        ):
+        if cas.is_held(head, now, source.is_dead):
             raise RunBusy(
                 f"Run {head.key.id!r} is being driven, so an export would miss what it does next. "
                 "Stop the workers first, or pass --live."
@@ -117,4 +128,4 @@ def _require_quiet(source: Store, namespace: str | None) -> None:
 
 import_.name = "import"
 
-COMMANDS = [prune, export, import_]
+COMMANDS = [prune, export, import_, migrate]

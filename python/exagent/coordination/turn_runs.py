@@ -12,12 +12,10 @@ from attrs import evolve
 
 from exagent.coordination.options import SharedOptions, funds_of
 from exagent.coordination.record_handle import RecordHandle
+from exagent.core import Cancel, Definition, Extend, NodePolicy, Start, State
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
 from exagent.core.multi_run.shared_budget import Funded, parked
-from exagent.core.types.observations import Cancel, Extend, Start
-from exagent.core.types.policy import Definition, NodePolicy
-from exagent.core.types.state import State
 from exagent.definitions.catalog import Catalog
 from exagent.journal.store import Key
 from exagent.runtime.api.inputs import new_lifetime

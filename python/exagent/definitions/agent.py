@@ -8,16 +8,17 @@ from attrs import evolve, field, frozen
 from typing_extensions import TypeForm, TypeVar
 
 from exagent._native import digest
-from exagent.core.rules.tokens import token_bound
-from exagent.core.types.events import Hooking, Rules
-from exagent.core.types.ledger import limits_of
-from exagent.core.types.policy import (
+from exagent.core import (
     CompactionPolicy,
     Definition,
+    Hooking,
     ModelPolicy,
     NodePolicy,
     ToolPolicy,
+    limits_of,
 )
+from exagent.core.rules.tokens import token_bound
+from exagent.core.types.events import Rules
 from exagent.definitions.compaction import Compaction
 from exagent.definitions.context import Context
 from exagent.definitions.delegation import AgentOrFlow, Delegation, Runnable

@@ -5,7 +5,8 @@ from typing import Any
 
 from attrs import evolve
 
-from exagent.core.types.policy import Definition, NodePolicy
+from exagent.core import Definition, NodePolicy
+from exagent.core.types.policy import Policy
 from exagent.definitions.agent import Agent
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.definitions.flows import Flow
@@ -14,8 +15,13 @@ from exagent.definitions.tree import definitions_in
 from exagent.values.messages import OUTPUT_TOOL, Message
 
 
+def policy_of(root: Runnable) -> Policy:
+    """The policy of an agent, flow or tool and of all below it, for a driver of `exagent.core`."""
+    return Catalog(root).policy
+
+
 class Catalog:
-    """A root and all that it can start. With no root, a run can only be closed."""
+    """A root and every definition that it can start. With no root, a run can only be closed."""
 
     def __init__(self, root: Runnable | None) -> None:
         self.root = root
@@ -24,12 +30,15 @@ class Catalog:
         self.flows: dict[Definition, Flow] = {}
         self.tools: dict[Definition, dict[str, Tool]] = {}
         self.call_ids: Container[str] = ()
-        """Those in the earlier messages of a conversation."""
+        """The ids of the calls in the earlier messages of a conversation."""
         if root is not None:
             self.add(root, "")
 
     def add(self, root: Runnable, scope: str) -> list[Definition]:
-        """`scope` prefixes the names, so that what `ctx.run` brings collides with nothing."""
+        """Add a root and all below it, and return their keys.
+
+        `scope` prefixes the names, so that what `ctx.run` brings collides with nothing.
+        """
         added = []
         for (kind, name), runnable in definitions_in(root, is_child=bool(scope)).items():
             added.append(key := (kind, scope + name))
@@ -60,6 +69,7 @@ class Catalog:
         self.policy[key] = evolve(agent.policy, past=past) if past else agent.policy
 
     def recall(self, key: Definition, past: Sequence[Message], call_ids: Container[str]) -> None:
+        """Give an agent the earlier messages of its conversation."""
         self.policy[key], self.call_ids = evolve(self.policy[key], past=past), call_ids
 
     def update(self, other: "Catalog") -> None:

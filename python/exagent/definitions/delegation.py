@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 from attrs import evolve
 from typing_extensions import TypeVar
 
-from exagent.core.types.policy import Definition
+from exagent.core import Definition
 from exagent.definitions.tools import FunctionTool, Tool
 from exagent.values.budget import Budget
 from exagent.values.errors import ExAgentError

@@ -6,9 +6,8 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypedDict, Unpack
 
 from attrs import field, frozen
 
+from exagent.core import Definition, FlowPolicy, NodePolicy, StepPolicy, limits_of
 from exagent.core.types.events import NodeKind
-from exagent.core.types.ledger import limits_of
-from exagent.core.types.policy import Definition, FlowPolicy, NodePolicy, StepPolicy
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.definitions.permissions import read_rules
 from exagent.definitions.signatures import Positional, positional

@@ -10,7 +10,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator, to_json
 
 from exagent._native import digest
-from exagent.core.types.results import Accepted
+from exagent.core import Accepted
 from exagent.definitions.adapting import Unchecked, adapt
 from exagent.definitions.arguments import CONFIG, Untitled, problems
 from exagent.definitions.mending import json_in, mend, without_reasoning

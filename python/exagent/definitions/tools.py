@@ -27,7 +27,7 @@ from typing import (
 from attrs import evolve
 
 from exagent._native import digest
-from exagent.core.types.policy import ToolPolicy
+from exagent.core import ToolPolicy
 from exagent.definitions.context import Context
 from exagent.definitions.mending import mend
 from exagent.definitions.signatures import Binder, Signature, binder, label

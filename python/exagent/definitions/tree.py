@@ -1,7 +1,7 @@
 """The definitions in a tree, and what makes a tree of them valid."""
 
+from exagent.core import Definition
 from exagent.core.rules.limits import MAX_DEPTH
-from exagent.core.types.policy import Definition
 from exagent.definitions.delegation import AgentOrFlow, Delegation, Runnable
 from exagent.definitions.tools import FunctionTool
 from exagent.values.errors import DefinitionError

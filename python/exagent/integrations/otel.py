@@ -7,30 +7,31 @@ from contextlib import AbstractContextManager
 from functools import wraps
 from typing import ParamSpec
 
-from exagent.core import State
-from exagent.core.types.events import Event, Failed, Succeeded
-from exagent.core.types.job import Job, ToolJob
-from exagent.core.types.ledger import Amount
-from exagent.core.types.node import ROOT, Node
-from exagent.core.types.observations import Finished
-from exagent.core.types.results import (
-    SUCCESSES,
+from exagent.core import (
+    ROOT,
+    Amount,
     Asked,
-    NotFoundDone,
-    Refused,
-    Responded,
-    Result,
-    Returned,
-    Suspended,
-)
-from exagent.core.types.work import (
     Attempt,
     CallModel,
     CallReconciler,
     CallTool,
     Computation,
     EffectWork,
+    Event,
+    Finished,
+    Job,
+    Node,
+    NotFoundDone,
+    Refused,
+    Responded,
+    Result,
+    Returned,
+    State,
+    Suspended,
+    ToolJob,
 )
+from exagent.core.types.events import Failed, Succeeded
+from exagent.core.types.results import SUCCESSES
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.tree import identify
 from exagent.runtime.execute.effects import model_of, request_of

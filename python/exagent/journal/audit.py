@@ -1,29 +1,33 @@
 """Checks everything in a store: each chain, each invariant at each event, and the indexes."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from exagent.core.read.invariants import Auditor
+from exagent.core import Auditor, State
+from exagent.journal import cas
+from exagent.journal.indexes import entries_of
 from exagent.journal.kinds import RUN, AnyState
-from exagent.journal.record import Record, catch_up, damaged, kind_in, read, request_rows
-from exagent.journal.store import PRUNED, Head, Key, RequestQuery, RunQuery, Store
-from exagent.values.errors import ExAgentError, NotFound, StoreUnavailable
-
-PAGE = 500
-
-
-def all_heads(
-    store: Store, namespace: str | None, statuses: tuple[str, ...] = ()
-) -> Iterator[Head]:
-    """Of every kind, newest first, a page at a time."""
-    for each in store.namespaces() if namespace is None else [namespace]:
-        query = RunQuery(each, statuses, limit=PAGE, kind=None)
-        while heads := store.runs(query):
-            yield from heads
-            query = query._replace(after=heads[-1].key.id)
+from exagent.journal.record import (
+    damaged,
+    kind_in,
+    read,
+    request_rows,
+    whole_state,
+)
+from exagent.journal.store import (
+    PRUNED,
+    EntryQuery,
+    Key,
+    RequestQuery,
+    Store,
+    all_heads,
+)
+from exagent.values.errors import ExAgentError, MigrationNeeded, NotFound, StoreUnavailable
 
 
 def audit_store(store: Store, namespace: str | None = None) -> Iterator[tuple[Key, str | None]]:
-    """Every record, with what is wrong with it or None. Runs may go on meanwhile."""
+    """Yield the key of every record, with what is wrong with it or None. Runs may go on
+    meanwhile."""
     for head in all_heads(store, namespace):
         try:
             audit_run(store, head.key)
@@ -42,8 +46,8 @@ def audit_run(store: Store, key: Key) -> AnyState:
     if found is None:
         raise NotFound(f"There is no run {key.id!r}.")
     (head, commits), auditor = found, Auditor()
-    if (kind := kind_in(head)) is not RUN:  # Their reducers are their invariants.
-        other: AnyState = catch_up(Record(key, kind.empty), head, commits).state
+    if kind_in(head) is not RUN:  # Their reducers are their invariants.
+        other = whole_state(head, commits)
         turns = [Key(key.namespace, turn.run) for turn in getattr(other, "turns", ())]
         lost = [each for each in store.heads(turns) if not each or each.listing.status == PRUNED]
         if lost and store.heads([key]) == [head]:
@@ -57,9 +61,15 @@ def audit_run(store: Store, key: Key) -> AnyState:
         raise damaged(key, "its head does not agree with its commits")
     if sum(map(len, commits)) > state.bytes:
         raise damaged(key, "it takes more bytes than it has counted")
-    rows = store.requests(RequestQuery(key.namespace, key.id))
-    expected = request_rows(state)
-    (now,) = store.heads([key])
-    if rows != expected and now and now.tip == head.tip:
-        raise damaged(key, "the index of requests does not agree with its commits")
+    if (index := _wrong_index(store, key, state)) and cas.is_unchanged(store.heads([key])[0], head):
+        raise damaged(key, f"{index} does not agree with its commits")
     return state
+
+
+def _wrong_index(store: Store, key: Key, state: State) -> str | None:
+    if store.requests(RequestQuery(key.namespace, key.id)) != request_rows(state):
+        return "the index of requests"
+    with suppress(MigrationNeeded):  # A database of format 1 has no entries yet.
+        if store.entries(EntryQuery(record=key)) != entries_of(key, state):
+            return "the index of entries"
+    return None

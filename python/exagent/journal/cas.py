@@ -1,9 +1,10 @@
 """The rules of a head row, written once for every store. Call them with the row locked."""
 
+from collections.abc import Callable
 from typing import cast
 
 from exagent._native import CommitRejected, admit
-from exagent.journal.store import PRUNED, Append, Head, Lease, Reply
+from exagent.journal.store import PRUNED, Append, Head, Lease, Reply, process_of
 from exagent.values.runs import FINAL
 
 TURN_GRACE_MS = 2000
@@ -16,7 +17,7 @@ def append(
     """The reply, and the head to write if it has changed.
 
     `stored` is the commit that already has the entry's revision. Only when the reply is
-    "committed" does the store add the commit and update its requests.
+    "committed" does the store add the commit and update its requests and entries.
     """
     if head and head.listing.status == PRUNED:
         return "lifetime", None
@@ -42,7 +43,15 @@ def append(
             return "yield", None
     created_at = head.created_at if head else now
     return "committed", Head(
-        entry.key, listing, created_at, tip, revision, fence, lease_until, 0, now
+        key=entry.key,
+        listing=listing,
+        created_at=created_at,
+        tip=tip,
+        revision=revision,
+        fence=fence,
+        lease_until=lease_until,
+        guest_until=0,
+        updated_at=now,
     )
 
 
@@ -51,6 +60,18 @@ def renew(head: Head | None, lease: Lease, now: int) -> Head | None:
     if head is None or (head.listing.lifetime, head.listing.owner) != (lease.lifetime, lease.owner):
         return None
     return head._replace(lease_until=now + lease.lease_ms)
+
+
+def is_held(head: Head, now: int, is_dead: Callable[[str], bool]) -> bool:
+    """Whether a run has an owner whose lease lasts, and whose process is not proven dead."""
+    listing = head.listing
+    is_leased = listing.status == "running" and now < head.lease_until
+    return is_leased and not is_dead(process_of(listing.owner))
+
+
+def is_unchanged(head: Head | None, seen: Head) -> bool:
+    """Whether the record has had no commit, and has not been pruned, since it was seen."""
+    return head is not None and head.tip == seen.tip and head.listing.status != PRUNED
 
 
 def tombstone(head: Head) -> Head:

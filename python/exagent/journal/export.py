@@ -13,10 +13,10 @@ from exagent._native import FORMAT
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
 from exagent.core.multi_run.shared_budget import run_id
-from exagent.journal.audit import all_heads
+from exagent.journal.indexes import entries_of
 from exagent.journal.kinds import AnyState
-from exagent.journal.record import Record, catch_up, kind_in, request_rows
-from exagent.journal.store import PRUNED, ExportedRecord, Head, Key, Listing, Store
+from exagent.journal.record import request_rows, whole_state
+from exagent.journal.store import PRUNED, ExportedRecord, Head, Key, Listing, Store, all_heads
 from exagent.values.errors import CorruptJournal, InvalidInput, NewerFormat
 from exagent.values.normalise import Json
 from exagent.values.text import name
@@ -29,9 +29,10 @@ TIMES = ("created_at", "updated_at", "lease_until")
 def export_lines(
     store: Store, namespace: str | None, damaged: Callable[[Key, str], object]
 ) -> Iterator[str]:
-    """Runs may go on meanwhile: each conversation or session comes with the runs that it knows of.
+    """The lines of an export. `damaged` is told of each record that is left out.
 
-    Tombstones come too, since they keep a redelivered id from writing again.
+    Runs may go on meanwhile: each conversation or session comes with the runs that it knows of.
+    Tombstones are included, since they keep a redelivered id from writing again.
     """
     yield json.dumps({"exagent": FORMAT})
     turns: dict[Key, tuple[str, int]] = {}
@@ -56,7 +57,7 @@ def export_lines(
 
 
 def read_lines(lines: Iterable[str | bytes]) -> Iterator[ExportedRecord]:
-    """Each record is verified. An export that is damaged or cut short raises."""
+    """The records of an export, each verified. One that is damaged or cut short raises."""
     count, has_begun, has_ended = 0, False, False
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -74,7 +75,7 @@ def read_lines(lines: Iterable[str | bytes]) -> Iterator[ExportedRecord]:
                     raise ValueError(f"it counts {row['records']} records, and there were {count}")
                 count, has_ended = 0, True
             else:
-                yield _whole(row)
+                yield _record(row)
                 count += 1
         except (CorruptJournal, ValueError) as error:
             why = str(error).removesuffix(".")
@@ -86,10 +87,10 @@ def read_lines(lines: Iterable[str | bytes]) -> Iterator[ExportedRecord]:
 
 
 def conflicts(store: Store, records: Iterable[ExportedRecord]) -> Iterator[Key]:
-    """Those whose id the store has for something else, or for an older copy."""
+    """The keys that the store already has for another record, or for an older copy."""
     for batch in _batches(records):
         heads = store.heads([record.head.key for record in batch])
-        for (head, commits, _), there in zip(batch, heads, strict=True):
+        for (head, commits, *_), there in zip(batch, heads, strict=True):
             if there is None:
                 continue
             is_same = there.listing.lifetime == head.listing.lifetime
@@ -102,7 +103,7 @@ def conflicts(store: Store, records: Iterable[ExportedRecord]) -> Iterator[Key]:
 
 
 def restore(store: Store, records: Iterable[ExportedRecord]) -> Iterator[bool]:
-    """For each, whether it was new. What the store already has is never changed."""
+    """Store the records, and yield whether each was new. Nothing that is there is changed."""
     for batch in _batches(records):
         yield from store.restore(batch)
 
@@ -119,7 +120,10 @@ def _batches(records: Iterable[ExportedRecord]) -> Iterator[list[ExportedRecord]
 
 
 def _is_later_turn(run: Head, turns: dict[Key, tuple[str, int]]) -> bool:
-    """Its parent, as exported, would give its id to a turn of its own."""
+    """Whether the run is a turn that began after its parent was exported.
+
+    The exported parent would give the same id to a turn of its own.
+    """
     parent, number = Key(run.key.namespace, run.listing.link or ""), run.key.id.rpartition("/")[2]
     lifetime, count = turns.get(parent, ("", 0))
     is_turn = (
@@ -155,7 +159,7 @@ def _field(row: dict[str, Json], field: str, kind: Any) -> Any:
     return value
 
 
-def _whole(row: dict[str, Json]) -> ExportedRecord:
+def _record(row: dict[str, Json]) -> ExportedRecord:
     namespace, id, tip = (_field(row, field, str) for field in ("namespace", "id", "tip"))
     key = Key(name("Its namespace", namespace), name("Its id", id))
     listing = Listing(*(_field(row, *each) for each in Listing.__annotations__.items()))
@@ -164,19 +168,25 @@ def _whole(row: dict[str, Json]) -> ExportedRecord:
     encoded = _field(row, "commits", list)
     try:
         commits = [base64.b64decode(commit, validate=True) for commit in encoded]
-        head = Head(key, listing, created, bytes.fromhex(tip), revision, fence, lease, 0, updated)
+        head = Head(
+            key=key,
+            listing=listing,
+            created_at=created,
+            tip=bytes.fromhex(tip),
+            revision=revision,
+            fence=fence,
+            lease_until=lease,
+            guest_until=0,
+            updated_at=updated,
+        )
     except (TypeError, ValueError):
         raise ValueError("its commits are not base64, or its tip is not hexadecimal") from None
-    state = _fold(head, commits)
-    return (
-        ExportedRecord(head, commits, request_rows(state))
-        if state
-        else ExportedRecord(head, [], [])
-    )
+    if (state := _fold(head, commits)) is None:
+        return ExportedRecord(head, commits=[], requests=[])
+    return ExportedRecord(head, commits, request_rows(state), entries_of(key, state))
 
 
 def _fold(head: Head, commits: list[bytes]) -> AnyState | None:
     if head.listing.status == PRUNED:
         return None
-    state: AnyState = catch_up(Record(head.key, kind_in(head).empty), head, commits).state
-    return state
+    return whole_state(head, commits)

@@ -20,42 +20,60 @@ S = TypeVar("S", bound=AnyState)
 
 @frozen
 class Kind(Generic[S]):
+    """A kind of record: a run, a conversation or a session."""
+
     name: str
     empty: S
+    """The state before the first event."""
     events: dict[str, Any]
+    """Its events, by their stored names."""
     fold: Callable[[S, Iterable[Any]], S]
     listing: Callable[[S], Listing]
 
 
 def run_listing(state: State) -> Listing:
     owner = state.owner if state.status == "running" else None
-    about = (state.status, state.reason, len(state.pending), state.alarm, owner, state.parent)
-    return Listing(state.lifetime, "run", state.root.name, *about)
+    return Listing(
+        lifetime=state.lifetime,
+        kind="run",
+        name=state.root.name,
+        status=state.status,
+        reason=state.reason,
+        pending=len(state.pending),
+        alarm=state.alarm,
+        owner=owner,
+        link=state.parent,
+    )
 
 
-def _conversation_listing(state: ConversationState) -> Listing:
-    about = (state.status, None, 0, None, None, state.run)
-    return Listing(state.lifetime, "conversation", state.agent, *about)
+def _unowned_listing(kind: str, name: str, state: ConversationState | SessionState) -> Listing:
+    return Listing(
+        lifetime=state.lifetime,
+        kind=kind,
+        name=name,
+        status=state.status,
+        reason=None,
+        pending=0,
+        alarm=None,
+        owner=None,
+        link=state.run,
+    )
 
 
-def _session_listing(state: SessionState) -> Listing:
-    return Listing(state.lifetime, "session", "", state.status, None, 0, None, None, state.run)
-
-
-RUN = Kind("run", EMPTY, names.EVENTS, fold, run_listing)
+RUN = Kind(name="run", empty=EMPTY, events=names.EVENTS, fold=fold, listing=run_listing)
 CONVERSATION = Kind(
-    "conversation",
-    ConversationState(),
-    names.CONVERSATION_EVENTS,
-    lambda state, events: reduce(conversation.reduce, events, state),
-    _conversation_listing,
+    name="conversation",
+    empty=ConversationState(),
+    events=names.CONVERSATION_EVENTS,
+    fold=lambda state, events: reduce(conversation.reduce, events, state),
+    listing=lambda state: _unowned_listing("conversation", state.agent, state),
 )
 SESSION = Kind(
-    "session",
-    SessionState(),
-    names.SESSION_EVENTS,
-    lambda state, events: reduce(session.reduce, events, state),
-    _session_listing,
+    name="session",
+    empty=SessionState(),
+    events=names.SESSION_EVENTS,
+    fold=lambda state, events: reduce(session.reduce, events, state),
+    listing=lambda state: _unowned_listing("session", "", state),
 )
 KINDS: dict[str, Kind[Any]] = {kind.name: kind for kind in (RUN, CONVERSATION, SESSION)}
 _BY_STATE = {type(kind.empty): kind for kind in KINDS.values()}

@@ -9,8 +9,10 @@ from exagent.journal.pubsub import MemoryPubSub, PubSub
 from exagent.journal.store import (
     PRUNED,
     Append,
+    EntryQuery,
     ExportedRecord,
     Head,
+    IndexEntry,
     Key,
     Lease,
     Reply,
@@ -25,6 +27,8 @@ from exagent.values.errors import NotFound
 
 
 class MemoryStore:
+    """Keeps journals in dicts, so that they are lost with the process."""
+
     blocking = False
 
     def __init__(self, *, clock: Callable[[], int] = wall_clock) -> None:
@@ -35,6 +39,7 @@ class MemoryStore:
         self._commits: dict[Key, list[bytes]] = {}
         self._lifetimes: dict[tuple[str, str], Key] = {}
         self._requests: dict[str, tuple[Key, RequestRow]] = {}
+        self._entries: dict[Key, dict[str, bytes]] = {}
         self._alive: dict[str, bool] = {}
 
     def append(self, appends: Sequence[Append]) -> list[Reply]:
@@ -57,6 +62,7 @@ class MemoryStore:
                 del self._requests[id]
             for row in entry.raised:
                 self._requests[row.id] = (key, row)
+            self._put(key, entry.entries)
         return reply
 
     def renew(self, leases: Sequence[Lease]) -> list[int | None]:
@@ -98,6 +104,31 @@ class MemoryStore:
             ]
         return sorted(rows)[: query.limit]
 
+    def entries(self, query: EntryQuery) -> list[IndexEntry]:
+        with self._lock:
+            keys = [query.record] if query.record else self._entries
+            found = [
+                IndexEntry(*each) for key in keys for each in self._entries.get(key, {}).items()
+            ]
+        return sorted(each for each in found if query.after < each.key < query.before)[
+            : query.limit
+        ]
+
+    def put_entries(self, changes: Sequence[tuple[Head, Sequence[IndexEntry]]]) -> list[bool]:
+        done = []
+        with self._lock:
+            for seen, entries in changes:
+                done.append(cas.is_unchanged(self._heads.get(seen.key), seen))
+                self._put(seen.key, entries if done[-1] else ())
+        return done
+
+    def _put(self, record: Key, entries: Sequence[IndexEntry]) -> None:
+        for key, value in entries:
+            if value is None:
+                self._entries.get(record, {}).pop(key, None)
+            else:
+                self._entries.setdefault(record, {})[key] = value
+
     def take(self, query: WorkQuery) -> list[Head]:
         def is_wanted(head: Head) -> bool:
             key, listing = head.key, head.listing
@@ -116,16 +147,16 @@ class MemoryStore:
 
     def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
         with self._lock:
-            return [self._restore(*record) for record in records]
+            return [*map(self._restore, records)]
 
-    def _restore(
-        self, head: Head, commits: Sequence[bytes], requests: Sequence[RequestRow]
-    ) -> bool:
+    def _restore(self, record: ExportedRecord) -> bool:
+        head, commits, requests, entries = record
         if (key := head.key) in self._heads:
             return False
         self._heads[key], self._commits[key] = head, list(commits)
         self._lifetimes[key.namespace, head.listing.lifetime] = key
         self._requests.update((row.id, (key, row)) for row in requests)
+        self._put(key, entries)
         return True
 
     def namespaces(self) -> list[str]:
@@ -141,6 +172,7 @@ class MemoryStore:
         if head is None or head.tip != seen.tip:
             return False
         self._commits.pop(head.key, None)
+        self._entries.pop(head.key, None)
         if forget:
             del self._heads[head.key], self._lifetimes[head.key.namespace, head.listing.lifetime]
         else:

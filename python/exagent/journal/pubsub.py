@@ -8,11 +8,14 @@ from exagent.values.normalise import Json
 
 BUFFER = 1024
 HINT = "exagent\n"
-"""Begins the topics on which a runtime says that it has committed."""
+"""The prefix of the topics on which a runtime says that it has committed."""
 
 
 class Subscription(Feed[Json]):
-    """Iterate over it, blocking or async. Of `buffer` waiting messages, the older half is lost."""
+    """The messages of one topic, for a blocking or an async loop.
+
+    When `buffer` of them are waiting, the older half is dropped.
+    """
 
     def __init__(self, hub: "MemoryPubSub", topic: str, buffer: int) -> None:
         super().__init__(max(1, buffer), self._drop)
@@ -36,16 +39,19 @@ class Subscription(Feed[Json]):
 
 
 class PubSub(Protocol):
-    """For another transport, subclass `MemoryPubSub`, and call its `publish` with what arrives."""
+    """Carries messages to subscribers.
+
+    For another transport, subclass `MemoryPubSub`, and call its `publish` with what arrives.
+    """
 
     def publish(self, topic: str, message: Json) -> None:
-        """From any thread. It never waits and never raises."""
+        """Send a message, from any thread. This never waits and never raises."""
 
     def subscribe(self, topic: str, *, buffer: int = BUFFER) -> Subscription: ...
 
 
 class MemoryPubSub:
-    """Within one process."""
+    """A `PubSub` within one process."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""One journal, as far as this process has read it: the tip of its chain, and its state."""
+"""Seals events into commits, and verifies and folds stored commits."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,11 +8,12 @@ from typing_extensions import TypeVar
 
 from exagent import _native
 from exagent._native import digest
-from exagent.core import EMPTY, State
+from exagent.core import EMPTY, Event, State
 from exagent.core.encoding import codec
-from exagent.core.types.events import Event
+from exagent.journal.indexes import changed_entries
 from exagent.journal.kinds import KINDS, AnyState, Kind, kind_of, run_listing
 from exagent.journal.store import PRUNED, Append, Head, Key, RequestRow
+from exagent.primitives import CLAIM, GUEST, OWNER
 from exagent.values.errors import (
     CorruptJournal,
     IllegalEvent,
@@ -26,11 +27,12 @@ from exagent.values.runs import Request
 
 S = TypeVar("S", bound=AnyState, default=State)
 
-OWNER, CLAIM, GUEST = range(3)
 NO_LIMIT = 2**62
 
 
 class Record(NamedTuple, Generic[S]):
+    """One journal, as far as this process has read it: its state, and the end of its chain."""
+
     key: Key
     state: S = cast(Any, EMPTY)
     tip: bytes = b""
@@ -38,9 +40,10 @@ class Record(NamedTuple, Generic[S]):
 
 
 class Writer(NamedTuple):
-    """A guest has neither a lease nor a fence, and an owner has no fence before its claim."""
+    """Who commits. A guest has no lease or fence, and an owner has no fence before its claim."""
 
     nonce: int
+    """A random number, by which the store tells this writer's repeated commit from a rival's."""
     lease_ms: int = 0
     fence: int = 0
 
@@ -48,7 +51,7 @@ class Writer(NamedTuple):
 def seal(
     record: Record, events: Sequence[Event], after: State, writer: Writer
 ) -> tuple[Append, Record]:
-    """The append that commits `events`, and the record once it has."""
+    """The append that commits `events`, and the record as it will be once that is stored."""
     before, revision, (nonce, lease_ms, fence) = record.state, record.revision + 1, writer
     role = OWNER if fence else CLAIM if after.fence > before.fence else GUEST
     tip = record.tip or _native.origin(after.lifetime)
@@ -62,23 +65,35 @@ def seal(
         )
     except _native.CommitRejected as refusal:
         raise InvariantViolated(f"closable: a commit of run {after.id!r} is too large") from refusal
-    append = Append(record.key, revision, commit, None, lease_ms)
+    append = Append(record.key, revision, commit, lease_ms=lease_ms)
+    # Most commits are an owner's that change nothing but the chain.
     if role != OWNER or after.status != "running" or after.pending is not before.pending:
         was, now = set(before.pending), set(after.pending)
         raised = tuple(request_row(after.pending[id].request) for id in now - was)
-        append = append._replace(listing=run_listing(after), raised=raised, ended=(*was - now,))
+        append = append._replace(
+            listing=run_listing(after),
+            raised=raised,
+            ended=(*was - now,),
+            entries=changed_entries(record.key, before, after),
+        )
     return append, Record(record.key, after, tip, revision)
 
 
 def seal_unowned(
     record: Record[S], events: Sequence[object], nonce: int
 ) -> tuple[Append, Record[S]]:
-    """For a conversation or a session, which everybody writes to as a guest."""
+    """As `seal`, for a conversation or a session, to which everybody commits as a guest."""
     kind, revision = kind_of(record.state), record.revision + 1
     after = kind.fold(record.state, events)
     tip = record.tip or _native.origin(after.lifetime)
     commit, tip = _native.seal(tip, (GUEST, 0, nonce), codec.encode(events), NO_LIMIT, 0)
-    append = Append(record.key, revision, commit, kind.listing(after))
+    append = Append(
+        record.key,
+        revision,
+        commit,
+        listing=kind.listing(after),
+        entries=changed_entries(record.key, record.state, after),
+    )
     return append, Record(record.key, after, tip, revision)
 
 
@@ -100,6 +115,12 @@ def catch_up(
     if not state.lifetime or (state.id, kind.listing(state)) != (head.key.id, head.listing):
         raise damaged(key, "its head does not agree with its commits")
     return Record(key, state, head.tip, head.revision)
+
+
+def whole_state(head: Head, commits: Sequence[bytes]) -> AnyState:
+    """Verify and fold all the commits of a record of any kind."""
+    state: AnyState = catch_up(Record(head.key, kind_in(head).empty), head, commits).state
+    return state
 
 
 def read(

@@ -1,8 +1,8 @@
-"""What a store does. It sees bytes and a head row, and takes its rules from `cas`."""
+"""The `Store` protocol. A store sees only bytes and rows, and takes its rules from `cas`."""
 
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from exagent.journal.pubsub import PubSub
 
@@ -34,12 +34,14 @@ def process_of(owner: str | None) -> str:
 
 
 class Key(NamedTuple):
+    """Names a record: a run, a conversation or a session."""
+
     namespace: str
     id: str
 
 
 class Listing(NamedTuple):
-    """What a record's state says about it, for finding it without folding it."""
+    """What a record's state says about it, so that it can be found without folding its journal."""
 
     lifetime: str
     kind: str
@@ -54,50 +56,70 @@ class Listing(NamedTuple):
 
 
 class Head(NamedTuple):
-    """Changes in the same transaction as each commit. Times are on the store's clock, in ms."""
+    """The row of one record, which changes with each commit. Times are ms on the store's clock."""
 
     key: Key
     listing: Listing
     created_at: int
     tip: bytes
+    """The end of the chain of commits, as `primitives` encodes it."""
     revision: int
     fence: int
     lease_until: int
     guest_until: int
+    """Until this time, the owner must let a guest commit first."""
     updated_at: int
     taken_until: int = 0
-    """Until then, or until its next commit, `take` gives it to no other worker."""
+    """Until this time, or the next commit, `take` gives the record to no other worker."""
 
 
 def head_of(row: Sequence[Any]) -> Head:
-    """From a table's columns, in the order of the fields, after one column of its own."""
+    """The head in a table's row, whose first column is the table's own number for it."""
     return Head(Key(*row[1:3]), Listing(*row[3:12]), *row[12:])
 
 
 class RequestRow(NamedTuple):
+    """An open request, as `pending` reads it."""
+
     id: str
     kind: str
     tool: str | None
     body: bytes
 
 
+class IndexEntry(NamedTuple):
+    """A row of the store's one ordered index. To a store, its key and value mean nothing."""
+
+    key: str
+    value: bytes | None
+    """In a change, None removes the entry."""
+
+
 class Append(NamedTuple):
+    """One commit, with all that must change in the same transaction."""
+
     key: Key
     revision: int
     commit: bytes
     listing: Listing | None = None
-    """None if it is as before."""
+    """The record's new listing, or None if it is as before."""
     lease_ms: int = 0
-    """How long the writer asks to own the run for. Guests give 0."""
+    """How long the writer asks to own the run for. A guest gives 0."""
     expired_lease: int | None = None
     """For a takeover: the `lease_until` that the claimant saw."""
     yield_ms: int = 0
     """For a guest that keeps losing the race: how long the owner must then wait for it."""
     raised: tuple[RequestRow, ...] = ()
+    """The requests that the commit raises."""
     ended: tuple[str, ...] = ()
+    """The ids of the requests that the commit ends."""
+    entries: tuple[IndexEntry, ...] = ()
+    """The changes that the commit makes to the record's index entries."""
 
 
 class Lease(NamedTuple):
+    """An owner's request to keep a run for `lease_ms` more."""
+
     key: Key
     lifetime: str
     owner: str
@@ -105,7 +127,7 @@ class Lease(NamedTuple):
 
 
 class RunQuery(NamedTuple):
-    """Newest first. With no `statuses`, everything but tombstones."""
+    """Selects heads, newest first. With no `statuses`, it selects all but tombstones."""
 
     namespace: str
     statuses: tuple[str, ...] = ()
@@ -117,12 +139,15 @@ class RunQuery(NamedTuple):
 
 
 class WorkQuery(NamedTuple):
+    """Asks for records to drive whose agents are among `names`."""
+
     namespace: str
     names: tuple[str, ...]
     limit: int
     hold_ms: int
+    """How long no other worker is to be given them."""
     skip: tuple[str, ...] = ()
-    """Ids that the worker has already, or cannot drive."""
+    """The ids that the worker has already, or cannot drive."""
 
 
 class ExportedRecord(NamedTuple):
@@ -131,10 +156,21 @@ class ExportedRecord(NamedTuple):
     head: Head
     commits: Sequence[bytes]
     requests: Sequence[RequestRow]
+    entries: Sequence[IndexEntry] = ()
+
+
+class EntryQuery(NamedTuple):
+    """Selects the index entries whose keys lie between two others, in order of code points."""
+
+    after: str = ""
+    before: str = "\U0010ffff"
+    record: Key | None = None
+    """If this is given, only that record's entries are selected."""
+    limit: int | None = None
 
 
 class RequestQuery(NamedTuple):
-    """In order of id, which is oldest run first."""
+    """Selects open requests in order of id, which puts the oldest run first."""
 
     namespace: str
     run: str | None = None
@@ -156,22 +192,32 @@ class SendsSoon(Protocol):
         """
 
 
-class Store(Protocol):
-    """Every method may be called from any thread.
+@runtime_checkable
+class Migrates(Protocol):
+    """What a store adds if its tables can have an earlier format."""
 
-    A method that cannot tell whether it took effect raises `StoreUnavailable`.
+    def migrate(self) -> int:
+        """Bring the tables to the present format, all at once. Returns the format that they had."""
+
+
+class Store(Protocol):
+    """Where journals are kept.
+
+    Every method may be called from any thread. One that cannot tell whether it took effect raises
+    `StoreUnavailable`.
     """
 
     blocking: bool
     """Whether calls may wait, and so must be kept off the event loop."""
     pubsub: PubSub
-    """For telling those who share the store that it has changed."""
+    """Tells those who share the store that it has changed."""
 
     def append(self, appends: Sequence[Append]) -> list[Reply]:
         """Apply `cas.append` to each in order, in one transaction, and sync it before returning."""
 
     def renew(self, leases: Sequence[Lease]) -> list[int | None]:
-        """Apply `cas.renew` to each. Gives the run's revision, or None if it is not so owned."""
+        """Apply `cas.renew` to each. Returns each run's revision, or None if that owner has lost
+        it."""
 
     def heads(self, keys: Sequence[Key]) -> list[Head | None]: ...
 
@@ -185,6 +231,11 @@ class Store(Protocol):
 
     def requests(self, query: RequestQuery) -> list[RequestRow]: ...
 
+    def entries(self, query: EntryQuery) -> list[IndexEntry]: ...
+
+    def put_entries(self, changes: Sequence[tuple[Head, Sequence[IndexEntry]]]) -> list[bool]:
+        """Change each record's entries with no commit, if `cas.is_unchanged` since this head."""
+
     def take(self, query: WorkQuery) -> list[Head]:
         """Up to `limit` records that `cas.is_due`, oldest first, each marked as taken."""
 
@@ -194,18 +245,34 @@ class Store(Protocol):
     def namespaces(self) -> list[str]: ...
 
     def remove(self, heads: Sequence[Head], *, forget: bool) -> list[bool]:
-        """Delete each run that is still at this tip, leaving its tombstone unless `forget`."""
+        """Delete each record that is still at this tip, with its entries.
+
+        Its tombstone is left, unless `forget` is given.
+        """
 
     def now(self) -> int:
-        """The clock that leases run on."""
+        """The time on the clock that leases run on."""
 
     def enter(self) -> str:
-        """Show that this process is alive until it calls `leave` or dies. Gives a new name."""
+        """Show that this process is alive until it calls `leave` or dies. Returns a new name for
+        it."""
 
     def leave(self, process: str, *, cleanly: bool = False) -> None:
-        """Nothing that it started can act any more. `cleanly`: no run needs proof of that."""
+        """Show that nothing the process started can still act. `cleanly` says that no run needs
+        proof."""
 
     def is_dead(self, process: str) -> bool:
-        """True only with proof. A store that has none always says False."""
+        """Whether the process is proven dead. A store that can have no proof always says False."""
 
     def close(self) -> None: ...
+
+
+def all_heads(
+    store: Store, namespace: str | None, statuses: tuple[str, ...] = ()
+) -> Iterator[Head]:
+    """The heads of records of every kind, newest first, read a page at a time."""
+    for each in store.namespaces() if namespace is None else [namespace]:
+        query = RunQuery(each, statuses, limit=500, kind=None)
+        while heads := store.runs(query):
+            yield from heads
+            query = query._replace(after=heads[-1].key.id)

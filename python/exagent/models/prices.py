@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from attrs import field, frozen
 
-from exagent.core.types.policy import Rates
+from exagent.core import Rates
 from exagent.models import quirks
 from exagent.models.extras import NO_EXTRAS, Extras
 from exagent.models.metering import UNCOUNTED, Metered

@@ -10,18 +10,19 @@ from typing import Any, TypeVar
 from attrs import evolve, frozen
 
 from exagent._native import canonical
-from exagent.core import EMPTY, State
-from exagent.core.types.observations import (
+from exagent.core import (
+    EMPTY,
     Cancel,
     Claim,
     Finished,
     GuestObservation,
     OwnersDied,
+    Policy,
     Release,
     Report,
     Start,
+    State,
 )
-from exagent.core.types.policy import Policy
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import Runnable
 from exagent.definitions.tools import Toolbox, Toolset

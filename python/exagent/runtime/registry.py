@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
-from exagent.core import State, view
-from exagent.core.types.policy import Definition
+from exagent.core import Definition, State, view
 from exagent.definitions.agent import Agent
 from exagent.definitions.delegation import Runnable
 from exagent.definitions.flows import as_runnable

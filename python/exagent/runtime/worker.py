@@ -11,7 +11,7 @@ from attrs import frozen
 from exagent.journal.store import Head, WorkQuery
 from exagent.runtime.engine import DriveOptions, Engine
 from exagent.runtime.storage.client import work_topic
-from exagent.values.errors import ExAgentError, RunBusy, StoreUnavailable
+from exagent.values.errors import ExAgentError, MigrationNeeded, RunBusy, StoreUnavailable
 
 HOLD_MS = 5000
 """If a worker dies between taking a record and claiming it, others get it after this long."""
@@ -56,7 +56,7 @@ class Worker:
         """Work until one of the `stops` is set, and then drain."""
         try:
             while not self._must_stop(stops):
-                was_idle, found = not self._tasks, await self._take()
+                was_idle, found = not self._tasks, await self._take(waits_to_migrate=not until_idle)
                 if until_idle and was_idle and found == 0:
                     return
                 await self._wait(stops, poll)
@@ -74,7 +74,7 @@ class Worker:
                 return
             seconds -= 0.1
 
-    async def _take(self) -> int | None:
+    async def _take(self, *, waits_to_migrate: bool) -> int | None:
         """Start on whatever is due. Returns how many records that was, or None if it could not
         look."""
         engine, free = self._engine, self._query.limit - len(self._tasks)
@@ -88,7 +88,9 @@ class Worker:
         query = self._query._replace(limit=free, skip=(*self._tasks, *paused))
         try:
             heads = await engine.journal.ask(partial(engine.store.take, query))
-        except StoreUnavailable as error:
+        except (StoreUnavailable, MigrationNeeded) as error:
+            if isinstance(error, MigrationNeeded) and not waits_to_migrate:
+                raise
             logger.warning("The worker cannot look for work: %s", error)
             return None
         for head in () if engine.is_closed else heads:

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from exagent.core.types.observations import Time
+from exagent.core import Time
 from exagent.runtime.host.machine import CURRENT_HOST, Host
 
 

@@ -15,12 +15,13 @@ from exagent.blocking import Runtime
 from exagent.definitions.tools import tool
 from exagent.journal.audit import audit_store
 from exagent.journal.cas import TURN_GRACE_MS
-from exagent.journal.record import CLAIM, GUEST, OWNER
 from exagent.journal.store import (
     PRUNED,
     Append,
+    EntryQuery,
     ExportedRecord,
     Head,
+    IndexEntry,
     Key,
     Lease,
     Listing,
@@ -30,6 +31,7 @@ from exagent.journal.store import (
     Store,
     WorkQuery,
 )
+from exagent.primitives import CLAIM, GUEST, OWNER
 from exagent.testing.faults import FaultyStore
 from exagent.values.errors import DefinitionError
 
@@ -71,6 +73,8 @@ class Chain:
 
 
 class StoreConformance:
+    """A pytest class. Subclass it, and give it `make_store`."""
+
     now = 1_000_000
 
     def make_store(self, clock: Callable[[], int], folder: Path) -> Store:
@@ -196,6 +200,35 @@ class StoreConformance:
         store.append([chain.add(ended=("a",))])
         assert (rows(), store.requests(RequestQuery("x"))) == ([b, c], [])
 
+    def test_entries_change_with_their_commit_and_go_with_their_record(self, store: Store) -> None:
+        chain, other = Chain(), Chain(2, "other", namespace="x")
+        upper, lower, accented = (IndexEntry(f"i\n{key}", b"\0\xff") for key in ("Z", "a", "é'%"))
+        store.append([other.add(entries=(lower,)), chain.add(entries=(accented, upper))])
+        store.append([chain.draft(OWNER, fence=9)._replace(entries=(upper._replace(value=None),))])
+
+        def entries(**query: Any) -> list[IndexEntry]:
+            return store.entries(EntryQuery(**query))
+
+        assert (entries(), entries(limit=1)) == ([upper, lower, accented], [upper])
+        assert entries(after=upper.key, before=accented.key) == entries(record=other.key) == [lower]
+        assert entries(record=Key("x", "none")) == []
+        emptied = accented._replace(value=b"")
+        store.append([chain.add(entries=(upper._replace(value=None), emptied))])
+        assert entries() == [lower, emptied]
+        store.remove([_head(store, chain)], forget=False)
+        assert entries() == [lower]
+
+    def test_entries_are_put_only_for_a_record_that_is_as_it_was_seen(self, store: Store) -> None:
+        chain, first, second = Chain(), IndexEntry("a", b"1"), IndexEntry("b", b"2")
+        store.append([chain.add()])
+        outdated = _head(store, chain)
+        store.append([chain.add()])
+        head = _head(store, chain)
+        assert store.put_entries([(outdated, [first]), (head, [second])]) == [False, True]
+        assert (store.entries(EntryQuery()), _head(store, chain)) == ([second], head)
+        store.remove([head], forget=False)
+        assert (store.put_entries([(head, [first])]), store.entries(EntryQuery())) == ([False], [])
+
     def test_removal_is_conditional_and_leaves_a_tombstone(self, store: Store) -> None:
         chain = Chain()
         store.append([first := chain.add()])
@@ -262,13 +295,17 @@ class StoreConformance:
             key=Key("default", "gone"), listing=head.listing._replace(status=PRUNED)
         )
         records = [
-            ExportedRecord(head, commits, [request]),
+            ExportedRecord(head, commits, [request], [entry := IndexEntry("a", b"1")]),
             ExportedRecord(tombstone, [], []),
             ExportedRecord(head, [], []),
         ]
         assert store.restore(records) == [True, True, False]
-        assert (store.read(chain.key), store.read(tombstone.key)) == ((head, commits), (tombstone, []))
+        assert (store.read(chain.key), store.read(tombstone.key)) == (
+            (head, commits),
+            (tombstone, []),
+        )
         assert store.requests(RequestQuery("default", "run")) == [request]
+        assert store.entries(EntryQuery(record=chain.key)) == [entry]
         assert store.append([chain.add()]) == ["committed"]
 
     def test_nobody_is_declared_dead_without_proof(self, store: Store) -> None:

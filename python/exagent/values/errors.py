@@ -91,6 +91,10 @@ class NewerFormat(StoreError):
     """The data was written by a later version of exagent."""
 
 
+class MigrationNeeded(StoreError):
+    """The database has an earlier format, and cannot be migrated now. Nothing was changed."""
+
+
 class ForeignDatabase(StoreError):
     """The file is not an exagent database."""
 

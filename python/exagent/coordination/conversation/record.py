@@ -9,11 +9,10 @@ from attrs import evolve
 
 from exagent.coordination.conversation.history import HistoryCache, load_history
 from exagent.coordination.turn_runs import TurnRecord
-from exagent.core import State
+from exagent.core import Start, State, Steer
 from exagent.core.multi_run.conversation import ConversationState, consume, open_turn
 from exagent.core.multi_run.history import messages_of, recalls
 from exagent.core.multi_run.shared_budget import consumed
-from exagent.core.types.observations import Start, Steer
 from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
 from exagent.journal.kinds import CONVERSATION

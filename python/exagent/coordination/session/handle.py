@@ -10,7 +10,7 @@ from exagent.coordination.session.participants import Participant, as_participan
 from exagent.coordination.session.policies import RoundRobin, Table, TurnPolicy
 from exagent.coordination.session.shared_state import SharedState, sized
 from exagent.coordination.turn_runs import TurnRecord
-from exagent.core import State
+from exagent.core import Start, State
 from exagent.core.multi_run import session_rules
 from exagent.core.multi_run.session import (
     Acted,
@@ -23,7 +23,6 @@ from exagent.core.multi_run.session import (
     Updated,
 )
 from exagent.core.multi_run.session_rules import MAX_PARTICIPANTS, Action, TurnOrder
-from exagent.core.types.observations import Start
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import AgentOrFlow
 from exagent.journal.kinds import SESSION

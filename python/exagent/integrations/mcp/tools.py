@@ -13,7 +13,7 @@ from mcp import ClientSession, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from exagent._native import digest
-from exagent.core.types.policy import ToolPolicy
+from exagent.core import ToolPolicy
 from exagent.definitions.context import Context
 from exagent.definitions.mending import mend
 from exagent.definitions.schemas import SchemaCheck

@@ -14,7 +14,7 @@ import psycopg
 from psycopg import pq
 
 FORMATS = (pq.Format.TEXT, pq.Format.BINARY, pq.Format.TEXT, pq.Format.TEXT)
-"""Of the arguments of `exagent_swap`."""
+"""How each argument of the swap function is sent."""
 
 RETRY_SECONDS = 30
 
@@ -22,6 +22,8 @@ Then: TypeAlias = Callable[[bytes | None], None]
 
 
 class LoopConnection:
+    """Sends one statement at a time from an event loop. Whatever fails here is left to the pool."""
+
     def __init__(self, connect: Callable[[], psycopg.Connection[Any]], statement: bytes) -> None:
         self._connect, self._statement = connect, statement
         self._db: psycopg.Connection[Any] | None = None
@@ -30,7 +32,7 @@ class LoopConnection:
         self._retry_at = 0.0
 
     def send(self, arguments: Sequence[bytes | None], then: Then) -> bool:
-        """False if it cannot now. `then` gets the statement's value, or None if anything failed."""
+        """Send the statement, or return False if it cannot now. `then` gets its value, or None."""
         self._is_wanted = True
         if not self._in_use.acquire(blocking=False):
             return False
@@ -42,8 +44,8 @@ class LoopConnection:
         self._finish(None, lambda _: None)
         return False
 
-    def mend(self) -> None:
-        """Connect, if it is wanted and has no connection. This blocks."""
+    def reconnect(self) -> None:
+        """Connect, if a loop has wanted this connection and it has none. This blocks."""
         is_due = self._is_wanted and self._db is None and time.monotonic() >= self._retry_at
         if is_due and self._in_use.acquire(blocking=False):
             try:

@@ -1,4 +1,4 @@
-"""Connections to PostgreSQL: the URL, the pool, the first look at the schema, and errors."""
+"""Connections to PostgreSQL, and the errors that they can give."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg_pool import ConnectionPool, PoolTimeout
 
-from exagent._native import FORMAT
 from exagent.journal.postgres import sql
 from exagent.journal.postgres.loop_connection import FORMATS
 from exagent.journal.postgres.url import read_url
@@ -17,7 +16,6 @@ from exagent.values.errors import (
     CorruptJournal,
     InvalidInput,
     NewerFormat,
-    NotFound,
     StoreBusy,
     StoreError,
     StoreUnavailable,
@@ -35,16 +33,12 @@ DEFAULTS = {
     "keepalives_count": 3,
     "tcp_user_timeout": 25_000,
 }
-FIRST_LOOK = """
-SELECT to_regnamespace(%(schema)s) IS NOT NULL, EXISTS (
-    SELECT FROM pg_class JOIN pg_namespace AS n ON relnamespace = n.oid
-    WHERE nspname = %(name)s AND relname = 'exagent_format'
-)
-"""
 
 
 class Pool:
-    def __init__(self, url: str, schema: str | None, connections: int, *, create: bool) -> None:
+    """The connections of one store, which all use one schema."""
+
+    def __init__(self, url: str, schema: str | None, connections: int) -> None:
         options, named = read_url(url)
         self.schema = (schema or named or "exagent").strip()
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,62}", self.schema):
@@ -53,8 +47,6 @@ class Pool:
         where = (self._options.get(part, "") for part in ("host", "port", "dbname"))
         self.label = "PostgreSQL at {}:{}/{}".format(*where)
         self.in_schema = cache(lambda text: text.replace("$.", f'"{self.schema}".').encode())
-        with self._named_errors(), self.connect() as db:
-            self._prepare(db, create)
         self._connections = ConnectionPool(
             kwargs=self._arguments,
             min_size=1,
@@ -62,12 +54,21 @@ class Pool:
             timeout=WAIT_SECONDS,
             reconnect_timeout=1,  # Callers try again by themselves, and sooner than it would.
             num_workers=1,
-            open=True,
+            open=False,
         )
+
+    def open(self) -> None:
+        self._connections.open()
+
+    @contextmanager
+    def own_connection(self) -> Iterator[psycopg.Connection[Any]]:
+        """A connection outside the pool, for work that may take long or that comes before it."""
+        with self._named_errors(), self.connect() as db:
+            yield db
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        """No prepared statements, which a pooler in transaction mode would lose."""
+        """Statements are never prepared, because a pooler in transaction mode would lose them."""
         return {**self._options, "autocommit": True, "prepare_threshold": None}
 
     def connect(self) -> psycopg.Connection[Any]:
@@ -90,7 +91,7 @@ class Pool:
         return self.use(run)
 
     def many(self, statement: str, each: list[Any]) -> list[Any]:
-        """The first row of each, from one transaction."""
+        """Run the statement for each set of values, in one transaction. Returns the first rows."""
 
         def run(db: psycopg.Connection[Any]) -> list[Any]:
             cursor = db.cursor()
@@ -102,7 +103,8 @@ class Pool:
         return self.use(run) if each else []
 
     def use(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
-        """Every statement is safe to repeat, so one whose connection has broken gets a new one."""
+        """Do the work, and again on a new connection if one has broken. It must be safe to
+        repeat."""
         with self._named_errors():
             try:
                 return self._use(work)
@@ -122,24 +124,6 @@ class Pool:
         finally:
             self._connections.putconn(db)
 
-    def _prepare(self, db: psycopg.Connection[Any], create: bool) -> None:
-        names = {"schema": f'"{self.schema}"', "name": self.schema}
-        if not db.execute(FIRST_LOOK, names).fetchall()[0][1]:
-            if not create:
-                raise NotFound(f"{self.label} has no exagent tables in the schema {self.schema}.")
-            with db.transaction():
-                db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-                db.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
-                db.execute("SELECT pg_advisory_xact_lock(hashtext(%(schema)s))", names)
-                has_schema, has_tables = db.execute(FIRST_LOOK, names).fetchall()[0]
-                if not has_tables:  # Another process may have got here first.
-                    if not has_schema:
-                        db.execute(f'CREATE SCHEMA "{self.schema}"'.encode())
-                    db.execute(self.in_schema(sql.SCHEMA))
-        ((format,),) = db.execute(self.in_schema("SELECT max(format) FROM $.exagent_format"))
-        if (format or 0) > FORMAT:
-            raise NewerFormat(f"{self.label} has format {format}; this exagent reads {FORMAT}.")
-
     @contextmanager
     def _named_errors(self) -> Iterator[None]:
         try:
@@ -155,6 +139,8 @@ def _kind_of(error: psycopg.Error) -> type[StoreError]:
     match error:
         case psycopg.errors.LockNotAvailable():
             return StoreBusy
+        case _ if error.diag.constraint_name == "exagent_format":
+            return NewerFormat
         case psycopg.errors.InsufficientPrivilege():
             return StoreError
         case psycopg.IntegrityError() | psycopg.ProgrammingError() | psycopg.errors.DataCorrupted():

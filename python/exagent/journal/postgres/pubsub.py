@@ -24,13 +24,15 @@ FROM unnest(%s::text[]) AS payload
 
 
 class PostgresPubSub(MemoryPubSub):
+    """Delivers each message in this process at once, and to others in batches."""
+
     def __init__(self, pool: Pool) -> None:
         super().__init__()
         self._pool, self._channel = pool, f"exagent {pool.schema}"[:63]
         self._name = os.urandom(8).hex()
         self._messages: deque[tuple[str, Json]] = deque(maxlen=10 * BUFFER)
         self._hints: dict[str, Json] = {}
-        """Of these only the latest for each topic matters."""
+        """The hints to send. Only the latest for each topic matters."""
         self._has_news, self._closed = threading.Event(), threading.Event()
         self._sender = threading.Thread(target=self._send, name="exagent-notify", daemon=True)
         self._listener = threading.Thread(target=self._listen, name="exagent-listen", daemon=True)

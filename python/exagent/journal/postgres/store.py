@@ -10,16 +10,20 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+from exagent._native import FORMAT
 from exagent.journal.postgres import sql, swap
 from exagent.journal.postgres.loop_connection import LoopConnection
 from exagent.journal.postgres.pool import Pool
 from exagent.journal.postgres.pubsub import PostgresPubSub
+from exagent.journal.postgres.tables import Tables
 from exagent.journal.pubsub import PubSub
 from exagent.journal.store import (
     PRUNED,
     Append,
+    EntryQuery,
     ExportedRecord,
     Head,
+    IndexEntry,
     Key,
     Lease,
     Reply,
@@ -35,9 +39,10 @@ MAX_REMEMBERED = 12_000
 
 
 class PostgresStore:
-    """The URL may name the schema, as in `?schema=agents`. It is `exagent` by default.
+    """Keeps journals in a schema of a PostgreSQL database.
 
-    With `create=False`, a schema that has no tables of exagent's is an error.
+    The URL may name the schema, as in `?schema=agents`, and it is `exagent` by default. With
+    `create=False`, a schema that has no tables of exagent's is an error.
     """
 
     blocking = True
@@ -51,7 +56,9 @@ class PostgresStore:
         create: bool = True,
         clock: Callable[[], int] | None = None,
     ) -> None:
-        self._pool, self._clock = Pool(url, schema, connections, create=create), clock
+        self._pool, self._clock = Pool(url, schema, connections), clock
+        self._tables = Tables(self._pool, self.now, create=create)
+        self._pool.open()
         self._notifier = PostgresPubSub(self._pool)
         self.pubsub: PubSub = self._notifier
         self._loop_connection = LoopConnection(self._pool.connect, self._pool.in_schema(sql.SWAP))
@@ -59,7 +66,11 @@ class PostgresStore:
         self._offset = 0
         self.now()
 
+    def migrate(self) -> int:
+        return self._tables.migrate()
+
     def append(self, appends: Sequence[Append]) -> list[Reply]:
+        self.migrate()
         replies: list[Reply | None] = [None] * len(appends)
         entries, is_fresh = dict(enumerate(appends)), False
         while entries:
@@ -72,7 +83,7 @@ class PostgresStore:
                 replies[place] = reply
                 del entries[place]
             is_fresh = not steps or any(step.place in entries for step in steps)
-        self._loop_connection.mend()
+        self._loop_connection.reconnect()
         return cast(list[Reply], replies)
 
     def append_soon(
@@ -82,6 +93,8 @@ class PostgresStore:
             landed = dict(self._landed(changes, value, sent))
             then([landed.get(place) for place in range(len(appends))])
 
+        if self._tables.format < FORMAT:
+            return False
         changes, sent = swap.changes(self._plan(dict(enumerate(appends)))), _steady()
         return bool(changes) and self._loop_connection.send(swap.arguments(changes), answered)
 
@@ -128,12 +141,24 @@ class PostgresStore:
     def requests(self, query: RequestQuery) -> list[RequestRow]:
         return [RequestRow(*row) for row in self._pool.rows(sql.REQUESTS, query._asdict())]
 
+    def entries(self, query: EntryQuery) -> list[IndexEntry]:
+        self._tables.require_indexes()
+        record = query.record._asdict() if query.record else dict.fromkeys(Key._fields)
+        return [IndexEntry(*row) for row in self._pool.rows(sql.ENTRIES, query._asdict() | record)]
+
+    def put_entries(self, changes: Sequence[tuple[Head, Sequence[IndexEntry]]]) -> list[bool]:
+        self.migrate()
+        values = [(swap.encode(swap.entry_arrays(new)), *h.key, h.tip) for h, new in changes]
+        return [bool(count) for (count,) in self._pool.many(sql.PUT_ENTRIES, values)]
+
     def take(self, query: WorkQuery) -> list[Head]:
+        self.migrate()
         lists = {"names": list(query.names), "skip": list(query.skip)}
         rows = self._pool.rows(sql.TAKE, query._asdict() | lists | {"now": self.now()})
         return [head_of(row) for row in sorted(rows)]
 
     def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
+        self.migrate()
         values = [
             (
                 *head.key,
@@ -141,8 +166,9 @@ class PostgresStore:
                 *head[2:],
                 list(commits),
                 swap.encode(swap.request_arrays(requests)),
+                swap.encode(swap.entry_arrays(entries)),
             )
-            for head, commits, requests in records
+            for head, commits, requests, entries in records
         ]
         return [bool(count) for (count,) in self._pool.many(sql.RESTORE, values)]
 
@@ -150,6 +176,7 @@ class PostgresStore:
         return [name for (name,) in self._pool.rows(sql.NAMESPACES)]
 
     def remove(self, heads: Sequence[Head], *, forget: bool) -> list[bool]:
+        self.migrate()
         ordered = sorted({(*head.key, head.tip) for head in heads})
         values = {
             name: [each[n] for each in ordered] for n, name in enumerate(("ns", "ids", "tips"))
@@ -193,6 +220,8 @@ class PostgresStore:
     def _landed(
         self, changes: list[swap.Step], value: bytes | None, sent: int
     ) -> list[tuple[int, Reply]]:
+        """The place and reply of each change that the server has made. `value` is the server's
+        answer."""
         if value is None:
             return []
         *numbers, now = map(int, value[1:-1].split(b","))
@@ -207,7 +236,7 @@ class PostgresStore:
         return landed
 
     def _fetch(self, places: list[tuple[Key, int]]) -> list[tuple[swap.Row, bytes | None]]:
-        """Each head, and its commit of that revision."""
+        """Each record's head, and its commit with that revision if it has one."""
         columns = (
             [key[0] for key, _ in places],
             [key[1] for key, _ in places],
@@ -223,7 +252,7 @@ class PostgresStore:
         return head
 
     def _set_clock(self, sent: int, servers: int) -> None:
-        """The server read its clock at some time since `sent`. So a late answer says little."""
+        """Adjust to the server's clock, which it read at some time since `sent`."""
         self._offset = min(max(self._offset, servers - _steady()), servers - sent)
 
     def _now(self) -> int:

@@ -1,29 +1,33 @@
-"""One round of an append on PostgreSQL: what `cas` makes of the heads, as the server is sent it."""
+"""One round of appends on PostgreSQL: what `cas` makes of the heads, and how that is sent."""
 
 import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from exagent.journal import cas
-from exagent.journal.store import Append, Head, Key, Reply, RequestRow
+from exagent.journal.store import Append, Head, IndexEntry, Key, Reply, RequestRow
 from exagent.values.normalise import Json
 
 MAX_BYTES = 64 << 20
 
 Row: TypeAlias = tuple[int, Head | None]
-"""A head and its number, which is 0 if there is none."""
+"""The number of a head's row, and the head. They are 0 and None if there is none."""
 NO_ROW: Row = (0, None)
 
 encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
 class Step(NamedTuple):
+    """What `cas` has made of one append."""
+
     place: int
+    """The index of the append in its group."""
     entry: Append
     reply: Reply
     number: int
     before: Head | None
     after: Head | None
+    """The head to write, or None if the append changes nothing."""
 
 
 def plan(
@@ -32,10 +36,10 @@ def plan(
     stored: Mapping[tuple[Key, int], bytes | None] | None,
     now: int,
 ) -> list[Step]:
-    """At most one change of each head. The entries that follow it wait for the next round.
+    """Judge the appends, with at most one change of each head. Later ones wait for the next round.
 
-    With no `stored` commits the heads are only remembered, and so nothing is believed but a commit,
-    which the server will check.
+    If `stored` is None, the heads are only remembered ones. A refusal may then be wrong, so only
+    commits are planned, which the server will check.
     """
     steps, done, size = [], set[Key](), 0
     for place, entry in entries.items():
@@ -53,11 +57,12 @@ def plan(
 
 
 def changes(steps: Sequence[Step]) -> list[Step]:
+    """The steps that change a head, in the order in which their rows must be locked."""
     return sorted((step for step in steps if step.after), key=lambda step: step.entry.key)
 
 
 def arguments(changes: Sequence[Step]) -> list[bytes | None]:
-    """Those of `exagent_swap`, which explains them."""
+    """The arguments of the swap function, which `schema.py` explains."""
     facts, pieces, extras, start, tips = [], list[bytes](), {}, 1, 0
     for position, (_, entry, reply, number, before, after) in enumerate(changes):
         if after is None or reply != "committed":
@@ -70,7 +75,7 @@ def arguments(changes: Sequence[Step]) -> list[bytes | None]:
         )
         pieces += (seen.tip, after.tip, entry.commit)
         start += 2 * tips + size
-        if (entry.listing or entry.raised or entry.ended) and (extra := _extra(entry, before)):
+        if extra := _extra(entry, before):
             extras[position] = extra
     array = f"{{{','.join(facts)}}}".encode()
     return [array, b"".join(pieces), b"%d" % tips, encode(extras).encode() if extras else None]
@@ -80,10 +85,16 @@ def request_arrays(rows: Sequence[RequestRow]) -> Json:
     return [(*row[:3], row.body.hex()) for row in rows]
 
 
+def entry_arrays(entries: Sequence[IndexEntry]) -> Json:
+    return [(key, None if value is None else value.hex()) for key, value in entries]
+
+
 def _extra(entry: Append, before: Head | None) -> Json:
     extra: Json = {}
     if entry.listing and (before is None or entry.listing != before.listing):
         extra["listing"] = entry.key._asdict() | entry.listing._asdict()
     if entry.raised or entry.ended:
         extra |= {"key": entry.key, "ended": entry.ended, "raised": request_arrays(entry.raised)}
+    if entry.entries:
+        extra["entries"] = entry_arrays(entry.entries)
     return extra

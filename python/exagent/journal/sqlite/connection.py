@@ -7,22 +7,23 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import TypeAlias
 
 import apsw
 
 from exagent._native import FORMAT
+from exagent.journal.migration import refuse_if_newer
 from exagent.journal.sqlite.guard import FileGuard
+from exagent.journal.sqlite.schema import APPLICATION_ID, upgrade_tables
 from exagent.values.errors import (
     CorruptJournal,
     ForeignDatabase,
     InvalidInput,
-    NewerFormat,
     NotFound,
     StoreBusy,
     StoreUnavailable,
 )
 
-APPLICATION_ID = int.from_bytes(b"exag")
 BUSY_SECONDS = 5
 ADDRESS = re.compile(
     r":.*@|^[a-z][\w+]+:/"  # A URL, or a part of one.
@@ -31,65 +32,16 @@ ADDRESS = re.compile(
     re.I | re.S,
 )
 
-SCHEMA = f"""
-CREATE TABLE heads (
-    number INTEGER PRIMARY KEY AUTOINCREMENT,
-    namespace TEXT NOT NULL,
-    id TEXT NOT NULL,
-    lifetime TEXT NOT NULL,
-    kind TEXT NOT NULL,
-    name TEXT NOT NULL,
-    status TEXT NOT NULL,
-    reason TEXT,
-    pending INTEGER NOT NULL,
-    alarm INTEGER,
-    owner TEXT,
-    link TEXT,
-    created_at INTEGER NOT NULL,
-    tip BLOB NOT NULL,
-    revision INTEGER NOT NULL,
-    fence INTEGER NOT NULL,
-    lease_until INTEGER NOT NULL,
-    guest_until INTEGER NOT NULL,
-    updated_at INTEGER NOT NULL,
-    taken_until INTEGER NOT NULL
-) STRICT;
-CREATE UNIQUE INDEX heads_by_id ON heads (namespace, id);
-CREATE INDEX heads_by_lifetime ON heads (lifetime);
-CREATE INDEX heads_by_age ON heads (namespace);
-CREATE INDEX heads_by_status ON heads (namespace, status);
-CREATE INDEX heads_by_alarm ON heads (namespace, alarm) WHERE alarm IS NOT NULL;
-
--- A first commit repeats its run's key, so that a lost head is not taken for a run never started.
-CREATE TABLE commits (
-    head INTEGER NOT NULL,
-    revision INTEGER NOT NULL,
-    origin TEXT,
-    bytes BLOB NOT NULL
-) STRICT;
-CREATE UNIQUE INDEX commits_by_revision ON commits (head, revision);
-CREATE INDEX commits_by_origin ON commits (origin) WHERE origin IS NOT NULL;
-
-CREATE TABLE requests (
-    namespace TEXT NOT NULL,
-    run TEXT NOT NULL,
-    id TEXT NOT NULL,
-    kind TEXT NOT NULL,
-    tool TEXT,
-    body BLOB NOT NULL
-) STRICT;
-CREATE UNIQUE INDEX requests_by_id ON requests (namespace, id);
-CREATE INDEX requests_by_run ON requests (namespace, run, id);
-
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
-"""
+Migrate: TypeAlias = Callable[[apsw.Cursor, int], None]
+"""Migrates the database from the format that is given, inside a write transaction."""
 
 
 class Database:
-    """The two connections of a store. Readers have their own, and so never wait for a sync."""
+    """The two connections of a store. Readers have their own, so they never wait for a sync."""
 
-    def __init__(self, path: Path, create: bool, on_failure: Callable[[], None]) -> None:
+    def __init__(
+        self, path: Path, create: bool, on_failure: Callable[[], None], migrate: Migrate
+    ) -> None:
         """`on_failure` is called when a write was rolled back, or may have been."""
         with ExitStack() as opened, named_errors(path):
             writer, reader = (opened.enter_context(closing(_connect(path, create))) for _ in "wr")
@@ -97,7 +49,7 @@ class Database:
             opened.pop_all()
         self._path, self._connections = path, [reader, writer]
         self.reading = Transactions(path, reader, self._guard)
-        self.writing = WriteTransactions(path, writer, self._guard, on_failure)
+        self.writing = WriteTransactions(path, writer, self._guard, on_failure, migrate)
 
     def close(self) -> None:
         with self.reading.lock, self.writing.lock, named_errors(self._path):
@@ -123,6 +75,8 @@ class Transactions:
     def __init__(self, path: Path, db: apsw.Connection, guard: FileGuard) -> None:
         self._path, self._cursor, self._guard = path, db.cursor(), guard
         self.lock = threading.Lock()
+        self.format = 0
+        """The format that the database had when the latest transaction began."""
 
     def __enter__(self) -> apsw.Cursor:
         self.lock.acquire()
@@ -131,6 +85,10 @@ class Transactions:
         except BaseException as error:
             self.lock.release()
             raise _named(error, self._path) from error.__cause__
+        try:
+            self._check_format()
+        except BaseException as error:
+            self.__exit__(None, error, None)  # This rolls back, and raises.
         return self._cursor
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -143,6 +101,11 @@ class Transactions:
 
     def _begin(self) -> None:
         self._cursor.execute("BEGIN")
+
+    def _check_format(self) -> None:
+        """Another process may have migrated the database since the last transaction."""
+        self.format = self._cursor.execute("PRAGMA user_version").get
+        refuse_if_newer(self._path, self.format)
 
     def _end(self, error: BaseException | None) -> None:
         try:
@@ -157,13 +120,26 @@ class Transactions:
 
 
 class WriteTransactions(Transactions):
-    """Each also holds the guard's turn to write, in case SQLite's own lock is dropped meanwhile."""
+    """Transactions that write. Each first migrates the database, if it has an earlier format.
+
+    Each also holds the guard's turn to write, in case SQLite's own lock is dropped meanwhile.
+    """
 
     def __init__(
-        self, path: Path, db: apsw.Connection, guard: FileGuard, on_failure: Callable[[], None]
+        self,
+        path: Path,
+        db: apsw.Connection,
+        guard: FileGuard,
+        on_failure: Callable[[], None],
+        migrate: Migrate,
     ) -> None:
         super().__init__(path, db, guard)
-        self._on_failure = on_failure
+        self._on_failure, self._migrate = on_failure, migrate
+
+    def _check_format(self) -> None:
+        super()._check_format()
+        if self.format < FORMAT:
+            self._migrate(self._cursor, self.format)
 
     def _begin(self) -> None:
         self._guard.check()
@@ -185,7 +161,7 @@ class WriteTransactions(Transactions):
 
 
 def checked_path(given: str | os.PathLike[str]) -> Path:
-    """Refuses a new path that looks like a server's address, before an error can show it."""
+    """The absolute path. A new one that looks like a server's address is refused, unshown."""
     text = os.fspath(given)
     if not os.path.lexists(text):
         folder, name = os.path.split(text)
@@ -222,7 +198,8 @@ def _named(error: BaseException, path: Path) -> BaseException:
 
 
 def _connect(path: Path, create: bool) -> apsw.Connection:
-    """Nothing is written to a file that is not ours."""
+    """Open the database, and create it if allowed. Nothing is written to a file that is not
+    ours."""
     if not (path.is_file() or (create and path.parent.is_dir() and not path.exists())):
         hint = "" if path.parent.is_dir() else f" The folder {path.parent} does not exist."
         raise NotFound(f"There is no database at {path}.{hint}")
@@ -238,6 +215,7 @@ def _connect(path: Path, create: bool) -> apsw.Connection:
             # fullfsync is what makes a sync reach the disk on macOS. Others ignore it.
             db.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
             db.execute("PRAGMA trusted_schema = OFF")
+            db.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)  # See `schema.FORMAT_2`.
         except BaseException:
             db.close()
             raise
@@ -245,7 +223,7 @@ def _connect(path: Path, create: bool) -> apsw.Connection:
 
 
 def _is_ours(db: apsw.Connection, path: Path) -> bool:
-    """False only for an empty database."""
+    """True for an exagent database and False for an empty one. Any other raises."""
     application, version, tables = db.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_schema) "
         "FROM pragma_application_id, pragma_user_version"
@@ -254,8 +232,7 @@ def _is_ours(db: apsw.Connection, path: Path) -> bool:
         return False
     if application != APPLICATION_ID:
         raise ForeignDatabase(f"{path} is another program's database. Choose another path.")
-    if version > FORMAT:
-        raise NewerFormat(f"{path} has format {version}; this exagent reads {FORMAT}. Upgrade it.")
+    refuse_if_newer(path, version)
     return True
 
 
@@ -263,12 +240,12 @@ def _initialise(db: apsw.Connection, path: Path) -> None:
     # Commits are small: with 4 KiB pages a sync writes more, and a quarter of the file is gaps.
     db.execute("PRAGMA page_size = 1024; BEGIN IMMEDIATE")
     if not _is_ours(db, path):  # Another process may have got here first.
-        db.execute(SCHEMA)
+        upgrade_tables(db, 0)
     db.execute("COMMIT")
 
 
 def _use_wal(db: apsw.Connection) -> bool:
-    """False if the file is locked: SQLite does not wait when it changes the journal mode."""
+    """Switch to WAL mode. Returns False if the file is locked, since SQLite does not wait here."""
     try:
         db.pragma("journal_mode", "wal")
         db.pragma("schema_version")  # The log and its index are made by the first read.

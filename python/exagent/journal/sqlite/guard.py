@@ -38,7 +38,7 @@ class _Progress(NamedTuple):
     page_size: int
     frames: int
     salt: bytes
-    """It changes whenever the log starts again."""
+    """A value that changes whenever the log starts again."""
     copied: int
     being_copied: int
 

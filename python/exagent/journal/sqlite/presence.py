@@ -15,6 +15,8 @@ KEEP_SECONDS = 30 * 24 * 3600
 
 
 class Presence:
+    """The folder of lock files of one database, with one file for each process."""
+
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         # Bare descriptors: garbage collection must not release a lock while a thread still works.
@@ -29,7 +31,7 @@ class Presence:
         return name
 
     def leave(self, name: str, *, needed: bool) -> None:
-        """The file stays if it may be `needed` as proof."""
+        """Unlock a process's file, and delete it unless it may be `needed` as proof."""
         if not needed:
             (self._directory / name).unlink(missing_ok=True)
         os.close(self._held.pop(name))
@@ -45,6 +47,7 @@ class Presence:
         return True
 
     def sweep(self, now: float) -> None:
+        """Delete the files of processes that are dead, and started long ago."""
         for path in self._directory.glob("*"):
             with suppress(OSError):
                 if path.stat().st_mtime < now - KEEP_SECONDS and self.is_dead(path.name):

@@ -1,4 +1,4 @@
-"""Reads and writes the rows of heads and commits, inside a transaction that the caller holds."""
+"""Reads and writes a record's rows, inside a transaction that the caller holds."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,16 @@ from typing import Any
 import apsw
 
 from exagent.journal import cas
-from exagent.journal.store import Append, ExportedRecord, Head, Key, Listing, Reply, head_of
+from exagent.journal.store import (
+    Append,
+    ExportedRecord,
+    Head,
+    IndexEntry,
+    Key,
+    Listing,
+    Reply,
+    head_of,
+)
 
 INSERT_HEAD = f"INSERT INTO heads VALUES (NULL{', ?' * 19})"
 INSERT_COMMIT = "INSERT INTO commits VALUES (?, ?, ?, ?)"
@@ -15,16 +24,32 @@ INSERT_REQUEST = "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?)"
 MOVE_HEAD = f"UPDATE heads SET {' = ?, '.join(Head._fields[3:])} = ? WHERE number = ?"
 LIST_HEAD = f"UPDATE heads SET {' = ?, '.join(Listing._fields[3:])} = ? WHERE number = ?"
 MAX_REMEMBERED = 12_000
+NO_HEAD = head_of([0, "", "", "", "run", "", "", None, 0, None, None, None, 0, b"", 0, 0, 0, 0, 0])
 
 
 def fetch(db: apsw.Cursor, key: Key) -> tuple[int, Head | None]:
+    """The number of a record's row and its head, or 0 and None."""
     row = db.execute("SELECT * FROM heads WHERE namespace = ? AND id = ?", key).get
     if row:
         return row[0], head_of(row)
     if db.execute("SELECT count(*) FROM commits WHERE origin = ?", [_origin(key)]).get:
-        # Commits without a head. This one passes no check, so the run is damaged and not new.
-        return 0, Head(key, Listing("", "run", "", "", None, 0, None, None), 0, b"", 0, 0, 0, 0, 0)
+        # There are commits but no head. This one passes no check, so the run counts as damaged.
+        return 0, NO_HEAD._replace(key=key)
     return 0, None
+
+
+def commits(db: apsw.Cursor, number: int, after: int = 0) -> list[bytes]:
+    query = "SELECT bytes FROM commits WHERE head = ? AND revision > ? ORDER BY revision"
+    found: list[Any] = db.execute(query, (number, after)).fetchall()
+    return [commit for (commit,) in found]
+
+
+def put_entries(db: apsw.Cursor, number: int, entries: Sequence[IndexEntry]) -> None:
+    for key, value in entries:
+        if value is None:
+            db.execute("DELETE FROM entries WHERE key = ?", (key,))
+        else:
+            db.execute("REPLACE INTO entries VALUES (?, ?, ?)", (key, number, value))
 
 
 def update(db: apsw.Cursor, number: int, before: Head, head: Head) -> None:
@@ -37,9 +62,10 @@ def insert(db: apsw.Cursor, record: ExportedRecord) -> None:
     head = record.head
     db.execute(INSERT_HEAD, (*head.key, *head.listing, *head[2:]))
     number, origin = db.connection.last_insert_rowid(), _origin(head.key)
-    commits = enumerate(record.commits, 1)
-    db.executemany(INSERT_COMMIT, [(number, n, origin if n == 1 else None, c) for n, c in commits])
+    chain = enumerate(record.commits, 1)
+    db.executemany(INSERT_COMMIT, [(number, n, origin if n == 1 else None, c) for n, c in chain])
     db.executemany(INSERT_REQUEST, [(*head.key, *request) for request in record.requests])
+    put_entries(db, number, record.entries)
 
 
 def _origin(key: Key) -> str:
@@ -94,6 +120,8 @@ class Appender:
                 db.execute("DELETE FROM requests WHERE namespace = ? AND id = ?", (key[0], id))
             for request in entry.raised:
                 db.execute(INSERT_REQUEST, (*key, *request))
+            if entry.entries:
+                put_entries(db, number, entry.entries)
         return reply
 
     def _flush(self, db: apsw.Cursor) -> None:

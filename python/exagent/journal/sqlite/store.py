@@ -8,15 +8,19 @@ from typing import Any
 import apsw
 
 from exagent.journal import cas
+from exagent.journal.migration import refuse_if_unindexed
 from exagent.journal.pubsub import MemoryPubSub, PubSub
+from exagent.journal.sqlite import schema
 from exagent.journal.sqlite.connection import Database, checked_path, named_errors
 from exagent.journal.sqlite.presence import Presence
-from exagent.journal.sqlite.rows import Appender, fetch, insert, update
+from exagent.journal.sqlite.rows import Appender, commits, fetch, insert, put_entries, update
 from exagent.journal.store import (
     PRUNED,
     Append,
+    EntryQuery,
     ExportedRecord,
     Head,
+    IndexEntry,
     Key,
     Lease,
     Reply,
@@ -49,7 +53,7 @@ DUE = (
 
 
 class SQLiteStore:
-    """With `create=False`, a path that has no database is an error."""
+    """Keeps journals in one SQLite file. With `create=False`, a missing database is an error."""
 
     blocking = True
 
@@ -65,8 +69,15 @@ class SQLiteStore:
         self.pubsub: PubSub = MemoryPubSub()
         self._presence = Presence(self.path.with_name(f"{self.path.name}-owners"))
         self._appender = Appender()
-        self._database = Database(self.path, create, self._appender.forget)
+        self._database = Database(self.path, create, self._appender.forget, self._migrate)
         self._writing, self._reading = self._database.writing, self._database.reading
+
+    def migrate(self) -> int:
+        with self._writing:  # Every write begins by migrating.
+            return self._writing.format
+
+    def _migrate(self, db: apsw.Cursor, format: int) -> None:
+        schema.migrate(db, format, self.path, self._clock(), self.is_dead)
 
     def append(self, appends: Sequence[Append]) -> list[Reply]:
         with self._writing as db:
@@ -91,11 +102,7 @@ class SQLiteStore:
     def read(self, key: Key, after: int = 0) -> tuple[Head, list[bytes]] | None:
         with self._reading as db:
             number, head = fetch(db, key)
-            if head is None:
-                return None
-            query = "SELECT bytes FROM commits WHERE head = ? AND revision > ? ORDER BY revision"
-            rows: list[Any] = db.execute(query, (number, after)).fetchall()
-        return head, [commit for (commit,) in rows]
+            return None if head is None else (head, commits(db, number, after))
 
     def find(self, namespace: str, lifetime: str) -> Key | None:
         with self._reading as db:
@@ -130,6 +137,27 @@ class SQLiteStore:
                 query._asdict(),
             ).fetchall()
         return [RequestRow(*row) for row in rows]
+
+    def entries(self, query: EntryQuery) -> list[IndexEntry]:
+        with self._reading as db:
+            refuse_if_unindexed(self.path, self._reading.format)
+            values = query._asdict() | {"head": query.record and fetch(db, query.record)[0]}
+            test = "AND head = :head" if query.record else ""
+            rows: list[Any] = db.execute(
+                f"SELECT key, value FROM entries WHERE key > :after AND key < :before {test} "
+                "ORDER BY key LIMIT coalesce(:limit, -1)",
+                values,
+            ).fetchall()
+        return [IndexEntry(*row) for row in rows]
+
+    def put_entries(self, changes: Sequence[tuple[Head, Sequence[IndexEntry]]]) -> list[bool]:
+        done = []
+        with self._writing as db:
+            for seen, entries in changes:
+                number, head = fetch(db, seen.key)
+                done.append(cas.is_unchanged(head, seen))
+                put_entries(db, number, entries if done[-1] else ())
+        return done
 
     def take(self, query: WorkQuery) -> list[Head]:
         with self._reading as db:  # An idle worker takes no lock.
@@ -179,6 +207,7 @@ class SQLiteStore:
                 removed.append(head is not None and head.tip == seen.tip)
                 if head and removed[-1]:
                     db.execute("DELETE FROM commits WHERE head = ?", (number,))
+                    db.execute("DELETE FROM entries WHERE head = ?", (number,))
                     if forget:
                         db.execute("DELETE FROM heads WHERE number = ?", (number,))
                     else:

@@ -5,9 +5,7 @@ from datetime import datetime, timedelta
 from typing import Any, TypedDict
 
 from exagent._native import measure
-from exagent.core.types.ledger import Limits, limits_of
-from exagent.core.types.observations import Start
-from exagent.core.types.policy import Definition
+from exagent.core import Definition, Limits, Start, limits_of
 from exagent.definitions.agent import Agent
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.runtime.host.machine import Host

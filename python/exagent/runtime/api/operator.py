@@ -8,10 +8,19 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args, overload
 
-from exagent.core import view
+from exagent.core import (
+    Answer,
+    Approve,
+    Cancel,
+    Decide,
+    Deny,
+    Extend,
+    Landed,
+    NotLanded,
+    Verdict,
+    view,
+)
 from exagent.core.rules.byte_budget import ERROR_TEXT
-from exagent.core.types.observations import Cancel, Decide, Extend
-from exagent.core.types.verdicts import Answer, Approve, Deny, Landed, NotLanded, Verdict
 from exagent.journal.record import Record, kind_in, request_from
 from exagent.journal.store import Head, Key, RequestQuery, RunQuery
 from exagent.runtime.api.edits import checked_changes

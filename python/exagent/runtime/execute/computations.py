@@ -8,16 +8,24 @@ from typing import Any
 from attrs import evolve
 
 from exagent._native import canonical
-from exagent.core.types.observations import (
-    Answered,
+from exagent.core import (
+    Computation,
+    Evaluate,
     Evaluated,
+    Inspect,
     Inspected,
+    Instruct,
     Instructed,
+    Keep,
+    Parse,
+    Refused,
+    Responded,
+    Returned,
+    Validate,
     Validated,
     Validation,
 )
-from exagent.core.types.results import Refused, Responded, Returned
-from exagent.core.types.work import Computation, Evaluate, Inspect, Instruct, Keep, Parse, Validate
+from exagent.core.types.observations import Answered
 from exagent.definitions.agent import NOT_SETTINGS, Agent
 from exagent.definitions.flows import Outputs
 from exagent.models.model import CAPS

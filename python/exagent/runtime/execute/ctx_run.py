@@ -10,12 +10,19 @@ from attrs import Factory, define
 from rpds import HashTrieMap
 
 from exagent._native import digest
-from exagent.core import State
-from exagent.core.types.job import ToolJob
-from exagent.core.types.node import Node
-from exagent.core.types.observations import Child, Spawn
-from exagent.core.types.policy import Definition
-from exagent.core.types.work import Attempt, CallTool, Continue, RejectChild, Suspend
+from exagent.core import (
+    Attempt,
+    CallTool,
+    Child,
+    Continue,
+    Definition,
+    Node,
+    RejectChild,
+    Spawn,
+    State,
+    Suspend,
+    ToolJob,
+)
 from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.flows import StepLike, as_runnable

@@ -6,26 +6,24 @@ from collections.abc import Awaitable
 
 from attrs import evolve
 
-from exagent.core.rules.tokens import MAX_OVERFLOWS, could_be_shorter
-from exagent.core.types.ledger import Amount
-from exagent.core.types.observations import Finished
-from exagent.core.types.results import (
-    Crashed,
-    NotFoundDone,
-    Responded,
-    Result,
-    Suspended,
-    Unavailable,
-)
-from exagent.core.types.work import (
+from exagent.core import (
+    Amount,
     Attempt,
     CallModel,
     CallReconciler,
     CallTool,
     CallVerifier,
     Computation,
+    Crashed,
     EffectWork,
+    Finished,
+    NotFoundDone,
+    Responded,
+    Result,
+    Suspended,
+    Unavailable,
 )
+from exagent.core.rules.tokens import MAX_OVERFLOWS, could_be_shorter
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.context import Context
 from exagent.definitions.signatures import was_not_entered

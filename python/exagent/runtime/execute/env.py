@@ -7,11 +7,19 @@ from typing import Any, Protocol, TypeAlias
 
 from attrs import Factory, frozen
 
-from exagent.core import State
-from exagent.core.types.events import Event
-from exagent.core.types.observations import Answered, Finished
-from exagent.core.types.results import Result
-from exagent.core.types.work import Attempt, CallTool, CallVerifier, Computation, EffectWork, Work
+from exagent.core import (
+    Attempt,
+    CallTool,
+    CallVerifier,
+    Computation,
+    EffectWork,
+    Event,
+    Finished,
+    Result,
+    State,
+    Work,
+)
+from exagent.core.types.observations import Answered
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.context import Context
 from exagent.runtime.execute.ctx_run import ChildWaits

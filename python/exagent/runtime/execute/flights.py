@@ -8,9 +8,16 @@ from typing import Any
 
 from attrs import define
 
-from exagent.core.types.observations import Finished
-from exagent.core.types.results import Crashed, Unavailable
-from exagent.core.types.work import Attempt, CallModel, CallTool, Computation, EffectWork
+from exagent.core import (
+    Attempt,
+    CallModel,
+    CallTool,
+    Computation,
+    Crashed,
+    EffectWork,
+    Finished,
+    Unavailable,
+)
 from exagent.runtime.execute.effects import execute, timeout_of
 from exagent.runtime.execute.env import ExecutionEnv, WorkResult
 from exagent.runtime.host.machine import waits_for_thread

@@ -6,17 +6,8 @@ import math
 from collections.abc import Container
 from typing import get_args
 
+from exagent.core import Amount, Asked, Crashed, Omitted, Refused, Result, Returned, Unavailable
 from exagent.core.rules.byte_budget import ERROR_TEXT
-from exagent.core.types.ledger import Amount
-from exagent.core.types.results import (
-    Asked,
-    Crashed,
-    Omitted,
-    Refused,
-    Result,
-    Returned,
-    Unavailable,
-)
 from exagent.models.prices import Pricing
 from exagent.values.budget import Usage
 from exagent.values.messages import Finish, ModelResponse, ToolCall

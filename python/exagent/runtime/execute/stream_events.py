@@ -6,10 +6,9 @@ from typing import Any
 
 from attrs import evolve
 
-from exagent.core import State, reduce
+from exagent.core import ROOT, AgentNode, Event, Job, Node, Responded, State, ToolJob, reduce
 from exagent.core.terminal import node_status
 from exagent.core.types.events import (
-    Event,
     Failed,
     Heard,
     Intent,
@@ -21,9 +20,7 @@ from exagent.core.types.events import (
     Raised,
     Succeeded,
 )
-from exagent.core.types.job import Job, ToolJob
-from exagent.core.types.node import ROOT, AgentNode, Node
-from exagent.core.types.results import Responded, error_of
+from exagent.core.types.results import error_of
 from exagent.values.feed import Feed
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.normalise import copy_json, normalise

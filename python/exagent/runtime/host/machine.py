@@ -13,7 +13,7 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from exagent.core.types.observations import Time
+from exagent.core import Time
 from exagent.runtime.host.threads import Ending, Then, Threads
 
 T = TypeVar("T")

@@ -5,10 +5,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from exagent.core import State, transition
-from exagent.core.types.events import Event
-from exagent.core.types.observations import GuestObservation, Observation
-from exagent.core.types.policy import Policy
+from exagent.core import Event, GuestObservation, Observation, Policy, State, transition
 from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import STORED, Key
 from exagent.runtime.host.machine import Host

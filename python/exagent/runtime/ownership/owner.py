@@ -16,28 +16,26 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
-from exagent.core import transition
-from exagent.core.types.events import Event
-from exagent.core.types.observations import (
-    Answered,
-    Claim,
-    Finished,
-    OwnerObservation,
-    Start,
-    Time,
-    Wake,
-)
-from exagent.core.types.results import NotStarted
-from exagent.core.types.state import State
-from exagent.core.types.work import (
+from exagent.core import (
     Attempt,
     ChildNotice,
+    Claim,
     Computation,
     Continue,
     EffectWork,
+    Event,
+    Finished,
+    NotStarted,
+    OwnerObservation,
     RejectChild,
+    Start,
+    State,
     Suspend,
+    Time,
+    Wake,
+    transition,
 )
+from exagent.core.types.observations import Answered
 from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import STORED, Append, Lease, Reply
 from exagent.runtime.execute.env import ExecutionEnv
