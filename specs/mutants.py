@@ -182,7 +182,7 @@ MUTANTS = [
         [
             (
                 "core/decide/admission.py",
-                "byte_budget.needed_for(state, event) + more_bytes",
+                "byte_budget.needed_to_start(state, event) + more_bytes",
                 "0",
             )
         ],
@@ -264,7 +264,7 @@ MUTANTS = [
         "intent-first",
         "a job accepts only the events of its phase",
         "tests/core/test_phases.py",
-        [("core/folding/job_events.py", "if not is_legal(job.phase, event):", "if False:")],
+        [("core/folding/job_events.py", "type(event) not in MOVES[job.phase] and", "False and")],
     ),
     Mutant(
         "one-owner",

@@ -110,7 +110,7 @@ def _proceed(draft: Draft, node: int | None) -> Decision:
         schedule.visit_all(draft)
     if stop := stop_reason(state, draft.stalls, busy=draft.agenda.is_busy):
         for job in state.all_jobs():
-            if job.is_waiting:
+            if job.waiting:
                 outcomes.suspend(draft, job)
         if state.halt:
             attempts.abandon(draft, state.all_jobs(), "Not run, because the run was stopped.")

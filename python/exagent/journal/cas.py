@@ -43,13 +43,13 @@ def append(
             return "yield", None
     created_at = head.created_at if head else now
     return "committed", Head(
-        key=entry.key,
-        listing=listing,
-        created_at=created_at,
-        tip=tip,
-        revision=revision,
-        fence=fence,
-        lease_until=lease_until,
+        entry.key,
+        listing,
+        created_at,
+        tip,
+        revision,
+        fence,
+        lease_until,
         guest_until=0,
         updated_at=now,
     )

@@ -26,6 +26,8 @@ def entries_of(key: Key, state: AnyState) -> list[IndexEntry]:
 
 
 def changed_entries(key: Key, before: AnyState, after: AnyState) -> tuple[IndexEntry, ...]:
+    if before.status not in INDEXED_STATUSES and after.status not in INDEXED_STATUSES:
+        return ()
     old, new = dict(entries_of(key, before)), dict(entries_of(key, after))
     changed = (each for each in sorted(old | new) if old.get(each) != new.get(each))
     return tuple(IndexEntry(each, new.get(each)) for each in changed)

@@ -62,7 +62,8 @@ class MemoryStore:
                 del self._requests[id]
             for row in entry.raised:
                 self._requests[row.id] = (key, row)
-            self._put(key, entry.entries)
+            if entry.entries:
+                self._put(key, entry.entries)
         return reply
 
     def renew(self, leases: Sequence[Lease]) -> list[int | None]:

@@ -34,6 +34,8 @@ def normalise(value: object, limit: int = MAX_SLOT) -> Json:
     """
     if type(value) is str:
         return value if value.isascii() else mend(value)
+    if type(value) is dict and _is_small_and_flat(value):
+        return value.copy()
     return _Normaliser(limit).convert(value, 0)
 
 
@@ -48,6 +50,21 @@ def salvage(value: object) -> Json:
 def omitted(error: Exception) -> Json:
     """Return the marker that replaces a value that cannot be stored."""
     return {"omitted": clip(f"The value cannot be stored: {error}", 500)}
+
+
+def _is_small_and_flat(value: dict[Any, Any]) -> bool:
+    """Whether a dict has only a few short ASCII texts and small integers, as most arguments do."""
+    if len(value) > 16 or MARK in value:
+        return False
+    for key, item in value.items():
+        if not (type(key) is str and key.isascii() and len(key) < 100):
+            return False
+        if type(item) is str:
+            if not (item.isascii() and len(item) < 1000):
+                return False
+        elif type(item) is not int or item.bit_length() > 64:
+            return False
+    return True
 
 
 class _Normaliser:

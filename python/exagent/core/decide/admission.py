@@ -33,7 +33,7 @@ def admit(draft: Draft, node: Node, event: Intent | Resumed, more_bytes: int = 0
             _exhaust(draft, each.id, WaitReason.CAPACITY, "Its fan has no free place.")
             return False
         child = each
-    return _admit_bytes(draft, byte_budget.needed_for(state, event) + more_bytes)
+    return _admit_bytes(draft, byte_budget.needed_to_start(state, event) + more_bytes)
 
 
 def emit_or_stall(draft: Draft, *events: Event) -> bool:
@@ -56,7 +56,7 @@ def emit_if_fits(draft: Draft, *events: Event) -> bool:
 
 def compute(draft: Draft, computation: Computation) -> None:
     """Ask for a computation, if its result would fit now. It reserves nothing."""
-    if _admit_bytes(draft, byte_budget.for_result(draft.state)):
+    if _admit_bytes(draft, byte_budget.for_result(draft.state.slot)):
         draft.work.append(computation)
         draft.agenda = draft.agenda.with_computation(computation.node)
 

@@ -55,7 +55,7 @@ def next_step(job: Job, effect: Effect, retries: int) -> NextStep:
     if phase == "unknown":
         return "attempt" if again and job.may_repeat(effect) else "find_out"
     if again:
-        return "give_up" if _never_lands(job) else "attempt"
+        return "give_up" if job.attempts and _never_lands(job) else "attempt"
     if isinstance(last, Asked):
         return "ask"
     if isinstance(last, Unavailable):
@@ -101,7 +101,7 @@ def stay_uncertain(draft: Draft, job: Job, finding: str = "") -> None:
 def abandon(draft: Draft, jobs: Sequence[Job], why: str) -> None:
     """Close each unfinished job with the result that is true of it. None may be in flight."""
     for job in jobs:
-        if job.is_waiting:
+        if job.waiting:
             suspend(draft, job)
             job = draft.state.jobs.get(job.id, job)
         if job.done or not (isinstance(job, ToolJob) or job.request or job.doubts):

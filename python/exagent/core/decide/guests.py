@@ -50,7 +50,7 @@ def decide(draft: Draft, decision: Decide) -> None:
         _refuse_not_done(pending)
     decided = Decided(job=pending.raised.job, request=id, verdict=verdict, by=decision.by)
     size = measure(verdict)
-    is_reserved_for = size <= byte_budget.for_verdict(state)
+    is_reserved_for = size <= byte_budget.for_verdict(state.slot)
     if size > state.slot or not (is_reserved_for or byte_budget.fits(state, decided)):
         raise InvalidInput(
             f"The decision takes {size} bytes, more than run {state.id!r} can store."

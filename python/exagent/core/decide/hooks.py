@@ -37,7 +37,7 @@ def inspect(draft: Draft, node: Node, jobs: Sequence[Job]) -> bool:
     """
     waiting = [job for job in jobs if job.awaits_hooks]
     if veto := next((job.veto for job in waiting if job.veto), None):
-        in_flight = any(job.intent and not job.is_waiting for job in jobs)
+        in_flight = any(job.intent and not job.waiting for job in jobs)
         if endings.wind_down(draft, node) and not in_flight:
             endings.fail_for_computation(draft, node, veto, "hook_error")
     elif waiting:

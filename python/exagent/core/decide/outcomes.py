@@ -41,7 +41,7 @@ def record_outcome(draft: Draft, finished: Finished, owner: str) -> int:
         outcome = _outcome(job, intent, result, finished.used)
         # A tool that ends while it waits in `ctx.run` has no bytes reserved for its result. Such
         # a tool is no write, so it can safely be entered again when there is room.
-        if job.is_waiting and not byte_budget.fits(state, outcome):
+        if job.waiting and not byte_budget.fits(state, outcome):
             result = Suspended(wants_bytes=byte_budget.needed_for(state, outcome))
             outcome = _outcome(job, intent, result, finished.used)
         draft.emit(outcome)
@@ -119,13 +119,12 @@ def _record_late(draft: Draft, doubt: Doubt, late: Late) -> None:
 
 
 def _outcome(job: Job, intent: Intent, result: Result, used: Amount | None = None) -> Outcome:
-    cost = _cost(job, intent.hold, result, used)
-    return Outcome(job=job.id, attempt=intent.attempt, result=result, cost=cost)
+    return Outcome(job.id, intent.attempt, result, _cost(job, intent.hold, result, used))
 
 
 def _cost(job: Job, hold: Amount, result: Result, used: Amount | None) -> Amount:
     """What to charge. An attempt that may have cost something is charged all that it reserved."""
-    if job.kind == "model" and used:
+    if used and job.kind == "model":
         return hold._replace(slots=0, unknown=1) if used.unknown else used
     if isinstance(result, (NotStarted, Unavailable)) and not inconclusive(result):
         return ZERO

@@ -24,7 +24,8 @@ def follow_up(draft: Draft, id: int) -> None:
                 _climb(draft, sleeper)
         for limiter in draft.state.lineage(draft.state.nodes[id]):
             _serve(draft, limiter.id)
-    _visit_fresh(draft)
+    if draft.fresh:
+        _visit_fresh(draft)
 
 
 def visit_all(draft: Draft) -> None:

@@ -9,7 +9,7 @@ Whatever a later exagent may have added (a name, a field or a value of a `Litera
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, partial
+from functools import partial
 from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, TypeAlias, Union, get_args, get_origin
@@ -27,7 +27,7 @@ Convert: TypeAlias = Callable[[Any], Any]
 
 def encode(events: Iterable[object]) -> bytes:
     """The body of a commit that holds these events."""
-    return cbor2.dumps([*map(pack, events)])
+    return cbor2.dumps([_layouts[type(event)].pack(event) for event in events])
 
 
 def decode(body: bytes, names: Mapping[str, type] = EVENTS) -> list[Any]:
@@ -37,14 +37,7 @@ def decode(body: bytes, names: Mapping[str, type] = EVENTS) -> list[Any]:
 
 def pack(item: Any) -> Json:
     """An event, or a part of one, as a JSON array."""
-    cls: type = type(item)
-    name, read, packers, _, added = _layout(cls)
-    row = [name, *read(item)]
-    for index, convert in packers:
-        row[index] = convert(row[index])
-    if added and (extra := _pack_added(item, added)):
-        row.append(extra)
-    return row
+    return _layouts[type(item)].pack(item)
 
 
 def unpack(row: Json, names: Mapping[str, type] = PARTS) -> Any:
@@ -53,7 +46,7 @@ def unpack(row: Json, names: Mapping[str, type] = PARTS) -> Any:
     if name not in names:
         raise _newer(f"an event or a value named {name!r}")
     cls: Any = names[name]
-    _, _, _, unpackers, added = _layout(cls)
+    _, unpackers, added = _layouts[cls]
     for index, convert in unpackers:
         if index < len(values):
             values[index] = convert(values[index])
@@ -90,30 +83,46 @@ class _Form(NamedTuple):
 class _Layout(NamedTuple):
     """How the objects of one class are stored."""
 
-    name: str
-    read: Callable[[Any], Iterable[Any]]
-    """Returns the values of the positional fields."""
-    packers: list[tuple[int, Convert]]
+    pack: Convert
     unpackers: list[tuple[int, Convert]]
+    """The index of each positional field that needs converting, with its function."""
     added: dict[str, _Form]
 
 
-@cache
-def _layout(cls: type) -> _Layout:
-    fields = attrs.fields(cls)
-    if any(each.kw_only and each.default is not None for each in fields):
-        raise TypeError(f"The keyword-only fields of {cls.__name__} must default to None.")
-    names = [each.name for each in fields if not each.kw_only]
-    forms = {each.name: _form(each.type) for each in fields}
-    in_order = [forms.pop(name) for name in names]
-    return _Layout(
-        name=NAMES[cls],
-        # `attrgetter` is the faster, but returns a tuple only for two names or more.
-        read=attrgetter(*names) if names[1:] else lambda item: [getattr(item, n) for n in names],
-        packers=[(n, form.pack) for n, form in enumerate(in_order, 1) if form.pack],
-        unpackers=[(n, form.unpack) for n, form in enumerate(in_order) if form.unpack],
-        added=forms,
-    )
+class _Layouts(dict[type, _Layout]):
+    """Makes each layout on its first use, since most programs meet few kinds of event."""
+
+    def __missing__(self, cls: type) -> _Layout:
+        fields = attrs.fields(cls)
+        if any(each.kw_only and each.default is not None for each in fields):
+            raise TypeError(f"The keyword-only fields of {cls.__name__} must default to None.")
+        positional = {each.name: _form(each.type) for each in fields if not each.kw_only}
+        added = {each.name: _form(each.type) for each in fields if each.kw_only}
+        unpackers = [(n, form.unpack) for n, form in enumerate(positional.values()) if form.unpack]
+        self[cls] = _Layout(_packer(NAMES[cls], positional, added), unpackers, added)
+        return self[cls]
+
+
+_layouts = _Layouts()
+
+
+def _packer(name: str, positional: dict[str, _Form], added: dict[str, _Form]) -> Convert:
+    # One call reads all the fields. Reading the class too keeps the result a tuple, and leaves a
+    # place for the name.
+    read = attrgetter("__class__", *positional) if positional else lambda _: [None]
+    packers = [(n, form.pack) for n, form in enumerate(positional.values(), 1) if form.pack]
+
+    def pack_one(item: Any) -> Json:
+        row = [*read(item)]
+        row[0] = name
+        for index, convert in packers:
+            if value := row[index]:  # None and an empty sequence are stored as they are.
+                row[index] = convert(value)
+        if added and (extra := _pack_added(item, added)):
+            row.append(extra)
+        return row
+
+    return pack_one
 
 
 def _form(hint: Any) -> _Form:
@@ -132,7 +141,11 @@ def _form(hint: Any) -> _Form:
         if len(forms) > 1:
             raise TypeError(f"The members of {hint} are stored in different ways.")
         form = forms.pop()
-        return _Form(*(f and partial(_apply, f) for f in form)) if NoneType in inner else form
+        return (
+            _Form(form.pack, form.unpack and partial(_apply, form.unpack))
+            if NoneType in inner
+            else form
+        )
     return _Form()
 
 

@@ -179,8 +179,8 @@ def _take_results(builder: StateBuilder, node: AgentNode) -> None:
             _append(node, result)
             calls.append((result.name, job.call.args, result.status, result.content))
             has_strikes = has_strikes or result.status == "validation_error"
-    node.repeats = node.repeats + 1 if tuple(calls) == node.last_calls else 1
-    node.last_calls = tuple(calls)
+    node.repeats = node.repeats + 1 if calls == node.last_calls else 1
+    node.last_calls = calls
     if has_strikes:
         _count_strikes(node)
     _ask_model(builder, node)

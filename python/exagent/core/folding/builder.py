@@ -1,6 +1,5 @@
 """Builds the next state from private copies, so that the original is never touched."""
 
-from exagent.core.types.copy_on_write import freeze, thaw
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.state import State
@@ -15,19 +14,19 @@ class StateBuilder:
     __slots__ = ("_jobs", "_nodes", "state")
 
     def __init__(self, state: State) -> None:
-        self.state = thaw(state)
+        self.state = state.thaw()
         self._nodes: dict[int, Node] = {}
         self._jobs: dict[int, Job] = {}
 
     def node(self, id: int) -> Node:
-        return self._nodes.get(id) or self.add_node(thaw(self.state.nodes[id]))
+        return self._nodes.get(id) or self.add_node(self.state.nodes[id].thaw())
 
     def agent(self, id: int) -> AgentNode:
-        self.node(id)
-        return self.state.agent(id)
+        node = self.node(id)
+        return node if isinstance(node, AgentNode) else self.state.agent(id)  # That raises.
 
     def job(self, id: int) -> Job:
-        return self._jobs.get(id) or self.add_job(thaw(self.state.jobs[id]))
+        return self._jobs.get(id) or self.add_job(self.state.jobs[id].thaw())
 
     def tool_job(self, id: int) -> ToolJob:
         self.job(id)
@@ -62,5 +61,5 @@ class StateBuilder:
 
     def finish(self) -> State:
         for copy in (self.state, *self._nodes.values(), *self._jobs.values()):
-            freeze(copy)
+            copy.__class__ = copy.Frozen
         return self.state

@@ -61,9 +61,7 @@ def after_intent(state: State, job: Job, intent: Intent) -> None:
 
 
 def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
-    job.intent, result = None, outcome.result
-    if isinstance(job, ToolJob):
-        job.waiting = False
+    job.intent, job.waiting, result = None, False, outcome.result
     if job.done or type(result) is NotStarted:
         return
     if type(intent) is ReconcileIntent and isinstance(job, ToolJob):

@@ -11,7 +11,6 @@ from exagent.core.rules import byte_budget
 from exagent.core.rules.authority import is_approved
 from exagent.core.rules.byte_budget import DECISION_BYTES, SMALL_EVENT
 from exagent.core.types.events import (
-    NO_HOOKS,
     Checked,
     Closed,
     Decided,
@@ -29,7 +28,7 @@ from exagent.core.types.events import (
 from exagent.core.types.job import Job, ModelJob, ToolJob
 from exagent.core.types.ledger import ONE_IN_FLIGHT, ZERO, Amount
 from exagent.core.types.node import AgentNode
-from exagent.core.types.phases import is_legal
+from exagent.core.types.phases import IN_ANY_PHASE, MOVES
 from exagent.core.types.results import Asked, Refused, Responded, Returned
 from exagent.core.types.state import Pending, State
 from exagent.values.errors import IllegalEvent
@@ -43,7 +42,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
         job = builder.job(event.job)
     except KeyError:
         raise _illegal(state, event) from None
-    if not is_legal(job.phase, event):
+    if type(event) not in MOVES[job.phase] and not isinstance(event, IN_ANY_PHASE):
         raise _illegal(state, event)
     was_done, request = job.done, job.request
     # Unless a case says otherwise, the event is paid for from the job's reserve.
@@ -54,7 +53,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
             if intent is None or intent.attempt != event.attempt:
                 raise _illegal(state, event)
             released = intent.hold
-            if job.is_waiting:  # It had given back its place, and the bytes for its result.
+            if job.waiting:  # It had given back its place, and the bytes for its result.
                 released, reserve = released.minus(ONE_IN_FLIGHT), job.reserved_bytes - SMALL_EVENT
             _charge(builder, job, released, event.cost)
             jobs.after_outcome(state, job, intent, event)
@@ -65,7 +64,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
                 raise _illegal(state, event)
             _reserve(builder, job, event.hold)
             jobs.after_intent(state, job, event)
-            reserve = _kept_reserve(job) + byte_budget.for_attempt(state, event.effect)
+            reserve = _kept_reserve(job) + byte_budget.for_attempt(state.slot, event.effect)
         case Checked() if isinstance(job, ToolJob):
             jobs.after_check(job, event)
             reserve = job.reserved_bytes
@@ -74,7 +73,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
         case Waited() if isinstance(job, ToolJob):
             _charge(builder, job, ONE_IN_FLIGHT, ZERO)
             job.waiting, reserve = True, job.reserved_bytes - state.slot + SMALL_EVENT
-        case Resumed() if isinstance(job, ToolJob) and not state.halt:
+        case Resumed() if not state.halt:
             _reserve(builder, job, ONE_IN_FLIGHT)
             job.waiting, reserve = False, job.reserved_bytes + state.slot - SMALL_EVENT
         case Closed():
@@ -94,7 +93,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
             jobs.after_raise(job, event)
             _add_request(state, job, event)
             if event.kind == "approval":
-                reserve = _kept_reserve(job) + byte_budget.for_request(state)
+                reserve = _kept_reserve(job) + byte_budget.for_request(state.slot)
         case Decided() if (
             asked := state.pending.get(event.request)
         ) and asked.raised.job == job.id:
@@ -119,7 +118,7 @@ def after_change(builder: StateBuilder, job: Job, reserve: int, *, was_done: boo
     if job.done and not was_done:
         state.crashes = 0
         hooked = state.nodes[job.node].hooked
-        if hooked != NO_HOOKS and _is_for_hooks(hooked, job):
+        if (hooked.responses or hooked.results) and _is_for_hooks(hooked, job):
             job.awaits_hooks = True
         else:
             agents.after_job(builder, job)

@@ -7,7 +7,6 @@ from exagent.core.folding.builder import StateBuilder
 from exagent.core.folding.job_events import after_change
 from exagent.core.rules.byte_budget import NODE_RESERVE
 from exagent.core.rules.sources import value_from
-from exagent.core.types.copy_on_write import thawed
 from exagent.core.types.events import (
     AgentEvent,
     Computed,
@@ -20,7 +19,7 @@ from exagent.core.types.events import (
     Succeeded,
 )
 from exagent.core.types.node import ROOT, AgentNode, Node
-from exagent.core.types.phases import is_legal
+from exagent.core.types.phases import MOVES
 from exagent.core.types.results import Refused, Returned
 from exagent.core.types.state import State
 from exagent.values.errors import IllegalEvent
@@ -33,7 +32,7 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
     parent = None if event.parent is None else state.nodes.get(event.parent)
     in_place = parent.status == "open" and not state.halt if parent else event.node == ROOT
     if event.job is not None:
-        in_place = in_place and is_legal(state.tool_job(event.job).phase, event)
+        in_place = in_place and Opened in MOVES[state.tool_job(event.job).phase]
     if event.node != len(state.nodes) or not in_place:
         raise IllegalEvent(f"node {event.node} of run {state.id!r} is out of place")
     if parent:
@@ -46,11 +45,12 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         job = builder.tool_job(event.job)
         job.children = job.children.insert(event.key, event.node)
         job.open_children += 1
-    node = thawed(AgentNode if event.kind == "agent" else Node)(
+    node = (AgentNode if event.kind == "agent" else Node).Thawed(
         id=event.node,
         parent=event.parent,
         kind=event.kind,
         name=event.name,
+        definition=(event.kind, scope + event.name),
         input=input,
         key=event.key,
         job=event.job,

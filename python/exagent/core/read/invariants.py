@@ -70,9 +70,9 @@ def check_state(state: State) -> None:
     in_flight = ZERO
     for job in jobs:
         if job.intent:
-            in_flight = in_flight.plus(job.intent.hold._replace(slots=int(not job.is_waiting)))
+            in_flight = in_flight.plus(job.intent.hold._replace(slots=int(not job.waiting)))
             require(
-                job.is_waiting or job.reserved_bytes > state.slot,
+                job.waiting or job.reserved_bytes > state.slot,
                 "closable",
                 state,
                 f"job {job.id} has no slot",

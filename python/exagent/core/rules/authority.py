@@ -28,10 +28,11 @@ def ruling(rules: Rules, tool: str) -> str:
 
 def permission(state: State, node: Node, policy: Policy, tool: str) -> str:
     """The strictest ruling of the node and its ancestors, as they began and as they are today."""
-    strictest, found = "allow", policy[node.definition].tools.get(tool)
+    strictest, own = "allow", policy[node.definition]
     while True:
         for rules in (node.rules, policy[node.definition].rules):
             if rules:
+                found = own.tools.get(tool)
                 rulings = (
                     ruling(rules, name) for name in (tool, *(found.aliases if found else ()))
                 )

@@ -6,6 +6,8 @@ reserves. Every other event is optional, and is stored only if `fits` finds room
 for what it reserves. `decide/admission.py` says what happens when there is none.
 """
 
+from functools import lru_cache
+
 from exagent import _native
 from exagent._native import measure
 from exagent.core.types.events import (
@@ -48,25 +50,26 @@ REQUEST_BYTES = 3072
 # What is reserved
 
 
-def for_verdict(state: State) -> int:
+def for_verdict(slot: int) -> int:
     """The size of a person's decision that is sure to fit. A larger one needs free bytes."""
-    return state.slot if state.slot < VERDICT_BYTES else VERDICT_BYTES
+    return min(slot, VERDICT_BYTES)
 
 
-def for_request(state: State) -> int:
-    return for_verdict(state) + REQUEST_BYTES
+def for_request(slot: int) -> int:
+    return for_verdict(slot) + REQUEST_BYTES
 
 
-def for_result(state: State) -> int:
+def for_result(slot: int) -> int:
     """The largest result, in the event that holds it."""
-    return state.slot + 2 * SMALL_EVENT
+    return slot + 2 * SMALL_EVENT
 
 
-def for_attempt(state: State, effect: Effect) -> int:
+@lru_cache
+def for_attempt(slot: int, effect: Effect) -> int:
     """A read may ask a question. A write may also be unknown, be resolved and be disputed."""
     if effect == "read":
-        return for_result(state) + for_request(state)
-    return for_result(state) + ERROR_TEXT + 3 * for_request(state)
+        return for_result(slot) + for_request(slot)
+    return for_result(slot) + ERROR_TEXT + 3 * for_request(slot)
 
 
 def still_needed(state: State, job: Job, left: int) -> int:
@@ -75,7 +78,7 @@ def still_needed(state: State, job: Job, left: int) -> int:
         return left
     if job.done and not job.doubts:
         return 0
-    return max(0, min(left, SMALL_EVENT + for_request(state) * (2 if job.doubts else 1)))
+    return max(0, min(left, SMALL_EVENT + for_request(state.slot) * (2 if job.doubts else 1)))
 
 
 # What is admitted
@@ -87,6 +90,13 @@ def needed_for(state: State, *events: Event) -> int:
     for event in events:
         needed += measure(event) + _reserved_by(state, event)
     return needed
+
+
+def needed_to_start(state: State, event: Intent | Resumed) -> int:
+    """As `needed_for`, for the small events that start an effect, and reserve for its outcome."""
+    if isinstance(event, Intent):
+        return for_attempt(state.slot, event.effect) + 2 * SMALL_EVENT
+    return state.slot + SMALL_EVENT
 
 
 def fits(state: State, *events: Event) -> bool:
@@ -108,18 +118,14 @@ def _reserved_by(state: State, event: Event) -> int:
     match event:
         case Checked():  # It reserves nothing, and comes first because it is so common.
             return 0
-        case Intent():
-            return for_attempt(state, event.effect) + SMALL_EVENT
-        case Resumed():
-            return state.slot
         case Waited():  # It reserves the event that will end the wait.
             return SMALL_EVENT
         case Raised():
-            return for_request(state)
+            return for_request(state.slot)
         case Opened():
             # A child that no tool waits for must also leave room for an effect. Otherwise a wide
             # flow could open so many children that none of them could work.
-            spare = for_attempt(state, "write") if event.source else 0
+            spare = for_attempt(state.slot, "write") if event.source else 0
             return NODE_RESERVE + 3 * SMALL_EVENT + spare
         case Reviewed():  # A response's calls become jobs, each of which must be able to close.
             result = event.instead or state.jobs[event.job].last

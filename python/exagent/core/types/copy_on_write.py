@@ -5,18 +5,26 @@ every change, halves the cost of a turn and of folding a journal. No copy leaves
 `transition` unfrozen.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
 
-__all__ = ["editable", "freeze", "thaw", "thawed"]
+__all__ = ["Editable", "editable"]
 
-T = TypeVar("T")
 
-_TWINS: dict[type, Any] = {}
-_COPIERS: dict[type, Callable[[Any], Any]] = {}
-_ORIGINALS: dict[type, type] = {}
+class Editable:
+    """The base of a class that is decorated with `editable`, which supplies these members."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+        Thawed: ClassVar[type[Self]]
+        """A subclass whose objects can be changed. Setting their class to `Frozen` ends that."""
+        Frozen: ClassVar[Any]
+
+        def thaw(self) -> Self:
+            """A shallow copy that can be changed."""
+
 
 if TYPE_CHECKING:
     from attrs import define as editable  # So that assigning to a thawed copy type-checks.
@@ -31,26 +39,9 @@ else:
         }
         only_init = attrs.define(on_setattr=attrs.setters.NO_OP, eq=False, repr=False)
         twin = only_init(type(cls.__name__, (original,), plain))
-        _TWINS[original], _ORIGINALS[twin] = twin, original
         # Written out, as attrs writes `__init__`: twice as fast as passing every field in a call.
-        lines = "".join(f" copy.{f.name} = source.{f.name}\n" for f in attrs.fields(original))
+        lines = "".join(f" copy.{f.name} = self.{f.name}\n" for f in attrs.fields(original))
         scope = {"new": object.__new__, "twin": twin}
-        exec(f"def thaw(source):\n copy = new(twin)\n{lines} return copy", scope)
-        _COPIERS[original] = scope["thaw"]
+        exec(f"def thaw(self):\n copy = new(twin)\n{lines} return copy", scope)
+        original.thaw, original.Thawed, original.Frozen = scope["thaw"], twin, original
         return original
-
-
-def thaw(original: T) -> T:
-    """A shallow copy that can be changed."""
-    copy: T = _COPIERS[type(original)](original)
-    return copy
-
-
-def thawed(cls: type[T]) -> type[T]:
-    """The class with which to construct a new object that can be changed until it is frozen."""
-    twin: type[T] = _TWINS[cls]
-    return twin
-
-
-def freeze(copy: object) -> None:
-    copy.__class__ = _ORIGINALS[type(copy)]

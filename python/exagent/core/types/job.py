@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from attrs import evolve, field, frozen
 from rpds import HashTrieMap
 
-from exagent.core.types.copy_on_write import editable
+from exagent.core.types.copy_on_write import Editable, editable
 from exagent.core.types.events import Checked, Intent, ModelIntent
 from exagent.core.types.phases import JobPhase
 from exagent.core.types.results import Refused, Result
@@ -42,7 +42,7 @@ class Approval:
 
 
 @editable
-class Job:
+class Job(Editable):
     """What the three kinds of job have in common. Ask `phase` where a job stands."""
 
     kind: ClassVar[Literal["model", "tool", "verify"]]
@@ -56,6 +56,8 @@ class Job:
     attempts: int = 0
     intent: Intent | None = None
     """The intent of the attempt that is in flight."""
+    waiting: bool = False
+    """Whether that attempt waits in `ctx.run`, and so does not count as in flight."""
     started_by: str = ""
     """The owner that started the latest attempt."""
     last: Result | None = None
@@ -94,11 +96,6 @@ class Job:
         """When the last unknown attempt was seen to have ended, or None if one can still act."""
         times = [doubt.ended_at for doubt in self.unknown]
         return None if None in times else max(filter(None, times), default=0)
-
-    @property
-    def is_waiting(self) -> bool:
-        """Whether an attempt has begun but does not count as in flight. Only a tool's can."""
-        return False
 
     def doubt(self, attempt: int) -> Doubt | None:
         return next((doubt for doubt in self.doubts if doubt.attempt == attempt), None)
@@ -159,21 +156,18 @@ class ToolJob(Job):
     children: "HashTrieMap[str | None, int]" = HashTrieMap()
     """The nodes that work for this call, by their key in `ctx.run`. A delegate's key is None."""
     open_children: int = 0
-    waiting: bool = False
-    """Whether the present attempt waits in `ctx.run`, and so does not count as in flight."""
 
     @property
     def phase(self) -> JobPhase:
-        if self.waiting and not self.done:
-            return "awaiting_children"
-        if self.open_children and None in self.children and not (self.done or self.intent):
+        if self.done:
+            return "awaiting_hooks" if self.awaits_hooks else "done"
+        if self.intent:
+            return "awaiting_children" if self.waiting else "in_flight"
+        if self.open_children and None in self.children:
             return "delegated"
-        phase = super().phase
-        return "unchecked" if phase == "idle" and self.checked is None else phase
-
-    @property
-    def is_waiting(self) -> bool:
-        return self.waiting
+        if self.doubts and self.unknown:
+            return "unknown"
+        return "asking" if self.request else "idle" if self.checked else "unchecked"
 
     @property
     def is_shared(self) -> bool:
@@ -195,8 +189,10 @@ class ToolJob(Job):
     @property
     def args(self) -> Json:
         """The validated arguments, which are what an approver sees and the tool gets."""
-        given, changes = self.given_call.args, self.checked and self.checked.args
-        return given | changes if changes else given
+        if (checked := self.checked) is None:
+            return self.call.args
+        given = self.call.args if checked.given is None else checked.given
+        return given | checked.args if checked.args else given
 
 
 @editable

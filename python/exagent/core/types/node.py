@@ -1,11 +1,12 @@
 """A node is one agent, tool or flow in the tree of a run."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from attrs import Factory
 from rpds import HashTrieSet
 
-from exagent.core.types.copy_on_write import editable
+from exagent.core.types.copy_on_write import Editable, editable
 from exagent.core.types.events import (
     NO_HOOKS,
     Compacted,
@@ -26,13 +27,15 @@ ROOT = 0
 
 
 @editable
-class Node:
+class Node(Editable):
     """A tool or a flow, and all that an agent has in common with those."""
 
     id: int
     parent: int | None
     kind: NodeKind
     name: str
+    definition: tuple[NodeKind, str]
+    """Its key in the policy: its kind, and its name after any `scope`."""
     input: Json
 
     # Its place in the tree
@@ -94,11 +97,6 @@ class Node:
     """How many children have a paused node at or below them."""
 
     @property
-    def definition(self) -> tuple[NodeKind, str]:
-        """Its key in the policy."""
-        return self.kind, self.scope + self.name
-
-    @property
     def label(self) -> str:
         return self.name if self.key in (None, self.name) else f"{self.name}[{self.key}]"
 
@@ -155,7 +153,7 @@ class AgentNode(Node):
     """How many of its answers have been sent back."""
     strikes: dict[str, int] = Factory(dict)
     """For each tool, in how many steps it was called wrongly since it was last called well."""
-    last_calls: tuple[tuple[str, Json, CallStatus, Json], ...] = ()
+    last_calls: Sequence[tuple[str, Json, CallStatus, Json]] = ()
     """The name, arguments, status and result of each call of the last step."""
     repeats: int = 0
     """How many steps in a row have had those same calls and results."""

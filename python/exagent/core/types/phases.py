@@ -10,7 +10,6 @@ from exagent.core.types.events import (
     Checked,
     Closed,
     Decided,
-    Event,
     Failed,
     Intent,
     Late,
@@ -90,7 +89,3 @@ delegated to.
 IN_ANY_PHASE = (Late, Raised, Decided)
 """News of an earlier attempt can come at any time. So can the request that such news raises, and
 the decision on that request."""
-
-
-def is_legal(phase: JobPhase, event: Event) -> bool:
-    return type(event) in MOVES[phase] or isinstance(event, IN_ANY_PHASE)

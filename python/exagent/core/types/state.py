@@ -6,12 +6,13 @@ intent and an outcome, or else by a child node. A flow has only children.
 """
 
 from itertools import islice
+from typing import Any
 
 from attrs import field, frozen
 from rpds import HashTrieMap
 
 from exagent.core.types.agenda import Agenda
-from exagent.core.types.copy_on_write import editable
+from exagent.core.types.copy_on_write import Editable, editable
 from exagent.core.types.events import Decided, Halted, Raised
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.node import ROOT, AgentNode, Node
@@ -32,7 +33,7 @@ class Pending:
 
 
 @editable
-class State:
+class State(Editable):
     """Everything that is known about one run. It is frozen: `reduce` gives the next one."""
 
     id: str = ""
@@ -152,7 +153,8 @@ class State:
 
     def calls(self, node: Node) -> list[ToolJob]:
         """The node's batch if that is one of tool calls, and otherwise nothing."""
-        return [job for job in map(self.jobs.__getitem__, node.jobs) if isinstance(job, ToolJob)]
+        batch: list[Any] = [*map(self.jobs.__getitem__, node.jobs)]
+        return batch if batch and isinstance(batch[0], ToolJob) else []
 
     def all_jobs(self) -> list[Job]:
         return sorted(self.jobs.values(), key=lambda job: job.id)

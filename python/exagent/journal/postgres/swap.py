@@ -75,7 +75,8 @@ def arguments(changes: Sequence[Step]) -> list[bytes | None]:
         )
         pieces += (seen.tip, after.tip, entry.commit)
         start += 2 * tips + size
-        if extra := _extra(entry, before):
+        has_more = entry.listing or entry.raised or entry.ended or entry.entries
+        if has_more and (extra := _extra(entry, before)):
             extras[position] = extra
     array = f"{{{','.join(facts)}}}".encode()
     return [array, b"".join(pieces), b"%d" % tips, encode(extras).encode() if extras else None]

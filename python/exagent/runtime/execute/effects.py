@@ -95,16 +95,16 @@ def request_of(work: CallModel, catalog: Catalog, emit: Emit | None = None) -> M
             settings={key: value for key, value in settings.items() if value is not None},
         )
     return ModelRequest(
-        messages=work.messages,
-        step=work.step,
-        instructions=base.instructions,
-        tools=base.tools,
-        max_tokens=work.cap,
-        settings=base.settings,
-        input_bound=work.input_bound,
-        output_schema=base.output_schema,
-        must_call=base.must_call,
-        emit=emit,
+        work.messages,
+        work.step,
+        base.instructions,
+        base.tools,
+        work.cap,
+        base.settings,
+        work.input_bound,
+        base.output_schema,
+        base.must_call,
+        emit,
     )
 
 
@@ -125,14 +125,7 @@ async def _attempt(work: EffectWork, env: ExecutionEnv) -> Finished:
         result = _failure(error, work, env)
     if ctx and ctx.charged is not None:
         used = Amount(picodollars=to_pico(ctx.charged))
-    return Finished(
-        at=env.host.time(),
-        job=work.job,
-        attempt=work.attempt,
-        result=result,
-        used=used,
-        model=served_by,
-    )
+    return Finished(env.host.time(), work.job, work.attempt, result, used, model=served_by)
 
 
 async def _call_model(work: CallModel, env: ExecutionEnv) -> tuple[Result, Amount | None, str]:

@@ -31,7 +31,6 @@ from exagent.values.tool_outcomes import (
 )
 
 YEAR = 365 * 24 * 3600
-TOKEN_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
 FINISHES = get_args(Finish)
 
 logger = logging.getLogger("exagent")
@@ -106,8 +105,13 @@ def usage(reported: Usage | None, price: Pricing | None) -> Amount | None:
     """What a request cost. If that is unknown it is None, and the reservation is charged."""
     if reported is None or reported.accuracy == "unknown":
         return None
-    tokens = {name: getattr(reported, name) for name in TOKEN_COUNTS}
-    for count in tokens.values():
+    counts = (
+        reported.input_tokens,
+        reported.output_tokens,
+        reported.cached_tokens,
+        reported.cache_write_tokens,
+    )
+    for count in counts:
         if type(count) is not int or not 0 <= count < 2**40:
             return None
     try:
@@ -120,7 +124,10 @@ def usage(reported: Usage | None, price: Pricing | None) -> Amount | None:
         picodollars=cost,
         estimated=int(is_estimated),
         unpriced=int(not is_priced),
-        **tokens,
+        input_tokens=reported.input_tokens,
+        output_tokens=reported.output_tokens,
+        cached_tokens=reported.cached_tokens,
+        cache_write_tokens=reported.cache_write_tokens,
     )
 
 

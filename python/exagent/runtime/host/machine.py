@@ -27,7 +27,8 @@ class Host:
     """The real clocks, randomness and threads."""
 
     def time(self) -> Time:
-        return Time(time.time_ns() // 1_000_000, time.monotonic_ns() // 1_000_000)
+        clocks = time.time_ns() // 1_000_000, time.monotonic_ns() // 1_000_000
+        return tuple.__new__(Time, clocks)  # This is read often, and `Time(...)` is twice as slow.
 
     def since(self, then: Time) -> int:
         """The milliseconds since then, by whichever clock says more.

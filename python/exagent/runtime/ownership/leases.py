@@ -22,14 +22,12 @@ class HeldLease:
     loop: asyncio.AbstractEventLoop
     notify: Callable[[], None]
     """Tells the owner that somebody else has committed."""
+    is_claimed: bool = False
+    """Whether the owner's claim is committed. There is no lease to renew before that."""
     revision: int = 0
-    """The last revision that the owner knows of. It is 0 until the claim is committed."""
+    """The last revision that the owner knows of."""
     renewed: int = 0
     """When the owner last sent a commit, on its monotonic clock. Each commit renews the lease."""
-
-    @property
-    def is_claimed(self) -> bool:
-        return self.revision > 0
 
 
 class Leases:

@@ -267,6 +267,7 @@ class Owner:
     def _committed(self, after: Record, sent: Time) -> None:
         if not self.held_lease.is_claimed:
             self._writer = self._writer._replace(fence=after.state.fence)
+            self.held_lease.is_claimed = True
         for watcher in self._watchers:
             watcher(self.record.state, self._sent, after.state)
         self.record, self.held_lease.revision, self.held_lease.renewed = (

@@ -31,9 +31,9 @@ def advance_agent(draft: Draft, node: AgentNode, policy: NodePolicy) -> None:
             model_request.advance(draft, node, first, policy)
         elif isinstance(first, VerifyJob):
             final_answer.advance(draft, node, first, policy)
-        node = state.agent(node.id)
-        if node.jobs == batch:
+        if state.nodes[node.id].jobs == batch:
             return
+        node = state.agent(node.id)
 
 
 def record_agent_evaluation(draft: Draft, node: AgentNode, evaluated: Evaluated) -> None:

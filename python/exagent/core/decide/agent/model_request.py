@@ -1,7 +1,7 @@
 """An agent's model request: the choice of model, what the request shows, and its reservation."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import TypeAlias, cast
 
 from exagent._native import measure
 from exagent.core.decide import attempts, endings
@@ -30,13 +30,8 @@ CUT_OFF = {
 }
 
 
-class Choice(NamedTuple):
-    """The model that a request is for."""
-
-    model: ModelPolicy
-    place: int
-    """0 is the first model, and 1 its first fallback."""
-    summarises: bool
+Choice: TypeAlias = tuple[ModelPolicy, int, bool]
+"""A request's model, its place among the fallbacks from 0, and whether it is a summariser."""
 
 
 def advance(draft: Draft, node: AgentNode, job: ModelJob, policy: NodePolicy) -> None:
@@ -47,8 +42,9 @@ def advance(draft: Draft, node: AgentNode, job: ModelJob, policy: NodePolicy) ->
     models = summarisers if summarises else (policy.model, *policy.fallbacks)
     tried, last = job.prompt, job.last
     place = min(tried.choice, len(models) - 1) if tried and tried.summarises == summarises else 0
-    choice = Choice(models[place], place, summarises)
-    step = attempts.next_step(job, choice.model.effect, choice.model.retries)
+    model = models[place]
+    choice = (model, place, summarises)
+    step = attempts.next_step(job, model.effect, model.retries)
     if step == "attempt":
         _request(draft, node, job, policy, choice)
     elif step == "wait":
@@ -56,13 +52,13 @@ def advance(draft: Draft, node: AgentNode, job: ModelJob, policy: NodePolicy) ->
     elif step == "find_out":
         attempts.stay_uncertain(draft, job)
     elif isinstance(last, Unavailable | Crashed) and place + 1 < len(models):
-        _request(draft, node, job, policy, Choice(models[place + 1], place + 1, summarises))
+        _request(draft, node, job, policy, (models[place + 1], place + 1, summarises))
     elif isinstance(last, Unavailable):
         wait = max(last.retry_after_ms, attempts.LONGEST_WAIT_MS)
         if job.had_outage and job.last_at + wait > draft.state.now:
             draft.wake_at(job.last_at + wait)
         draft.stall(WaitReason.MODEL_UNAVAILABLE, error_of(last))
-    elif isinstance(last, Responded) and _may_get_a_larger_cap(node, job, choice.model):
+    elif isinstance(last, Responded) and _may_get_a_larger_cap(node, job, model):
         _request(draft, node, job, policy, choice)
     elif isinstance(last, Responded):
         is_shown = last.response.finish == "filter" and not node.hooked.responses
@@ -130,9 +126,9 @@ def _request(
     """Start the request, or first ask for the compaction or the instructions that it needs."""
     if _stop_if_stuck(draft, node, policy):
         return
-    state, model, prepared = draft.state, choice.model, None
+    state, prepared, (model, place, summarises) = draft.state, None, choice
     messages: Sequence[Message]
-    if choice.summarises:
+    if summarises:
         messages = [compaction.transcript(node, policy, job.overflows)]
         bound = token_bound(messages[0].content)
     elif policy.compaction and compaction.ask_if_due(draft, node, job, policy):
@@ -164,10 +160,10 @@ def _request(
         price=model.rates.version if model.rates else None,
         cap=cap,
         lowered_for=lowered_for,
-        choice=choice.place,
-        summarises=choice.summarises,
+        choice=place,
+        summarises=summarises,
     )
-    falls_back = job.prompt is not None and choice.place > job.prompt.choice
+    falls_back = job.prompt is not None and place > job.prompt.choice
     if attempts.begin(draft, node, job, intent, at_once=falls_back):
         work = CallModel(
             definition=node.definition,
@@ -180,7 +176,7 @@ def _request(
             prepared=prepared,
             cap=cap,
             input_bound=bound,
-            choice=choice.place,
-            summarises=choice.summarises,
+            choice=place,
+            summarises=summarises,
         )
         draft.work.append(work)

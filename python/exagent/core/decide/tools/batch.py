@@ -1,7 +1,7 @@
 """Takes a batch of tool calls as far as it can go: validation, authority, order and dispatch."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import TypeAlias
 
 from exagent.core.decide import attempts, endings, hooks
 from exagent.core.decide.attempts import NextStep
@@ -22,13 +22,8 @@ from exagent.core.types.results import Omitted, Suspended, error_of
 from exagent.core.types.work import CallTool
 from exagent.values.text import clip
 
-
-class OpenCall(NamedTuple):
-    """An unfinished call, with what today's code says of its tool."""
-
-    job: ToolJob
-    tool: ToolPolicy
-    step: NextStep
+OpenCall: TypeAlias = tuple[ToolJob, ToolPolicy, NextStep]
+"""An unfinished call, with what today's code says of its tool."""
 
 
 def advance_tool(draft: Draft, node: Node, policy: NodePolicy) -> None:
@@ -63,7 +58,7 @@ def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
         if not job.done:
             tool = policy.tools.get(job.call.name, NO_TOOL)
             step = attempts.next_step(job, tool.effect, tool.retries)
-            calls.append(OpenCall(job, tool, step))
+            calls.append((job, tool, step))
             is_failing |= step == "fail_node" or (step == "give_up" and not policy.reports_errors)
     if is_failing:
         _fail(draft, node, calls, policy)
@@ -103,13 +98,13 @@ def _offer(draft: Draft, node: Node, policy: NodePolicy, job: ToolJob) -> bool:
 def _fail(draft: Draft, node: Node, calls: list[OpenCall], policy: NodePolicy) -> None:
     """Fail the node for its first failed call, once none of the others is in flight."""
 
-    def has_failed(call: OpenCall) -> bool:
+    def has_failed(job: ToolJob, step: NextStep) -> bool:
         # A call that only waits for its retry counts, so that timing does not choose the cause.
-        has_error = call.step == "give_up" or (call.step == "attempt" and call.job.failures > 0)
-        return call.step == "fail_node" or (has_error and not policy.reports_errors)
+        has_error = step == "give_up" or (step == "attempt" and job.failures > 0)
+        return step == "fail_node" or (has_error and not policy.reports_errors)
 
-    cause = next(filter(has_failed, calls)).job
-    if endings.wind_down(draft, node) and all(call.step != "wait" for call in calls):
+    cause = next(job for job, _, step in calls if has_failed(job, step))
+    if endings.wind_down(draft, node) and all(step != "wait" for _, _, step in calls):
         endings.fail_for_job(draft, node, cause, "tool_error")
 
 
@@ -143,15 +138,8 @@ def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
     reservation = tool.reservation
     if type(job.last) is Suspended:  # Entering the tool again does not count as another call.
         reservation = Amount(slots=1, picodollars=reservation.picodollars)
-    intent = Intent(job=job.id, attempt=job.attempts + 1, effect=tool.effect, hold=reservation)
+    intent = Intent(job.id, job.attempts + 1, tool.effect, reservation)
     if attempts.begin(draft, node, job, intent):
-        work = CallTool(
-            definition=node.definition,
-            job=job.id,
-            attempt=intent.attempt,
-            effect=intent.effect,
-            key=draft.state.key(job),
-            call=job.given_call,
-            args=job.args,
-        )
+        key, call = draft.state.key(job), job.given_call
+        work = CallTool(node.definition, job.id, intent.attempt, tool.effect, key, call, job.args)
         draft.work.append(work)

@@ -66,6 +66,8 @@ def is_current(job: ToolJob, tool: ToolPolicy) -> bool:
 def _needs_check(job: ToolJob, tool: ToolPolicy) -> bool:
     if is_current(job, tool):
         return False
+    if not (job.checked or job.attempts):
+        return True
     step = attempts.next_step(job, tool.effect, tool.retries)
     return step == "attempt" or (step == "tell_model" and job.failed_validation)
 
@@ -78,13 +80,8 @@ def _validate(job: ToolJob, tool: ToolPolicy, policy: NodePolicy) -> Validation:
     else:
         try:
             given = tool.mend(call.args)
-            return Validation(
-                job=job.id,
-                given=call.args,
-                args=tool.validate(given),
-                gated=tool.gated,
-                hooked=None if given is call.args else given,
-            )
+            mended = None if given is call.args else given
+            return Validation(job.id, call.args, tool.validate(given), tool.gated, hooked=mended)
         except (InvalidInput, ModelRetry) as error:
             problem = str(error)
     refusal = Refused("retry", clip(problem, ERROR_TEXT))
@@ -103,7 +100,8 @@ def _record(draft: Draft, job: ToolJob, tool: ToolPolicy, found: Validation) -> 
         problem=found.problem,
         given=found.hooked,
     )
-    if (size := measure(event)) > (slot := draft.state.slot):
+    has_values = event.args or event.given or event.problem
+    if has_values and (size := measure(event)) > (slot := draft.state.slot):
         problem = Refused("retry", f"The arguments take {size} bytes, and the limit is {slot}.")
         event = evolve(event, args=None, gated=False, problem=problem, given=None)
     if not emit_or_stall(draft, event):

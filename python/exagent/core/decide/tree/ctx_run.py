@@ -30,7 +30,7 @@ def record_spawn(draft: Draft, spawn: Spawn) -> None:
             return
         _attach(draft, state.nodes[job.node], job, child)
     job = state.jobs.get(spawn.job)
-    if job and job.intent and not job.is_waiting:  # The children have all ended already.
+    if job and job.intent and not job.waiting:  # The children have all ended already.
         draft.work.append(Continue(job=job.id, attempt=spawn.attempt, waited=False))
 
 
