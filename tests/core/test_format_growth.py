@@ -90,6 +90,10 @@ def test_new_code_reads_old_data_and_old_code_refuses_new_data_by_name(tmp_path)
             rt.events("event")
 
 
+def test_a_misspelt_effect_that_format_1_stored_is_still_read():
+    assert codec.unpack(["intent", 0, 1, "Write", [0] * 12], names.EVENTS).effect == "Write"
+
+
 @attrs.frozen
 class Odd:
     """Its fields have the names that other events use for other types."""

@@ -20,6 +20,7 @@ import cbor2
 from exagent.core.encoding.names import EVENTS, NAMES, PARTS
 from exagent.core.types.ledger import Amount
 from exagent.values.errors import NewerFormat
+from exagent.values.messages import Effect
 from exagent.values.normalise import Json
 
 Convert: TypeAlias = Callable[[Any], Any]
@@ -41,23 +42,10 @@ def pack(item: Any) -> Json:
 
 
 def unpack(row: Json, names: Mapping[str, type] = PARTS) -> Any:
-    """The object that `pack` made this array of. It changes the array."""
-    name, *values = row
-    if name not in names:
-        raise _newer(f"an event or a value named {name!r}")
-    cls: Any = names[name]
-    _, unpackers, added = _layouts[cls]
-    for index, convert in unpackers:
-        if index < len(values):
-            values[index] = convert(values[index])
-    if len(values) <= len(cls.__match_args__):
-        return cls(*values)
-    extra = values.pop()
-    if len(values) > len(cls.__match_args__) or type(extra) is not dict or not extra:
-        raise _newer(f"more fields in {name!r}")
-    if unknown := extra.keys() - added.keys():
-        raise _newer(f"the field {min(unknown)!r} of {name!r}")
-    return cls(*values, **{key: _apply(added[key].unpack, value) for key, value in extra.items()})
+    """The object that `pack` made this array of."""
+    if (cls := names.get(row[0])) is None:
+        raise _newer(f"an event or a value named {row[0]!r}")
+    return _layouts[cls].unpack(row)
 
 
 def describe(item: Any) -> Json:
@@ -84,9 +72,7 @@ class _Layout(NamedTuple):
     """How the objects of one class are stored."""
 
     pack: Convert
-    unpackers: list[tuple[int, Convert]]
-    """The index of each positional field that needs converting, with its function."""
-    added: dict[str, _Form]
+    unpack: Convert
 
 
 class _Layouts(dict[type, _Layout]):
@@ -98,18 +84,18 @@ class _Layouts(dict[type, _Layout]):
             raise TypeError(f"The keyword-only fields of {cls.__name__} must default to None.")
         positional = {each.name: _form(each.type) for each in fields if not each.kw_only}
         added = {each.name: _form(each.type) for each in fields if each.kw_only}
-        unpackers = [(n, form.unpack) for n, form in enumerate(positional.values()) if form.unpack]
-        self[cls] = _Layout(_packer(NAMES[cls], positional, added), unpackers, added)
+        self[cls] = _Layout(_packer(cls, positional, added), _unpacker(cls, positional, added))
         return self[cls]
 
 
 _layouts = _Layouts()
 
 
-def _packer(name: str, positional: dict[str, _Form], added: dict[str, _Form]) -> Convert:
+def _packer(cls: type, positional: dict[str, _Form], added: dict[str, _Form]) -> Convert:
     # One call reads all the fields. Reading the class too keeps the result a tuple, and leaves a
     # place for the name.
     read = attrgetter("__class__", *positional) if positional else lambda _: [None]
+    name = NAMES[cls]
     packers = [(n, form.pack) for n, form in enumerate(positional.values(), 1) if form.pack]
 
     def pack_one(item: Any) -> Json:
@@ -125,14 +111,31 @@ def _packer(name: str, positional: dict[str, _Form], added: dict[str, _Form]) ->
     return pack_one
 
 
+def _unpacker(cls: type, positional: dict[str, _Form], added: dict[str, _Form]) -> Convert:
+    size = len(positional)
+    unpackers = [(n, form.unpack) for n, form in enumerate(positional.values()) if form.unpack]
+
+    def unpack_one(row: Json) -> Any:
+        values = row[1 : size + 1]
+        for index, convert in unpackers:
+            if index < len(values) and (value := values[index]) is not None:
+                values[index] = convert(value)
+        if len(row) <= size + 1:
+            return cls(*values)
+        return cls(*values, **_unpack_added(row[0], row[size + 1 :], added))
+
+    return unpack_one
+
+
 def _form(hint: Any) -> _Form:
     origin, inner = get_origin(hint), get_args(hint)
     if hint is Amount:
         return _Form(list, _amount)
     if hint in NAMES:
         return _Form(pack, unpack)
-    if origin is Literal:
-        return _Form(None, partial(_choice, frozenset(inner)))
+    # Format 1 stored a model's effect as the user spelt it. Any unknown one counts as a write.
+    if origin is Literal and hint is not Effect:
+        return _Form(None, _Choices(zip(inner, inner, strict=True)).__getitem__)
     if origin is tuple or (origin is list and _form(inner[0]) != _Form()):
         item = _form(inner[0])
         return _Form(partial(_each, list, item.pack), partial(_each, origin, item.unpack))
@@ -140,18 +143,23 @@ def _form(hint: Any) -> _Form:
         forms = {_form(each) for each in inner if each is not NoneType}
         if len(forms) > 1:
             raise TypeError(f"The members of {hint} are stored in different ways.")
-        form = forms.pop()
-        return (
-            _Form(form.pack, form.unpack and partial(_apply, form.unpack))
-            if NoneType in inner
-            else form
-        )
+        return forms.pop()
     return _Form()
 
 
 def _pack_added(item: Any, added: dict[str, _Form]) -> Json:
     values = {name: _apply(form.pack, getattr(item, name)) for name, form in added.items()}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _unpack_added(name: str, rest: list[Json], added: dict[str, _Form]) -> dict[str, Any]:
+    """The added fields of an object, from what follows its positional ones."""
+    values = rest[0]
+    if len(rest) > 1 or type(values) is not dict or not values:
+        raise _newer(f"more fields in {name!r}")
+    if unknown := values.keys() - added.keys():
+        raise _newer(f"the field {min(unknown)!r} of {name!r}")
+    return {key: _apply(added[key].unpack, value) for key, value in values.items()}
 
 
 def _apply(convert: Convert | None, value: Any) -> Any:
@@ -165,13 +173,14 @@ def _each(collect: Convert, convert: Convert | None, values: Iterable[Any]) -> A
 def _amount(counts: list[int]) -> Amount:
     if len(counts) > len(Amount._fields):
         raise _newer("another kind of cost")
-    return Amount(*counts)
+    return Amount._make(counts)
 
 
-def _choice(choices: frozenset[str], value: str) -> str:
-    if value not in choices:
+class _Choices(dict[str, str]):
+    """Maps each value of a `Literal` to itself."""
+
+    def __missing__(self, value: str) -> str:
         raise _newer(f"the value {value!r}")
-    return value
 
 
 def _newer(what: str) -> NewerFormat:
