@@ -63,7 +63,8 @@ def drive(observation):
     inbox = [observation]
     while inbox:
         decision = transition(state, inbox.pop(0), POLICY)
-        journal.append(encode(decision.events))
+        if decision.events:
+            journal.append(encode(decision.events))
         state = decision.state
         inbox += map(execute, decision.work)
     run = view(state)

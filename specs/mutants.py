@@ -46,7 +46,7 @@ MUTANTS = [
         "sequence",
         "the receipt is looked up",
         SIMULATION,
-        [("journal/cas.py", "entry.commit, stored)", "entry.commit, None)")],
+        [("journal/cas.py", "append.commit, stored)", "append.commit, None)")],
     ),
     Mutant(
         "one-owner",
@@ -123,7 +123,7 @@ MUTANTS = [
         "a gated call asks",
         SIMULATION,
         [
-            ("core/decide/tools/authorise.py", '(job.gated or ruling == "ask") and', "False and"),
+            ("core/decide/tools/approval.py", '(job.gated or ruling == "ask") and', "False and"),
             NO_RECHECK,
         ],
     ),
@@ -206,7 +206,7 @@ MUTANTS = [
         [
             (
                 "core/decide/attempts.py",
-                "draft.wake_at(job.last_at + wait, backs_off=True)",
+                "draft.wake_at(job.failed_at + wait, backs_off=True)",
                 "draft.agenda = draft.agenda.with_computation(0)",
             )
         ],
@@ -228,7 +228,7 @@ MUTANTS = [
         "final",
         "a cancel keeps an unknown write pending",
         SIMULATION,
-        [("core/decide/attempts.py", "            raise_doubt(draft, job)\n", "")],
+        [("core/decide/attempts.py", "            ask_about_doubts(draft, job)\n", "")],
     ),
     Mutant(
         "final",

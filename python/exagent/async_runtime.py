@@ -45,7 +45,7 @@ from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import CURRENT_HOST
 from exagent.runtime.host.os_signals import stop_signals
 from exagent.runtime.registry import DefinitionRegistry
-from exagent.runtime.storage.client import Journal
+from exagent.runtime.storage.client import StoreClient
 from exagent.runtime.storage.open import Location, open_store
 from exagent.runtime.worker import HOLD_MS, Flag, Worker
 from exagent.values.errors import DefinitionChanged, InvalidInput
@@ -116,12 +116,12 @@ class AsyncRuntime(Operator):
         else:
             self._release = lambda: None  # Whoever opened it closes it.
         self.pubsub = options.get("pubsub") or store.pubsub
-        journal, deps, tracing = (
-            Journal(store, host, self.pubsub),
+        client, deps, tracing = (
+            StoreClient(store, host, self.pubsub),
             options.get("deps"),
             options.get("tracing"),
         )
-        engine = Engine(journal, host, registry, math.ceil(lease * 1000), deps, tracing)
+        engine = Engine(client, host, registry, math.ceil(lease * 1000), deps, tracing)
         super().__init__(engine, namespace, options.get("authorize"))
         self._records = RecordCache(engine)
 
@@ -294,7 +294,7 @@ class AsyncRuntime(Operator):
         if run.parent is None:
             return None
         parent = Key(key.namespace, run.parent)
-        head = await self._engine.journal.head(parent)
+        head = await self._engine.client.head(parent)
         if head is None or (head.listing.kind, head.listing.link) != ("conversation", run.id):
             return None
         record = self._records.get(ConversationRecord, parent)

@@ -37,7 +37,7 @@ IGNORED = {
         "owner_wall_ms",
         "owner_steady_ms",
         "active_ms",
-        "last_at",
+        "failed_at",
         "alarm",
         "bytes",
         "reserved_bytes",

@@ -30,19 +30,23 @@ EDITS = [
         "        decided = __import__('attrs').evolve(decided, ticket='T-7')\n",
     ),
     # An event: declare it, name it, fold it, and emit it somewhere.
-    ("types/events.py", "# Nodes\n", "@frozen\nclass Noted:\n    text: str\n"),
-    ("encoding/names.py", '"halt": events.Halted,', '"halt": events.Halted, "note": events.Noted,'),
+    ("types/events.py", "# Nodes\n", "@frozen\nclass Invented:\n    text: str\n"),
+    (
+        "encoding/names.py",
+        '"halt": events.Halted,',
+        '"halt": events.Halted, "invented": events.Invented,',
+    ),
     (
         "reduce.py",
         "        case Halted():\n",
-        "        case events.Noted():\n            pass\n        case Halted():\n",
+        "        case events.Invented():\n            pass\n        case Halted():\n",
     ),
     ("reduce.py", "def reduce(", "from exagent.core.types import events\ndef reduce("),
     ("decide/guests.py", "def cancel(", "from exagent.core.types import events\ndef cancel("),
     (
         "decide/guests.py",
         '    halt(draft, "cancelled"',
-        '    draft.emit(events.Noted("x"))\n    halt(draft, "cancelled"',
+        '    draft.emit(events.Invented("x"))\n    halt(draft, "cancelled"',
     ),
 ]
 
@@ -54,7 +58,7 @@ with Runtime("runs.db") as rt:
     rt.deny(rt.pending("field")[0].id, by="ops")
     rt.cancel("event", by="ops")
     print([each.data["ticket"] for each in rt.events("field") if each.type == "decide"])
-    print([each.data for each in rt.events("event") if each.type == "note"])
+    print([each.data for each in rt.events("event") if each.type == "invented"])
 """
 
 
@@ -86,7 +90,7 @@ def test_new_code_reads_old_data_and_old_code_refuses_new_data_by_name(tmp_path)
         assert rt.resume("same").output == "paid"  # The new field was not set in this one.
         with pytest.raises(NewerFormat, match=r"'field' needs a later .* 'ticket' of 'decide'"):
             rt.resume("field")
-        with pytest.raises(NewerFormat, match=r"'event' needs a later .* named 'note'"):
+        with pytest.raises(NewerFormat, match=r"'event' needs a later .* named 'invented'"):
             rt.events("event")
 
 

@@ -44,7 +44,7 @@ def view(state, holder):
         state.halt is not None,
         2 if looks else job.intent is not None,
         1 if succeeded else 3 if job.done else 2 * isinstance(job.last, results.Refused),
-        doubt is not None and (1 if doubt.ruling == "open" else 2),
+        doubt is not None and (1 if doubt.resolution == "open" else 2),
         doubt is not None and doubt.ended_at is not None,
         state.pending[job.request].after_end + 1 if job.request else 0,
     ]

@@ -7,7 +7,7 @@ from exagent.core import MOVES, Auditor, view
 from exagent.core.encoding import codec
 from exagent.core.read.invariants import check_pairs
 from exagent.core.types import events, results
-from exagent.journal.audit import audit_run
+from exagent.journal.audit import audit_record
 from exagent.primitives import CLAIM, OWNER
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.values.errors import InvariantViolated
@@ -113,7 +113,7 @@ class Witness:
         head, commits = self.world.store.read(self.key)
         assert commits == self.commits, "sequence"
         assert _native.verify(_native.origin(head.listing.lifetime), commits)[0] == head.tip
-        assert audit_run(self.world.store, self.key) == self.state, "replay"
+        assert audit_record(self.world.store, self.key) == self.state, "replay"
         self._emitter.feed.end()
         told = list(self._emitter.feed)
         for node in view(self.state).nodes:

@@ -146,5 +146,7 @@ by_option = click.option(
 
 
 class _SafeFormatter(logging.Formatter):
+    """A log formatter that shows control characters as escapes."""
+
     def format(self, record: logging.LogRecord) -> str:
         return safe(super().format(record), keep="\n")

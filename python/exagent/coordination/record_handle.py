@@ -29,7 +29,7 @@ class RecordHandle(Generic[S]):
     def __init__(self, engine: Engine, key: Key) -> None:
         self.engine, self.key = engine, key
         self._record = Record(key, self.kind.empty)
-        self._unsettled: Append | None = None
+        self._unanswered: Append | None = None
         self._lock = asyncio.Lock()
 
     @property
@@ -49,8 +49,8 @@ class RecordHandle(Generic[S]):
         """
         async with self._lock:
             self.engine.check_open()
-            if is_fresh := self._unsettled is not None:
-                await self._settle()
+            if is_fresh := self._unanswered is not None:
+                await self._resend()
             while True:
                 try:
                     events = decide(self.state)
@@ -66,31 +66,31 @@ class RecordHandle(Generic[S]):
     async def _commit(self, events: Sequence[object]) -> bool:
         host = self.engine.host
         tick, nonce = Tick(host.time().wall, None), int.from_bytes(host.random(8))
-        self._unsettled, after = seal_unowned(self._record, [tick, *events], nonce)
-        if landed := await self._send(self._unsettled):
+        self._unanswered, after = seal_unowned(self._record, [tick, *events], nonce)
+        if landed := await self._send(self._unanswered):
             self._record = after
         return landed
 
-    async def _settle(self) -> None:
+    async def _resend(self) -> None:
         """Find out what became of a commit whose answer was lost, before anything else is
         decided."""
-        if self._unsettled:
-            await self._send(self._unsettled)
+        if self._unanswered:
+            await self._send(self._unanswered)
         await self._read()
 
     async def _send(self, append: Append) -> bool:
         try:
-            reply = await self.engine.journal.commit(append)
+            reply = await self.engine.client.commit(append)
         except ExAgentError as error:
-            self._unsettled = append if isinstance(error, StoreUnavailable) else None
+            self._unanswered = append if isinstance(error, StoreUnavailable) else None
             raise
-        self._unsettled = None
+        self._unanswered = None
         return reply in STORED
 
     async def _read(self) -> S:
         self.engine.check_open()
         try:
-            _, self._record = await self.engine.journal.read(self._record)
+            _, self._record = await self.engine.client.read(self._record)
         except Pruned:
             was_known, self._record = self._record.revision, Record(self.key, self.kind.empty)
             if not was_known:  # Otherwise it may have been forgotten, and its id be free.

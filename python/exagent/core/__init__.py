@@ -101,8 +101,10 @@ from exagent.core.types.work import (
     Validate,
     Work,
 )
+from exagent.values.errors import ExAgentError, IllegalEvent, InvariantViolated
 from exagent.values.messages import ModelResponse, ToolCall
 from exagent.values.runs import Question
+from exagent.values.tool_outcomes import ModelRetry
 
 __all__ = [
     "EMPTY",
@@ -136,15 +138,18 @@ __all__ = [
     "Evaluate",
     "Evaluated",
     "Event",
+    "ExAgentError",
     "Extend",
     "Finished",
     "FlowPolicy",
     "GuestObservation",
     "Hooking",
+    "IllegalEvent",
     "Inspect",
     "Inspected",
     "Instruct",
     "Instructed",
+    "InvariantViolated",
     "Job",
     "JobPhase",
     "Keep",
@@ -154,6 +159,7 @@ __all__ = [
     "ModelJob",
     "ModelPolicy",
     "ModelResponse",
+    "ModelRetry",
     "Node",
     "NodePolicy",
     "NotFoundDone",

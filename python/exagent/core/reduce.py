@@ -126,7 +126,7 @@ def _give_another_chance(builder: StateBuilder) -> None:
             job = builder.job(job.id)
             job.last, job.failures = None, 0
             if isinstance(job, ModelJob):
-                job.prompt, job.had_outage = None, False
+                job.last_intent, job.had_outage = None, False
         if isinstance(job, ModelJob) and builder.state.status == "needs_human":
             builder.agent(job.node).repeats = 0
 

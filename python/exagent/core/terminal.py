@@ -1,6 +1,6 @@
 """The terminal order: whether a run stops now, and with which status.
 
-Every status of a run or of a node is worked out here.
+The status of a run that waits, and that of every node, is worked out here and nowhere else.
 """
 
 from exagent.core.rules.blocked import blocked_by

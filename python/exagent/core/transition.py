@@ -5,6 +5,8 @@ from the state alone, so a run carries on the same way after a crash or an opera
 Last, the terminal order says whether the run stops.
 """
 
+from typing import assert_never
+
 from attrs import evolve
 
 from exagent._native import measure
@@ -29,6 +31,7 @@ from exagent.core.types.observations import (
     Evaluated,
     Extend,
     Finished,
+    GuestObservation,
     Inspected,
     Instructed,
     Observation,
@@ -45,7 +48,7 @@ from exagent.core.types.policy import Policy
 from exagent.core.types.state import State
 from exagent.core.types.work import Decision
 from exagent.values.budget import MAX_SLOT
-from exagent.values.errors import InvalidInput
+from exagent.values.errors import DefinitionError, InvalidInput
 from exagent.values.runs import FINAL
 
 _FROM_THE_OWNER = (Finished, Validated, Instructed, Inspected, Evaluated, Spawn, Wake)
@@ -88,9 +91,7 @@ def transition(state: State, observation: Observation, policy: Policy) -> Decisi
             return _proceed(draft, ROOT)
         case Claim():
             return _claim(draft, observation)
-        case Release():
-            return _release(state, observation)
-        case Decide() | Cancel() | Extend() | Steer() | Report() | OwnersDied():
+        case _:
             return _record_guest(draft, observation)
 
 
@@ -124,7 +125,9 @@ def _check_deadline(draft: Draft) -> None:
 
 
 def _start(draft: Draft, start: Start) -> None:
-    state, root = draft.state, draft.policy[start.kind, start.name]
+    state, root = draft.state, draft.policy.get((start.kind, start.name))
+    if root is None:
+        raise DefinitionError(f"The policy has no {start.kind} named {start.name!r}.")
     limits = {**root.limits, **start.limits}
     limits |= {field: min(limit, limits[field]) for field, limit in root.limits.items()}
     byte_limit = limits.pop("bytes", DEFAULT_BYTES)
@@ -186,9 +189,7 @@ def _release(state: State, release: Release) -> Decision:
     return draft.decision(as_owner=False)
 
 
-def _record_guest(
-    draft: Draft, observation: Decide | Cancel | Extend | Steer | Report | OwnersDied
-) -> Decision:
+def _record_guest(draft: Draft, observation: GuestObservation) -> Decision:
     """Record what somebody other than the owner has to say. This starts no work."""
     state = draft.state
     match observation:
@@ -204,6 +205,10 @@ def _record_guest(
             outcomes.record_outcome(draft, observation.finished, observation.owner)
         case OwnersDied():
             outcomes.record_dead_owners(draft, observation.dead)
+        case Release():
+            return _release(draft.before, observation)
+        case _:
+            assert_never(observation)
     if len(draft.events) > 1 and state.status not in (*FINAL, "running"):
         _check_deadline(draft)
         if state.halt:  # There is no owner to close the run, so the guest does.

@@ -26,11 +26,13 @@ from exagent.values.errors import ExAgentError, MigrationNeeded, NotFound, Store
 
 
 def audit_store(store: Store, namespace: str | None = None) -> Iterator[tuple[Key, str | None]]:
-    """Yield the key of every record, with what is wrong with it or None. Runs may go on
-    meanwhile."""
+    """Yield the key of every record, with what is wrong with it or None.
+
+    Runs may go on meanwhile.
+    """
     for head in all_heads(store, namespace):
         try:
-            audit_run(store, head.key)
+            audit_record(store, head.key)
         except NotFound:  # Pruned since it was listed.
             continue
         except StoreUnavailable:
@@ -41,7 +43,7 @@ def audit_store(store: Store, namespace: str | None = None) -> Iterator[tuple[Ke
             yield head.key, None
 
 
-def audit_run(store: Store, key: Key) -> AnyState:
+def audit_record(store: Store, key: Key) -> AnyState:
     found = store.read(key)
     if found is None:
         raise NotFound(f"There is no run {key.id!r}.")

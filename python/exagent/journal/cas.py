@@ -1,4 +1,7 @@
-"""The rules of a head row, written once for every store. Call them with the row locked."""
+"""The rules of a head row, written once for every store.
+
+A store either locks the row while it applies them, or writes only if the row has not changed.
+"""
 
 from collections.abc import Callable
 from typing import cast
@@ -12,38 +15,38 @@ TURN_GRACE_MS = 2000
 
 
 def append(
-    head: Head | None, entry: Append, stored: bytes | None, now: int
+    head: Head | None, append: Append, stored: bytes | None, now: int
 ) -> tuple[Reply, Head | None]:
     """The reply, and the head to write if it has changed.
 
-    `stored` is the commit that already has the entry's revision. Only when the reply is
+    `stored` is the commit that already has the append's revision. Only when the reply is
     "committed" does the store add the commit and update its requests and entries.
     """
     if head and head.listing.status == PRUNED:
         return "lifetime", None
     try:
-        admitted = admit(head.tip if head else None, entry.commit, stored)
+        admitted = admit(head.tip if head else None, append.commit, stored)
     except CommitRejected as refusal:
-        if head and entry.yield_ms and refusal.args[0] == "revision":
-            return "revision", head._replace(guest_until=now + entry.yield_ms)
+        if head and append.yield_ms and refusal.args[0] == "revision":
+            return "revision", head._replace(guest_until=now + append.yield_ms)
         return cast(Reply, refusal.args[0]), None
     if admitted is None:
         return "replayed", None
     tip, revision, fence = admitted
-    listing = entry.listing or (head.listing if head else None)
-    if revision != entry.revision or listing is None:
+    listing = append.listing or (head.listing if head else None)
+    if revision != append.revision or listing is None:
         return "corrupt", None
-    lease_until = now + entry.lease_ms
+    lease_until = now + append.lease_ms
     if head:
-        if entry.expired_lease not in (None, head.lease_until):
+        if append.expired_lease not in (None, head.lease_until):
             return "owned", None
-        if not entry.lease_ms:
+        if not append.lease_ms:
             lease_until = head.lease_until
         elif now < head.guest_until and fence == head.fence:
             return "yield", None
     created_at = head.created_at if head else now
     return "committed", Head(
-        entry.key,
+        append.key,
         listing,
         created_at,
         tip,

@@ -45,25 +45,25 @@ class MemoryStore:
     def append(self, appends: Sequence[Append]) -> list[Reply]:
         with self._lock:
             now = self._clock()
-            return [self._append(entry, now) for entry in appends]
+            return [self._append(append, now) for append in appends]
 
-    def _append(self, entry: Append, now: int) -> Reply:
-        key, commits = entry.key, self._commits.get(entry.key, [])
-        stored = commits[entry.revision - 1] if 0 < entry.revision <= len(commits) else None
-        reply, head = cas.append(self._heads.get(key), entry, stored, now)
+    def _append(self, append: Append, now: int) -> Reply:
+        key, commits = append.key, self._commits.get(append.key, [])
+        stored = commits[append.revision - 1] if 0 < append.revision <= len(commits) else None
+        reply, head = cas.append(self._heads.get(key), append, stored, now)
         if head:
             self._heads[key] = head
         if head and reply == "committed":
             if not commits:
                 self._commits[key] = commits
                 self._lifetimes[key.namespace, head.listing.lifetime] = key
-            commits.append(entry.commit)
-            for id in entry.ended:
+            commits.append(append.commit)
+            for id in append.ended:
                 del self._requests[id]
-            for row in entry.raised:
+            for row in append.raised:
                 self._requests[row.id] = (key, row)
-            if entry.entries:
-                self._put(key, entry.entries)
+            if append.entries:
+                self._put(key, append.entries)
         return reply
 
     def renew(self, leases: Sequence[Lease]) -> list[int | None]:

@@ -17,7 +17,7 @@ Reply: TypeAlias = Literal[
     "owned",  # A takeover lost to a renewal of the lease.
     "yield",  # A guest has the next turn: send the same bytes again shortly.
     "lifetime",  # The run was pruned, or the id is another run's.
-    "receipt",  # The operation was already committed with other bytes.
+    "receipt",  # This writer has already stored other bytes at this revision.
     "corrupt",
     "newer",
 ]
@@ -216,8 +216,10 @@ class Store(Protocol):
         """Apply `cas.append` to each in order, in one transaction, and sync it before returning."""
 
     def renew(self, leases: Sequence[Lease]) -> list[int | None]:
-        """Apply `cas.renew` to each. Returns each run's revision, or None if that owner has lost
-        it."""
+        """Apply `cas.renew` to each.
+
+        Returns each run's revision, or None if that owner has lost it.
+        """
 
     def heads(self, keys: Sequence[Key]) -> list[Head | None]: ...
 
@@ -254,12 +256,16 @@ class Store(Protocol):
         """The time on the clock that leases run on."""
 
     def enter(self) -> str:
-        """Show that this process is alive until it calls `leave` or dies. Returns a new name for
-        it."""
+        """Show that this process is alive until it calls `leave` or dies.
+
+        Returns a new name for it.
+        """
 
     def leave(self, process: str, *, cleanly: bool = False) -> None:
-        """Show that nothing the process started can still act. `cleanly` says that no run needs
-        proof."""
+        """Show that nothing that the process started can still act.
+
+        With `cleanly`, no run needs proof of that, so the proof may be deleted.
+        """
 
     def is_dead(self, process: str) -> bool:
         """Whether the process is proven dead. A store that can have no proof always says False."""

@@ -36,7 +36,7 @@ from exagent.runtime.ownership.guests import LateOutcomeSender, commit_as_guest,
 from exagent.runtime.ownership.leases import Leases
 from exagent.runtime.ownership.owner import Contended, Owner
 from exagent.runtime.registry import DefinitionRegistry
-from exagent.runtime.storage.client import Journal
+from exagent.runtime.storage.client import StoreClient
 from exagent.values.errors import DefinitionChanged, ExAgentError, Pruned, RunBusy, RunConflict
 from exagent.values.normalise import Json, normalise
 from exagent.values.runs import FINAL
@@ -68,19 +68,19 @@ class Engine:
 
     def __init__(
         self,
-        journal: Journal,
+        client: StoreClient,
         host: Host,
         registry: DefinitionRegistry,
         lease_ms: int,
         deps: object,
         tracing: Tracing | None,
     ) -> None:
-        store = journal.store
-        self.journal, self.store, self.host, self.registry = journal, store, host, registry
+        store = client.store
+        self.client, self.store, self.host, self.registry = client, store, host, registry
         self._lease_ms, self._deps, self._tracing = lease_ms, deps, tracing
         self._toolboxes: dict[Toolset, Toolbox] = {}
         self._leases = Leases(store, host, lease_ms)
-        self._late_outcomes = LateOutcomeSender(self.journal, host)
+        self._late_outcomes = LateOutcomeSender(self.client, host)
         self._process: str | None = None
         self._drivers: set[asyncio.Task[Any]] = set()
         self._stragglers: dict[asyncio.Task[Any], Key] = {}
@@ -105,18 +105,20 @@ class Engine:
         return task
 
     async def load(self, key: Key, *, to_decide: bool = False) -> Record:
-        """Read a run. One that is driven here, or was just decided on, is not read from its
-        start."""
+        """Read a run.
+
+        One that is driven here, or was just decided on, is not read from its start.
+        """
         self.check_open()
         warm = self._owners[key].record if key in self._owners else to_decide and self._recent
         with suppress(Pruned):  # The id may be another run's by now.
             if warm and warm.key == key:
-                return (await self.journal.read(warm))[1]
-        return (await self.journal.read(Record(key)))[1]
+                return (await self.client.read(warm))[1]
+        return (await self.client.read(Record(key)))[1]
 
     async def load_all(self, keys: Sequence[Key]) -> list[State]:
-        return await self.journal.ask(
-            lambda: [self.journal.read_now(Record(key))[1].state for key in keys]
+        return await self.client.ask(
+            lambda: [self.client.read_now(Record(key))[1].state for key in keys]
         )
 
     def root_of(self, key: Key, state: State) -> Runnable | None:
@@ -158,7 +160,7 @@ class Engine:
 
     async def head(self, key: Key) -> Head | None:
         self.check_open()
-        return await self.journal.head(key)
+        return await self.client.head(key)
 
     async def submit(self, key: Key, start: Start, policy: Policy, *then: Cancel) -> Record | None:
         """Create the run with no owner. Returns None if its id is in use."""
@@ -168,7 +170,7 @@ class Engine:
         append, record = seal(
             Record(key), events, state, Writer(int.from_bytes(self.host.random(8)))
         )
-        return record if await self.journal.commit(append) in STORED else None
+        return record if await self.client.commit(append) in STORED else None
 
     def drain(self, flag: asyncio.Event) -> None:
         """Drain the owners whose `DriveOptions.draining` is this flag."""
@@ -187,7 +189,7 @@ class Engine:
         while True:
             self.check_open()
             await self._late_outcomes.deliver(key)
-            head, record = await self.journal.read(record)
+            head, record = await self.client.read(record)
             catalog = await catalog_for(record.state)
             if record.state.status in FINAL:
                 return record.state
@@ -197,12 +199,12 @@ class Engine:
                 pass
             except DefinitionChanged:
                 # A turn that ends while its history is looked up has no history any more.
-                if (latest := await self.journal.head(key)) and latest.tip == record.tip:
+                if (latest := await self.client.head(key)) and latest.tip == record.tip:
                     raise
             except RunBusy:
                 if not options.wait:
                     raise
-                # What stops the present owner was not known to the options.
+                # The caller has not seen what will stop the present owner, so it is not retried.
                 options = evolve(options, retry=False)
                 await asyncio.sleep(POLL_SECONDS)
 
@@ -210,13 +212,13 @@ class Engine:
         self, record: Record, observations: Sequence[GuestObservation]
     ) -> State:
         """Commit for an operator. If that halts a run whose owner is gone, close the run too."""
-        record = self._recent = await commit_as_guest(self.journal, self.host, record, observations)
+        record = self._recent = await commit_as_guest(self.client, self.host, record, observations)
         if record.state.status != "running":
             return record.state
         if held_lease := self._leases.held_leases.get(record.state.owner):
             held_lease.notify()
         while record.state.halt and record.state.status == "running":
-            head, record = await self.journal.read(record)
+            head, record = await self.client.read(record)
             try:  # If the owner is gone, nobody else would close it.
                 return await self._claim(head, record, Catalog(None), DriveOptions(retry=False))
             except Contended:
@@ -229,7 +231,7 @@ class Engine:
         """Record which of the attempts in doubt have ended with their processes."""
         dead = await self._dead_owners(record.state)
         return await commit_as_guest(
-            self.journal, self.host, record, [OwnersDied(self.host.time(), dead)]
+            self.client, self.host, record, [OwnersDied(self.host.time(), dead)]
         )
 
     async def close(self, release: Callable[[], None]) -> None:
@@ -269,13 +271,13 @@ class Engine:
         state, expired_lease = record.state, None
         dead = await self._dead_owners(state)
         if state.status == "running" and state.owner not in dead:
-            left = head.lease_until - await self.journal.ask(self.store.now)
+            left = head.lease_until - await self.client.ask(self.store.now)
             if left > 0 or state.owner in self._leases.held_leases:
                 raise RunBusy(
                     f"Run {state.id!r} has a live owner. Pass wait=True to wait until it stops."
                 )
             expired_lease = head.lease_until
-        # The time is read after the proofs, since it will stand for when those owners had ended.
+        # The time is read after looking for dead owners, since it is stored as when they ended.
         claim = Claim(
             at=self.host.time(),
             owner="",
@@ -292,7 +294,7 @@ class Engine:
             owners.add(state.owner)
         if not owners:
             return frozenset()
-        return await self.journal.ask(
+        return await self.client.ask(
             lambda: frozenset(each for each in owners if self.store.is_dead(process_of(each)))
         )
 
@@ -328,7 +330,7 @@ class Engine:
             trace=trace,
         )
         lease = Lease(key=key, lifetime=run.lifetime, owner=name, lease_ms=self._lease_ms)
-        owner = Owner(self.journal, env, record, lease, partial(self._report, key, name))
+        owner = Owner(self.client, env, record, lease, partial(self._report, key, name))
         # The owner has a task of its own, so that closing the runtime cancels none of the user's.
         driver = self.spawn(self._drive(owner, opening, options, expired_lease))
         if trace:
@@ -345,7 +347,7 @@ class Engine:
             raise
         if owner.record.state.status == "running":  # It was drained.
             await self._late_outcomes.deliver(key)
-            return (await self.journal.read(owner.record))[1].state
+            return (await self.client.read(owner.record))[1].state
         return owner.record.state
 
     async def _drive(

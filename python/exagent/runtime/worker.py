@@ -49,7 +49,7 @@ class Worker:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._pauses: dict[str, _Pause] = {}
         self._draining = asyncio.Event()
-        self._hints = engine.journal.pubsub.subscribe(work_topic(query.namespace), buffer=2)
+        self._hints = engine.client.pubsub.subscribe(work_topic(query.namespace), buffer=2)
         self.driven = 0
 
     async def run(self, stops: list[Flag], poll: float, grace: float, *, until_idle: bool) -> None:
@@ -75,8 +75,10 @@ class Worker:
             seconds -= 0.1
 
     async def _take(self, *, waits_to_migrate: bool) -> int | None:
-        """Start on whatever is due. Returns how many records that was, or None if it could not
-        look."""
+        """Start on whatever is due.
+
+        Returns how many records that was, or None if it could not look.
+        """
         engine, free = self._engine, self._query.limit - len(self._tasks)
         if not free:
             return None
@@ -87,7 +89,7 @@ class Worker:
         paused = (id for id, pause in self._pauses.items() if now < pause.until)
         query = self._query._replace(limit=free, skip=(*self._tasks, *paused))
         try:
-            heads = await engine.journal.ask(partial(engine.store.take, query))
+            heads = await engine.client.ask(partial(engine.store.take, query))
         except (StoreUnavailable, MigrationNeeded) as error:
             if isinstance(error, MigrationNeeded) and not waits_to_migrate:
                 raise
@@ -103,7 +105,7 @@ class Worker:
         retry = status not in ("ready", "running", "busy")
         try:
             await self._drive(head, DriveOptions(retry=retry, draining=self._draining))
-            after = await self._engine.journal.head(head.key)
+            after = await self._engine.client.head(head.key)
             if after and after.revision == head.revision:
                 self._pause(id)
             else:

@@ -48,7 +48,16 @@ class Chain:
 
     def __init__(self, number: int = 1, id: str = "run", namespace: str = "default") -> None:
         self.key, self.lifetime = Key(namespace, id), f"{number:024x}"
-        self.listing = Listing(self.lifetime, "run", "agent", "running", None, 0, None, "owner")
+        self.listing = Listing(
+            lifetime=self.lifetime,
+            kind="run",
+            name="agent",
+            status="running",
+            reason=None,
+            pending=0,
+            alarm=None,
+            owner="owner",
+        )
         self.tip, self.revision, self.fence = _native.origin(self.lifetime), 0, 0
 
     def draft(
@@ -252,7 +261,7 @@ class StoreConformance:
             return chain
 
         def taken(**changes: Any) -> list[str]:
-            query = WorkQuery("default", ("agent",), 100, 10**6)._replace(**changes)
+            query = WorkQuery("default", ("agent",), limit=100, hold_ms=10**6)._replace(**changes)
             return [head.key.id for head in store.take(query)]
 
         chains: list[Chain] = []
@@ -282,7 +291,9 @@ class StoreConformance:
             [c.add(listing=c.listing._replace(status="ready", owner=None)) for c in chains]
         )
         with ThreadPoolExecutor(4) as pool:
-            batches = list(pool.map(store.take, [WorkQuery("default", ("agent",), 4, 1000)] * 40))
+            batches = list(
+                pool.map(store.take, [WorkQuery("default", ("agent",), limit=4, hold_ms=1000)] * 40)
+            )
         assert sorted(head.key for batch in batches for head in batch) == sorted(
             c.key for c in chains
         )
@@ -290,7 +301,17 @@ class StoreConformance:
     def test_a_record_is_restored_as_it_was_and_replaces_nothing(self, store: Store) -> None:
         chain, request = Chain(), RequestRow("a", "approval", None, b"\0")
         commits = [chain.add().commit for _ in range(3)]
-        head = Head(chain.key, chain.listing, 5, chain.tip, 3, 1, 6, 0, 7)
+        head = Head(
+            key=chain.key,
+            listing=chain.listing,
+            created_at=5,
+            tip=chain.tip,
+            revision=3,
+            fence=1,
+            lease_until=6,
+            guest_until=0,
+            updated_at=7,
+        )
         tombstone = head._replace(
             key=Key("default", "gone"), listing=head.listing._replace(status=PRUNED)
         )

@@ -33,7 +33,7 @@ class FaultyStore:
     def append(self, appends: Sequence[Append]) -> list[Reply]:
         with self._lock:
             self._check_alive()
-            self._seen.update(entry.commit[-32:] for entry in appends)
+            self._seen.update(append.commit[-32:] for append in appends)
             due = min((n for n in self._faults if n <= len(self._seen)), default=None)
             fault = None if due is None else self._faults.pop(due)
             if fault is None:

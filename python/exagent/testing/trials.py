@@ -8,7 +8,7 @@ from exagent.blocking import Runtime
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.journal import MemoryStore
-from exagent.journal.audit import audit_run
+from exagent.journal.audit import audit_record
 from exagent.journal.store import Key
 from exagent.runtime.api.inputs import RunOptions
 from exagent.testing.clock import TestClock
@@ -66,7 +66,7 @@ class Trial:
                 with Runtime(store, deps=deps) as rt:
                     run = _drive(rt, clock, root, input, decide, options)
         self.reached = bool(faulty.injected)
-        audit_run(store, Key("default", id.strip()))
+        audit_record(store, Key("default", id.strip()))
         return run
 
 

@@ -102,7 +102,10 @@ class AsyncConversation(Generic[T]):
         return queued.id
 
     async def steer(self, message: Any, *, id: str | None = None) -> str:
-        """Reach the open turn before its next model request. Too late for that, it is the next."""
+        """Add a message to the open turn.
+
+        If it comes too late for that, it starts the next turn.
+        """
         queued = evolve(self._message(message, id), steers=True)
         await self._record.deliver(self._agent, await self._enqueue(queued, to_answer=False))
         return queued.id
@@ -131,7 +134,7 @@ class AsyncConversation(Generic[T]):
         await self._record.extend({"budget": budget, "turn_budget": turn_budget}, by)
 
     async def history(self) -> list[Message]:
-        """Since the last reset, with the open turn as far as it has got."""
+        """The messages since the last reset, including those of the open turn so far."""
         state = await self._refresh()
         past, run = await self._record.history(state), await self._open_run(state)
         asked = [UserMessage(state.asked.content)] if state.asked else []

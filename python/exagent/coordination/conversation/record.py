@@ -31,7 +31,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
     def __init__(self, engine: Engine, key: Key) -> None:
         super().__init__(engine, key)
         self.emitters: dict[str, StreamEmitter] = {}
-        """The stream of each message, which hears its turn whichever options here drives that."""
+        """The stream of each message, which hears its turn whoever in this process drives it."""
         self._cache: HistoryCache | None = None
         self._loading = asyncio.Lock()
 
@@ -83,7 +83,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
         engine, key = self.engine, self.run_key(state.run)
         past: Sequence[Message] = ()
         start = self._bare_start(state)
-        if not state.resets and await engine.journal.head(key) is None:
+        if not state.resets and await engine.client.head(key) is None:
             start = await self._start(state, summarises=False)
             past = (await self._load_history(state, summarises=False)).messages
         run = await self.cancel_turn(start, by=by, reason=reason, past=past)
@@ -95,7 +95,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
         engine, key = self.engine, self.run_key(state.run)
         steers = [Steer(engine.host.time(), m.id, m.content) for m in state.queue if m.steers]
         if steers and state.run:
-            if await engine.journal.head(key) is None:
+            if await engine.client.head(key) is None:
                 start = await self._start(state, summarises=bool(agent.summarisers))
                 await engine.submit(key, start, (await self.catalog(agent, state)).policy)
             await engine.commit_as_guest(await engine.load(key), steers)

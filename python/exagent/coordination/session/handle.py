@@ -117,8 +117,10 @@ class AsyncSession(Generic[S]):
         return info
 
     async def leave(self, who: str) -> SessionInfo[S]:
-        """Remove a participant. If it is their turn, the next begins and an agent's run is
-        cancelled."""
+        """Remove a participant.
+
+        If it is their turn, the next begins and an agent's run is cancelled.
+        """
         left = Left(name("A participant", who))
         return await self._manage(lambda state: session_rules.leave(state, left, self._order))
 

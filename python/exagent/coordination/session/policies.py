@@ -25,8 +25,10 @@ class TurnPolicy(Protocol):
     """Chooses who has the next turn in a session."""
 
     def next(self, table: Table) -> str:
-        """Return a participant's name. It must be pure and quick, since a lost race asks it
-        again."""
+        """Return a participant's name.
+
+        It must be pure and quick, since a lost race asks it again.
+        """
 
 
 @frozen

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from exagent._native import digest
 from exagent.core.decide.admission import admit
 from exagent.core.decide.draft import Draft
-from exagent.core.decide.outcomes import raise_doubt, suspend
+from exagent.core.decide.outcomes import ask_about_doubts, suspend
 from exagent.core.types.events import Closed, Intent
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.node import Node
@@ -22,7 +22,7 @@ from exagent.core.types.results import (
 from exagent.core.types.waits import WaitReason
 from exagent.values.messages import Effect
 
-NextStep: TypeAlias = Literal[
+NextAction: TypeAlias = Literal[
     "wait",  # An attempt is in flight.
     "wait_for_children",
     "attempt",
@@ -42,7 +42,7 @@ LONGEST_WAIT_MS = 60_000
 FIRST_BACKOFF_MS = {"model": 500, "tool": 100, "verify": 100}
 
 
-def next_step(job: Job, effect: Effect, retries: int) -> NextStep:
+def next_action(job: Job, effect: Effect, retries: int) -> NextAction:
     """What to do with an unfinished job, given its phase and what today's code says of it."""
     phase, last = job.phase, job.last
     if phase == "in_flight":
@@ -75,8 +75,8 @@ def begin(draft: Draft, node: Node, job: Job, intent: Intent, *, at_once: bool =
             spread = int(digest(draft.state.key(job))[:2], 16)
             wait = max(wait, job.last.retry_after_ms) + wait * spread // 1024
         # A clock that was set back must not make the wait longer.
-        if job.last_at <= draft.state.now < job.last_at + wait:
-            draft.wake_at(job.last_at + wait, backs_off=True)
+        if job.failed_at <= draft.state.now < job.failed_at + wait:
+            draft.wake_at(job.failed_at + wait, backs_off=True)
             return False
     draft.emit(intent)
     return True
@@ -92,7 +92,7 @@ def ask(draft: Draft, job: Job) -> None:
 
 def stay_uncertain(draft: Draft, job: Job, finding: str = "") -> None:
     """Ask a person what the job's unknown attempts did, and wait for the decision."""
-    raise_doubt(draft, job, finding)
+    ask_about_doubts(draft, job, finding)
     what = job.call.name if isinstance(job, ToolJob) else "the model request"
     parts = [f"It is not known whether {what} took effect.", finding, error_of(job.last)]
     draft.stall(WaitReason.UNKNOWN_OUTCOME, " ".join(filter(None, parts)))
@@ -107,7 +107,7 @@ def abandon(draft: Draft, jobs: Sequence[Job], why: str) -> None:
         if job.done or not (isinstance(job, ToolJob) or job.request or job.doubts):
             continue
         if job.unknown:
-            raise_doubt(draft, job)
+            ask_about_doubts(draft, job)
             draft.emit(Closed(job.id, "unknown", "It is not known whether this took effect."))
         elif is_refused(job.last, "retry"):
             draft.emit(Closed(job.id, "validation_error"))

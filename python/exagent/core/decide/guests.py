@@ -37,8 +37,8 @@ PAST = {
 }
 
 
-def decide(draft: Draft, decision: Decide) -> None:
-    state, id, verdict = draft.state, decision.request, decision.verdict
+def decide(draft: Draft, observation: Decide) -> None:
+    state, id, verdict = draft.state, observation.request, observation.verdict
     pending = state.pending.get(id)
     if pending is None:
         _check_repeat(state, id, verdict)
@@ -48,7 +48,7 @@ def decide(draft: Draft, decision: Decide) -> None:
         raise InvalidInput(f"Request {id} is of kind {pending.raised.kind}: {verb} it.")
     if isinstance(verdict, NotLanded) and not (pending.after_end or verdict.force):
         _refuse_not_done(pending)
-    decided = Decided(job=pending.raised.job, request=id, verdict=verdict, by=decision.by)
+    decided = Decided(job=pending.raised.job, request=id, verdict=verdict, by=observation.by)
     size = measure(verdict)
     is_reserved_for = size <= byte_budget.for_verdict(state.slot)
     if size > state.slot or not (is_reserved_for or byte_budget.fits(state, decided)):
@@ -57,20 +57,23 @@ def decide(draft: Draft, decision: Decide) -> None:
         )
     draft.emit(decided)
     if isinstance(verdict, Deny) and verdict.stop:
-        halt(draft, "denied", f"{decision.by} denied a call. {verdict.reason}", decision.by)
+        halt(draft, "denied", f"{observation.by} denied a call. {verdict.reason}", observation.by)
 
 
-def cancel(draft: Draft, request: Cancel) -> None:
-    halt(draft, "cancelled", f"Cancelled by {request.by}. {request.reason}", request.by)
+def cancel(draft: Draft, observation: Cancel) -> None:
+    halt(draft, "cancelled", f"Cancelled by {observation.by}. {observation.reason}", observation.by)
 
 
-def steer(draft: Draft, request: Steer) -> None:
-    """Pass a message to the root. If it is too late or too large, the next turn will take it."""
+def steer(draft: Draft, observation: Steer) -> None:
+    """Pass a message to the root, or drop it if it is too late or too large.
+
+    A conversation keeps a dropped message queued, and starts its next turn with it.
+    """
     state, root = draft.state, draft.state.agent(ROOT)
-    is_known = request.id in (*root.heard, *(message.id for message in root.inbox))
+    is_known = observation.id in (*root.heard, *(message.id for message in root.inbox))
     is_open = root.status == "open" and state.status not in FINAL and not state.halt
     if is_open and not is_known:
-        emit_if_fits(draft, Steered(node=ROOT, id=request.id, content=request.content))
+        emit_if_fits(draft, Steered(node=ROOT, id=observation.id, content=observation.content))
 
 
 def halt(draft: Draft, reason: str, detail: str, by: str | None = None) -> None:
@@ -80,15 +83,15 @@ def halt(draft: Draft, reason: str, detail: str, by: str | None = None) -> None:
         draft.emit(Halted(status="cancelled", reason=reason, detail=detail, by=by))
 
 
-def extend(draft: Draft, request: Extend) -> None:
-    state, limits = draft.state, dict(request.limits)
+def extend(draft: Draft, observation: Extend) -> None:
+    state, limits = draft.state, dict(observation.limits)
     if not limits or limits.pop("slot", state.slot) != state.slot:
         raise InvalidInput("Give at least one new total. The slot is fixed when a run starts.")
-    changes = _changes(state, limits, request.path)
+    changes = _changes(state, limits, observation.path)
     if changes and state.status in FINAL:
         raise InvalidInput(f"Run {state.id!r} is {state.status}, so it cannot be extended.")
     for id, totals in changes.items():
-        draft.emit(Extended(limits=totals, by=request.by, node=id))
+        draft.emit(Extended(limits=totals, by=observation.by, node=id))
     if changes and not byte_budget.has_free(state):
         least = byte_budget.least_limit(state, DECISION_BYTES)
         raise InvalidInput(f"Run {state.id!r} is out of bytes: extend them to {least} or more.")

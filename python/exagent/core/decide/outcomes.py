@@ -90,7 +90,7 @@ def halt_if_unsafe(draft: Draft, refusal: Refused) -> None:
         draft.emit(Halted("failed", "safety_violation", clip(refusal.error, DETAIL_TEXT)))
 
 
-def raise_doubt(draft: Draft, job: Job, finding: str = "") -> None:
+def ask_about_doubts(draft: Draft, job: Job, finding: str = "") -> None:
     """Ask a person about the unknown attempts, unless the open request already says it all."""
     ended = job.unknown_ended_at is not None
     shown = draft.state.pending[job.request] if job.request else None
@@ -110,12 +110,14 @@ def _record_late(draft: Draft, doubt: Doubt, late: Late) -> None:
     after = draft.state.jobs.get(late.job)
     if after is None:
         return
-    if (same := after.doubt(doubt.attempt)) and same.ruling == "disputed":
-        truth = "NOT_DONE, but it landed" if doubt.ruling == "not_landed" else "done, but it failed"
+    if (same := after.doubt(doubt.attempt)) and same.resolution == "disputed":
+        truth = (
+            "NOT_DONE, but it landed" if doubt.resolution == "not_landed" else "done, but it failed"
+        )
         detail = f"Attempt {doubt.attempt} was resolved as {truth}. Check the outside world."
         draft.emit(draft.request(after, WaitReason.UNKNOWN_OUTCOME, detail, disputed=doubt.attempt))
     elif after.request and draft.state.pending[after.request].raised.kind == "uncertain":
-        raise_doubt(draft, after)
+        ask_about_doubts(draft, after)
 
 
 def _outcome(job: Job, intent: Intent, result: Result, used: Amount | None = None) -> Outcome:

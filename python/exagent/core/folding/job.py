@@ -53,9 +53,11 @@ def after_check(job: ToolJob, event: Checked) -> None:
 def after_intent(state: State, job: Job, intent: Intent) -> None:
     job.intent, job.attempts, job.started_by = intent, intent.attempt, state.owner
     if type(intent) is ModelIntent and isinstance(job, ModelJob):
-        if job.prompt and job.prompt.choice != intent.choice:  # A fallback has its own retries.
+        if (
+            job.last_intent and job.last_intent.choice != intent.choice
+        ):  # A fallback has its own retries.
             job.failures = 0
-        job.prompt = intent
+        job.last_intent = intent
     elif type(intent) is ReconcileIntent and isinstance(job, ToolJob):
         job.consulted = (state.fence, intent.trusted)
 
@@ -80,16 +82,16 @@ def after_late(state: State, job: Job, doubt: Doubt, result: Result) -> None:
     landed = result if isinstance(result, SUCCESSES) else None
     if inconclusive(result):
         _replace(job, doubt, evolve(doubt, ended_at=state.now))
-    elif doubt.ruling == ("not_landed" if landed else "landed"):
-        _replace(job, doubt, evolve(doubt, ended_at=state.now, ruling="disputed"))
+    elif doubt.resolution == ("not_landed" if landed else "landed"):
+        _replace(job, doubt, evolve(doubt, ended_at=state.now, resolution="disputed"))
         # If the call has not been attempted again yet, there is still time to prevent that.
         if landed and not (job.done or job.intent or job.unknown):
             succeed(job, landed)
     else:
         _replace(job, doubt, None)
-        if doubt.ruling == "open" and landed:
+        if doubt.resolution == "open" and landed:
             succeed(job, landed)
-        elif doubt.ruling == "open" and not job.unknown:
+        elif doubt.resolution == "open" and not job.unknown:
             job.request = None
             if not job.done and (doubt.effect == "write" or doubt.attempt == job.attempts):
                 job.last = None if isinstance(result, NotStarted) else result
@@ -145,7 +147,7 @@ def after_decision(job: Job, raised: Raised, event: Decided) -> None:
 def succeed(job: Job, result: Success) -> None:
     job.request = None
     if job.doubts:
-        job.doubts = tuple(doubt for doubt in job.doubts if doubt.ruling != "open")
+        job.doubts = tuple(doubt for doubt in job.doubts if doubt.resolution != "open")
     if job.done:
         return
     job.last = result
@@ -161,7 +163,7 @@ def succeed(job: Job, result: Success) -> None:
 
 def _failed(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
     job.last = result = outcome.result
-    job.last_at = state.now
+    job.failed_at = state.now
     job.failures += isinstance(result, Crashed | Unavailable)
     if isinstance(job, ModelJob):
         job.had_outage |= type(result) is Unavailable and result.transient
@@ -182,7 +184,7 @@ def _failed(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
 def _cut_off(job: ModelJob, result: Responded, cost: Amount) -> None:
     """Note the cap if that is what cut the reply off, so that the next request can have more."""
     job.last, job.spent_cap = result, 0
-    intent, response = job.prompt, result.response
+    intent, response = job.last_intent, result.response
     if response.finish != "length" or intent is None or not intent.cap:
         return
     if intent.lowered_for:
@@ -221,7 +223,7 @@ def _resolve(job: Job, *, landed: bool) -> None:
     for doubt in job.unknown:
         # That an idempotent call landed says nothing about any one of its attempts.
         is_vague = landed and doubt.effect == "idempotent"
-        ruled = evolve(doubt, ruling="landed" if landed else "not_landed")
+        ruled = evolve(doubt, resolution="landed" if landed else "not_landed")
         _replace(job, doubt, None if is_vague else ruled)
     job.request, job.failures = None, 0
     if not job.done:
@@ -230,7 +232,7 @@ def _resolve(job: Job, *, landed: bool) -> None:
 
 def _replace(job: Job, old: Doubt, new: Doubt | None) -> None:
     """Replace or drop a doubt. One that is both resolved and ended is dropped too."""
-    if new and new.ended_at is not None and new.ruling in ("landed", "not_landed"):
+    if new and new.ended_at is not None and new.resolution in ("landed", "not_landed"):
         new = None
     job.doubts = tuple(filter(None, (new if doubt == old else doubt for doubt in job.doubts)))
 

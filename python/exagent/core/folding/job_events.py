@@ -36,7 +36,7 @@ from exagent.values.runs import Request
 
 
 def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
-    """`size` is what the event takes in the journal."""
+    """Fold one event about a job. `size` is the bytes that the event takes in the journal."""
     state = builder.state
     try:
         job = builder.job(event.job)
@@ -62,7 +62,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
         case Intent():
             if not _may_start(state, job, event):
                 raise _illegal(state, event)
-            _reserve(builder, job, event.hold)
+            _reserve_in_ledger(builder, job, event.hold)
             jobs.after_intent(state, job, event)
             reserve = _kept_reserve(job) + byte_budget.for_attempt(state.slot, event.effect)
         case Checked() if isinstance(job, ToolJob):
@@ -74,7 +74,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
             _charge(builder, job, ONE_IN_FLIGHT, ZERO)
             job.waiting, reserve = True, job.reserved_bytes - state.slot + SMALL_EVENT
         case Resumed() if not state.halt:
-            _reserve(builder, job, ONE_IN_FLIGHT)
+            _reserve_in_ledger(builder, job, ONE_IN_FLIGHT)
             job.waiting, reserve = False, job.reserved_bytes + state.slot - SMALL_EVENT
         case Closed():
             jobs.after_close(job, event)
@@ -157,7 +157,7 @@ def _may_start(state: State, job: Job, intent: Intent) -> bool:
     return not job.gated or is_approved(state, job)
 
 
-def _reserve(builder: StateBuilder, job: Job, amount: Amount) -> None:
+def _reserve_in_ledger(builder: StateBuilder, job: Job, amount: Amount) -> None:
     """Add a reservation to the job's node and to every ancestor."""
     node = builder.node(job.node)
     while True:
@@ -206,6 +206,6 @@ def _add_request(state: State, job: Job, event: Raised) -> None:
     state.pending = state.pending.insert(event.request, pending)
 
 
-def _end_request(state: State, request: str, decision: Decided | None) -> None:
+def _end_request(state: State, request: str, decided: Decided | None) -> None:
     state.pending = state.pending.remove(request)
-    state.decided = state.decided.insert(request, decision)
+    state.decided = state.decided.insert(request, decided)

@@ -40,7 +40,7 @@ def refused(run: State, messages: Sequence[Message]) -> range:
 
 
 def recalls(last: State, past: Sequence[Message]) -> tuple[Compacted | Recalled, ...]:
-    """The events that open the turn after the run `last`, whose messages end `past`."""
+    """The events that link the next turn to the history `past`, given the last turn's run."""
     root = last.agent(ROOT)
     window = root.window
     if last.reason in REFUSED:

@@ -102,7 +102,7 @@ def may_act(state: SessionState, acted: Acted) -> bool:
 def act(
     state: SessionState, seen: SessionState, action: Action, order: TurnOrder
 ) -> list[SessionEvent]:
-    """`seen` is the state from which the action's changes were worked out."""
+    """Carry out an action, unless the session has changed since it was `seen`."""
     if not may_act(state, action.acted):
         return []
     if (state.turn, state.version) != (seen.turn, seen.version):

@@ -68,8 +68,10 @@ class SharedBudget:
 
     @property
     def next_limits(self) -> Limits:
-        """The limits for the next run. Only one is open at a time, so it may have all that is
-        left."""
+        """The limits for the next run.
+
+        Only one is open at a time, so it may have all that is left.
+        """
         turn = self.funds.turn_limits
         return turn | {field: min(left, turn.get(field, left)) for field, left in self.left.items()}
 
@@ -135,7 +137,10 @@ def parked(run: State) -> Parked:
 
 
 def run_id(parent: str, lifetime: str, number: int) -> str:
-    """The id of a turn. It fits 256 bytes, and differs from those of an earlier `parent`."""
+    """The id of a turn's run.
+
+    It fits in 256 bytes, and differs from the turns of any pruned record that had the same id.
+    """
     return f"{parent.encode()[:200].decode(errors='ignore')}/{lifetime[-12:]}/{number}"
 
 

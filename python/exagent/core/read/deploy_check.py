@@ -19,7 +19,10 @@ class Finding(NamedTuple):
 
 
 def check_deploy(state: State, policy: Policy) -> Iterator[Finding]:
-    """Children of `ctx.run` are left out, because only their tool supplies their code."""
+    """Yield what resuming would refuse, deny or ask about again.
+
+    Children of `ctx.run` are left out, because only their tool supplies their code.
+    """
     try:
         check_definitions(state, policy)
     except (DefinitionChanged, UnknownPrice) as error:

@@ -32,6 +32,9 @@ from exagent.values.errors import InvariantViolated
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.runs import FINAL
 
+CLOSING_BYTES = 2048
+"""What an open run must still have free, beside its reserves, to be cancelled."""
+
 
 def require(holds: object, name: str, state: State, statement: str) -> None:
     if not holds:
@@ -65,7 +68,7 @@ def check_state(state: State) -> None:
     open_nodes = len(state.open_subtree(state.root))
     reserved = sum(job.reserved_bytes for job in jobs) + open_nodes * NODE_RESERVE
     require(reserved == state.reserved_bytes, "closable", state, "the reserved bytes do not add up")
-    needed = state.bytes + state.reserved_bytes + (0 if state.status in FINAL else 2048)
+    needed = state.bytes + state.reserved_bytes + (0 if state.status in FINAL else CLOSING_BYTES)
     require(needed <= state.byte_limit, "closable", state, f"closing needs {needed} bytes")
     in_flight = ZERO
     for job in jobs:
@@ -99,7 +102,7 @@ def check_totals(state: State, own: Mapping[int, Amount]) -> None:
 
 
 def check_decision(decision: Decision) -> None:
-    """Check live: a running run has an effect in flight, work to start or an alarm."""
+    """Check `live`: a running run has an effect in flight, work to start or an alarm."""
     state = decision.state
     if state.status == "running":
         moving = state.root.in_flight or decision.work or decision.alarm != state.deadline
@@ -107,7 +110,7 @@ def check_decision(decision: Decision) -> None:
 
 
 def check_pairs(state: State, messages: Iterable[Message]) -> None:
-    """Check paired: every call has exactly one result, right after it and in order."""
+    """Check `paired`: every call has exactly one result, right after it and in order."""
     awaited: list[str] = []
     for message in messages:
         if isinstance(message, ToolResult):

@@ -1,1 +1,1 @@
-"""Pure questions about a state, which both `reduce` and `transition` ask."""
+"""Pure questions about a state, for `reduce`, `transition` and the views to ask."""

@@ -1,6 +1,6 @@
 """What a call is allowed to do: permissions, and whether an approval covers the call.
 
-`decide/tools/authorise.py` asks these questions before a call starts, and `folding/job_events.py`
+`decide/tools/approval.py` asks these questions before a call starts, and `folding/job_events.py`
 asks `is_approved` again before it accepts an intent.
 """
 

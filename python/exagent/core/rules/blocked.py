@@ -25,7 +25,10 @@ def in_turn(batch: list[J]) -> Iterator[J]:
 
 
 def blocked_by(state: State, node: Node) -> WaitReason | None:
-    """The most urgent request, if requests hold up every branch under the node. Otherwise None."""
+    """The most urgent request, if requests hold up every branch under the node. Otherwise None.
+
+    A node that has ended is held up only by a write, anywhere in the run, that is still unknown.
+    """
     if node.status != "open":
         is_unknown = any(job.unknown for job in state.jobs.values())
         return WaitReason.UNKNOWN_OUTCOME if is_unknown else None

@@ -60,13 +60,16 @@ def for_request(slot: int) -> int:
 
 
 def for_result(slot: int) -> int:
-    """The largest result, in the event that holds it."""
+    """The bytes of the event that holds the largest result."""
     return slot + 2 * SMALL_EVENT
 
 
 @lru_cache
 def for_attempt(slot: int, effect: Effect) -> int:
-    """A read may ask a question. A write may also be unknown, be resolved and be disputed."""
+    """The bytes that an attempt reserves: its result, and the requests that it may lead to.
+
+    A read may ask a question. A write may also be unknown, be resolved and be disputed.
+    """
     if effect == "read":
         return for_result(slot) + for_request(slot)
     return for_result(slot) + ERROR_TEXT + 3 * for_request(slot)
@@ -93,7 +96,7 @@ def needed_for(state: State, *events: Event) -> int:
 
 
 def needed_to_start(state: State, event: Intent | Resumed) -> int:
-    """As `needed_for`, for the small events that start an effect, and reserve for its outcome."""
+    """The free bytes that are needed to start or resume an effect, and to store its outcome."""
     if isinstance(event, Intent):
         return for_attempt(state.slot, event.effect) + 2 * SMALL_EVENT
     return state.slot + SMALL_EVENT

@@ -1,7 +1,7 @@
 """Everything that can happen to a run. A journal is a sequence of these events.
 
 The names and the order of the fields are stored, and `rt.events` shows them. A field that is added
-later must be `field(default=None, kw_only=True)`. `docs/core.md` lists what a new event touches.
+later must be `field(default=None, kw_only=True)`. `CONTRIBUTING.md` lists what a new event touches.
 """
 
 from typing import Literal, NamedTuple, TypeAlias
@@ -246,9 +246,12 @@ class Recalled:
     node: int
     past: int
     tokens: int
+    """An upper bound for the tokens of the earlier messages, as a request shows them."""
     counted_tokens: int
+    """The part of `tokens` that a provider has counted."""
     summary: str
     summarised: int
+    """The position up to which `summary` stands for the messages."""
 
 
 @frozen
@@ -367,7 +370,7 @@ class Late:
 
 @frozen
 class Closed:
-    """A job ends without success. The model reads `why`, and then the job's last error."""
+    """A job ends with no known success. The model reads `why`, and then the job's last error."""
 
     job: int
     status: CallStatus

@@ -25,8 +25,8 @@ class Doubt:
     """The picodollars that the attempt has been charged so far."""
     ended_at: int | None
     """When the attempt was seen to have ended. It is None while the attempt can still act."""
-    ruling: Literal["open", "landed", "not_landed", "disputed"] = "open"
-    """A resolved attempt is remembered for as long as it could still prove the ruling wrong."""
+    resolution: Literal["open", "landed", "not_landed", "disputed"] = "open"
+    """A resolved attempt is remembered for as long as it could still prove the resolution wrong."""
 
 
 @frozen(kw_only=True)
@@ -62,7 +62,8 @@ class Job(Editable):
     """The owner that started the latest attempt."""
     last: Result | None = None
     """What the latest attempt came to, until that has been dealt with."""
-    last_at: int = 0
+    failed_at: int = 0
+    """When the latest failed attempt ended, from which its backoff is counted."""
     failures: int = 0
     """How many attempts have crashed or met an outage. This counts against the retries."""
     doubts: tuple[Doubt, ...] = ()
@@ -89,7 +90,7 @@ class Job(Editable):
     @property
     def unknown(self) -> list[Doubt]:
         """The doubts that nobody has resolved."""
-        return [doubt for doubt in self.doubts if doubt.ruling == "open"]
+        return [doubt for doubt in self.doubts if doubt.resolution == "open"]
 
     @property
     def unknown_ended_at(self) -> int | None:
@@ -111,7 +112,7 @@ class ModelJob(Job):
 
     kind = "model"
 
-    prompt: ModelIntent | None = None
+    last_intent: ModelIntent | None = None
     """The latest attempt's intent. It is forgotten when a person asks for another try."""
     spent_cap: int = 0
     """The output cap at which the latest reply was cut off, or 0 if it was not."""
@@ -123,7 +124,7 @@ class ModelJob(Job):
     @property
     def summarises(self) -> bool:
         """Whether the latest attempt asked for a summary of the history, and not for a step."""
-        return self.prompt is not None and self.prompt.summarises
+        return self.last_intent is not None and self.last_intent.summarises
 
 
 @editable

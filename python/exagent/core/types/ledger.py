@@ -17,8 +17,10 @@ _tuple = tuple.__new__
 
 
 class Amount(NamedTuple):
-    """A reservation, a cost, or a sum of either. It is stored as it is, so it cannot gain a
-    field."""
+    """A reservation, a cost, or a sum of either.
+
+    Do not add a field: every stored run would then count as having used more bytes.
+    """
 
     slots: int = 0
     """How many effects are in flight. Only a reservation has any."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, TypeAlias
 
-from attrs import Factory, frozen
+from attrs import Factory, field, frozen
 
 from exagent.core.types.events import Compacted, NodeKind, Recalled
 from exagent.core.types.ledger import Amount, Limits
@@ -30,7 +30,7 @@ class Start:
     """A name that is never used again, not even by the same process."""
     id: str
     lifetime: str
-    """24 hex digits that no other run has. They begin the run's idempotency keys."""
+    """24 lower-case hex digits that no other run has. They begin the run's idempotency keys."""
     kind: NodeKind
     name: str
     input: Json
@@ -81,16 +81,17 @@ class Finished:
 
 @frozen
 class Validation:
-    """What validating one call came to: either `args` and `gated`, or a `problem`."""
+    """What validating one call came to: either its `args`, or a `problem`."""
 
     job: int
     given: Json
     """The arguments as `Validate` gave them."""
     args: Json = None
-    gated: bool = False
+    gated: bool = field(kw_only=True)
+    """Whether the call needs approval. It has no default, so that no driver can forget it."""
     problem: Refused | None = None
-    hooked: Json = None
-    """What a hook has put in place of `given`, if anything."""
+    replacement: Json = None
+    """What stands in place of `given`, if that was repaired or a hook has changed it."""
 
 
 @frozen

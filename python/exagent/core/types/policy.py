@@ -29,8 +29,10 @@ class ToolPolicy:
     concurrent: bool = False
     max_picodollars: int = 0
     settle_ms: int | None = None
-    """How long after an attempt has ended its write can still land. None if there is no
-    reconciler."""
+    """How long after an attempt has ended its write can still land.
+
+    None if there is no reconciler.
+    """
     mend: Callable[[Json], Json] = lambda given: given
     """Repairs a model's slips in the arguments, or returns the same object. It must be pure."""
     validate: Callable[[Json], Json] | None = lambda args: args

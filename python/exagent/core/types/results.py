@@ -87,7 +87,7 @@ class Suspended:
     """A tool was waiting in `ctx.run` when the run had to stop. It will be entered again."""
 
     wants_bytes: int = 0
-    """How many bytes were lacking, if that was the cause."""
+    """If bytes were lacking: how many must be free before the tool is entered again."""
 
 
 @frozen

@@ -54,7 +54,7 @@ class State(Editable):
     stopped_at: int = ROOT
     """The node that the run waits for, or whose limit is in the way."""
     halt: Halted | None = None
-    """A cancel or a safety violation, which ends the run once nothing is in flight."""
+    """A cancel, a deadline or a safety violation. It ends the run once nothing is in flight."""
 
     # Its owner
     owner: str = ""

@@ -106,6 +106,7 @@ class Parse:
     definition: Definition
     node: int
     token: int
+    """Give this back in `Evaluated`. The same goes for `Keep` and `Evaluate`."""
     answer: str | ToolCall
 
 
@@ -161,8 +162,8 @@ class Suspend(ChildNotice):
 
 EffectWork: TypeAlias = CallModel | CallTool | CallReconciler | CallVerifier
 Computation: TypeAlias = Validate | Instruct | Inspect | Parse | Keep | Evaluate
-"""Work that changes nothing, and so needs no commit first. It may be asked for again before it is
-answered, so run one at a time for each node."""
+"""Work that changes nothing, and so has no intent. It may be asked for again before it is answered,
+so run one at a time for each node."""
 Work: TypeAlias = EffectWork | Computation | Continue | RejectChild | Suspend
 
 

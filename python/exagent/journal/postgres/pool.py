@@ -103,8 +103,10 @@ class Pool:
         return self.use(run) if each else []
 
     def use(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
-        """Do the work, and again on a new connection if one has broken. It must be safe to
-        repeat."""
+        """Do the work, and again on a new connection if one has broken.
+
+        It must be safe to repeat.
+        """
         with self._named_errors():
             try:
                 return self._use(work)

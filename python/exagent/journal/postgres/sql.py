@@ -11,7 +11,7 @@ from exagent.journal.store import Head, Listing
 NOW = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
 HEAD = ", ".join(["namespace", "id", *Listing._fields, *Head._fields[2:]])
 IMPATIENT = "set_config('lock_timeout', '5s', true)"
-"""A statement takes its keys by way of this, so that it is set before any of them is locked."""
+"""Sets a lock timeout. A statement selects its keys from this, so that it runs before any lock."""
 
 COMMITS = "$.exagent_commits (head, revision, bytes, knows_format_2)"
 REQUEST = "r ->> 0, r ->> 1, r ->> 2, decode(r ->> 3, 'hex')"

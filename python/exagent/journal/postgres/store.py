@@ -72,17 +72,17 @@ class PostgresStore:
     def append(self, appends: Sequence[Append]) -> list[Reply]:
         self.migrate()
         replies: list[Reply | None] = [None] * len(appends)
-        entries, is_fresh = dict(enumerate(appends)), False
-        while entries:
-            steps = self._plan_afresh(entries) if is_fresh else self._plan(entries)
+        unanswered, is_fresh = dict(enumerate(appends)), False
+        while unanswered:
+            steps = self._plan_afresh(unanswered) if is_fresh else self._plan(unanswered)
             changes = swap.changes(steps)
             sent = _steady()
             value = self._pool.swap(swap.arguments(changes)) if changes else None
-            # A refusal that was judged before a change of its head stands, even if that missed.
+            # A refusal stays valid even if a later change of the same head has failed.
             for place, reply in [*self._landed(changes, value, sent), *_refusals(steps)]:
                 replies[place] = reply
-                del entries[place]
-            is_fresh = not steps or any(step.place in entries for step in steps)
+                del unanswered[place]
+            is_fresh = not steps or any(step.place in unanswered for step in steps)
         self._loop_connection.reconnect()
         return cast(list[Reply], replies)
 
@@ -207,21 +207,23 @@ class PostgresStore:
         self._loop_connection.close()
         self._pool.close()
 
-    def _plan(self, entries: dict[int, Append]) -> list[swap.Step]:
-        return swap.plan(entries, self._rows, None, self._now())
+    def _plan(self, unanswered: dict[int, Append]) -> list[swap.PlannedAppend]:
+        return swap.plan(unanswered, self._rows, None, self._now())
 
-    def _plan_afresh(self, entries: dict[int, Append]) -> list[swap.Step]:
-        places = [(entry.key, entry.revision) for entry in entries.values()]
+    def _plan_afresh(self, unanswered: dict[int, Append]) -> list[swap.PlannedAppend]:
+        places = [(append.key, append.revision) for append in unanswered.values()]
         found = dict(zip(places, self._fetch(places), strict=True))
         rows = {key: row for (key, _), (row, _) in found.items()}
         stored = {place: commit for place, (_, commit) in found.items()}
-        return swap.plan(entries, rows, stored, self._now())
+        return swap.plan(unanswered, rows, stored, self._now())
 
     def _landed(
-        self, changes: list[swap.Step], value: bytes | None, sent: int
+        self, changes: list[swap.PlannedAppend], value: bytes | None, sent: int
     ) -> list[tuple[int, Reply]]:
-        """The place and reply of each change that the server has made. `value` is the server's
-        answer."""
+        """The place and reply of each change that the server has made.
+
+        `value` is the server's answer.
+        """
         if value is None:
             return []
         *numbers, now = map(int, value[1:-1].split(b","))
@@ -232,7 +234,7 @@ class PostgresStore:
                 self._remember(number, step.after)
                 landed.append((step.place, step.reply))
             else:
-                self._rows.pop(step.entry.key, None)
+                self._rows.pop(step.append.key, None)
         return landed
 
     def _fetch(self, places: list[tuple[Key, int]]) -> list[tuple[swap.Row, bytes | None]]:
@@ -264,5 +266,5 @@ def _steady() -> int:
     return time.monotonic_ns() // 1_000_000
 
 
-def _refusals(steps: list[swap.Step]) -> list[tuple[int, Reply]]:
+def _refusals(steps: list[swap.PlannedAppend]) -> list[tuple[int, Reply]]:
     return [(step.place, step.reply) for step in steps if step.after is None]

@@ -17,12 +17,12 @@ NO_ROW: Row = (0, None)
 encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
-class Step(NamedTuple):
+class PlannedAppend(NamedTuple):
     """What `cas` has made of one append."""
 
     place: int
     """The index of the append in its group."""
-    entry: Append
+    append: Append
     reply: Reply
     number: int
     before: Head | None
@@ -31,52 +31,52 @@ class Step(NamedTuple):
 
 
 def plan(
-    entries: Mapping[int, Append],
+    appends: Mapping[int, Append],
     rows: Mapping[Key, Row],
     stored: Mapping[tuple[Key, int], bytes | None] | None,
     now: int,
-) -> list[Step]:
+) -> list[PlannedAppend]:
     """Judge the appends, with at most one change of each head. Later ones wait for the next round.
 
     If `stored` is None, the heads are only remembered ones. A refusal may then be wrong, so only
     commits are planned, which the server will check.
     """
-    steps, done, size = [], set[Key](), 0
-    for place, entry in entries.items():
-        if (key := entry.key) in done or size > MAX_BYTES:
+    planned, done, size = [], set[Key](), 0
+    for place, append in appends.items():
+        if (key := append.key) in done or size > MAX_BYTES:
             continue
         number, before = rows.get(key, NO_ROW)
-        receipt = stored and stored[key, entry.revision]
-        reply, after = cas.append(before, entry, receipt or None, now)
+        receipt = stored and stored[key, append.revision]
+        reply, after = cas.append(before, append, receipt or None, now)
         if after or stored is None:
             done.add(key)
         if stored is not None or reply == "committed":
-            steps.append(Step(place, entry, reply, number, before, after))
-            size += len(entry.commit)
-    return steps
+            planned.append(PlannedAppend(place, append, reply, number, before, after))
+            size += len(append.commit)
+    return planned
 
 
-def changes(steps: Sequence[Step]) -> list[Step]:
-    """The steps that change a head, in the order in which their rows must be locked."""
-    return sorted((step for step in steps if step.after), key=lambda step: step.entry.key)
+def changes(planned: Sequence[PlannedAppend]) -> list[PlannedAppend]:
+    """The appends that change a head, in the order in which their rows must be locked."""
+    return sorted((step for step in planned if step.after), key=lambda step: step.append.key)
 
 
-def arguments(changes: Sequence[Step]) -> list[bytes | None]:
+def arguments(changes: Sequence[PlannedAppend]) -> list[bytes | None]:
     """The arguments of the swap function, which `schema.py` explains."""
     facts, pieces, extras, start, tips = [], list[bytes](), {}, 1, 0
-    for position, (_, entry, reply, number, before, after) in enumerate(changes):
+    for position, (_, append, reply, number, before, after) in enumerate(changes):
         if after is None or reply != "committed":
             facts.append(f"{{{number},0,{after.guest_until if after else 0},0,0,0,0,0,0}}")
             continue
-        seen, tips, size = before or after, len(after.tip), len(entry.commit)
+        seen, tips, size = before or after, len(after.tip), len(append.commit)
         facts.append(
             f"{{{number},{seen.lease_until},{seen.guest_until},{after.revision},{after.fence},"
             f"{after.lease_until},{after.updated_at},{start},{size}}}"
         )
-        pieces += (seen.tip, after.tip, entry.commit)
+        pieces += (seen.tip, after.tip, append.commit)
         start += 2 * tips + size
-        has_more = entry.listing or entry.raised or entry.ended or entry.entries
-        if has_more and (extra := _extra(entry, before)):
+        has_more = append.listing or append.raised or append.ended or append.entries
+        if has_more and (extra := _extra(append, before)):
             extras[position] = extra
     array = f"{{{','.join(facts)}}}".encode()
     return [array, b"".join(pieces), b"%d" % tips, encode(extras).encode() if extras else None]
@@ -90,12 +90,12 @@ def entry_arrays(entries: Sequence[IndexEntry]) -> Json:
     return [(key, None if value is None else value.hex()) for key, value in entries]
 
 
-def _extra(entry: Append, before: Head | None) -> Json:
+def _extra(append: Append, before: Head | None) -> Json:
     extra: Json = {}
-    if entry.listing and (before is None or entry.listing != before.listing):
-        extra["listing"] = entry.key._asdict() | entry.listing._asdict()
-    if entry.raised or entry.ended:
-        extra |= {"key": entry.key, "ended": entry.ended, "raised": request_arrays(entry.raised)}
-    if entry.entries:
-        extra["entries"] = entry_arrays(entry.entries)
+    if append.listing and (before is None or append.listing != before.listing):
+        extra["listing"] = append.key._asdict() | append.listing._asdict()
+    if append.raised or append.ended:
+        extra |= {"key": append.key, "ended": append.ended, "raised": request_arrays(append.raised)}
+    if append.entries:
+        extra["entries"] = entry_arrays(append.entries)
     return extra

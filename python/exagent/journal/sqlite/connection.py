@@ -161,7 +161,11 @@ class WriteTransactions(Transactions):
 
 
 def checked_path(given: str | os.PathLike[str]) -> Path:
-    """The absolute path. A new one that looks like a server's address is refused, unshown."""
+    """The absolute path.
+
+    A new path that looks like a server's address is refused without being quoted, since it may hold
+    a password.
+    """
     text = os.fspath(given)
     if not os.path.lexists(text):
         folder, name = os.path.split(text)
@@ -198,8 +202,10 @@ def _named(error: BaseException, path: Path) -> BaseException:
 
 
 def _connect(path: Path, create: bool) -> apsw.Connection:
-    """Open the database, and create it if allowed. Nothing is written to a file that is not
-    ours."""
+    """Open the database, and create it if allowed.
+
+    Nothing is written to a file that is not ours.
+    """
     if not (path.is_file() or (create and path.parent.is_dir() and not path.exists())):
         hint = "" if path.parent.is_dir() else f" The folder {path.parent} does not exist."
         raise NotFound(f"There is no database at {path}.{hint}")

@@ -32,7 +32,7 @@ def fetch(db: apsw.Cursor, key: Key) -> tuple[int, Head | None]:
     row = db.execute("SELECT * FROM heads WHERE namespace = ? AND id = ?", key).get
     if row:
         return row[0], head_of(row)
-    if db.execute("SELECT count(*) FROM commits WHERE origin = ?", [_origin(key)]).get:
+    if db.execute("SELECT count(*) FROM commits WHERE origin = ?", [_key_text(key)]).get:
         # There are commits but no head. This one passes no check, so the run counts as damaged.
         return 0, NO_HEAD._replace(key=key)
     return 0, None
@@ -61,14 +61,14 @@ def update(db: apsw.Cursor, number: int, before: Head, head: Head) -> None:
 def insert(db: apsw.Cursor, record: ExportedRecord) -> None:
     head = record.head
     db.execute(INSERT_HEAD, (*head.key, *head.listing, *head[2:]))
-    number, origin = db.connection.last_insert_rowid(), _origin(head.key)
+    number, origin = db.connection.last_insert_rowid(), _key_text(head.key)
     chain = enumerate(record.commits, 1)
     db.executemany(INSERT_COMMIT, [(number, n, origin if n == 1 else None, c) for n, c in chain])
     db.executemany(INSERT_REQUEST, [(*head.key, *request) for request in record.requests])
     put_entries(db, number, record.entries)
 
 
-def _origin(key: Key) -> str:
+def _key_text(key: Key) -> str:
     return "\n".join(key)
 
 
@@ -92,18 +92,18 @@ class Appender:
         version = db.execute("PRAGMA data_version").get
         if version != self._data_version or len(self._heads) > MAX_REMEMBERED:
             self._data_version, self._heads = version, {}
-        replies = [self._append(db, entry, now) for entry in appends]
+        replies = [self._append(db, append, now) for append in appends]
         self._flush(db)
         return replies
 
-    def _append(self, db: apsw.Cursor, entry: Append, now: int) -> Reply:
-        key, revision, stored = entry.key, entry.revision, None
+    def _append(self, db: apsw.Cursor, append: Append, now: int) -> Reply:
+        key, revision, stored = append.key, append.revision, None
         number, before = self._heads.get(key) or fetch(db, key)
         if before and revision <= before.revision:
             self._flush(db)
             query = "SELECT bytes FROM commits WHERE head = ? AND revision = ?"
             stored = db.execute(query, (number, revision)).get
-        reply, head = cas.append(before, entry, stored, now)
+        reply, head = cas.append(before, append, stored, now)
         if head is None:
             return reply
         if before is None:
@@ -115,13 +115,15 @@ class Appender:
                 db.execute(LIST_HEAD, (*head.listing[3:], number))
         self._heads[key] = number, head
         if reply == "committed":
-            self._commits.append((number, revision, None if before else _origin(key), entry.commit))
-            for id in entry.ended:
+            self._commits.append(
+                (number, revision, None if before else _key_text(key), append.commit)
+            )
+            for id in append.ended:
                 db.execute("DELETE FROM requests WHERE namespace = ? AND id = ?", (key[0], id))
-            for request in entry.raised:
+            for request in append.raised:
                 db.execute(INSERT_REQUEST, (*key, *request))
-            if entry.entries:
-                put_entries(db, number, entry.entries)
+            if append.entries:
+                put_entries(db, number, append.entries)
         return reply
 
     def _flush(self, db: apsw.Cursor) -> None:

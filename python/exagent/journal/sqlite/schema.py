@@ -72,8 +72,8 @@ CREATE TABLE entries (key TEXT PRIMARY KEY, head INTEGER NOT NULL, value BLOB NO
 CREATE INDEX entries_by_head ON entries (head);
 
 -- A process of format 1 looks at the format only when it opens the file, so this stops its later
--- commits. A bad LIMIT makes it report a datatype mismatch. It would take RAISE for damage, and
--- advise restoring a backup. Later processes look in every transaction, and turn triggers off.
+-- commits. RAISE would make it report damage and advise restoring a backup, so an invalid LIMIT is
+-- used instead. Later processes check the format in every transaction, and turn triggers off.
 CREATE TRIGGER refuse_format_1 BEFORE INSERT ON commits WHEN substr(NEW.bytes, 4, 1) = x'01'
 BEGIN SELECT 1 LIMIT 'upgrade exagent'; END;
 """

@@ -28,20 +28,20 @@ class Cursor:
     async def read(self) -> list[Entry]:
         """The events that are new since the last call."""
         self._engine.check_open()
-        return await self._engine.journal.ask(self._read)
+        return await self._engine.client.ask(self._read)
 
     async def follow(self) -> AsyncGenerator[list[Entry]]:
         """Yield new events until a run is final or a session is closed.
 
         It polls the store, and a hint only shortens the wait.
         """
-        journal = self._engine.journal
-        with journal.pubsub.subscribe(topic_of(self._key), buffer=2) as hints:
+        client = self._engine.client
+        with client.pubsub.subscribe(topic_of(self._key), buffer=2) as hints:
             while True:
                 yield await self.read()
                 if (seen := self._head) and _is_over(seen):
                     return
-                while seen and _same(await journal.head(self._key), seen):
+                while seen and _same(await client.head(self._key), seen):
                     await hints.batch(POLL_SECONDS)
                     if self._engine.is_closed:
                         return

@@ -163,7 +163,7 @@ class Operator:
         record = await self._open_run(self._key(run_id), by, "extend")
         if (parent := record.state.parent) and record.state.status not in FINAL:
             kind = kind_in(head := await self._head(parent))
-            _, shared = await self._engine.journal.read(Record(head.key, kind.empty))
+            _, shared = await self._engine.client.read(Record(head.key, kind.empty))
             shared.state.budget.check_share(parent, limits)
         extend = Extend(
             at=self._engine.host.time(),
@@ -190,11 +190,11 @@ class Operator:
         """
         if not isinstance(older_than, timedelta):
             raise InvalidInput(f"older_than must be a timedelta, not {older_than!r}.")
-        journal = self._engine.journal
+        client = self._engine.client
         head = None if run_id is None else await self._head(run_id)
-        newest = await self._ask(journal.store.now) - math.ceil(older_than.total_seconds() * 1000)
+        newest = await self._ask(client.store.now) - math.ceil(older_than.total_seconds() * 1000)
         check = partial(self._open_run, by=by, action="prune") if self._authorize else None
-        pruner = Pruner(journal, newest, forget, check)
+        pruner = Pruner(client, newest, forget, check)
         if head:
             return await pruner.one(head)
         pruned: list[str] = []
@@ -209,7 +209,7 @@ class Operator:
 
     async def _ask(self, method: Callable[..., T], *args: object) -> T:
         self._engine.check_open()
-        return await self._engine.journal.ask(partial(method, *args))
+        return await self._engine.client.ask(partial(method, *args))
 
     async def _head(self, run_id: str) -> Head:
         (head,) = await self._ask(self._engine.store.heads, [self._key(run_id)])

@@ -7,7 +7,7 @@ from functools import partial
 from exagent.journal.kinds import KINDS
 from exagent.journal.record import Record
 from exagent.journal.store import PRUNED, Head, Key, RunQuery
-from exagent.runtime.storage.client import Journal
+from exagent.runtime.storage.client import StoreClient
 from exagent.values.errors import NotFound
 from exagent.values.runs import FINAL
 
@@ -19,18 +19,18 @@ class Pruner:
 
     def __init__(
         self,
-        journal: Journal,
+        client: StoreClient,
         newest: int,
         forget: bool,
         check: Callable[[Key], Awaitable[object]] | None,
     ) -> None:
         """`check` raises for a run that may not be removed."""
-        self._journal, self._newest, self._forget, self._check = journal, newest, forget, check
+        self._client, self._newest, self._forget, self._check = client, newest, forget, check
         self._statuses = (*sorted(FINAL), "closed", *([PRUNED] if forget else []))
         self._referred: dict[Key, set[str]] = {}
 
     async def one(self, head: Head) -> list[str]:
-        """A conversation is never over, so it goes only when it is named, and idle."""
+        """Prune one record. This is the only way to prune a conversation, which must be idle."""
         return await self._remove(
             [head] if head.listing.status in (*self._statuses, "idle") else []
         )
@@ -41,7 +41,7 @@ class Pruner:
         The last record of a page is removed with the next page, because it marks the place.
         """
         query, last = RunQuery(namespace, self._statuses, limit=PAGE, kind=None), list[Head]()
-        while heads := await self._journal.ask(partial(self._journal.store.runs, query)):
+        while heads := await self._client.ask(partial(self._client.store.runs, query)):
             yield await self._remove([*last, *heads[:-1]])
             query, last = query._replace(after=heads[-1].key.id), heads[-1:]
         yield await self._remove(last)
@@ -51,8 +51,8 @@ class Pruner:
         for head in heads:
             if self._check and head.listing.kind == "run" and head.listing.status != PRUNED:
                 await self._check(head.key)
-        remove = partial(self._journal.store.remove, heads, forget=self._forget)
-        removed = await self._journal.ask(remove) if heads else []
+        remove = partial(self._client.store.remove, heads, forget=self._forget)
+        removed = await self._client.ask(remove) if heads else []
         return [head.key.id for head, is_gone in zip(heads, removed, strict=True) if is_gone]
 
     async def _may_go(self, head: Head) -> bool:
@@ -70,10 +70,10 @@ class Pruner:
         The answer can be kept, because any later turn is newer than `newest`.
         """
         if parent not in self._referred:
-            self._referred[parent], head = set(), await self._journal.head(parent)
+            self._referred[parent], head = set(), await self._client.head(parent)
             with suppress(NotFound):
                 if head and head.listing.kind != "run":
-                    _, record = await self._journal.read(
+                    _, record = await self._client.read(
                         Record(parent, KINDS[head.listing.kind].empty)
                     )
                     self._referred[parent] = set(record.state.runs)

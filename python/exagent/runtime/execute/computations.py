@@ -104,10 +104,16 @@ async def _check(work: Validate, job: int, call: ToolCall, env: ExecutionEnv) ->
         gated = await gated if isawaitable(gated) else gated
         gated = True if gated is None else gated  # The predicate has forgotten its `return`.
         hooked = None if canonical(given) == canonical(call.args) else given
-        return Validation(job=job, given=call.args, args=args, gated=bool(gated), hooked=hooked)
+        return Validation(
+            job=job, given=call.args, args=args, gated=bool(gated), replacement=hooked
+        )
 
     found = await _guarded(check(), tool.timeout)
-    return found if type(found) is Validation else Validation(job, call.args, problem=found)
+    return (
+        found
+        if type(found) is Validation
+        else Validation(job, call.args, gated=False, problem=found)
+    )
 
 
 async def _prepare_request(work: Instruct, env: ExecutionEnv) -> tuple[str, list[str] | None, Json]:

@@ -1,4 +1,4 @@
-"""`execute`: the only place that calls a model, a tool or any other function of the user's."""
+"""`execute`, and the calls of models, tools, reconcilers and verifiers that it makes."""
 
 import asyncio
 import logging

@@ -82,8 +82,10 @@ class StreamEmitter:
         return self._deltas.get(job)
 
     def committed(self, before: State, events: Sequence[Event], after: State) -> None:
-        """Tell of a commit. Its events are folded again one by one, since a job may begin and end
-        within them."""
+        """Tell of a commit.
+
+        Its events are folded again one by one, since a job may begin and end within them.
+        """
         for event in () if self.feed.has_ended else events:
             state = reduce(before, event)
             for progress in self._progress_of(before, event, state):

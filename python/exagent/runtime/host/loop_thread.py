@@ -23,8 +23,8 @@ class LoopThread:
         self._pid, self._closing, self._closed = os.getpid(), asyncio.Event(), threading.Event()
         self._lock = threading.Lock()
         self._accepting = True
-        host = _Loop.serving(lambda: self._main(close), self._closed.set)
-        self._loop, self._thread = host.loop, host.thread
+        shared = _Loop.serving(lambda: self._main(close), self._closed.set)
+        self._loop, self._thread = shared.loop, shared.thread
 
     def wait_for(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         self._check_caller()
@@ -87,25 +87,25 @@ class _Loop:
 
     @classmethod
     def serving(cls, main: Main, then: Callable[[], None]) -> "_Loop":
-        """Run `main`, and `then` call that: after the loop has closed, if it was the last user."""
+        """Run `main` on a loop, and then call `then`. The last user closes the loop first."""
         monkey, pid = sys.modules.get("gevent.monkey"), os.getpid()
         shares = monkey is not None and monkey.is_module_patched("threading")
-        while shares and (host := cls._shared.get(pid)):
-            if host._count:
-                host._add(main, then)
-                return host
-            host.thread.join()
+        while shares and (shared := cls._shared.get(pid)):
+            if shared._count:
+                shared._add(main, then)
+                return shared
+            shared.thread.join()
         if shares and _is_a_loop_running():
             raise ExAgentError(
                 "Under gevent, a Runtime cannot start beside another event loop. Use AsyncRuntime "
                 "on that loop."
             )
-        host = cls()
+        shared = cls()
         if shares:
-            cls._shared[pid] = host
-        host._add(main, then)
-        host.thread.start()
-        return host
+            cls._shared[pid] = shared
+        shared._add(main, then)
+        shared.thread.start()
+        return shared
 
     def _add(self, main: Main, then: Callable[[], None]) -> None:
         async def use() -> None:

@@ -9,7 +9,7 @@ from exagent.core import Event, GuestObservation, Observation, Policy, State, tr
 from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import STORED, Key
 from exagent.runtime.host.machine import Host
-from exagent.runtime.storage.client import Journal
+from exagent.runtime.storage.client import StoreClient
 from exagent.values.errors import ExAgentError, NotFound, StoreUnavailable
 
 MAX_YIELD_MS = 2000
@@ -29,7 +29,7 @@ def decide(
 
 
 async def commit_as_guest(
-    journal: Journal, host: Host, record: Record, observations: Sequence[GuestObservation]
+    client: StoreClient, host: Host, record: Record, observations: Sequence[GuestObservation]
 ) -> Record:
     """Commit what the observations come to, deciding again after each lost race."""
     writer, yield_ms = Writer(int.from_bytes(host.random(8))), 0
@@ -38,18 +38,18 @@ async def commit_as_guest(
         if not events:
             return record
         append, after = seal(record, events, state, writer)
-        if await journal.commit(append._replace(yield_ms=yield_ms)) in STORED:
+        if await client.commit(append._replace(yield_ms=yield_ms)) in STORED:
             return after
         # A busy owner would win every race, so from now on it is asked to wait.
         yield_ms = min(2 * yield_ms or 50, MAX_YIELD_MS)
-        _, record = await journal.read(record)
+        _, record = await client.read(record)
 
 
 class LateOutcomeSender:
     """Commits, in the background, what owners report after they have left or lost their runs."""
 
-    def __init__(self, journal: Journal, host: Host) -> None:
-        self._journal, self._host = journal, host
+    def __init__(self, client: StoreClient, host: Host) -> None:
+        self._client, self._host = client, host
         self._unsent: dict[Key, list[GuestObservation]] = {}
         self.tasks: dict[Key, asyncio.Task[None]] = {}
         self.persistent = True
@@ -60,13 +60,14 @@ class LateOutcomeSender:
             self.tasks[key] = asyncio.create_task(self._keep_trying(key))
 
     async def deliver(self, key: Key) -> None:
-        """Commit all that waits for this run. Doing so twice is harmless, so callers take no
-        turns."""
+        """Commit all that waits for this run. Doing so twice is harmless, so it needs no lock."""
         while observations := list(self._unsent.get(key, ())):
-            await self._journal.appends.settle()  # The owner's last commit may be on its way.
+            await (
+                self._client.appends.until_answered()
+            )  # The owner's last commit may be on its way.
             with suppress(NotFound):  # It was never created, or has been pruned.
-                _, record = await self._journal.read(Record(key))
-                await commit_as_guest(self._journal, self._host, record, observations)
+                _, record = await self._client.read(Record(key))
+                await commit_as_guest(self._client, self._host, record, observations)
             left = [each for each in self._unsent.pop(key, ()) if each not in observations]
             if left:
                 self._unsent[key] = left

@@ -41,10 +41,10 @@ from exagent.journal.store import STORED, Append, Lease, Reply
 from exagent.runtime.execute.env import ExecutionEnv
 from exagent.runtime.execute.flights import Flights
 from exagent.runtime.ownership.leases import HeldLease
-from exagent.runtime.storage.client import Journal
+from exagent.runtime.storage.client import StoreClient
 from exagent.values.errors import LeaseLost
 
-PROMPT_MS = 100
+STALE_ACK_MS = 100
 """An acknowledgement that takes longer is too old to act on without reading the head again."""
 COMMIT_BYTES = 8 << 20
 """Once a commit is this large, further observations wait for the next."""
@@ -71,14 +71,14 @@ class Owner:
 
     def __init__(
         self,
-        journal: Journal,
+        client: StoreClient,
         env: ExecutionEnv,
         record: Record,
         lease: Lease,
         report: Callable[[Finished], None],
     ) -> None:
         """`report` takes the outcomes that this owner can no longer commit."""
-        self._journal, self._report = journal, report
+        self._client, self._report = client, report
         self._host, self._policy = env.host, env.catalog.policy
         self._loop = asyncio.get_running_loop()
         self._writer = Writer(nonce=int.from_bytes(env.host.random(8)), lease_ms=lease.lease_ms)
@@ -156,7 +156,7 @@ class Owner:
         if self.phase != "idle":
             return
         # Other flights may finish in this pass of the loop, and share the commit.
-        if self._flights or self._journal.appends.is_batching:
+        if self._flights or self._client.appends.is_batching:
             self.phase = "deciding"
             self._loop.call_soon(self._carry_on)
         else:
@@ -229,7 +229,7 @@ class Owner:
 
     def _commit(self, events: list[Event], state: State) -> None:
         self.phase = "committing"
-        if self._journal.appends.is_batching:
+        if self._client.appends.is_batching:
             self._loop.call_soon(self._send_unless_cancelled, events, state)
         else:
             self._send(events, state)
@@ -239,9 +239,7 @@ class Owner:
         self._sent = events
         if not self.held_lease.is_claimed:
             append = append._replace(expired_lease=self._expired_lease)
-        self._journal.appends.send(
-            append, partial(self._answered, append, after, self._host.time())
-        )
+        self._client.appends.send(append, partial(self._answered, append, after, self._host.time()))
 
     def _send_unless_cancelled(self, events: list[Event], state: State) -> None:
         if not self._slow_path.done():
@@ -257,7 +255,7 @@ class Owner:
             return
         if reply != "committed":
             self._take(partial(self._repair, append, after, sent))
-        elif self._effects and self._host.since(sent) > PROMPT_MS:
+        elif self._effects and self._host.since(sent) > STALE_ACK_MS:
             self._committed(after, sent)
             self._take(self._confirm)
         else:
@@ -279,7 +277,7 @@ class Owner:
 
     async def _repair(self, append: Append, after: Record, sent: Time) -> None:
         """Send the same bytes until their fate is known. Nothing starts in the meantime."""
-        if await self._journal.commit(append) in STORED:
+        if await self._client.commit(append) in STORED:
             self._committed(after, sent)
             if self._effects:
                 await self._confirm()
@@ -296,7 +294,7 @@ class Owner:
         """Make sure that the run is still ours, with lease to spare, and see any cancel."""
         while True:
             sent = self._host.time()
-            if await self._journal.renew(self.held_lease.lease) != self.record.revision:
+            if await self._client.renew(self.held_lease.lease) != self.record.revision:
                 await self._catch_up()
             if self._host.since(sent) <= self.held_lease.lease.lease_ms // 2:
                 return
@@ -305,7 +303,7 @@ class Owner:
         """Fold the commits of others. Raises if one of them has taken the run over."""
         self._has_news = False
         news: list[Event] = []
-        _, record = await self._journal.read(self.record, news)
+        _, record = await self._client.read(self.record, news)
         if record.state.owner != self.held_lease.lease.owner:
             raise LeaseLost(
                 f"Run {record.key.id!r} was taken over after this process stopped renewing its "

@@ -31,7 +31,7 @@ def work_topic(namespace: str) -> str:
     return f"{HINT}{namespace}"
 
 
-class Journal:
+class StoreClient:
     """Groups commits, sends them again when their answer is lost, and verifies what it reads."""
 
     def __init__(self, store: Store, host: Host, pubsub: PubSub) -> None:
@@ -57,10 +57,10 @@ class Journal:
 
     def _hint(self, appends: Sequence[Append]) -> None:
         """Tell followers and workers to look. It does no harm if an append was refused."""
-        for entry in appends:
-            self.pubsub.publish(topic_of(entry.key), entry.revision)
-            if entry.listing and entry.listing.status == "ready":
-                self.pubsub.publish(work_topic(entry.key.namespace), None)
+        for append in appends:
+            self.pubsub.publish(topic_of(append.key), append.revision)
+            if append.listing and append.listing.status == "ready":
+                self.pubsub.publish(work_topic(append.key.namespace), None)
 
     async def ask(self, question: Callable[[], T]) -> T:
         """Call a function that uses the store, on a thread if the store blocks."""
@@ -89,8 +89,10 @@ class Journal:
     async def read(
         self, record: Record[S], news: list[Any] | None = None
     ) -> tuple[Head, Record[S]]:
-        """Return the head, and the record with every commit that it lacks. `news` gets their
-        events."""
+        """Return the head, and the record with every commit that it lacks.
+
+        `news` gets their events.
+        """
         return await self._insist(partial(self.ask, partial(self.read_now, record, news)))
 
     def read_now(self, record: Record[S], news: list[Any] | None = None) -> tuple[Head, Record[S]]:

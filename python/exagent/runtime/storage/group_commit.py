@@ -12,7 +12,7 @@ A = TypeVar("A")
 T = TypeVar("T")
 
 MAX_GROUP = 1000
-LEAST_HALF = 50
+SMALLEST_SPLIT = 50
 
 Receiver: TypeAlias = Callable[[T | BaseException], None]
 
@@ -61,7 +61,7 @@ class Group(Generic[A, T]):
             raise answer
         return answer
 
-    async def settle(self) -> None:
+    async def until_answered(self) -> None:
         """Wait until every item so far has been answered."""
         target = self._answered + len(self._waiting) + len(self._sent)
         while self._busy_on is asyncio.get_running_loop() and self._answered < target:
@@ -69,7 +69,7 @@ class Group(Generic[A, T]):
 
     def _flush(self) -> None:
         # With no thread, the loop can work on one half while the store has the other.
-        size = max(LEAST_HALF, len(self._waiting) // 2) if self._soon else MAX_GROUP
+        size = max(SMALLEST_SPLIT, len(self._waiting) // 2) if self._soon else MAX_GROUP
         self._sent = self._waiting[: min(size, MAX_GROUP)]
         del self._waiting[: len(self._sent)]
         items = [item for item, _ in self._sent]

@@ -45,7 +45,7 @@ def record_output(
 def _verify(
     draft: Draft, node: AgentNode, job: VerifyJob, policy: NodePolicy, output: Json
 ) -> None:
-    match attempts.next_step(job, "read", VERIFIER_RETRIES):
+    match attempts.next_action(job, "read", VERIFIER_RETRIES):
         case "attempt":
             intent = Intent(job=job.id, attempt=job.attempts + 1, effect="read", hold=ONE_IN_FLIGHT)
             if attempts.begin(draft, node, job, intent):

@@ -40,23 +40,23 @@ def advance(draft: Draft, node: AgentNode, job: ModelJob, policy: NodePolicy) ->
     summarisers = policy.compaction.summarisers if policy.compaction else ()
     summarises = bool(summarisers and node.window and node.summarised < node.window.start)
     models = summarisers if summarises else (policy.model, *policy.fallbacks)
-    tried, last = job.prompt, job.last
+    tried, last = job.last_intent, job.last
     place = min(tried.choice, len(models) - 1) if tried and tried.summarises == summarises else 0
     model = models[place]
     choice = (model, place, summarises)
-    step = attempts.next_step(job, model.effect, model.retries)
-    if step == "attempt":
+    action = attempts.next_action(job, model.effect, model.retries)
+    if action == "attempt":
         _request(draft, node, job, policy, choice)
-    elif step == "wait":
+    elif action == "wait":
         pass
-    elif step == "find_out":
+    elif action == "find_out":
         attempts.stay_uncertain(draft, job)
     elif isinstance(last, Unavailable | Crashed) and place + 1 < len(models):
         _request(draft, node, job, policy, (models[place + 1], place + 1, summarises))
     elif isinstance(last, Unavailable):
         wait = max(last.retry_after_ms, attempts.LONGEST_WAIT_MS)
-        if job.had_outage and job.last_at + wait > draft.state.now:
-            draft.wake_at(job.last_at + wait)
+        if job.had_outage and job.failed_at + wait > draft.state.now:
+            draft.wake_at(job.failed_at + wait)
         draft.stall(WaitReason.MODEL_UNAVAILABLE, error_of(last))
     elif isinstance(last, Responded) and _may_get_a_larger_cap(node, job, model):
         _request(draft, node, job, policy, choice)
@@ -97,7 +97,10 @@ def record_instructions(draft: Draft, instructed: Instructed) -> None:
 
 
 def _may_get_a_larger_cap(node: AgentNode, job: ModelJob, model: ModelPolicy) -> bool:
-    """A model that writes is not simply asked again, since its own tools may have acted."""
+    """Whether to ask again, with a larger cap, for a reply that was cut off.
+
+    A model that writes is not asked again, since its own tools may have acted.
+    """
     return 0 < job.spent_cap < wanted_cap(node, model) and model.effect != "write"
 
 
@@ -163,7 +166,7 @@ def _request(
         choice=place,
         summarises=summarises,
     )
-    falls_back = job.prompt is not None and place > job.prompt.choice
+    falls_back = job.last_intent is not None and place > job.last_intent.choice
     if attempts.begin(draft, node, job, intent, at_once=falls_back):
         work = CallModel(
             definition=node.definition,

@@ -4,10 +4,14 @@ from functools import partial
 from typing import TypeAlias
 
 from exagent.core.decide import attempts, endings, hooks
-from exagent.core.decide.attempts import NextStep
+from exagent.core.decide.attempts import NextAction
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.tools import ready_calls, validation
-from exagent.core.decide.tools.authorise import ask_approval, authorise, is_outdated_by_new_code
+from exagent.core.decide.tools.approval import (
+    ask_approval,
+    check_authority,
+    is_outdated_by_new_code,
+)
 from exagent.core.decide.tools.reconcile import reconcile
 from exagent.core.decide.tree import ctx_run
 from exagent.core.decide.tree.open_node import start_child
@@ -22,7 +26,7 @@ from exagent.core.types.results import Omitted, Suspended, error_of
 from exagent.core.types.work import CallTool
 from exagent.values.text import clip
 
-OpenCall: TypeAlias = tuple[ToolJob, ToolPolicy, NextStep]
+OpenCall: TypeAlias = tuple[ToolJob, ToolPolicy, NextAction]
 """An unfinished call, with what today's code says of its tool."""
 
 
@@ -57,9 +61,11 @@ def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
     for job in jobs:
         if not job.done:
             tool = policy.tools.get(job.call.name, NO_TOOL)
-            step = attempts.next_step(job, tool.effect, tool.retries)
-            calls.append((job, tool, step))
-            is_failing |= step == "fail_node" or (step == "give_up" and not policy.reports_errors)
+            action = attempts.next_action(job, tool.effect, tool.retries)
+            calls.append((job, tool, action))
+            is_failing |= action == "fail_node" or (
+                action == "give_up" and not policy.reports_errors
+            )
     if is_failing:
         _fail(draft, node, calls, policy)
     if is_failing or not all_checked:
@@ -67,12 +73,12 @@ def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
 
     # Approvals are asked for the whole batch at once. Only dispatch waits for its turn.
     authorised, emitted = {}, len(draft.events)
-    for job, tool, step in calls:
-        if step == "attempt":
-            if authorise(draft, node, job, tool):
+    for job, tool, action in calls:
+        if action == "attempt":
+            if check_authority(draft, node, job, tool):
                 authorised[job.id] = tool
-        elif step != "wait":
-            _settle(draft, node, job, tool, step)
+        elif action != "wait":
+            _handle_not_due(draft, node, job, tool, action)
     if len(draft.events) > emitted:
         jobs = draft.state.calls(draft.state.nodes[node.id])
         if node.hooked.results and hooks.inspect(draft, node, jobs):
@@ -90,7 +96,7 @@ def _offer(draft: Draft, node: Node, policy: NodePolicy, job: ToolJob) -> bool:
     tool = policy.tools.get(job.call.name, NO_TOOL)
     if tool.delegate or not validation.is_current(job, tool):
         return False
-    if is_authorised := authorise(draft, node, job, tool):
+    if is_authorised := check_authority(draft, node, job, tool):
         _dispatch(draft, node, job, tool)
     return is_authorised
 
@@ -98,26 +104,28 @@ def _offer(draft: Draft, node: Node, policy: NodePolicy, job: ToolJob) -> bool:
 def _fail(draft: Draft, node: Node, calls: list[OpenCall], policy: NodePolicy) -> None:
     """Fail the node for its first failed call, once none of the others is in flight."""
 
-    def has_failed(job: ToolJob, step: NextStep) -> bool:
+    def has_failed(job: ToolJob, action: NextAction) -> bool:
         # A call that only waits for its retry counts, so that timing does not choose the cause.
-        has_error = step == "give_up" or (step == "attempt" and job.failures > 0)
-        return step == "fail_node" or (has_error and not policy.reports_errors)
+        has_error = action == "give_up" or (action == "attempt" and job.failures > 0)
+        return action == "fail_node" or (has_error and not policy.reports_errors)
 
-    cause = next(job for job, _, step in calls if has_failed(job, step))
-    if endings.wind_down(draft, node) and all(step != "wait" for _, _, step in calls):
+    cause = next(job for job, _, action in calls if has_failed(job, action))
+    if endings.wind_down(draft, node) and all(action != "wait" for _, _, action in calls):
         endings.fail_for_job(draft, node, cause, "tool_error")
 
 
-def _settle(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy, step: NextStep) -> None:
+def _handle_not_due(
+    draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy, action: NextAction
+) -> None:
     """Deal with a call that is neither in flight nor due to run."""
-    if step == "wait_for_children":
+    if action == "wait_for_children":
         if job.waiting:
             ctx_run.resume_if_ready(draft, node, job)
-    elif step == "find_out":
+    elif action == "find_out":
         reconcile(draft, node, job, tool)
-    elif step == "ask":
+    elif action == "ask":
         attempts.ask(draft, job)
-    elif step == "tell_model" and is_outdated_by_new_code(job):
+    elif action == "tell_model" and is_outdated_by_new_code(job):
         ask_approval(draft, job, tool, f"The tool has changed; edit or deny. {error_of(job.last)}")
     else:
         attempts.abandon(draft, [job], "")

@@ -68,8 +68,8 @@ def _needs_check(job: ToolJob, tool: ToolPolicy) -> bool:
         return False
     if not (job.checked or job.attempts):
         return True
-    step = attempts.next_step(job, tool.effect, tool.retries)
-    return step == "attempt" or (step == "tell_model" and job.failed_validation)
+    action = attempts.next_action(job, tool.effect, tool.retries)
+    return action == "attempt" or (action == "tell_model" and job.failed_validation)
 
 
 def _validate(job: ToolJob, tool: ToolPolicy, policy: NodePolicy) -> Validation:
@@ -81,16 +81,18 @@ def _validate(job: ToolJob, tool: ToolPolicy, policy: NodePolicy) -> Validation:
         try:
             given = tool.mend(call.args)
             mended = None if given is call.args else given
-            return Validation(job.id, call.args, tool.validate(given), tool.gated, hooked=mended)
+            return Validation(
+                job.id, call.args, tool.validate(given), gated=tool.gated, replacement=mended
+            )
         except (InvalidInput, ModelRetry) as error:
             problem = str(error)
     refusal = Refused("retry", clip(problem, ERROR_TEXT))
-    return Validation(job=job.id, given=call.args, problem=refusal)
+    return Validation(job=job.id, given=call.args, gated=False, problem=refusal)
 
 
 def _record(draft: Draft, job: ToolJob, tool: ToolPolicy, found: Validation) -> bool:
     """Emit `Checked`. Returns False if that does not fit the byte budget for now."""
-    given = found.given if found.hooked is None else found.hooked
+    given = found.given if found.replacement is None else found.replacement
     event = Checked(
         job=job.id,
         contract=tool.contract,
@@ -98,7 +100,7 @@ def _record(draft: Draft, job: ToolJob, tool: ToolPolicy, found: Validation) -> 
         gated=found.gated,
         shared=tool.concurrent or tool.effect == "read",
         problem=found.problem,
-        given=found.hooked,
+        given=found.replacement,
     )
     has_values = event.args or event.given or event.problem
     if has_values and (size := measure(event)) > (slot := draft.state.slot):

@@ -1,4 +1,4 @@
-"""Checks permissions and approvals. Every tool call passes through `authorise` before it starts."""
+"""Permissions and approvals. Every tool call passes `check_authority` before it starts."""
 
 from exagent.core.decide.admission import emit_or_stall
 from exagent.core.decide.draft import Draft
@@ -11,7 +11,7 @@ from exagent.core.types.policy import ToolPolicy
 from exagent.core.types.waits import WaitReason
 
 
-def authorise(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
+def check_authority(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
     """Whether the call may start. If not, it is denied, reconciled or shown to an approver."""
     ruling = permission(draft.state, node, draft.policy, job.call.name)
     if job.request and draft.state.pending[job.request].raised.kind == "uncertain":
