@@ -1,4 +1,4 @@
-"""Visits every state that the real `transition` can reach within_slot small bounds.
+"""Visits every state that the real `transition` can reach within small bounds.
 
 Two states count as one if they differ only in times, byte counts and requests that are over.
 """
@@ -32,17 +32,8 @@ from exagent.values.log import Log
 from exagent.values.runs import FINAL, Question
 
 IGNORED = {
-    *(
-        "now",
-        "owner_wall_ms",
-        "owner_steady_ms",
-        "active_ms",
-        "failed_at",
-        "alarm",
-        "bytes",
-        "reserved_bytes",
-        "detail",
-    ),
+    *("now", "owner_wall_ms", "owner_steady_ms", "active_ms", "failed_at", "alarm"),
+    *("bytes", "reserved_bytes", "detail"),
     *("decided", "created_ms"),
 }
 TOOLS = {

@@ -19,7 +19,7 @@ from exagent.journal.postgres import tables
 from exagent.journal.store import EntryQuery, wall_clock
 from exagent.runtime.storage.open import open_store
 from tests.release.kept import postgres_copy, sqlite_copy
-from tests.release.shop import batch, support
+from tests.release.shop import batch, clerk, support
 from tests.support import ROOT, until
 
 
@@ -61,7 +61,7 @@ class Postgres:
 
     @property
     def format(self):
-        return self.sql("SELECT format FROM $.format")[0][0]
+        return self.sql("SELECT max(format) FROM $.format")[0][0]
 
     def migrate_further(self):
         self.sql(
@@ -128,6 +128,11 @@ def test_what_only_reads_works_and_never_migrates(old):
         assert (done.returncode, bool(done.stdout)) == (0, True), (words, done.stderr)
     with Runtime(old.location, agents=[support]) as rt:
         assert (rt.check("waiting"), rt.resume("finished").status) == ([], "succeeded")
+        assert rt.conversation(support, "chat").get().status == "busy"
+        assert rt.session("session", participants=["user", clerk], state=[]).get().state == [
+            "hello"
+        ]
+    assert exagent(old, "export").stdout.startswith('{"exagent": 1}')
     assert (old.sql(old.tables), old.sql("SELECT * FROM $.heads ORDER BY number")) == before
     assert old.format == 1
     with pytest.raises(MigrationNeeded, match="exagent migrate"):
@@ -191,10 +196,13 @@ open_store(sys.argv[1]).migrate()
     assert (exagent(old, "migrate").returncode, indexed(old)) == (0, STOPPED)
 
 
-def test_a_damaged_record_does_not_stop_the_migration(old):
-    old.sql("UPDATE $.heads SET revision = 99 WHERE id = 'waiting'")
+@pytest.mark.parametrize("damage", [b"junk", b"exj\x11"])
+def test_a_damaged_record_does_not_stop_the_migration(old, damage):
+    value = f"x'{damage.hex()}'" if type(old) is SQLite else f"'\\x{damage.hex()}'"
+    number = "SELECT number FROM $.heads WHERE id = 'waiting'"
+    old.sql(f"UPDATE $.commits SET bytes = {value} WHERE head = ({number})")
     done = exagent(old, "migrate")
-    assert (done.returncode, "'waiting' is damaged" in done.stderr) == (0, True)
+    assert (done.returncode, "'waiting'" in done.stderr) == (0, True)
     assert indexed(old) == STOPPED[:-1]
 
 
@@ -246,6 +254,8 @@ def test_an_older_process_cannot_commit_to_sqlite_and_is_not_told_of_damage(on_s
         older.execute("SELECT count(*) FROM commits").fetchall()
         exagent(on_sqlite, "migrate")
         with pytest.raises(apsw.MismatchError):
+            older.execute("UPDATE heads SET taken_until = taken_until + 5000")
+        with pytest.raises(apsw.MismatchError):
             older.execute(
                 "INSERT INTO commits SELECT head, revision + 100, NULL, bytes FROM commits"
             )
@@ -273,6 +283,29 @@ def test_an_older_commit_that_waited_for_the_migration_fails_too(on_postgres, mo
     assert exagent(db, "verify").returncode == 0
 
 
+def test_an_older_process_that_prunes_leaves_no_entries_behind(old):
+    exagent(old, "migrate")
+    old.sql("DELETE FROM $.commits WHERE head = (SELECT number FROM $.heads WHERE id = 'waiting')")
+    assert indexed(old) == STOPPED[:-1]
+
+
+def test_it_gives_way_to_a_backup_that_is_running(on_postgres, monkeypatch):
+    monkeypatch.setattr(tables, "LOCK_ATTEMPTS", 1)
+    db = on_postgres
+    with closing(open_store(db.location)) as store:
+        with psycopg.connect(db.server.address) as backup:
+            backup.execute(f"LOCK {db.schema}.exagent_commits IN ACCESS SHARE MODE")
+            with pytest.raises(MigrationNeeded, match="such as a backup"):
+                store.migrate()
+        assert store.migrate() == 1
+
+
+def test_tables_that_are_published_for_replication_are_migrated(on_postgres):
+    db = on_postgres
+    db.sql(f"CREATE PUBLICATION {db.schema} FOR TABLES IN SCHEMA {db.schema}")
+    assert (exagent(db, "migrate").returncode, db.format) == (0, FORMAT)
+
+
 def test_after_a_later_migration_this_process_says_so_and_starts_nothing(old):
     with Runtime(old.location, deps=(paid := [])) as rt:
         rt.run(support, "first")
@@ -289,10 +322,12 @@ def test_workers_go_on_with_their_own_role_after_an_administrator_migrates(on_po
     for table in ("format", "heads", "commits", "requests"):
         grant = f"GRANT SELECT, INSERT, UPDATE, DELETE ON $.{table} TO {role}"
         db.sql(f"ALTER TABLE $.{table} OWNER TO {role}" if is_owner else grant)
+    db.sql(f"REVOKE ALL ON FUNCTION $.swap FROM PUBLIC; GRANT ALL ON FUNCTION $.swap TO {role}")
     url = f"postgresql://{role}:x@{db.location.partition('@')[2]}"
     with Runtime(url, deps=[]) as rt:
         with pytest.raises(MigrationNeeded, match="Run `exagent migrate`"):
             rt.run(support, "big")
         assert exagent(db, "migrate").returncode == 0
+        db.sql(f"REVOKE ALL ON ALL FUNCTIONS IN SCHEMA {db.schema} FROM PUBLIC")
         rt.cancel(rt.run(support, "big", id="new").id, by="ops")
         assert rt.prune("new") == ["new"]

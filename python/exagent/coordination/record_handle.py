@@ -41,16 +41,21 @@ class RecordHandle(Generic[S]):
         async with self._lock:
             return await self._read()
 
-    async def change(self, decide: Callable[[S], Sequence[object]]) -> S:
+    async def change(
+        self, decide: Callable[[S], Sequence[object]], *, read_first: bool = False
+    ) -> S:
         """Commit what `decide` returns. It is asked again after a lost race, so it must be pure.
 
         A commit is tried on the state as last seen, since the CAS will tell if that was old. A
         refusal, or finding nothing to do, counts only on a state that has just been read.
+
+        A call that usually only looks must `read_first`, since even a commit that loses migrates
+        the database.
         """
         async with self._lock:
             self.engine.check_open()
-            if is_fresh := self._unanswered is not None:
-                await self._resend()
+            if is_fresh := read_first or self._unanswered is not None:
+                await self._resend_and_read()
             while True:
                 try:
                     events = decide(self.state)
@@ -71,7 +76,7 @@ class RecordHandle(Generic[S]):
             self._record = after
         return landed
 
-    async def _resend(self) -> None:
+    async def _resend_and_read(self) -> None:
         """Find out what became of a commit whose answer was lost, before anything else is
         decided."""
         if self._unanswered:

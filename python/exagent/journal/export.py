@@ -16,7 +16,16 @@ from exagent.core.multi_run.shared_budget import run_id
 from exagent.journal.indexes import entries_of
 from exagent.journal.kinds import AnyState
 from exagent.journal.record import request_rows, whole_state
-from exagent.journal.store import PRUNED, ExportedRecord, Head, Key, Listing, Store, all_heads
+from exagent.journal.store import (
+    PRUNED,
+    ExportedRecord,
+    Head,
+    Key,
+    Listing,
+    Migrates,
+    Store,
+    all_heads,
+)
 from exagent.values.errors import CorruptJournal, InvalidInput, NewerFormat
 from exagent.values.normalise import Json
 from exagent.values.text import name
@@ -34,7 +43,8 @@ def export_lines(
     Runs may go on meanwhile: each conversation or session comes with the runs that it knows of.
     Tombstones are included, since they keep a redelivered id from writing again.
     """
-    yield json.dumps({"exagent": FORMAT})
+    # The version that wrote a database must be able to import a backup from before its migration.
+    yield json.dumps({"exagent": store.format if isinstance(store, Migrates) else FORMAT})
     turns: dict[Key, tuple[str, int]] = {}
     count = 0
     for are_runs in (False, True):  # The runs are listed once the others have been read.

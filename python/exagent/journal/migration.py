@@ -46,7 +46,7 @@ def stored_entries(head: Head, commits: Sequence[bytes]) -> list[IndexEntry]:
     """The entries that a stored record should have. A damaged one has none, and stops nothing."""
     try:
         return entries_of(head.key, whole_state(head, commits))
-    except CorruptJournal as error:
+    except (CorruptJournal, NewerFormat) as error:  # Damage can look like a later format.
         logger.warning("This record is left out of the indexes: %s", error)
         return []
 

@@ -196,6 +196,9 @@ class SendsSoon(Protocol):
 class Migrates(Protocol):
     """What a store adds if its tables can have an earlier format."""
 
+    @property
+    def format(self) -> int: ...
+
     def migrate(self) -> int:
         """Bring the tables to the present format, all at once. Returns the format that they had."""
 

@@ -142,7 +142,7 @@ class AsyncConversation(Generic[T]):
 
     async def get(self) -> ConversationInfo:
         """Its status, queue and total usage. This creates it, so that it can be followed."""
-        state = await self._record.change(self._opening)
+        state = await self._record.change(self._opening, read_first=True)
         run = await self._open_run(state)
         usage = (state.budget.after(consumed(run)) if run else state.budget).usage
         queued = tuple(each.id for each in state.queue)

@@ -86,7 +86,7 @@ class AsyncSession(Generic[S]):
 
     async def get(self) -> SessionInfo[S]:
         """The session as it is. A handle with no participants and no state does not create it."""
-        return self._info(await self._open(may_create=self._is_described))
+        return self._info(await self._open(may_create=self._is_described, read_first=True))
 
     async def take_turn(
         self, by: str, change: Change[S] | None = None, *, say: Any = None, id: str | None = None
@@ -161,7 +161,7 @@ class AsyncSession(Generic[S]):
                     runs.append(self._engine.registry.view(run))
         return runs
 
-    async def _open(self, *, may_create: bool = True) -> SessionState:
+    async def _open(self, *, may_create: bool = True, read_first: bool = False) -> SessionState:
         def decide(state: SessionState) -> list[SessionEvent]:
             if state.lifetime:
                 more = agree(state, self._options, self._funds)
@@ -178,7 +178,7 @@ class AsyncSession(Generic[S]):
             members = [each.joined for each in self._first]
             return session_rules.create(state, created, self._funds, members, self._order)
 
-        return await self._record.change(decide)
+        return await self._record.change(decide, read_first=read_first)
 
     async def _act(
         self,

@@ -62,6 +62,17 @@ CREATE TABLE $.exagent_entries (
 );
 CREATE INDEX ON $.exagent_entries (head);
 
+-- A record's entries go with its commits, even if it is an older process that prunes it.
+CREATE FUNCTION $.exagent_drop_entries() RETURNS trigger LANGUAGE plpgsql AS $body$
+BEGIN
+    DELETE FROM $.exagent_entries
+    WHERE head = ANY (ARRAY(SELECT head FROM gone WHERE revision = 1));
+    RETURN NULL;
+END
+$body$;
+CREATE TRIGGER drop_entries AFTER DELETE ON $.exagent_commits REFERENCING OLD TABLE AS gone
+FOR EACH STATEMENT EXECUTE FUNCTION $.exagent_drop_entries();
+
 -- Each of the entries is a pair of a key and a value in hex. One with no value is removed.
 CREATE FUNCTION $.exagent_put_entries(number bigint, entries jsonb) RETURNS boolean
 LANGUAGE sql AS $body$
@@ -182,12 +193,30 @@ END
 $body$;
 """
 
+GRANT_FUNCTIONS = f"""
+-- Whoever could call an earlier swap function can call the new functions.
+DO $body$
+DECLARE
+    role text;
+BEGIN
+    FOR role IN
+        SELECT coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')
+        FROM pg_proc, aclexplode(coalesce(proacl, acldefault('f', proowner)))
+        WHERE proname ^@ 'exagent_swap' AND proname <> '{SWAP_NAME}'
+        AND pronamespace = (SELECT pronamespace FROM pg_proc WHERE oid = '$.{SWAP_NAME}'::regproc)
+    LOOP
+        EXECUTE 'GRANT EXECUTE ON FUNCTION $.{SWAP_NAME}, $.exagent_put_entries TO ' || role;
+    END LOOP;
+END
+$body$;
+"""
+
 
 def upgrade(format: int) -> str:
     """The statements that lead from this format to the present one. An empty schema has format 0.
 
     An earlier format's swap function stays, so that an older process is told why it cannot commit.
     """
-    return "".join(
-        [*STEPS[format:], SWAP_FUNCTION, f"UPDATE $.exagent_format SET format = {FORMAT}"]
-    )
+    # The highest row counts. An UPDATE would fail where all tables are published for replication.
+    mark = f"INSERT INTO $.exagent_format VALUES ({FORMAT})"
+    return "".join([*STEPS[format:], SWAP_FUNCTION, GRANT_FUNCTIONS, mark])

@@ -115,8 +115,6 @@ WITH locked AS (
     ) AS h
 ), emptied AS (
     DELETE FROM $.exagent_commits WHERE head = ANY (ARRAY(SELECT number FROM locked))
-), unindexed AS (
-    DELETE FROM $.exagent_entries WHERE head = ANY (ARRAY(SELECT number FROM locked))
 ), gone AS (
     {{}} WHERE number = ANY (ARRAY(SELECT number FROM locked))
 )

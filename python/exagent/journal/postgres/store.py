@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from exagent._native import FORMAT
+from exagent.journal.migration import refuse_if_unindexed
 from exagent.journal.postgres import sql, swap
 from exagent.journal.postgres.loop_connection import LoopConnection
 from exagent.journal.postgres.pool import Pool
@@ -65,6 +66,10 @@ class PostgresStore:
         self._rows: dict[Key, swap.Row] = {}
         self._offset = 0
         self.now()
+
+    @property
+    def format(self) -> int:
+        return self._tables.present_format()
 
     def migrate(self) -> int:
         return self._tables.migrate()
@@ -142,7 +147,7 @@ class PostgresStore:
         return [RequestRow(*row) for row in self._pool.rows(sql.REQUESTS, query._asdict())]
 
     def entries(self, query: EntryQuery) -> list[IndexEntry]:
-        self._tables.require_indexes()
+        refuse_if_unindexed(self._pool.label, self.format)
         record = query.record._asdict() if query.record else dict.fromkeys(Key._fields)
         return [IndexEntry(*row) for row in self._pool.rows(sql.ENTRIES, query._asdict() | record)]
 

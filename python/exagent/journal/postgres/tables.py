@@ -1,5 +1,6 @@
 """Creates and migrates the tables of the PostgreSQL store."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,6 @@ from exagent.journal.indexes import INDEXED_STATUSES
 from exagent.journal.migration import (
     refuse_if_held,
     refuse_if_newer,
-    refuse_if_unindexed,
     stored_entries,
 )
 from exagent.journal.postgres import schema, sql, swap
@@ -25,6 +25,7 @@ SELECT to_regnamespace(%(schema)s) IS NOT NULL, EXISTS (
     WHERE nspname = %(name)s AND relname = 'exagent_format'
 )
 """
+LOCK_ATTEMPTS = 10
 PAGE = 500
 WITH_STATUS = f"""
 SELECT number, {sql.HEAD} FROM $.exagent_heads WHERE status = ANY (%s) AND number > %s
@@ -52,23 +53,33 @@ class Tables:
         """Bring the tables to the present format, unless they have it. Returns the earlier one."""
         if self.format == FORMAT:
             return FORMAT
-        now = self._now()
         with self._pool.own_connection() as db:
-            try:
-                with self._one_at_a_time(db):
-                    if (before := self._read_format(db)) < FORMAT:
-                        self._upgrade(db, before, now)
-            except psycopg.errors.InsufficientPrivilege:
-                raise MigrationNeeded(
-                    f"{self._pool.label} has format {self.format}, and this role may not alter its "
-                    "tables. Run `exagent migrate` as the role that owns them."
-                ) from None
+            for _ in range(LOCK_ATTEMPTS):
+                try:
+                    return self._migrate(db)
+                except psycopg.errors.LockNotAvailable:
+                    time.sleep(0.4)
+                except psycopg.errors.InsufficientPrivilege:
+                    raise self._refusal(
+                        "this role may not alter its tables. Run `exagent migrate` as the role "
+                        "that owns them"
+                    ) from None
+        raise self._refusal("another session, such as a backup, keeps using its tables. Try later")
+
+    def present_format(self) -> int:
+        """The format now. Another process may have migrated the tables since the last look."""
+        return self.format if self.format == FORMAT else self._pool.use(self._read_format)
+
+    def _migrate(self, db: psycopg.Connection[Any]) -> int:
+        now = self._now()
+        with self._one_at_a_time(db):
+            if (before := self._read_format(db)) < FORMAT:
+                self._upgrade(db, before, now)
         self.format = FORMAT
         return before
 
-    def require_indexes(self) -> None:
-        if self.format < FORMAT:  # Another process may have migrated them since the last look.
-            refuse_if_unindexed(self._pool.label, self._pool.use(self._read_format))
+    def _refusal(self, why: str) -> MigrationNeeded:
+        return MigrationNeeded(f"{self._pool.label} has format {self.format}, and {why}.")
 
     def _create(self, db: psycopg.Connection[Any]) -> None:
         with self._one_at_a_time(db):
@@ -85,7 +96,8 @@ class Tables:
 
         in_schema = self._pool.in_schema
         refuse_while_driven()  # This look takes no lock, so a refusal holds up no older process.
-        db.execute("SET LOCAL lock_timeout = '5s'")
+        # Everybody queues behind a session that waits for this lock, so it waits only briefly.
+        db.execute("SET LOCAL lock_timeout = '100ms'")
         db.execute(in_schema("LOCK $.exagent_heads, $.exagent_commits IN ACCESS EXCLUSIVE MODE"))
         refuse_while_driven()
         db.execute(in_schema(schema.upgrade(format)))

@@ -71,11 +71,16 @@ FORMAT_2 = """
 CREATE TABLE entries (key TEXT PRIMARY KEY, head INTEGER NOT NULL, value BLOB NOT NULL) STRICT;
 CREATE INDEX entries_by_head ON entries (head);
 
--- A process of format 1 looks at the format only when it opens the file, so this stops its later
--- commits. RAISE would make it report damage and advise restoring a backup, so an invalid LIMIT is
--- used instead. Later processes check the format in every transaction, and turn triggers off.
-CREATE TRIGGER refuse_format_1 BEFORE INSERT ON commits WHEN substr(NEW.bytes, 4, 1) = x'01'
+-- A process of format 1 looks at the format only when it opens the file, so these triggers stop it
+-- from committing, from taking work, and from leaving entries behind when it prunes. RAISE would
+-- make it report damage and advise restoring a backup, so an invalid LIMIT is used instead. Later
+-- processes check the format in every transaction, and turn triggers off.
+CREATE TRIGGER refuse_old_commits BEFORE INSERT ON commits WHEN substr(NEW.bytes, 4, 1) = x'01'
 BEGIN SELECT 1 LIMIT 'upgrade exagent'; END;
+CREATE TRIGGER refuse_old_workers BEFORE UPDATE ON heads WHEN NEW.taken_until > OLD.taken_until
+BEGIN SELECT 1 LIMIT 'upgrade exagent'; END;
+CREATE TRIGGER drop_entries AFTER DELETE ON commits WHEN OLD.revision = 1
+BEGIN DELETE FROM entries WHERE head = OLD.head; END;
 """
 
 STEPS = (FORMAT_1, FORMAT_2)

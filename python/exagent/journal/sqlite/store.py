@@ -72,6 +72,11 @@ class SQLiteStore:
         self._database = Database(self.path, create, self._appender.forget, self._migrate)
         self._writing, self._reading = self._database.writing, self._database.reading
 
+    @property
+    def format(self) -> int:
+        with self._reading:
+            return self._reading.format
+
     def migrate(self) -> int:
         with self._writing:  # Every write begins by migrating.
             return self._writing.format
