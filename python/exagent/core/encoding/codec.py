@@ -9,7 +9,6 @@ Whatever a later exagent may have added (a name, a field or a value of a `Litera
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, TypeAlias, Union, get_args, get_origin
@@ -138,7 +137,7 @@ def _form(hint: Any) -> _Form:
         return _Form(None, _Choices(zip(inner, inner, strict=True)).__getitem__)
     if origin is tuple or (origin is list and _form(inner[0]) != _Form()):
         item = _form(inner[0])
-        return _Form(partial(_each, list, item.pack), partial(_each, origin, item.unpack))
+        return _Form(_each(list, item.pack), _each(origin, item.unpack))
     if origin in (Union, UnionType):
         forms = {_form(each) for each in inner if each is not NoneType}
         if len(forms) > 1:
@@ -166,8 +165,8 @@ def _apply(convert: Convert | None, value: Any) -> Any:
     return value if convert is None or value is None else convert(value)
 
 
-def _each(collect: Convert, convert: Convert | None, values: Iterable[Any]) -> Any:
-    return collect(values if convert is None else map(convert, values))
+def _each(collect: Convert, convert: Convert | None) -> Convert:
+    return (lambda values: collect(map(convert, values))) if convert else collect
 
 
 def _amount(counts: list[int]) -> Amount:

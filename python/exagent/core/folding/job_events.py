@@ -7,9 +7,14 @@ the job itself is in `job.py`.
 from exagent.core.folding import agent as agents
 from exagent.core.folding import job as jobs
 from exagent.core.folding.builder import StateBuilder
-from exagent.core.rules import byte_budget
 from exagent.core.rules.authority import is_approved
-from exagent.core.rules.byte_budget import DECISION_BYTES, SMALL_EVENT
+from exagent.core.rules.byte_budget import (
+    DECISION_BYTES,
+    SMALL_EVENT,
+    for_attempt,
+    for_request,
+    still_needed,
+)
 from exagent.core.types.events import (
     Checked,
     Closed,
@@ -64,7 +69,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
                 raise _illegal(state, event)
             _reserve_in_ledger(builder, job, event.hold)
             jobs.after_intent(state, job, event)
-            reserve = _kept_reserve(job) + byte_budget.for_attempt(state.slot, event.effect)
+            reserve = _kept_reserve(job) + for_attempt(state.slot, event.effect)
         case Checked() if isinstance(job, ToolJob):
             jobs.after_check(job, event)
             reserve = job.reserved_bytes
@@ -93,7 +98,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
             jobs.after_raise(job, event)
             _add_request(state, job, event)
             if event.kind == "approval":
-                reserve = _kept_reserve(job) + byte_budget.for_request(state.slot)
+                reserve = _kept_reserve(job) + for_request(state.slot)
         case Decided() if (
             asked := state.pending.get(event.request)
         ) and asked.raised.job == job.id:
@@ -112,7 +117,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
 def after_change(builder: StateBuilder, job: Job, reserve: int, *, was_done: bool) -> None:
     """Keep as much of `reserve` as the job needs, and move its node on if it has just finished."""
     state = builder.state
-    reserve = byte_budget.still_needed(state, job, reserve)
+    reserve = still_needed(state, job, reserve)
     state.reserved_bytes += reserve - job.reserved_bytes
     job.reserved_bytes = reserve
     if job.done and not was_done:

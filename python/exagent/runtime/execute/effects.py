@@ -83,7 +83,7 @@ def request_of(work: CallModel, catalog: Catalog, emit: Emit | None = None) -> M
     agent = catalog.agents[work.definition]
     base = agent.summary_request if work.summarises else agent.request
     # Only the first request may force a call, since otherwise the agent could never answer.
-    if work.step and _forces_a_call(base.settings.get("tool_choice")):
+    if work.step and base.settings and _forces_a_call(base.settings.get("tool_choice")):
         base = evolve(base, settings={k: v for k, v in base.settings.items() if k != "tool_choice"})
     if prepared := work.prepared:
         offered = (*(prepared.tools or ()), OUTPUT_TOOL)

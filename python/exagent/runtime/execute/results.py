@@ -95,8 +95,8 @@ def response(reply: ModelResponse, used_ids: Container[str] = ()) -> ModelRespon
     if not isinstance(reply, ModelResponse) or reply.finish not in FINISHES:
         raise TypeError(f"a model returns a ModelResponse, not {clip(repr(reply), 100)}")
     calls = tuple([_call(call, used_ids) for call in reply.calls])
-    content, thinking = as_text(normalise(reply.content or "")), reply.thinking
-    thinking = as_text(normalise(thinking)) if thinking else ""
+    content = as_text(normalise(reply.content)) if reply.content else ""
+    thinking = as_text(normalise(reply.thinking)) if reply.thinking else ""
     native = None if reply.native is None else normalise(reply.native)
     return ModelResponse(content, calls, finish=reply.finish, thinking=thinking, native=native)
 

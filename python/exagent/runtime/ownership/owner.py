@@ -176,7 +176,8 @@ class Owner:
     def _advance(self) -> bool:
         """Take one step in the deciding phase. Returns whether there is another to take."""
         self._uncommitted.clear()
-        self._start_work()
+        if self._effects or self._notices or self._computations:
+            self._start_work()
         is_claimed = self.held_lease.is_claimed
         if is_claimed and self.record.state.status != "running":
             self._finish()
