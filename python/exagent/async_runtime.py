@@ -116,12 +116,14 @@ class AsyncRuntime(Operator):
         else:
             self._release = lambda: None  # Whoever opened it closes it.
         self.pubsub = options.get("pubsub") or store.pubsub
-        client, deps, tracing = (
-            StoreClient(store, host, self.pubsub),
-            options.get("deps"),
-            options.get("tracing"),
+        engine = Engine(
+            client=StoreClient(store, host, self.pubsub),
+            host=host,
+            registry=registry,
+            lease_ms=math.ceil(lease * 1000),
+            deps=options.get("deps"),
+            tracing=options.get("tracing"),
         )
-        engine = Engine(client, host, registry, math.ceil(lease * 1000), deps, tracing)
         super().__init__(engine, namespace, options.get("authorize"))
         self._records = RecordCache(engine)
 
@@ -249,10 +251,8 @@ class AsyncRuntime(Operator):
     ) -> Run[Any]:
         engine, catalog, definition = self._engine, Catalog(root), identify(root)
         start = new_start(engine.host, definition, checked_input(root, given), options)
-        key, how = (
-            Key(self.namespace, start.id),
-            DriveOptions(options.get("wait", False), emitter),
-        )
+        key = Key(self.namespace, start.id)
+        how = DriveOptions(options.get("wait", False), emitter)
         engine.registry.learn_output_type(root)
         state = await engine.start(key, start, catalog, how, is_new=options.get("id") is None)
         if state.status == "succeeded":  # Its output would not be of the type that is promised.

@@ -33,10 +33,8 @@ def tree_rows(run: Run[Any], most: int | None = 12) -> Rows:
         figures = [f"{usage.seconds:.1f} s", f"{usage.tokens:,}", cost]
         yield [lead + node.label, status_text(node.status), *figures, error]
         ranked = sorted(below, key=lambda child: child.status == "succeeded")
-        shown, rest = (
-            sorted(ranked[:most], key=lambda child: child.id),
-            ranked[len(ranked[:most]) :],
-        )
+        shown = sorted(ranked[:most], key=lambda child: child.id)
+        rest = ranked[len(shown) :]
         for child in shown:
             last = child is shown[-1] and not rest
             yield from rows(

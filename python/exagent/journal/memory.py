@@ -111,9 +111,8 @@ class MemoryStore:
             found = [
                 IndexEntry(*each) for key in keys for each in self._entries.get(key, {}).items()
             ]
-        return sorted(each for each in found if query.after < each.key < query.before)[
-            : query.limit
-        ]
+        in_range = (each for each in found if query.after < each.key < query.before)
+        return sorted(in_range)[: query.limit]
 
     def put_entries(self, changes: Sequence[tuple[Head, Sequence[IndexEntry]]]) -> list[bool]:
         done = []

@@ -61,12 +61,8 @@ class AsyncConversation(Generic[T]):
         self._capacity = options.get("queue", 100)
         if not (type(self._capacity) is int and 0 <= self._capacity <= MAX_QUEUE):
             raise InvalidInput(f"queue must be from 0 to {MAX_QUEUE}, not {self._capacity!r}.")
-        self._record, self._given, self._options, self._engine = (
-            record,
-            agent,
-            options,
-            record.engine,
-        )
+        self._record, self._engine = record, record.engine
+        self._given, self._options = agent, options
         self._context = checked_context(options.get("context"))
         self._funds = funds_of(options)
         self.id = record.key.id

@@ -66,12 +66,8 @@ class AsyncSession(Generic[S]):
 
     def __init__(self, record: SessionRecord, state: S, **options: Unpack[SessionOptions]) -> None:
         check_keys("A session", options, SessionOptions.__optional_keys__)
-        self._record, self._options, self._engine, self.id = (
-            record,
-            options,
-            record.engine,
-            record.key.id,
-        )
+        self.id = record.key.id
+        self._record, self._engine, self._options = record, record.engine, options
         self._shared, self._policy = SharedState(state), options.get("policy", RoundRobin())
         if not isinstance(self._policy, TurnPolicy) or isinstance(self._policy, type):
             raise InvalidInput(f"The policy is such as RoundRobin(), not {self._policy!r}.")

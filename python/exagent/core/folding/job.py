@@ -53,10 +53,8 @@ def after_check(job: ToolJob, event: Checked) -> None:
 def after_intent(state: State, job: Job, intent: Intent) -> None:
     job.intent, job.attempts, job.started_by = intent, intent.attempt, state.owner
     if type(intent) is ModelIntent and isinstance(job, ModelJob):
-        if (
-            job.last_intent and job.last_intent.choice != intent.choice
-        ):  # A fallback has its own retries.
-            job.failures = 0
+        if job.last_intent and job.last_intent.choice != intent.choice:
+            job.failures = 0  # A fallback has its own retries.
         job.last_intent = intent
     elif type(intent) is ReconcileIntent and isinstance(job, ToolJob):
         job.consulted = (state.fence, intent.trusted)

@@ -82,10 +82,8 @@ async def _guarded(computing: Awaitable[Any], seconds: float | None = CALLBACK_S
 
 
 async def _check(work: Validate, job: int, call: ToolCall, env: ExecutionEnv) -> Validation:
-    tool, agent = (
-        env.catalog.tools[work.definition][call.name],
-        env.catalog.agents.get(work.definition),
-    )
+    tool = env.catalog.tools[work.definition][call.name]
+    agent = env.catalog.agents.get(work.definition)
 
     async def check() -> Validation:
         given = tool.policy.mend(call.args)

@@ -62,9 +62,8 @@ class LateOutcomeSender:
     async def deliver(self, key: Key) -> None:
         """Commit all that waits for this run. Doing so twice is harmless, so it needs no lock."""
         while observations := list(self._unsent.get(key, ())):
-            await (
-                self._client.appends.until_answered()
-            )  # The owner's last commit may be on its way.
+            # The owner's last commit may be on its way.
+            await self._client.appends.until_answered()
             with suppress(NotFound):  # It was never created, or has been pruned.
                 _, record = await self._client.read(Record(key))
                 await commit_as_guest(self._client, self._host, record, observations)

@@ -176,8 +176,7 @@ class Owner:
     def _advance(self) -> bool:
         """Take one step in the deciding phase. Returns whether there is another to take."""
         self._uncommitted.clear()
-        if self._effects or self._notices or self._computations:
-            self._start_work()
+        self._start_work()
         is_claimed = self.held_lease.is_claimed
         if is_claimed and self.record.state.status != "running":
             self._finish()
@@ -269,11 +268,8 @@ class Owner:
             self.held_lease.is_claimed = True
         for watcher in self._watchers:
             watcher(self.record.state, self._sent, after.state)
-        self.record, self.held_lease.revision, self.held_lease.renewed = (
-            after,
-            after.revision,
-            sent.steady,
-        )
+        self.record = after
+        self.held_lease.revision, self.held_lease.renewed = after.revision, sent.steady
         self._uncommitted.clear()
 
     async def _repair(self, append: Append, after: Record, sent: Time) -> None:
