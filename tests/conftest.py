@@ -51,7 +51,7 @@ def store(request, tmp_path):
     if request.param == "postgres":
         store = open_store(request.getfixturevalue("postgres").url())
     else:
-        store = open_store(tmp_path / "runs.db" if request.param == "sqlite" else None)
+        store = open_store(tmp_path / "runs.db" if request.param == "sqlite" else ":memory:")
     yield store
     assert_sound(store)
     store.close()

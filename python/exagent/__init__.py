@@ -82,7 +82,8 @@ if TYPE_CHECKING:
     from exagent.definitions.context import Context
     from exagent.definitions.flows import Flow, Loop, Map, Parallel, Pipeline, Router, Step
     from exagent.definitions.hooks import Hooks
-    from exagent.definitions.tools import Tool, tool
+    from exagent.definitions.tool_protocols import Tool
+    from exagent.definitions.tools import tool
     from exagent.integrations.mcp import MCP
     from exagent.journal import PubSub, Store
     from exagent.models import Model, Price

@@ -26,10 +26,11 @@ from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.definitions.flows import as_runnable
-from exagent.definitions.tools import Tool
+from exagent.definitions.tool_protocols import Tool
 from exagent.definitions.tree import identify
 from exagent.journal import PubSub, Store
 from exagent.journal.store import Head, Key, WorkQuery
+from exagent.runtime.api.authorizer import Authorize
 from exagent.runtime.api.inputs import (
     RunOptions,
     check_keys,
@@ -37,17 +38,18 @@ from exagent.runtime.api.inputs import (
     new_lifetime,
     new_start,
 )
-from exagent.runtime.api.operator import Authorize, Operator
+from exagent.runtime.api.operator import Operator
 from exagent.runtime.api.streams import open_stream
-from exagent.runtime.engine import DriveOptions, Engine, check_same
+from exagent.runtime.engine import DriveOptions, Engine
 from exagent.runtime.execute.env import Tracing
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import CURRENT_HOST
 from exagent.runtime.host.os_signals import stop_signals
 from exagent.runtime.registry import DefinitionRegistry
 from exagent.runtime.storage.client import StoreClient
-from exagent.runtime.storage.open import Location, open_store
+from exagent.runtime.storage.open import IN_MEMORY, Location, open_store
 from exagent.runtime.worker import HOLD_MS, Flag, Worker
+from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionChanged, InvalidInput
 from exagent.values.feed import Feed
 from exagent.values.runs import FINAL, Run
@@ -68,7 +70,8 @@ class RuntimeOptions(TypedDict, total=False):
     deps: object
     """What tools see as `ctx.deps`, or a function or class that makes it from a run's context."""
     authorize: Authorize | None
-    """Called with actor, action and run before an operator's call, which needs a true answer."""
+    """Called with actor, action and run before an operator's call, which needs a true answer. It
+    may also take `request` by name."""
     tracing: Tracing | None
     """Where spans go, such as `exagent.integrations.otel.OpenTelemetry()`."""
     pubsub: PubSub | None
@@ -96,14 +99,21 @@ class AsyncRuntime(Operator):
     `store` is a path, a `sqlite:` or `postgresql:` URL, or a `Store`. By default it is in memory.
     """
 
-    def __init__(self, store: Store | Location = None, **options: Unpack[RuntimeOptions]) -> None:
+    def __init__(
+        self, store: Store | Location = IN_MEMORY, **options: Unpack[RuntimeOptions]
+    ) -> None:
         check_keys("Runtime", options, RuntimeOptions.__optional_keys__)
         lease = options.get("lease", 30)
         if type(lease) not in (int, float) or not 0.01 <= lease <= 86_400:
             raise InvalidInput(f"lease must be from 0.01 to 86400 seconds, not {lease!r}.")
         namespace = name("A namespace", options.get("namespace", "default"))
         registry, host = DefinitionRegistry(options.get("agents", ())), CURRENT_HOST.get()
-        if store is None or isinstance(store, str | os.PathLike):
+        if store is None:
+            raise InvalidInput(
+                "The store is None, as when a variable is not set. To keep runs only in memory, "
+                "give no store at all."
+            )
+        if isinstance(store, str | os.PathLike):
             store = open_store(store)
             self._release: Callable[[], None] | None = store.close
         elif not hasattr(store, "blocking"):
@@ -166,8 +176,8 @@ class AsyncRuntime(Operator):
         engine, root = self._engine, as_runnable(agent)
         start = new_start(engine.host, identify(root), checked_input(root, prompt), options)
         key = Key(self.namespace, start.id)
-        record = await engine.submit(key, start, Catalog(root).policy) or await engine.load(key)
-        check_same(record.state, start)
+        record = await engine.submit(key, start, Catalog(root).policy)
+        record = record or await engine.redeliver(key, start)
         engine.registry.learn_output_type(root)
         engine.registry.remember_definition(key, None if record.state.status in FINAL else root)
         return engine.registry.view(record.state)
@@ -175,6 +185,16 @@ class AsyncRuntime(Operator):
     async def resume(self, run_id: str, *, wait: bool = False) -> Run[Any]:
         """Continue a stored run with today's code. A final run is only returned."""
         return await self._resume(self._key(run_id), DriveOptions(wait))
+
+    async def limit(self, id: str, budget: Budget, *, by: str) -> Run[Any]:
+        """Lower or add limits of a run, a conversation or a session. Gives it as a `Run`."""
+        head = await self._head(id)
+        if head.listing.kind == "run":
+            return await super().limit(id, budget, by=by)
+        handle: AsyncSession[Any] | AsyncConversation[Any]
+        handle = self.session(id) if head.listing.kind == "session" else self.conversation(id=id)
+        await handle.limit(budget, by=by)
+        return await self._authorizer.as_a_run(head.key, handle._record.state)
 
     async def advance(self, run_id: str) -> Run[Any]:
         """`resume` for a scheduler. It waits for a live owner, and like a worker it tries a stopped
@@ -214,7 +234,9 @@ class AsyncRuntime(Operator):
         With no agent, it can only be read, extended, aborted or reset.
         """
         key = self._key(f"chat-{new_lifetime(self._engine.host)}" if id is None else id)
-        return AsyncConversation(self._records.get(ConversationRecord, key), agent, **options)
+        return AsyncConversation(
+            self._records.get(ConversationRecord, key), self._authorizer, agent, **options
+        )
 
     def session(
         self,
@@ -225,7 +247,9 @@ class AsyncRuntime(Operator):
     ) -> AsyncSession[T]:
         """The session with this id. `state` is what it begins with, and gives its type."""
         key = self._key(f"session-{new_lifetime(self._engine.host)}" if id is None else id)
-        return AsyncSession(self._records.get(SessionRecord, key), state, **options)
+        return AsyncSession(
+            self._records.get(SessionRecord, key), self._authorizer, state, **options
+        )
 
     def scoped(self, namespace: str) -> Self:
         """This runtime, in another namespace. Closing that one does nothing."""
@@ -309,6 +333,10 @@ class AsyncRuntime(Operator):
             raise InvalidInput("A worker drives the runtime's `agents`, and this one has none.")
         if not (type(concurrency) is int and concurrency > 0 and poll > 0):
             raise InvalidInput("A worker's concurrency and poll must be above 0.")
+        for root in self._engine.registry.given.values():
+            Catalog(
+                root
+            )  # This reads the tools' versions, before a deploy can replace their files.
         worker = Worker(
             self._engine, WorkQuery(self.namespace, names, concurrency, HOLD_MS), self._attend
         )

@@ -32,7 +32,8 @@ from exagent.runtime.api.inputs import RunOptions
 from exagent.runtime.execute.env import Tracing
 from exagent.runtime.host.loop_thread import LoopThread
 from exagent.runtime.host.os_signals import stop_signals
-from exagent.runtime.storage.open import Location
+from exagent.runtime.storage.open import IN_MEMORY, Location
+from exagent.values.errors import InvalidInput
 from exagent.values.runs import Entry, Run
 from exagent.values.stream import StreamEvent
 
@@ -70,6 +71,7 @@ class Conversation(_Front[AsyncConversation[T]]):
     abort = _blocking(AsyncConversation.abort)
     reset = _blocking(AsyncConversation.reset)
     extend = _blocking(AsyncConversation.extend)
+    limit = _blocking(AsyncConversation.limit)
     history = _blocking(AsyncConversation.history)
     get = _blocking(AsyncConversation.get)
 
@@ -96,6 +98,7 @@ class Session(_Front[AsyncSession[T]]):
     resume = _blocking(AsyncSession.resume)
     close = _blocking(AsyncSession.close)
     extend = _blocking(AsyncSession.extend)
+    limit = _blocking(AsyncSession.limit)
     run_agents = _blocking(AsyncSession.run_agents)
 
     @property
@@ -109,7 +112,9 @@ class Runtime(_Front[AsyncRuntime]):
     It is safe to call from any thread, even from one that has a running event loop.
     """
 
-    def __init__(self, store: Store | Location = None, **options: Unpack[RuntimeOptions]) -> None:
+    def __init__(
+        self, store: Store | Location = IN_MEMORY, **options: Unpack[RuntimeOptions]
+    ) -> None:
         inner = AsyncRuntime(store, **options)
 
         async def close() -> asyncio.Task[None] | None:
@@ -135,6 +140,7 @@ class Runtime(_Front[AsyncRuntime]):
     resolve = _blocking(AsyncRuntime.resolve)
     cancel = _blocking(AsyncRuntime.cancel)
     extend = _blocking(AsyncRuntime.extend)
+    limit = _blocking(AsyncRuntime.limit)
     prune = _blocking(AsyncRuntime.prune)
 
     def stream(
@@ -148,19 +154,26 @@ class Runtime(_Front[AsyncRuntime]):
 
     @overload
     def events(
-        self, id: str, *, after: int | str | None = 0, follow: Literal[False] = False
+        self,
+        id: str,
+        *,
+        after: int | str | None = 0,
+        follow: Literal[False] = False,
+        raw: bool = False,
     ) -> list[Entry]: ...
     @overload
     def events(
-        self, id: str, *, after: int | str | None = 0, follow: Literal[True]
+        self, id: str, *, after: int | str | None = 0, follow: Literal[True], raw: bool = False
     ) -> Generator[Entry]: ...
-    def events(self, id: str, *, after: int | str | None = 0, follow: bool = False) -> Any:
+    def events(
+        self, id: str, *, after: int | str | None = 0, follow: bool = False, raw: bool = False
+    ) -> Any:
         """Return the events of a run, a conversation or a session, numbered from 1 without gaps.
 
         With `follow`, return an iterator that also waits for new events, until there can be no
-        more.
+        more. What an agent's hooks may have replaced is withheld, unless `raw` is true.
         """
-        cursor = Cursor(self._inner._engine, self._inner._key(id), after)
+        cursor = Cursor(self._inner._engine, self._inner._key(id), after, raw)
         return (
             self._thread.iterate(cursor.follow()) if follow else self._thread.wait_for(cursor.read)
         )
@@ -223,5 +236,10 @@ def run(
     **options: Unpack[RunOptions],
 ) -> Run[T]:
     """Run an agent or a flow in memory. To resume a run that stops, use a `Runtime` instead."""
+    if options.get("id") is not None:
+        raise InvalidInput(
+            "exagent.run stores nothing, so an id could not keep a run from being repeated. "
+            'Use Runtime("runs.db").run.'
+        )
     with Runtime(deps=deps, tracing=tracing) as runtime:
         return runtime.run(agent, prompt, **options)

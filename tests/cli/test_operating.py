@@ -1,6 +1,8 @@
 """The commands for a fleet, and `chat`, each in a real process."""
 
 import json
+import os
+import pty
 import signal
 import subprocess
 import sys
@@ -72,14 +74,53 @@ def sh(tmp_path):
     return Shell(tmp_path)
 
 
+def talk(sh, *lines):
+    """Type each line once the chat has printed the text that comes with it."""
+    process, out = sh.start("chat", "app:agent", "--id", "c"), ""
+    for awaited, line in lines:
+        seen = ""
+        while awaited not in seen:
+            seen += (printed := process.stdout.readline())
+            assert printed, out + seen + process.stderr.read()
+        out += seen
+        print(line, file=process.stdin, flush=True)
+    return out + process.communicate()[0], process.returncode
+
+
 def test_chat_streams_asks_inline_and_goes_on_another_day(sh):
-    typed = "\ufeffhi \x1b[2J\r\n\npay\n Y \npay\ntoo much\nask\nblue\npay\n"
-    out = sh("chat", "app:agent", "--id", "c", typed=typed, exits=3)
+    call = '{"cents": 40}'
+    out, code = talk(
+        sh,
+        ("", "\ufeffhi \x1b[2J\r\n\npay"),
+        (call, " Y \npay"),
+        (call, "too much\nask\nblue\npay"),
+    )
     replies = [line for line in out.splitlines() if line[:1].isdigit()]
     assert (replies[0], replies[1], replies[3]) == ("1: hi \\u001b[2J", "5: paid", "13: blue")
     assert ("denied this call: too much" in replies[2], '{"cents": 40}' in out) == (True, True)
-    out = sh("chat", "app:agent", "--id", "c", typed="yes\n/reset\nagain\n/quit\nunread\n")
+    assert code == 3
+    out, _ = talk(sh, (call, "yes\n/reset\nagain\n/quit\nunread"))
     assert (out.splitlines()[-2:], sh.ledger) == (["17: paid", "1: again"], ["40", "40"])
+
+
+def test_nothing_that_was_piped_in_before_a_call_was_shown_approves_it(sh):
+    sh("chat", "app:agent", typed="pay\nyes\n", exits=3)
+    assert (sh.ledger, "is ignored" in sh.err) == ([], True)
+
+
+def test_nothing_that_was_typed_before_a_call_was_shown_approves_it(sh):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "exagent", "--db", sh.db, "chat", "app:agent"]
+    with subprocess.Popen(command, cwd=sh.folder, stdin=theirs, stdout=theirs, stderr=theirs):
+        os.write(ours, b"pay\nyes\n")
+        screen = b""
+        while b"Approve?" not in screen:
+            screen += os.read(ours, 4096)
+        os.write(ours, b"too much\n/quit\n")
+        while b"denied this call" not in screen and b": paid" not in screen:
+            screen += os.read(ours, 4096)
+    os.close(ours), os.close(theirs)
+    assert sh.ledger == []
 
 
 def test_a_worker_serves_submitted_runs_until_sigterm_and_watch_follows(sh, location):

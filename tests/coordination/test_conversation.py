@@ -1,6 +1,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 
@@ -214,15 +215,15 @@ def test_a_reset_forgets_the_history_and_frees_its_runs(rt, store):
     chat = rt.conversation(talker(), "c")
     runs = [chat.chat("a").id, chat.chat("pay").id]
     chat.send("kept")
-    assert rt.prune() == []
+    assert rt.prune(older_than=timedelta(0)) == []
     with Runtime(store) as other:
         other.conversation(talker(), "c").reset()
     assert (chat.resume().output, len(chat.history()), chat.get().usage.steps) == ("kept", 2, 3)
-    assert sorted(rt.prune()) == runs
-    assert (rt.prune("c"), len(rt.prune())) == (["c"], 1)
+    assert sorted(rt.prune(older_than=timedelta(0))) == runs
+    assert (rt.prune("c"), len(rt.prune(older_than=timedelta(0)))) == (["c"], 1)
     with pytest.raises(Pruned):
         chat.chat("more")
-    rt.prune(forget=True)
+    rt.prune(older_than=timedelta(0), forget=True)
     assert chat.chat("afresh").output == "afresh"
 
 
@@ -256,10 +257,10 @@ def test_extending_a_turns_run_cannot_pass_the_lifetimes_budget(rt):
     assert chat.resume().status == "succeeded"
 
 
-def test_extending_sets_no_new_limit_and_lifts_max_steps(rt):
+def test_extending_steps_lifts_max_steps_and_sets_no_limit(rt):
     chat = rt.conversation(talker(tools=[tool(lambda: None, name="work")], max_steps=1))
     assert chat.chat("work").reason == "step_budget"
-    chat.extend(Budget(steps=2, tokens=1), by="ops")
+    chat.extend(Budget(steps=2), by="ops")
     assert [chat.resume().status, chat.chat("Hello").status] == ["succeeded"] * 2
 
 

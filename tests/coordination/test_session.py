@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+from datetime import timedelta
 
 import pytest
 from pydantic import BaseModel, Field
@@ -71,7 +72,10 @@ def test_acting_out_of_turn_is_refused_and_changes_nothing(rt):
     for late in (session.resume, lambda: session.join("c")):
         with pytest.raises(OutOfTurn, match="closed"):
             late()
-    assert ([e.type for e in rt.events("s", follow=True)][-1], rt.prune()) == ("switch", ["s"])
+    assert (
+        [e.type for e in rt.events("s", follow=True)][-1],
+        rt.prune(older_than=timedelta(0)),
+    ) == ("switch", ["s"])
 
 
 def test_the_three_policies_and_one_of_ones_own(rt):
@@ -217,7 +221,11 @@ def test_an_agents_turn_waits_for_approval_and_for_a_pause_and_counts_once(store
         (run,) = rt.session("s", **terms).run_agents()
         rt.approve(run.pending[0].id, by="ops")
         rt.session("s").pause()
-        assert (rt.resume(run.id).output, rt.prune(), rt.session("s", **terms).run_agents()) == (
+        assert (
+            rt.resume(run.id).output,
+            rt.prune(older_than=timedelta(0)),
+            rt.session("s", **terms).run_agents(),
+        ) == (
             "Paid.",
             [],
             [],
@@ -228,7 +236,11 @@ def test_an_agents_turn_waits_for_approval_and_for_a_pause_and_counts_once(store
             rt.session("s").run_agents()
         session = rt.session("s", **terms)
         assert ([each.id for each in session.run_agents()], session.run_agents()) == ([run.id], [])
-        assert (session.get().state, paid, rt.prune()) == ({"n": 1}, [1], [run.id])
+        assert (session.get().state, paid, rt.prune(older_than=timedelta(0))) == (
+            {"n": 1},
+            [1],
+            [run.id],
+        )
 
 
 @pytest.mark.parametrize("how", ["leave", "end_turn", "close"])

@@ -34,8 +34,9 @@ from exagent.values.runs import FINAL, Question
 IGNORED = {
     *("now", "owner_wall_ms", "owner_steady_ms", "active_ms", "failed_at", "alarm"),
     *("bytes", "reserved_bytes", "detail"),
-    *("decided", "created_ms"),
+    *("decided", "created_ms", "changes", "judged_at"),
 }
+TIMES = ("ended_at", "overdue_since")
 TOOLS = {
     "read": {"effect": "read", "retries": 1},
     "idempotent": {"effect": "idempotent", "retries": 1, "concurrent": True},
@@ -50,6 +51,13 @@ class Case(NamedTuple):
     faults: int
     limits: tuple[tuple[str, int], ...] = ()
     verifies: bool = False
+    twins: bool = False
+    """Whether calls of one tool have the same arguments."""
+
+    @property
+    def calls(self):
+        numbers = range(len(self.tools))
+        return tuple(ToolCall(self.tools[n], {"call": 0 if self.twins else n}) for n in numbers)
 
 
 class Running(NamedTuple):
@@ -71,12 +79,13 @@ class Point(NamedTuple):
     landed: frozenset[int] = frozenset()
     faults: int = 0
     version: int = 0
+    approved: bool = False
 
 
 def key(value):
     if attrs.has(type(value)):
         names = (field.name for field in attrs.fields(type(value)) if field.name not in IGNORED)
-        parts = (getattr(value, n) is None if n == "ended_at" else getattr(value, n) for n in names)
+        parts = (getattr(value, n) is None if n in TIMES else getattr(value, n) for n in names)
         return (type(value).__name__, *map(key, parts))
     if isinstance(value, dict | HashTrieMap):
         return frozenset((name, key(item)) for name, item in value.items())
@@ -158,7 +167,7 @@ class Search:
             return self._observe(start, report)
 
         if attempt.kind is CallModel:
-            calls = () if attempt.step else tuple(map(ToolCall, self.case.tools))
+            calls = () if attempt.step else self.case.calls
             yield end(point, came.Responded(ModelResponse("done", calls)))
             yield end(faulty, came.Unavailable("down", False, 0, False))
         elif attempt.kind is CallReconciler:
@@ -180,9 +189,10 @@ class Search:
             )
 
         if pending.raised.kind == "approval":
-            yield decide(point, verdicts.Approve())
+            yield decide(point._replace(approved=self.case.twins), verdicts.Approve())
             yield decide(point, verdicts.Deny())
-            yield decide(faulty, verdicts.Approve({"n": 1}))
+            edits = faulty and faulty._replace(approved=self.case.twins)
+            yield decide(edits, verdicts.Approve({"n": 1}))
         elif pending.raised.kind == "question":
             yield decide(point, verdicts.Answer(1))
         else:
@@ -193,6 +203,8 @@ class Search:
         for job in jobs:
             repeated = job in point.landed and TOOLS[self.case.tools[job - 1]].get("effect") is None
             assert not repeated, f"at-most-once: job {job} landed twice"
+            is_twin = self.case.twins and point.landed - {job}
+            assert not is_twin or point.approved, f"unrepeated: job {job} landed after its twin"
         return point._replace(landed=point.landed | set(jobs))
 
     def _observe(self, point, observation):

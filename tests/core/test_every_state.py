@@ -8,6 +8,8 @@ CASES = {
     "a gated write across deploys": Case(("gated",), faults=3),
     "an idempotent call": Case(("idempotent",), faults=3),
     "two writes that compete for a budget": Case(("write", "write"), 2, (("effects", 1),)),
+    "two identical writes": Case(("write", "write"), faults=2, twins=True),
+    "a write after an idempotent call": Case(("idempotent", "reconciled"), faults=2),
     "a read, a gated write and a verifier": Case(("read", "gated"), 2, verifies=True),
 }
 

@@ -17,7 +17,6 @@ from exagent.core.encoding import codec, names
 
 EDITS = [
     # A field: declare it, and set it somewhere.
-    ("types/events.py", "import frozen", "import field, frozen"),
     (
         "types/events.py",
         "    verdict: Verdict\n",
@@ -25,9 +24,10 @@ EDITS = [
     ),
     (
         "decide/guests.py",
-        "    size = measure(verdict)\n",
-        "    size = measure(verdict)\n    if isinstance(verdict, Deny):\n"
-        "        decided = __import__('attrs').evolve(decided, ticket='T-7')\n",
+        "    draft.emit(decided)\n",
+        "    if isinstance(verdict, Deny):\n"
+        "        decided = __import__('attrs').evolve(decided, ticket='T-7')\n"
+        "    draft.emit(decided)\n",
     ),
     # An event: declare it, name it, fold it, and emit it somewhere.
     ("types/events.py", "# Nodes\n", "@frozen\nclass Invented:\n    text: str\n"),
@@ -127,7 +127,7 @@ def test_a_field_is_stored_by_its_type_and_within_its_measure(monkeypatch, added
         ["stop", "waiting", None, "", None, 0],
         ["outcome", 0, 1, ["slept"], [0] * 12],
         ["outcome", 0, 1, ["refused", "bored", "", None], [0] * 12],
-        ["outcome", 0, 1, ["returned", 1, {"types": []}], [0] * 12],
+        ["outcome", 0, 1, ["returned", 1, {"units": []}], [0] * 12],
         ["outcome", 0, 1, ["returned", 1], [0] * 13],
     ],
 )

@@ -212,7 +212,8 @@ def test_a_bad_definition_is_refused_with_its_cause(define, cause):
 
 def test_rules_that_only_overlap_are_accepted():
     permissions = {"*": "allow", "a*": "deny", "a?": "ask", "*b": "allow", "a": "ask"}
-    assert len(Agent("a", MODEL, permissions=permissions).rules) == 5
+    tools = [tool(lambda: 1, name=name) for name in ("a", "ab")]
+    assert len(Agent("a", MODEL, tools=tools, permissions=permissions).rules) == 5
 
 
 def test_a_bare_function_is_made_a_tool_once_and_its_wrapper_is_another():

@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import pytest
 
 from exagent import (
@@ -110,8 +112,8 @@ def test_authorize_can_refuse_every_operator_call(store):
         assert rt.get(run.id) == run
         rt.cancel(run.id, by="billing")
         with pytest.raises(NotAuthorized):
-            rt.prune(by="sales")
-        assert rt.prune(by="billing") == [run.id]
+            rt.prune(older_than=timedelta(0), by="sales")
+        assert rt.prune(older_than=timedelta(0), by="billing") == [run.id]
     assert asked == ["approve", "deny", "cancel", "extend", "cancel", "prune", "prune"]
 
 

@@ -87,12 +87,6 @@ def test_an_increment_is_refused_and_a_repeated_extension_is_harmless(rt):
     )
 
 
-def test_extending_a_dimension_that_has_no_limit_does_not_give_it_one(rt):
-    run = rt.run(looping([]), "go", budget=Budget(effects=2))
-    rt.extend(run.id, Budget(effects=10, tokens=1, steps=1), by="ops")
-    assert rt.resume(run.id).output == "done"
-
-
 def test_settings_count_as_input(rt):
     agent = scripted(["done"], settings={"response_format": "x" * 5000})
     assert rt.run(agent, "go", budget=Budget(tokens=4000)).usage.steps == 0
@@ -176,15 +170,15 @@ def test_work_that_does_not_fit_waits_for_open_reservations(rt, budget):
 
 def test_fifty_concurrent_writes_fit_the_default_bytes(rt):
     everyone = asyncio.Barrier(50)
-    act = tool(everyone.wait, name="act", concurrent=True)
+    act = tool(everyone.wait, name="act", concurrent=True, repeatable=True)
     assert rt.run(scripted([[ToolCall("act")] * 50, "done"], act), "go").output == "done"
 
 
-@pytest.mark.parametrize(("over", "whole"), [(-1, True), (0, True), (1, False)])
-def test_a_result_is_stored_whole_up_to_exactly_its_slot(rt, over, whole):
-    text = "x" * (4096 - 3 + over)  # CBOR puts three bytes before it.
+@pytest.mark.parametrize(("size", "whole"), [(4096 - 3, True), (20_000, True), (70_000, False)])
+def test_a_result_is_stored_whole_if_it_fits_its_slot_or_the_free_bytes(rt, size, whole):
+    text = "x" * size  # CBOR puts three bytes before it.
     agent = scripted([ToolCall("act"), "done"], tool(lambda: text, name="act"))
-    ((_, content),) = results(rt.run(agent, "go", budget=Budget(slot=4096)))
+    ((_, content),) = results(rt.run(agent, "go", budget=Budget(slot=4096, bytes=70_000)))
     assert (content == text) is whole
 
 

@@ -103,7 +103,11 @@ def test_what_goes_wrong_with_a_child_is_raised_in_the_tool(rt):
             errors.append(caught.type.__name__)
         return errors
 
-    assert rt.call(outer).output == [RunError.__name__, "RunConflict", "InvalidInput"]
+    assert rt.call(outer, budget=Budget(bytes=2**21)).output == [
+        RunError.__name__,
+        "RunConflict",
+        "InvalidInput",
+    ]
 
 
 def test_recursion_ends_at_the_depth_limit(rt):

@@ -256,7 +256,7 @@ def test_keys_differ_between_identical_calls(rt):
     def act(ctx: Context):
         return ctx.idempotency_key
 
-    agent = scripted([[ToolCall("act")] * 2, ToolCall("act"), "done"], act)
+    agent = scripted([[ToolCall("act")] * 2, ToolCall("act"), "done"], tool(act, repeatable=True))
     assert len({key for _ in range(2) for _, key in results(rt.run(agent, "go"))}) == 6
 
 

@@ -247,10 +247,10 @@ def test_a_price_is_needed_for_every_model_under_a_dollar_limit_before_anything_
     assert rt.runs() == []
 
 
-@pytest.mark.parametrize(("over", "fits"), [(-1, True), (0, True), (1, False)])
+@pytest.mark.parametrize(("length", "fits"), [(4096 - 3, True), (15_000, True), (60_000, False)])
 @pytest.mark.parametrize("where", ["input", "result", "merge"])
-def test_the_slot_bounds_each_stored_value_exactly_and_the_run_still_closes(rt, where, over, fits):
-    text = "x" * (4096 - 3 + over)  # CBOR puts three bytes before it.
+def test_the_free_bytes_bound_each_stored_value_and_the_run_still_closes(rt, where, length, fits):
+    text = "x" * length  # CBOR puts three bytes before it.
     size = tool(lambda text: len(text), name="size")
     flow = {
         "input": Pipeline("p", [Step(size, input=lambda *_: text)]),

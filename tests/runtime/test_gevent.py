@@ -29,8 +29,8 @@ def serve(store):
     with Runtime(store) as rt:
         return rt.run(agent, "go").output
 
-jobs = [gevent.spawn(serve, store) for store in (None, "runs.db", "runs.db")]
-print([job.get() for job in jobs], serve(None))
+jobs = [gevent.spawn(serve, store) for store in (":memory:", "runs.db", "runs.db")]
+print([job.get() for job in jobs], serve(":memory:"))
 asyncio.run(asyncio.sleep(0))  # The shared loop has ended with its last runtime.
 """
 

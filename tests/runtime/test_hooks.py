@@ -54,7 +54,7 @@ def test_hooks_are_called_in_order_around_each_model_and_tool(rt, pay):
 
 
 def test_the_arguments_that_a_hook_sets_are_validated_authorised_and_run(rt, pay, paid):
-    changes = iter([{"cents": "many"}, {"cents": 500}])
+    changes = iter([{"cents": "many"}, {"cents": 500}, {"cents": 900}])
     script = [ToolCall("pay", {"cents": 1, "note": "dropped"})] * 2 + ["ok"]
     agent = scripted(script, pay, hooks=Hooks(before_tool=lambda: next(changes)))
     (request,) = rt.run(agent, "Go", id="r").pending
@@ -73,7 +73,7 @@ def test_an_approval_does_not_outlive_the_hook_that_set_its_arguments(rt, pay, p
 
 def test_the_raw_result_is_committed_before_a_hook_replaces_it(rt, pay):
     def mask(ctx, result):
-        assert "4111" in str(rt.events(ctx.run_id))
+        assert "4111" in str(rt.events(ctx.run_id, raw=True))
         assert "4111" not in str(rt.get(ctx.run_id).messages)
         return result.content.replace("4111", "****")
 

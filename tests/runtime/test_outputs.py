@@ -219,6 +219,7 @@ def test_a_verifier_a_tool_and_a_later_step_get_the_output(rt):
     def verify(output: Point):
         if output.x < 5:
             raise ModelRetry("Further.")
+        return True
 
     finder = Agent("finder", ScriptedModel([final(x=1), final(x=5)]), output=Point, verify=verify)
 

@@ -111,7 +111,7 @@ def test_instructions_that_raise_fail_the_run(rt):
 def test_namespaces_cannot_see_each_other(rt):
     with rt.scoped("other") as other:
         theirs = other.call(GATED, id="r")
-    assert (rt.runs(), rt.pending(), rt.prune()) == ([], [], [])
+    assert (rt.runs(), rt.pending(), rt.prune(older_than=timedelta(0))) == ([], [], [])
     with pytest.raises(NotFound):
         rt.approve(theirs.pending[0].id, by="ops")
     assert (rt.run(ECHO, "mine", id="r").output, other.get("r")) == ("mine", theirs)
@@ -185,11 +185,11 @@ def test_prune_takes_only_settled_final_runs_and_leaves_tombstones(rt):
     rt.call(tool(lambda: 1 / 0, name="crash"), id="unknown")
     rt.cancel("unknown", by="ops")
     assert (rt.prune(older_than=timedelta(hours=1)), rt.prune("waiting")) == ([], [])
-    assert (rt.prune(), len(rt.runs())) == (["finished"], 2)
+    assert (rt.prune(older_than=timedelta(0)), len(rt.runs())) == (["finished"], 2)
     for redelivered in (lambda: rt.run(ECHO, "hi", id="finished"), lambda: rt.get("finished")):
         with pytest.raises(Pruned):
             redelivered()
-    assert rt.prune(forget=True) == ["finished"]
+    assert rt.prune(older_than=timedelta(0), forget=True) == ["finished"]
     assert rt.run(ECHO, "new", id="finished").output == "new"
 
 

@@ -50,6 +50,7 @@ def test_a_verifier_that_asked_runs_again_with_the_answer(rt):
             raise NeedsHuman("Is it right?")
         if ctx.answers[-1] != "yes":
             raise Impossible("It is not.")
+        return True
 
     for answer, status in [("yes", "succeeded"), ("no", "failed")]:
         run = rt.run(scripted(["done"], verify=verify), "go")
@@ -75,11 +76,13 @@ def test_a_script_that_runs_out_fails(rt):
 
 
 def test_the_same_calls_with_the_same_results_stop_the_run_until_it_is_resumed(rt):
-    agent = scripted([ToolCall("poll")] * 7 + ["done"], tool(lambda: "pending", name="poll"))
+    agent = scripted(
+        [ToolCall("poll")] * 7 + ["done"], tool(lambda: "pending", name="poll", effect="read")
+    )
     run = rt.run(agent, "go")
     assert (run.status, run.reason, run.usage.tool_calls) == ("needs_human", "no_progress", 5)
     assert rt.resume(run.id).output == "done"
-    counter = tool(lambda: next(numbers), name="poll")
+    counter = tool(lambda: next(numbers), name="poll", effect="read")
     numbers = iter(range(7))
     assert rt.run(scripted([ToolCall("poll")] * 7 + ["done"], counter), "go").output == "done"
 

@@ -113,8 +113,8 @@ def test_the_deltas_that_are_not_voided_add_up_to_each_response(rt):
     silent = FunctionModel(lambda request: ModelResponse("All at once"))
     assert said(rt.stream(Agent("a", silent), "Go")) == ["All at once"]
     hooked = scripted(["my secret"], hooks=Hooks(after_model=lambda: "masked"))
-    assert said(rt.stream(hooked, "Go")) == ["my", " secret", None, "masked"]
-    failing = scripted(["my secret"], hooks=Hooks(after_model=lambda: 1 / 0))
+    assert said(rt.stream(hooked, "Go")) == ["masked"]
+    failing = scripted(["my secret"], hooks=Hooks(after_model=lambda: 1 / 0, only_watches=True))
     assert said(rt.stream(failing, "Go")) == ["my", " secret", None]
     picky = scripted(["no", "yes"], verify=lambda output: output == "yes")
     assert [type(each) for each in rt.stream(picky, "Go")].count(AnswerRejected) == 1

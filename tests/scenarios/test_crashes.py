@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+from datetime import timedelta
 
 import apsw
 import pytest
@@ -224,9 +225,13 @@ def test_cancelling_a_dead_owners_run_closes_it_and_keeps_the_unknown_write_pend
     assert owner.result() == "killed"
     run = app.operator.cancel("r", by="ops")
     assert (run.status, statuses(run)) == ("cancelled", ["succeeded", "unknown", "not_executed"])
-    assert app.operator.prune() == []
+    assert app.operator.prune(older_than=timedelta(0)) == []
     assert app.operator.resolve(app.request().id, NOT_DONE, by="ops").status == "cancelled"
-    assert (app.resume(), app.ledger, app.operator.prune()) == ("cancelled", ["first"], ["r"])
+    assert (app.resume(), app.ledger, app.operator.prune(older_than=timedelta(0))) == (
+        "cancelled",
+        ["first"],
+        ["r"],
+    )
 
 
 def test_a_cancel_reaches_an_owner_that_never_pauses(app):

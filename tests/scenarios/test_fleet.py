@@ -143,7 +143,7 @@ def test_prune_takes_only_what_is_final_and_settled(rt):
     rt.submit(gate, {}, id="ready")
     for id in ("cancelled in doubt", "cancelled"):
         rt.cancel(id, by="ops")
-    assert (rt.prune(older_than=timedelta(hours=1)), sorted(rt.prune())) == (
+    assert (rt.prune(older_than=timedelta(hours=1)), sorted(rt.prune(older_than=timedelta(0)))) == (
         [],
         ["cancelled", "finished"],
     )

@@ -1,5 +1,7 @@
 """A write times out, nothing is found, and then its thread lands it. Operators are elsewhere."""
 
+from datetime import timedelta
+
 import pytest
 
 from exagent import NOT_DONE, AlreadyDecided, Done, MayStillLand
@@ -79,7 +81,7 @@ def test_a_forced_not_done_that_proves_wrong_is_shown(app):
     app.signal("land")
     (dispute,) = until(app.operator.pending)
     assert "resolved as NOT_DONE, but it landed" in dispute.detail
-    assert (app.get().status, app.operator.prune()) == ("succeeded", [])
+    assert (app.get().status, app.operator.prune(older_than=timedelta(0))) == ("succeeded", [])
     app.operator.resolve(dispute.id, Done(), by="ops")
     assert (app.operator.pending(), app.ledger) == ([], ["again", "paid"])
 

@@ -132,7 +132,7 @@ class AgentWorld(World):
             tools=tools,
             budget=budget,
             verify=self._verify if plan["verifies"] else None,
-            permissions={"forbidden": "deny"},
+            permissions={"forbidden": "deny if present"},
             on_tool_error="report" if plan["reports"] else "fail",
         )
 

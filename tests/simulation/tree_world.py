@@ -53,7 +53,9 @@ class TreeWorld(AgentWorld):
         if version not in self._roots:
             names = (f"n{number}" for number in itertools.count())
             steps = [self._build(self.tree, version, names)]
-            self._roots[version] = Pipeline("root", steps, permissions={"forbidden": "deny"})
+            self._roots[version] = Pipeline(
+                "root", steps, permissions={"forbidden": "deny if present", "n2": "ask if present"}
+            )
         return self._roots[version]
 
     def _build(self, tree, version, names):

@@ -1,5 +1,6 @@
 """Other libraries' values are stored, and a part that cannot be costs only that part."""
 
+import itertools
 import sqlite3
 import subprocess
 import sys
@@ -119,7 +120,7 @@ def test_a_value_that_would_expand_past_its_limit_is_refused_unexpanded(huge):
 
 
 @pytest.mark.parametrize(
-    "bad", [object, lambda: iter("ab"), lambda: 2**9000, cycle, lambda: nested(99), *HUGE.values()]
+    "bad", [object, itertools.count, lambda: 2**9000, cycle, lambda: nested(99), *HUGE.values()]
 )
 def test_one_bad_field_does_not_cost_the_receipt(bad):
     with Runtime() as rt:
@@ -155,11 +156,13 @@ def test_a_bad_key_does_not_cost_the_receipt():
         assert rt.call(pay).output == {"omitted key 1": 1, "receipt": "R7", "omitted key 2": 2}
 
 
-def test_a_field_that_is_larger_than_the_slot_does_not_cost_the_receipt():
-    pay = tool(lambda: {"receipt": "R7", "log": "x" * 10_000}, name="pay")
-    run = exagent.run(scripted([ToolCall("pay"), "ok"], pay), "Go", budget=Budget(slot=4096))
+def test_a_field_that_the_run_has_no_room_for_does_not_cost_the_receipt():
+    pay = tool(lambda: {"receipt": "R7", "log": "x" * 60_000}, name="pay")
+    run = exagent.run(
+        scripted([ToolCall("pay"), "ok"], pay), "Go", budget=Budget(slot=4096, bytes=60_000)
+    )
     ((_, result),) = results(run)
-    assert (result["receipt"], result["log"]["size"], "omitted" in result) == ("R7", 10_003, True)
+    assert (result["receipt"], result["log"]["size"], "omitted" in result) == ("R7", 60_003, True)
 
 
 def test_shared_parts_within_the_limit_are_stored_whole():

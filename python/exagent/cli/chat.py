@@ -1,8 +1,11 @@
 """The `chat` command, which holds a conversation in the terminal."""
 
+import io
+import os
 import sys
+import termios
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import click
@@ -50,7 +53,8 @@ def chat(target: str, id: str | None, context: Json, deps: str, by: str, **limit
         raise click.ClickException(f"{target} is no Agent, so it cannot hold a conversation.")
     turn_budget = Budget(bytes=limits.pop("bytes"))
     with runtime(create=True, default=":memory:", deps=deps and load(deps)) as rt:
-        terms = {"context": context, "budget": Budget(**limits), "turn_budget": turn_budget}
+        terms: dict[str, Any] = {"budget": Budget(**limits), "turn_budget": turn_budget}
+        terms |= {} if context is None else {"context": context}
         talk = _Talk(rt, rt.conversation(agent, id, **terms), by)
         if any(limit is not None for limit in limits.values()):
             talk.conversation.get()
@@ -105,8 +109,10 @@ class _Talk:
             message = None
 
     def _decide(self, request: Request) -> None:
+        if request.kind == "approval":
+            _discard_typeahead()
         render.print_requests([request], advise=request.kind == "uncertain")
-        if request.kind == "question":
+        if request.question:
             self._rt.answer(request.id, json_or_text(_read("Your answer: ")), by=self._by)
         elif request.kind == "uncertain":
             _note("Resolve that from a shell, and then /resume.")
@@ -146,7 +152,25 @@ def _show(events: Iterable[StreamEvent[Any]]) -> Run[Any] | None:
 
 
 def _read(prompt: str) -> str:
-    return input(prompt if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
+    if sys.stdin.isatty():
+        return input(prompt).removeprefix("\ufeff").strip()
+    if not (line := sys.stdin.buffer.readline()):
+        raise EOFError
+    return line.decode("utf-8-sig", "replace").strip()
+
+
+def _discard_typeahead() -> None:
+    """Drop all that has been typed or piped in so far, so that none of it can approve a call."""
+    if sys.stdin.isatty():
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        return
+    with ExitStack() as restoring:
+        with suppress(io.UnsupportedOperation):  # It is in memory, so reading it never blocks.
+            os.set_blocking(descriptor := sys.stdin.fileno(), False)
+            restoring.callback(os.set_blocking, descriptor, True)
+        early = sys.stdin.buffer.read()
+    if early and early.strip():
+        _note("The input that came before this call was shown is ignored.")
 
 
 def _note(text: str) -> None:

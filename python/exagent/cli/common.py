@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from datetime import timedelta
+from decimal import Decimal
 from typing import Any, TypeVar, Unpack
 
 import click
@@ -96,13 +97,18 @@ def json_or_text(text: str) -> Json:
     """JSON if it is that, and otherwise the text itself."""
     text = text.removeprefix("\ufeff").strip()
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_float=_exactly)
     except (RecursionError, ValueError) as error:
         if text.startswith(("{", "[")):
             raise ValueError(f"this looks like JSON, but is not valid: {error}") from None
         return text
     # A receipt such as 12e34, or an amount such as 1.50, would not survive being a float.
     return text if isinstance(value, float) and repr(value) != text else value
+
+
+def _exactly(number: str) -> float | str:
+    """A number that a float would round stays text, which a `Decimal` is read from."""
+    return float(number) if Decimal(repr(float(number))) == Decimal(number) else number
 
 
 def json_object(text: str) -> Json:
@@ -140,6 +146,7 @@ def budget_options(function: F) -> F:
     return click.option("--usd", metavar="DOLLARS")(function)
 
 
+raw_option = click.option("--raw", is_flag=True, help="Show in events what hooks have replaced.")
 by_option = click.option(
     "--by", metavar="NAME", default=getpass.getuser, help="Who decides. Default: your login name."
 )

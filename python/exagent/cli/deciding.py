@@ -102,6 +102,17 @@ def extend(run_id: str, by: str, node: str | None, **totals: Any) -> None:
             render.print_json(record.get()) if setting("json") else click.echo("Extended.")
 
 
+@command
+@click.argument("run_id")
+@budget_options
+@by_option
+def limit(run_id: str, by: str, **limits: Any) -> None:
+    """Lower the limits of a run, a conversation or a session, or add ones that it lacks."""
+    with runtime() as rt:
+        run = rt.limit(run_id, Budget(**limits), by=by)
+    render.print_json(run) if setting("json") else click.echo("Limited.")
+
+
 def _report(done: str, run: Run[Any]) -> None:
     if setting("json"):
         render.print_json(run)
@@ -114,4 +125,4 @@ def _report(done: str, run: Run[Any]) -> None:
 # Let `answer` take a value such as -5, which click would read as an option.
 answer.context_settings["ignore_unknown_options"] = True
 
-COMMANDS = [approve, deny, answer, resolve, cancel, extend]
+COMMANDS = [approve, deny, answer, resolve, cancel, extend, limit]

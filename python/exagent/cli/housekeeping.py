@@ -6,8 +6,9 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import TextIO
+from typing import Any, TextIO
 
 import click
 
@@ -29,18 +30,21 @@ ONE_COPY = (
 @click.argument("run_id", required=False)
 @click.option("--older-than", type=duration, metavar="TIME", help="Such as 30d, 12h or 0s.")
 @click.option("--forget", is_flag=True, help="Leave no tombstone, so that an id can run again.")
+@click.option("--dry-run", is_flag=True, help="List what would be removed, and remove nothing.")
 @by_option
-def prune(run_id: str | None, older_than: timedelta | None, forget: bool, by: str) -> None:
+def prune(run_id: str | None, older_than: timedelta | None, **options: Any) -> None:
     """Remove final runs with nothing pending, and closed sessions: one, or all old enough."""
     if run_id is None and older_than is None:
         raise click.UsageError("Give a run's id, or --older-than.")
     pages = render.progress(iter(int, 1), "Pruning, in pages of 500")
     with runtime() as rt:
-        age = older_than or timedelta(0)
-        ids = rt.prune(run_id, older_than=age, forget=forget, by=by, progress=lambda _: next(pages))
+        one, age = [] if run_id is None else [run_id], older_than or timedelta(0)
+        ids = rt.prune(*one, older_than=age, progress=lambda _: next(pages), **options)
     pages.close()
     if setting("json"):
-        render.print_json({"pruned": ids})
+        render.print_json({"would_prune" if options["dry_run"] else "pruned": ids})
+    elif options["dry_run"]:
+        click.echo("".join(f"{render.safe(id)}\n" for id in ids) + f"Would prune {len(ids):,}.")
     else:
         click.echo(f"Pruned {len(ids):,}.")
     if run_id is not None and not ids:
@@ -64,7 +68,7 @@ def export(file: str, live: bool) -> None:
             raise click.FileError(file, "it exists already")
         written = 0
         try:
-            with click.open_file(file, "w", atomic=True) as out:
+            with _private_files(), click.open_file(file, "w", atomic=True) as out:
                 for line in render.progress(lines, "Exporting"):
                     print(line, file=out)
                     written += 1
@@ -114,6 +118,15 @@ def migrate() -> None:
         click.echo(f"The database has format {FORMAT} already.")
     else:
         click.echo(f"Migrated the database from format {before} to {FORMAT}.")
+
+
+@contextmanager
+def _private_files() -> Iterator[None]:
+    before = os.umask(0o077)
+    try:
+        yield
+    finally:
+        os.umask(before)
 
 
 def _require_quiet(source: Store, namespace: str | None) -> None:

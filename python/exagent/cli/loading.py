@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from exagent.definitions.delegation import AgentOrFlow, Runnable
-from exagent.definitions.tools import Tool
+from exagent.definitions.tools import is_tool
 
 deps_option = click.option("--deps", metavar="MODULE:OBJECT", help="A value, or a factory of one.")
 targets_argument = click.argument("targets", metavar="MODULE:OBJECT...", nargs=-1, required=True)
@@ -43,6 +43,6 @@ def runnables(targets: Iterable[str]) -> list[Runnable]:
 
 
 def _checked(target: str, found: object) -> Runnable:
-    if not isinstance(found, AgentOrFlow | Tool):
+    if not (isinstance(found, AgentOrFlow) or is_tool(found)):
         raise click.ClickException(f"{target} is a {type(found).__name__}, and cannot be run.")
     return found

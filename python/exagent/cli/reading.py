@@ -9,7 +9,7 @@ import click
 
 from exagent.blocking import Conversation
 from exagent.cli import render
-from exagent.cli.common import command, handle, runtime, setting, store
+from exagent.cli.common import command, handle, raw_option, runtime, setting, store
 from exagent.cli.tree import tree_rows
 from exagent.journal.audit import audit_store
 from exagent.values.errors import NotFound
@@ -37,11 +37,13 @@ def runs(limit: int, **filters: Any) -> None:
 @click.argument("run_id")
 @click.option("--events", is_flag=True, help="Show the journal instead.")
 @click.option("--all", "everything", is_flag=True, help="Draw every node of a large tree.")
-def show(run_id: str, events: bool, everything: bool) -> None:
+@raw_option
+def show(run_id: str, events: bool, everything: bool, raw: bool) -> None:
     """Show a run, a conversation or a session: its status, usage, messages and requests."""
     with runtime() as rt:
-        if events:
-            (render.print_json if setting("json") else render.print_events)(rt.events(run_id))
+        if events or raw:
+            entries = rt.events(run_id, raw=raw)
+            (render.print_json if setting("json") else render.print_events)(entries)
             return
         found = record.get() if (record := handle(rt, run_id)) else rt.get(run_id)
         if setting("json"):

@@ -25,6 +25,7 @@ COLOURS = {"succeeded": "green", "failed": "red", "cancelled": "red", "running":
 NEXT = {
     "approval": "exagent approve {0}   or   exagent deny {0}",
     "question": "exagent answer {0} VALUE",
+    "diverged": "exagent answer {0} same   or   new   (or mend the code, and resume)",
     "uncertain": "exagent resolve {0} --done VALUE   or   --not-done",
 }
 RUN_HEADERS = ["run", "agent", "status", "reason", "pending", "updated"]

@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 import click
 
+from exagent.blocking import Runtime
 from exagent.cli import render
 from exagent.cli.common import (
     STOPPED,
@@ -19,6 +20,7 @@ from exagent.cli.common import (
     json_or_text,
     runtime,
     setting,
+    store,
 )
 from exagent.cli.loading import deps_option, load, runnable, runnables, targets_argument
 from exagent.cli.tree import live_progress, tree_rows
@@ -110,27 +112,37 @@ def worker(targets: list[str], lease: float, deps: str, **options: Any) -> None:
 @command
 @targets_argument
 def check(targets: list[str]) -> None:
-    """Say which open runs this code would refuse (exit 4), or deny or ask about again (exit 3)."""
+    """Say which open runs this code would refuse (exit 4), or deny or ask about again (exit 3).
+
+    It covers every namespace, unless one is named.
+    """
     with _keep_stdout_for_json():
         agents = runnables(targets)
     names, findings, checked = {identify(each)[1] for each in agents}, [], 0
-    with runtime(agents=agents) as rt:
-        runs = rt.runs(status=[each for each in get_args(Status) if each not in FINAL], limit=None)
-        others = Counter(run.name for run in runs if run.name not in names)
-        for run in render.progress([run for run in runs if run.name in names], "Checking"):
+    open_statuses = [each for each in get_args(Status) if each not in FINAL]
+    with store() as opened, Runtime(opened, agents=agents) as whole:
+        namespaces = [setting("namespace")] if setting("namespace") else opened.namespaces()
+        scopes = map(whole.scoped, namespaces)
+        runs = [(rt, run) for rt in scopes for run in rt.runs(status=open_statuses, limit=None)]
+        others = Counter(run.name for _, run in runs if run.name not in names)
+        for rt, run in render.progress(
+            [each for each in runs if each[1].name in names], "Checking"
+        ):
             try:
                 found = rt.check(run.id)
             except (CorruptJournal, NewerFormat) as error:
                 found = [Finding("refused", str(error))]
             except NotFound:  # The run has ended and been pruned since it was listed.
                 continue
-            findings += [{"run": run.id, **each._asdict()} for each in found]
+            findings += [{"namespace": rt.namespace, "run": run.id, **f._asdict()} for f in found]
             checked += 1
     if setting("json"):
         render.print_json({"checked": checked, "findings": findings, "others": dict(others)})
     else:
         if findings:
-            render.print_table(["run", "finding", ""], [list(each.values()) for each in findings])
+            render.print_table(
+                ["namespace", "run", "finding", ""], [list(each.values()) for each in findings]
+            )
         click.echo(f"Checked {checked} open runs: {len(findings) or 'no'} findings.")
         for name, count in others.items():
             click.echo(

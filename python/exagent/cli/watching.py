@@ -13,7 +13,7 @@ from rich.live import Live
 
 from exagent.blocking import Runtime
 from exagent.cli import render
-from exagent.cli.common import UNSUCCESSFUL, command, runtime, setting
+from exagent.cli.common import UNSUCCESSFUL, command, raw_option, runtime, setting
 from exagent.cli.tree import live_progress, tree_rows
 from exagent.values.errors import NotFound, RunConflict
 from exagent.values.runs import FINAL, RunInfo, Status
@@ -26,22 +26,23 @@ SHOWN = 200
 @click.argument("id", required=False)
 @click.option("--after", type=click.IntRange(0), default=0, help="The last event that you have.")
 @click.option("--interval", type=click.FloatRange(0.05), default=1, help="Seconds between looks.")
-def watch(id: str | None, after: int, interval: float) -> None:
+@raw_option
+def watch(id: str | None, after: int, interval: float, raw: bool) -> None:
     """Follow a run, a conversation or a session until it ends, or else all runs until Ctrl-C."""
     with runtime() as rt, suppress(KeyboardInterrupt):
         if id is None:
             _watch_all(rt, interval)
         else:
-            _watch_one(rt, id, after)
+            _watch_one(rt, id, after, raw)
 
 
-def _watch_one(rt: Runtime, id: str, after: int) -> None:
+def _watch_one(rt: Runtime, id: str, after: int, raw: bool) -> None:
     run = None
     with suppress(RunConflict):  # The id belongs to a conversation or a session.
         run = rt.get(id)
-    is_drawn = run is not None and sys.stdout.isatty() and not setting("json")
+    is_drawn = run is not None and sys.stdout.isatty() and not (raw or setting("json"))
     with live_progress(lambda: rt.get(id)) if is_drawn else nullcontext():
-        for entry in rt.events(id, after=after, follow=True):
+        for entry in rt.events(id, after=after, follow=True, raw=raw):
             if not is_drawn:
                 render.print_event(entry, as_json=bool(setting("json")))
     if run is not None:

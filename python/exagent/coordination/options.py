@@ -16,7 +16,7 @@ class SharedOptions(TypedDict, total=False):
     """Options that are stored when a conversation or a session is created."""
 
     context: Mapping[str, Any] | None
-    """The context of every turn's run. If it is given again, it must be the same."""
+    """The context of every turn's run. If it is given again, even as None, it must be the same."""
     budget: Budget | None
     """The limits for all turns together."""
     turn_budget: Budget | None
@@ -32,7 +32,8 @@ def agree(
     state: ConversationState | SessionState, options: SharedOptions, funds: Funded
 ) -> list[Funded]:
     """The events that bring a stored record in line with a new handle's options."""
-    given = options.get("context")
-    if given is not None and canonical(checked_context(given)) != canonical(state.context):
+    if "context" in options and canonical(checked_context(options["context"]).json) != canonical(
+        state.context
+    ):
         raise RunConflict(f"{state.id!r} already exists with another context. Use a new id.")
-    return state.budget.with_missing_limits(funds)
+    return state.budget.lowered_by_handle(funds)

@@ -6,6 +6,7 @@ crash after.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import TypeAlias, TypeVar
 
 from attrs import evolve
@@ -16,13 +17,15 @@ from exagent.core import Cancel, Definition, Extend, NodePolicy, Start, State
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
 from exagent.core.multi_run.shared_budget import Funded, parked
+from exagent.core.types.observations import Limit
 from exagent.definitions.catalog import Catalog
+from exagent.definitions.typed_values import Typed
+from exagent.journal.record import Record
 from exagent.journal.store import Key
 from exagent.runtime.api.inputs import new_lifetime
 from exagent.runtime.engine import DriveOptions, Engine
-from exagent.values.errors import NotFound, RunConflict
+from exagent.values.errors import InvalidInput, NotFound, RunConflict
 from exagent.values.messages import Message
-from exagent.values.normalise import Json
 from exagent.values.runs import FINAL
 from exagent.values.text import name
 
@@ -43,7 +46,7 @@ class TurnRecord(RecordHandle[P]):
     def run_key(self, run: str | None) -> Key:
         return Key(self.key.namespace, run or "")
 
-    def start_of(self, state: P, definition: Definition, input: Json) -> Start:
+    def start_of(self, state: P, definition: Definition, input: Typed) -> Start:
         """The observation that creates the open run, with its share of the budget."""
         kind, root_name = definition
         return Start(
@@ -53,8 +56,10 @@ class TurnRecord(RecordHandle[P]):
             lifetime=new_lifetime(self.engine.host),
             kind=kind,
             name=root_name,
-            input=input,
+            input=input.json,
+            input_types=input.types or {},
             context=state.context,
+            context_types=state.context_types,
             limits=state.budget.next_limits,
             parent=state.id,
         )
@@ -115,18 +120,40 @@ class TurnRecord(RecordHandle[P]):
         await engine.commit_as_guest(await engine.load(key), [cancel])
         return await engine.resume(key, no_code, DriveOptions(wait=True, retry=False))
 
+    async def open_run(self, state: P) -> Record | None:
+        """The record of the open run, if that has been created."""
+        with suppress(NotFound):
+            if state.run:
+                return await self.engine.load(self.run_key(state.run))
+        return None
+
     async def extend(self, options: SharedOptions, by: str) -> None:
-        """Raise the limits, and then the open run's. After a crash between, call it again."""
-        totals, engine = funds_of(options, name("by", by)), self.engine
+        """Raise or add limits, and then the open run's. After a crash between, call it again."""
+        totals, before = funds_of(options, name("by", by)), await self.open_run(self.state)
+        state = await self.change(lambda now: now.budget.extended(totals, before and before.state))
+        if (record := await self.open_run(state)) and record.state.status not in FINAL:
+            if limits := state.budget.extension_for(record.state, totals):
+                extend = Extend(self.engine.host.time(), limits, by=by)
+                await self.engine.commit_as_guest(record, [extend])
+            await self.narrow_open_run(state, totals)
 
-        def decide(state: P) -> list[Funded]:
-            if not state.lifetime:
-                raise NotFound(f"There is no {self.kind.name} {self.key.id!r}.")
-            return state.budget.extended(totals)
+    async def limit(self, options: SharedOptions, by: str) -> None:
+        """Lower or add limits, and then the open run's. After a crash between, call it again."""
+        given = funds_of(options, name("by", by))
+        if not (given.limits or given.turn_limits):
+            raise InvalidInput("Give at least one limit.")
+        state = await self.change(lambda now: now.budget.limited(given, holder=repr(self.key.id)))
+        await self.narrow_open_run(state, given)
 
-        state = await self.change(decide)
-        if state.run and await engine.head(key := self.run_key(state.run)):
-            record = await engine.load(key)
-            limits = state.budget.extension_for(record.state, totals)
-            if limits and record.state.status not in FINAL:
-                await engine.commit_as_guest(record, [Extend(engine.host.time(), limits, by=by)])
+    async def narrow_open_run(self, state: P, given: Funded) -> None:
+        """Hold the open run to what is left, and to the limits for a turn that were just given."""
+        record = await self.open_run(state)
+        if record is None or record.state.status in FINAL:
+            return
+        now, by, turn = self.engine.host.time(), given.by, state.budget.funds.turn_limits
+        named = {name: turn[name] for name in given.turn_limits.keys() & turn.keys()}
+        lower = state.budget.lowering_for(record.state, named if by else {})
+        # What a handle gives is a caller's limit, so it does not undo an extension of this run.
+        limits = [Limit(now, lower, by=by or self.kind.name)] if lower else []
+        limits += [] if by else [Limit(now, named, by=None)]
+        await self.engine.commit_as_guest(record, limits)

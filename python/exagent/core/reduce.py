@@ -8,9 +8,10 @@ from collections.abc import Iterable
 
 from exagent._native import measure
 from exagent.core.folding.builder import StateBuilder
-from exagent.core.folding.job_events import reduce_job
+from exagent.core.folding.job_events import forget_divergence, reduce_job
 from exagent.core.folding.tree import open_node, reduce_node
 from exagent.core.rules.byte_budget import DECISION_BYTES
+from exagent.core.rules.limits import lowest
 from exagent.core.types.events import (
     Claimed,
     Created,
@@ -20,6 +21,7 @@ from exagent.core.types.events import (
     Halted,
     JobEvent,
     Late,
+    Limited,
     Opened,
     Raised,
     Recovered,
@@ -29,7 +31,7 @@ from exagent.core.types.events import (
 )
 from exagent.core.types.job import ModelJob
 from exagent.core.types.node import ROOT
-from exagent.core.types.results import Unavailable
+from exagent.core.types.results import Diverged, Unavailable
 from exagent.core.types.state import State
 from exagent.values.errors import IllegalEvent
 from exagent.values.runs import FINAL
@@ -73,6 +75,7 @@ def apply(builder: StateBuilder, event: Event) -> None:
             state.id, state.lifetime, state.context = event.id, event.lifetime, event.context
             state.deadline, state.byte_limit = event.deadline, event.byte_limit
             state.slot, state.trace, state.parent = event.slot, event.trace, event.parent
+            state.context_types = event.types
         case Claimed() | Recovered():
             _claim(builder, event)
         case Halted():
@@ -85,6 +88,8 @@ def apply(builder: StateBuilder, event: Event) -> None:
             if node.id == ROOT:
                 state.step_floor = limits.get("steps", state.step_floor)
             node.limits = {name: limits.get(name, old) for name, old in node.limits.items()}
+        case Limited():
+            _lower(builder, event)
         case Stopped():
             _stop(state, event)
         case _:
@@ -104,6 +109,22 @@ def _tick(state: State, tick: Tick) -> None:
         state.owner_steady_ms = tick.steady
 
 
+def _lower(builder: StateBuilder, event: Limited) -> None:
+    state, node = builder.state, builder.node(event.node)
+    if event.giver == "definition":
+        node.declared = node.declared | event.limits
+    elif event.giver == "caller":
+        state.asked = state.asked | event.limits
+    node.limits = lowest(node.limits, {k: v for k, v in event.limits.items() if k != "bytes"})
+    state.byte_limit, node.width = event.byte_limit or state.byte_limit, event.width or node.width
+    if event.max_steps is not None:
+        node.max_steps, state.step_floor = event.max_steps, 0
+    if event.deadline is not None:
+        state.deadline = event.deadline
+        if state.status != "running":
+            state.alarm = min(state.alarm or event.deadline, event.deadline)
+
+
 def _claim(builder: StateBuilder, event: Claimed | Recovered) -> None:
     state = builder.state
     if isinstance(event, Recovered) != (state.status == "running"):
@@ -115,13 +136,15 @@ def _claim(builder: StateBuilder, event: Claimed | Recovered) -> None:
         _give_another_chance(builder)
     state.status, state.reason, state.detail, state.alarm = "running", None, "", None
     state.owner, state.owner_steady_ms, state.owner_wall_ms = event.owner, event.steady, state.now
-    state.fence += 1
+    state.fence, state.changes = state.fence + 1, state.changes + 1
 
 
 def _give_another_chance(builder: StateBuilder) -> None:
-    """Forget a crash loop, a provider's outage and a lack of progress."""
+    """Forget a crash loop, a provider's outage, a lack of progress and a divergence."""
     builder.state.crashes = 0
     for job in builder.state.all_jobs():
+        if type(job.last) is Diverged and not job.done:
+            forget_divergence(builder, builder.job(job.id))
         if isinstance(job.last, Unavailable):
             job = builder.job(job.id)
             job.last, job.failures = None, 0

@@ -5,12 +5,12 @@ from the state alone, so a run carries on the same way after a crash or an opera
 Last, the terminal order says whether the run stops.
 """
 
-from typing import assert_never
+from typing import assert_never, cast
 
 from attrs import evolve
 
 from exagent._native import measure
-from exagent.core.decide import attempts, guests, hooks, outcomes, schedule
+from exagent.core.decide import attempts, guests, hooks, limits, outcomes, schedule
 from exagent.core.decide.agent import model_request
 from exagent.core.decide.agent.advance import record_agent_evaluation
 from exagent.core.decide.draft import Draft
@@ -21,8 +21,9 @@ from exagent.core.decide.tree.open_node import opening
 from exagent.core.rules import byte_budget
 from exagent.core.rules.byte_budget import DEFAULT_BYTES, DEFAULT_SLOT
 from exagent.core.rules.compatibility import check_definitions
+from exagent.core.rules.limits import lowest
 from exagent.core.terminal import stop_after_guest, stop_reason
-from exagent.core.types.events import Claimed, Created, Recovered, Stopped, Tick
+from exagent.core.types.events import Claimed, Created, Opened, Recovered, Stopped, Tick
 from exagent.core.types.node import ROOT, AgentNode
 from exagent.core.types.observations import (
     Cancel,
@@ -34,6 +35,7 @@ from exagent.core.types.observations import (
     GuestObservation,
     Inspected,
     Instructed,
+    Limit,
     Observation,
     OwnersDied,
     Release,
@@ -68,7 +70,7 @@ def transition(state: State, observation: Observation, policy: Policy) -> Decisi
             return _proceed(draft, job.node if job else ROOT)
         case Validated():
             for validation in observation.calls:
-                record_validation(draft, validation)
+                record_validation(draft, validation, observation.token)
             return _proceed(draft, observation.node)
         case Instructed():
             model_request.record_instructions(draft, observation)
@@ -128,11 +130,10 @@ def _start(draft: Draft, start: Start) -> None:
     state, root = draft.state, draft.policy.get((start.kind, start.name))
     if root is None:
         raise DefinitionError(f"The policy has no {start.kind} named {start.name!r}.")
-    limits = {**root.limits, **start.limits}
-    limits |= {field: min(limit, limits[field]) for field, limit in root.limits.items()}
-    byte_limit = limits.pop("bytes", DEFAULT_BYTES)
-    slot = limits.pop("slot", DEFAULT_SLOT)
-    if (size := measure(start.input) + measure(start.context)) > MAX_SLOT:
+    own = lowest(root.limits, start.limits)
+    byte_limit = own.pop("bytes", DEFAULT_BYTES)
+    slot = own.pop("slot", DEFAULT_SLOT)
+    if (size := measure([start.input, start.input_types, start.context])) > MAX_SLOT:
         raise InvalidInput(f"The input and context take {size} bytes; the limit is {MAX_SLOT}.")
     created = Created(
         id=start.id,
@@ -143,9 +144,14 @@ def _start(draft: Draft, start: Start) -> None:
         slot=slot,
         trace=start.trace,
         parent=start.parent,
+        types=start.context_types,
     )
-    opened = opening(draft, (start.kind, start.name), input=start.input, limits=limits)
-    for event in (created, *opened, *start.recalls):
+    *shapes, opened = opening(
+        draft, (start.kind, start.name), input=start.input, types=start.input_types
+    )
+    if root.limits or start.limits:
+        opened = evolve(cast(Opened, opened), limits=own, given=[root.limits, start.limits])
+    for event in (created, *shapes, opened, *start.recalls):
         draft.emit(event)
     if start.owner is not None:
         draft.emit(Claimed(owner=start.owner, steady=start.at.steady, retry=False))
@@ -198,7 +204,9 @@ def _record_guest(draft: Draft, observation: GuestObservation) -> Decision:
         case Cancel():
             guests.cancel(draft, observation)
         case Extend():
-            guests.extend(draft, observation)
+            limits.extend(draft, observation)
+        case Limit():
+            limits.limit(draft, observation)
         case Steer():
             guests.steer(draft, observation)
         case Report():
@@ -214,7 +222,7 @@ def _record_guest(draft: Draft, observation: GuestObservation) -> Decision:
         if state.halt:  # There is no owner to close the run, so the guest does.
             draft.emit(Claimed(owner="", steady=0, retry=False))
             return _proceed(draft, None)
-        if state.status != "ready":
+        if state.status != "ready" and not isinstance(observation, Limit):
             stop = stop_after_guest(state)
             if (stop.status, stop.reason) != (state.status, state.reason):
                 draft.emit(stop)

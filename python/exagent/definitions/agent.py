@@ -1,6 +1,7 @@
 """`Agent`: a model, its instructions and its tools."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -19,14 +20,18 @@ from exagent.core import (
 )
 from exagent.core.rules.tokens import token_bound
 from exagent.core.types.events import Rules
+from exagent.core.types.policy import fingerprints
 from exagent.definitions.compaction import Compaction
 from exagent.definitions.context import Context
+from exagent.definitions.declared import Classes, classes_in
 from exagent.definitions.delegation import AgentOrFlow, Delegation, Runnable
 from exagent.definitions.hooks import Chains, Hooks, as_hooks
-from exagent.definitions.permissions import read_rules
-from exagent.definitions.signatures import Binder, binder
-from exagent.definitions.tools import Tool, Toolset, as_tool, check_name
-from exagent.definitions.tree import definitions_in
+from exagent.definitions.permissions import check_rules, read_rules
+from exagent.definitions.signatures import Binder, binder, layers
+from exagent.definitions.tool_options import check_name
+from exagent.definitions.tool_protocols import Tool, Toolset
+from exagent.definitions.tools import as_tool, is_tool
+from exagent.definitions.uses import returns_only_none
 from exagent.models import Model
 from exagent.models.extras import TOKENS_PER_USE
 from exagent.models.model import CAPS
@@ -129,7 +134,8 @@ class Agent(AgentOrFlow[T_co]):
             twice = next(name for name in names if names.count(name) > 1)
             raise DefinitionError(f"Agent {self.name} has two tools named {twice!r}.")
         # Evaluate these now, so that a mistake in the definition fails early.
-        _ = self.rules, self.verifier, self.chains, definitions_in(self)
+        _ = self.rules, self.verifier, self.chains
+        check_rules(self)
 
     def _refuse(self, option: str, wanted: str, value: object) -> None:
         raise DefinitionError(f"{option} of agent {self.name} must be {wanted}, not {value!r}.")
@@ -142,13 +148,36 @@ class Agent(AgentOrFlow[T_co]):
     def children(self) -> list[Runnable]:
         return [tool.child for tool in self.tools if isinstance(tool, Delegation)]
 
+    def made_of(self) -> Sequence[object]:
+        return self.tools
+
+    def versions(self) -> dict[str, str]:
+        tools = self.policy.tools.items()
+        found = {f"the tool {name} of {self.name}": tool.contract for name, tool in tools}
+        if servers := [getattr(each, "version", "") for each in self.toolsets]:
+            found[f"a server of {self.name}"] = digest(servers)
+        return found
+
     @cached_property
     def rules(self) -> Rules:
         return read_rules(self.permissions)
 
     @cached_property
     def verifier(self) -> Binder | None:
-        return None if self.verify is None else binder(self.verify, ["output"])
+        if self.verify is None:
+            return None
+        called = next(filter(inspect.isfunction, layers(self.verify)), None)
+        if called and returns_only_none(called):
+            raise DefinitionError(
+                f"The verifier of agent {self.name} returns nothing, so it would reject every "
+                "answer. End it with `return True`, or return its evidence."
+            )
+        return binder(self.verify, ["output"])
+
+    @cached_property
+    def classes(self) -> Classes:
+        """What its output type declares."""
+        return classes_in([self.output])
 
     @cached_property
     def chains(self) -> Chains:
@@ -164,11 +193,11 @@ class Agent(AgentOrFlow[T_co]):
 
     @cached_property
     def own_tools(self) -> list[Tool]:
-        return [tool for tool in self.tools if isinstance(tool, Tool)]
+        return [tool for tool in self.tools if is_tool(tool)]
 
     @cached_property
     def toolsets(self) -> list[Toolset]:
-        return [each for each in self.tools if not isinstance(each, Tool)]
+        return [each for each in self.tools if not is_tool(each)]
 
     @cached_property
     def tools_by_name(self) -> dict[str, Tool]:
@@ -230,7 +259,9 @@ class Agent(AgentOrFlow[T_co]):
             fallbacks=tuple(fallbacks),
             rules=self.rules,
             prepares_requests=callable(self.instructions) or bool(chains.before_model),
-            hooked=Hooking(responses=bool(chains.after_model), results=bool(chains.after_tool)),
+            hooked=Hooking(
+                bool(chains.after_model), bool(chains.after_tool), bool(chains.after_tool)
+            ),
             output=self.typed.contract if self.typed else "",
             compaction=None
             if compaction is None
@@ -249,7 +280,8 @@ class Agent(AgentOrFlow[T_co]):
         if not self.chains.version:
             return tool
         contract = digest([tool.contract, self.chains.version])[:32]
-        return evolve(tool, contract=contract, validate=None)
+        parts = {**tool.parts, **fingerprints({"the before_tool hook": self.chains.version})}
+        return evolve(tool, contract=contract, parts=parts, validate=None, judges=True)
 
 
 def _model_policy(model: Model, request: ModelRequest) -> ModelPolicy:

@@ -1,10 +1,17 @@
 """A function's parameters as a JSON schema and a validator, by way of pydantic."""
 
 import inspect
-from collections.abc import Callable, Iterable
+import math
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
+from dataclasses import is_dataclass
+from decimal import Decimal
+from functools import cached_property
 from typing import Any, get_type_hints
 
+import attrs
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
@@ -12,14 +19,20 @@ from pydantic_core import to_json
 from exagent.definitions.adapting import adapt
 from exagent.definitions.docstrings import divide, docstring_of
 from exagent.definitions.hints import notes_in, texts_in
+from exagent.definitions.mending import DECIMAL
 from exagent.definitions.signatures import Signature, label
+from exagent.definitions.typed_values import Declared, refuse_stand_ins, restore
 from exagent.values.errors import DefinitionError
+from exagent.values.foreign import conversion_of
 from exagent.values.normalise import Json, as_text, normalise
 from exagent.values.text import clip
 from exagent.values.tool_outcomes import ModelRetry
+from exagent.values.type_notes import Types, of_part
 
 # Bytes are base64 wherever exagent stores them.
 CONFIG = ConfigDict(val_json_bytes="base64", ser_json_bytes="base64")
+NOT_FINITE = re.compile(rb"nan|inf|[\d.]e|[\d_]{300}", re.I)
+"""Matches in any JSON that may have a number which is not finite."""
 
 
 class Arguments:
@@ -38,7 +51,8 @@ class Arguments:
                 )
         self.names, self.bound = [each.name for each in own], signature.bound
         try:
-            adapter = TypeAdapter[dict[str, Any]](_collector(own), config=CONFIG)
+            self._collector = _collector(own)
+            adapter = TypeAdapter[dict[str, Any]](self._collector, config=CONFIG)
             self.schema: Json = adapter.json_schema(schema_generator=Untitled)
         except (NameError, PydanticUserError) as error:
             if isinstance(error, NameError) or error.code == "class-not-fully-defined":
@@ -55,6 +69,12 @@ class Arguments:
         self.is_plain = core["type"] == "call" and not _runs_user_code(core["arguments_schema"])
         self._aliases = _aliases(core)
         _rename(self.schema, self._aliases)
+        self.guide = self.schema
+        """The schema by which a model's arguments are mended."""
+        if has_type(core, "decimal"):
+            self.guide = adapter.json_schema(schema_generator=MarksDecimals)
+            _rename(self.guide, self._aliases)
+        self.takes_bytes = has_type(core, "bytes")
         is_scalar = all(each.annotation in (str, int, bool) for each in own)
         self.are_scalars = is_scalar and self.is_plain and not self._aliases
         """True if the validated JSON can be passed to the function without conversion."""
@@ -72,16 +92,76 @@ class Arguments:
             values = {self._aliases.get(name, name): value for name, value in values.items()}
         return normalise(values)
 
-    def parse(self, args: Json) -> dict[str, Any]:
+    def parse(
+        self, args: Json, types: Types = None, declared: Declared | None = None
+    ) -> dict[str, Any]:
+        """Validate arguments. Those from the user's code have `types`, and a model's have None."""
         if not isinstance(args, dict):
             raise ModelRetry(
                 f"The arguments must be a JSON object, not: {clip(as_text(args), 200)}"
             )
+        text = to_json(args)
         try:
-            values: dict[str, Any] = self._validate(to_json(args))
+            values: dict[str, Any] | None = None
+            if types or (types is not None and self.takes_bytes):
+                values = self._from_code(args, types, declared)
+            if values is None:
+                values = self._validate(text)
         except ValidationError as error:
             raise ModelRetry(f"Invalid arguments. {problems(error)}") from None
+        if NOT_FINITE.search(text):
+            for name, value in values.items():
+                if self._aliases.get(name, name) in args and _is_not_finite(value):
+                    raise ModelRetry(f"Invalid arguments. {name}: A number must be finite.")
         return values
+
+    def _from_code(
+        self, args: Json, types: Types, declared: Declared | None
+    ) -> dict[str, Any] | None:
+        """Validate the values that the code passed. None if their JSON is to be tried instead.
+
+        That is for a parameter that asks for another type, such as `str` for a `UUID`. It is never
+        done with bytes, whose JSON is not their text.
+        """
+        passed = {
+            key: restore(item, of_part(types, key), declared, "stand_in")
+            for key, item in args.items()
+        }
+        try:
+            values: dict[str, Any] = self._in_python.validate_python(passed, strict=False)
+        except ValidationError:
+            if self.takes_bytes or b'"bytes"' in to_json(types):
+                raise
+            return None
+        if declared:
+            refuse_stand_ins(values)
+        return values
+
+    @cached_property
+    def _in_python(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self._collector)
+
+
+def has_type(schema: object, name: str) -> bool:
+    """Whether a core schema has a part of this type."""
+    if isinstance(schema, dict):
+        return schema.get("type") == name or has_type([*schema.values()], name)
+    return isinstance(schema, list | tuple) and any(has_type(each, name) for each in schema)
+
+
+def _is_not_finite(value: Any) -> bool:
+    """Whether a value has a NaN, which every comparison lets pass, or an infinity."""
+    if isinstance(value, Decimal):
+        return not value.is_finite()
+    if isinstance(value, float):
+        return not math.isfinite(value)
+    if isinstance(value, Mapping):
+        return any(map(_is_not_finite, value.values()))
+    if isinstance(value, list | tuple | Set | deque):
+        return any(map(_is_not_finite, value))
+    kind: type = type(value)
+    has_fields = attrs.has(kind) or is_dataclass(kind) or hasattr(kind, "__pydantic_fields__")
+    return has_fields and _is_not_finite(conversion_of(kind).simplify(value))
 
 
 def problems(error: ValidationError) -> str:
@@ -110,6 +190,13 @@ class Untitled(GenerateJsonSchema):
 
     def typed_dict_schema(self, schema: Any) -> Json:
         return _with_notes(super().typed_dict_schema(schema), schema.get("cls"))
+
+
+class MarksDecimals(Untitled):
+    """A JSON schema generator that tells a `Decimal` from a choice of a number or a text."""
+
+    def decimal_schema(self, schema: Any) -> Json:
+        return {"type": ["number", "string"], DECIMAL: True}
 
 
 def _with_notes(schema: Json, cls: type | None) -> Json:

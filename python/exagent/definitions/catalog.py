@@ -6,11 +6,14 @@ from typing import Any
 from attrs import evolve
 
 from exagent.core import Definition, NodePolicy
+from exagent.core.types.job import Write
 from exagent.core.types.policy import Policy
 from exagent.definitions.agent import Agent
+from exagent.definitions.declared import look_up
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.definitions.flows import Flow
-from exagent.definitions.tools import Tool, Toolbox, Toolset
+from exagent.definitions.permissions import check_matches
+from exagent.definitions.tool_protocols import Tool, Toolbox, Toolset
 from exagent.definitions.tree import definitions_in
 from exagent.values.messages import OUTPUT_TOOL, Message
 
@@ -18,6 +21,14 @@ from exagent.values.messages import OUTPUT_TOOL, Message
 def policy_of(root: Runnable) -> Policy:
     """The policy of an agent, flow or tool and of all below it, for a driver of `exagent.core`."""
     return Catalog(root).policy
+
+
+def declared_by(runnables: Iterable[object], name: str) -> Any:
+    return look_up((getattr(each, "classes", {}) for each in runnables), name)
+
+
+def _has_rules(runnable: Runnable) -> bool:
+    return isinstance(runnable, AgentOrFlow) and bool(runnable.permissions)
 
 
 class Catalog:
@@ -39,8 +50,13 @@ class Catalog:
 
         `scope` prefixes the names, so that what `ctx.run` brings collides with nothing.
         """
-        added = []
-        for (kind, name), runnable in definitions_in(root, is_child=bool(scope)).items():
+        added: list[Definition] = []
+        found = definitions_in(root, is_child=bool(scope))
+        has_rules = scope or (len(found) > 1 and any(map(_has_rules, found.values())))
+        for (kind, name), runnable in found.items():
+            if has_rules and isinstance(runnable, AgentOrFlow) and (scope or runnable is not root):
+                added.append(("gate", scope + name))
+                self.policy[added[-1]] = runnable.gate()
             added.append(key := (kind, scope + name))
             if isinstance(runnable, Agent):
                 self._add_agent(key, runnable)
@@ -55,22 +71,45 @@ class Catalog:
         self, keys: Iterable[Definition], open: Callable[[Toolset], Toolbox]
     ) -> None:
         """Put the tools that their servers now have in place of these agents' toolsets."""
-        for key in list(keys):
+        listed: dict[str, Runnable] = {}
+        keys = list(keys)
+        for key in keys:
             if (agent := self.agents.get(key)) and agent.toolsets:
                 tools = dict(agent.tools_by_name)
                 for toolset in agent.toolsets:
                     found = await open(toolset).tools({*tools, OUTPUT_TOOL})
                     tools |= {tool.spec.name: tool for tool in found}
-                self._add_agent(key, evolve(agent, tools=tools.values()))
+                listed[agent.name] = agent = evolve(agent, tools=tools.values())
+                self._add_agent(key, agent)
+        for key in keys if listed else ():
+            if (holder := self.agents.get(key) or self.flows.get(key)) and holder.permissions:
+                below = definitions_in(holder).items()
+                check_matches(
+                    holder,
+                    (listed.get(n, each) if k == "agent" else each for (k, n), each in below),
+                )
+
+    def declared(self, name: str) -> Any:
+        """What the hints of these definitions declare under a name from a stored value's types."""
+        tools = (tool for each in self.tools.values() for tool in each.values())
+        return declared_by([*self.agents.values(), *self.flows.values(), *tools], name)
 
     def _add_agent(self, key: Definition, agent: Agent[Any]) -> None:
         self.agents[key], self.tools[key] = agent, agent.tools_by_name
-        past = self.policy[key].past if key in self.policy else ()
-        self.policy[key] = evolve(agent.policy, past=past) if past else agent.policy
+        before, self.policy[key] = self.policy.get(key), agent.policy
+        if before and (before.past or before.unknown_writes):
+            self.recall(key, before.past, self.call_ids, before.unknown_writes)
 
-    def recall(self, key: Definition, past: Sequence[Message], call_ids: Container[str]) -> None:
-        """Give an agent the earlier messages of its conversation."""
-        self.policy[key], self.call_ids = evolve(self.policy[key], past=past), call_ids
+    def recall(
+        self,
+        key: Definition,
+        past: Sequence[Message],
+        call_ids: Container[str],
+        unknown_writes: Sequence[Write],
+    ) -> None:
+        """Give an agent what it must know of the earlier turns of its conversation."""
+        self.policy[key] = evolve(self.policy[key], past=past, unknown_writes=unknown_writes)
+        self.call_ids = call_ids
 
     def update(self, other: "Catalog") -> None:
         self.policy |= other.policy

@@ -1,20 +1,28 @@
 """`as_tool`, which turns an agent or a flow into a tool whose calls run as child nodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
 from attrs import evolve
 from typing_extensions import TypeVar
 
+from exagent._native import digest
 from exagent.core import Definition
-from exagent.definitions.tools import FunctionTool, Tool
+from exagent.core.types.policy import NodePolicy, ToolPolicy, fingerprints
+from exagent.definitions.declared import Classes
+from exagent.definitions.reach import Composite
+from exagent.definitions.tool_protocols import Tool
+from exagent.definitions.tools import FunctionTool
+from exagent.definitions.typed_values import types_of
 from exagent.values.budget import Budget
 from exagent.values.errors import ExAgentError
+from exagent.values.normalise import Json
+from exagent.values.type_notes import Types
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
 
 
-class AgentOrFlow(Generic[T_co]):
+class AgentOrFlow(Composite, Generic[T_co]):
     """The base class of agents and flows. Its type parameter is the type of the output."""
 
     __slots__ = ()
@@ -23,6 +31,10 @@ class AgentOrFlow(Generic[T_co]):
 
         @property
         def budget(self) -> Budget | None: ...
+        @property
+        def permissions(self) -> Mapping[str, str]: ...
+        @property
+        def classes(self) -> Classes: ...
 
     @property
     def children(self) -> "list[Runnable]":
@@ -32,6 +44,22 @@ class AgentOrFlow(Generic[T_co]):
     def definition(self) -> Definition:
         raise NotImplementedError
 
+    def versions(self) -> dict[str, str]:
+        """The version of each tool at or below it, under a name that a person would know."""
+        raise NotImplementedError
+
+    def gate(self) -> NodePolicy:
+        """The policy of the node that stands for this step where a permission names it."""
+        name, versions = self.definition[1], self.versions()
+        call = ToolPolicy(
+            contract=digest([*self.definition, versions])[:32],
+            parts=fingerprints(versions),
+            schema={"type": "object", "properties": {"input": {}}, "additionalProperties": False},
+            effect="read",
+            delegate=self.definition,
+        )
+        return NodePolicy(tools={name: call})
+
     def as_tool(
         self,
         *,
@@ -39,20 +67,19 @@ class AgentOrFlow(Generic[T_co]):
         description: str | None = None,
         input: Any = None,
         approval: bool | Callable[..., Any] = False,
+        repeatable: bool = False,
     ) -> "Delegation":
         """Return a tool that hands a task to this agent or flow.
 
         The tool takes one argument: the text `prompt`, or `input` if a type is given for that.
         """
-        return Delegation(
-            self, name=name, description=description, input_type=input, approval=approval
-        )
+        return Delegation(self, name, description, input, approval, repeatable)
 
 
 Runnable: TypeAlias = AgentOrFlow | Tool
 
 
-class Delegation(FunctionTool[..., Any]):
+class Delegation(FunctionTool[..., Any], Composite):
     """A tool whose calls are carried out by an agent or a flow, as a child node of the run."""
 
     def __init__(
@@ -62,6 +89,7 @@ class Delegation(FunctionTool[..., Any]):
         description: str | None,
         input_type: Any,
         approval: bool | Callable[..., Any],
+        repeatable: bool,
     ) -> None:
         kind, own_name = child.definition
 
@@ -78,7 +106,24 @@ class Delegation(FunctionTool[..., Any]):
             description=description or f"Hand a task to {own_name}, and get its answer.",
             effect="read",  # As a read, it can run concurrently with reads and other delegations.
             approval=approval,
+            repeatable=repeatable,
             version=f"{kind} {own_name}",
         )
         self.child = child
-        self.policy = evolve(self.policy, delegate=child.definition)
+        self._is_for_code = input_type is not None and kind != "agent"
+
+    def made_of(self) -> list[object]:
+        return [self.child]
+
+    def input_types(self, given: Json, args: Json) -> Types:
+        """The types of the child's input, if that is for a flow's code and not for a model."""
+        if not self._is_for_code:
+            return None
+        return types_of(self._rebuild(given, args)["input"], args["input"])
+
+    def _reached(self) -> dict[str, str]:
+        return self.child.versions()
+
+    def _make_policy(self, settle_ms: int | None) -> ToolPolicy:
+        policy = evolve(super()._make_policy(settle_ms), delegate=self.child.definition)
+        return evolve(policy, validate=None) if self._is_for_code else policy

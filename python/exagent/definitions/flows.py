@@ -1,22 +1,31 @@
 """Flows: `Pipeline`, `Router`, `Parallel`, `Map` and `Loop`."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from types import MappingProxyType
 from typing import Any, ClassVar, Literal, TypeAlias, TypedDict, Unpack
 
 from attrs import field, frozen
 
+from exagent._native import digest
 from exagent.core import Definition, FlowPolicy, NodePolicy, StepPolicy, limits_of
 from exagent.core.types.events import NodeKind
+from exagent.definitions.declared import Classes, classes_in
 from exagent.definitions.delegation import AgentOrFlow, Runnable
-from exagent.definitions.permissions import read_rules
-from exagent.definitions.signatures import Positional, positional
-from exagent.definitions.tools import Tool, as_tool, check_name
-from exagent.definitions.tree import definitions_in, identify
+from exagent.definitions.permissions import check_rules, read_rules
+from exagent.definitions.reach import reached_from
+from exagent.definitions.signatures import Positional, hints_of, positional
+from exagent.definitions.tool_options import check_name
+from exagent.definitions.tools import as_tool, is_tool
+from exagent.definitions.tree import identify
+from exagent.definitions.typed_values import Unrebuilt
+from exagent.definitions.versions import version_of
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionError
 from exagent.values.normalise import as_text, normalise
-from exagent.values.text import name
+from exagent.values.text import clip, name
 
 StepLike: TypeAlias = Runnable | Callable[..., Any]
 OnError: TypeAlias = Literal["fail_fast", "collect"]
@@ -27,6 +36,8 @@ class FlowOptions(TypedDict, total=False):
 
     budget: Budget | None
     permissions: Mapping[str, str] | None
+    version: str | int | None
+    """A part of the flow's shape, so that changing it keeps new code from resuming old runs."""
 
 
 def as_runnable(item: StepLike) -> Runnable:
@@ -35,12 +46,23 @@ def as_runnable(item: StepLike) -> Runnable:
 
 
 class Outputs(dict[str, Any]):
-    """The outputs of a pipeline's earlier steps, by name. An index works too: `outputs[-1]`."""
+    """The outputs of a pipeline's earlier steps, by name. An index works too: `outputs[-1]`.
+
+    One that cannot be rebuilt raises only if it is read, since most functions read only a few.
+    """
+
+    def __getitem__(self, key: str) -> Any:
+        if isinstance(output := super().__getitem__(key), Unrebuilt):
+            raise output
+        return output
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
     def __missing__(self, key: object) -> Any:
         if not isinstance(key, int):
             raise KeyError(f"{key}: the earlier steps are {', '.join(self) or 'none'}")
-        return list(self.values())[key]
+        return self[list(self)[key]]
 
 
 @frozen
@@ -51,6 +73,8 @@ class Step:
     input: Callable[..., Any] | None = field(default=None, kw_only=True)
     name: str | None = field(default=None, kw_only=True)
     """The step's key in `outputs`. By default it is the name of what the step runs."""
+    version: str | int | None = field(default=None, kw_only=True)
+    """A part of the pipeline's shape, if it is given."""
 
 
 class Flow(AgentOrFlow):
@@ -61,6 +85,7 @@ class Flow(AgentOrFlow):
 
     kind: ClassVar[NodeKind]
     budget: Budget | None = None
+    permissions: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
         self,
@@ -69,12 +94,13 @@ class Flow(AgentOrFlow):
         options: FlowOptions,
         *,
         mappers: Mapping[int, Callable[..., Any]] = {},
+        versions: Mapping[int, object] = {},
         helper: tuple[str, StepLike | None] = ("", None),
         width: int = 0,
         on_error: OnError = "fail_fast",
         rounds: int = 0,
     ) -> None:
-        self.name = check_name(self.kind, name)
+        self.name, self._defined_at = check_name(self.kind, name), time.time()
         self.budget, (role, helping) = options.get("budget"), helper
         self._require(not options.keys() - FlowOptions.__optional_keys__, "has an unknown option")
         self._require(isinstance(self.budget, Budget | None), "needs a Budget as its budget")
@@ -92,15 +118,18 @@ class Flow(AgentOrFlow):
                 zip(self._keys(steps), self._children, strict=True)
             )
         ]
-        shape = [f"the kind {self.kind}", f"on_error={on_error}", *map(_line, plan)]
+        self._callbacks = [*mappers.values()]
+        shape = [f"the kind {self.kind}{_at(options.get('version'))}", f"on_error={on_error}"]
+        shape += (_line(step) + _at(versions.get(index)) for index, step in enumerate(plan))
         helper_policy: StepPolicy | bool = helping is not None
-        if isinstance(helping, AgentOrFlow | Tool):
+        if isinstance(helping, AgentOrFlow) or is_tool(helping):
             self._require(role != "until", "needs a plain function as `until`")
             self._children.append(helping)
             helper_policy = StepPolicy(role, identify(helping))
             shape.append(_line(helper_policy))
         elif helping is not None:
             self.functions[None] = positional(helping, 1)
+            self._callbacks.append(helping)
             shape.append(f"a function as {role}")
         flow = FlowPolicy(
             steps=tuple(plan),
@@ -110,9 +139,11 @@ class Flow(AgentOrFlow):
             collects=on_error == "collect",
             rounds=rounds,
         )
-        rules = read_rules(options.get("permissions") or {})
+        self.permissions = dict(options.get("permissions") or {})
+        rules = read_rules(self.permissions)
         self.policy = NodePolicy(flow=flow, limits=limits_of(self.budget), rules=rules)
-        definitions_in(self)  # Check the tree now, so that a mistake fails early.
+        self._hints = [*map(hints_of, self._callbacks)]
+        check_rules(self)
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}>"
@@ -124,6 +155,34 @@ class Flow(AgentOrFlow):
     @property
     def children(self) -> list[Runnable]:
         return self._children
+
+    @cached_property
+    def classes(self) -> Classes:
+        """What the hints of its functions declare."""
+        return classes_in(hint for hints in self._hints for hint in hints().values())
+
+    def made_of(self) -> list[object]:
+        return [*self._children, *self._callbacks]
+
+    def versions(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for child in self._children:
+            if isinstance(child, AgentOrFlow):
+                found |= child.versions()
+            else:
+                found[f"the step {child.spec.name}"] = child.policy.contract
+        if self._callbacks:
+            found[f"a function of {self.name}"] = self._version_of_callbacks
+        return found
+
+    @cached_property
+    def _version_of_callbacks(self) -> str:
+        return digest(
+            [
+                [version_of(each), reached_from(each, loaded_by=self._defined_at)]
+                for each in self._callbacks
+            ]
+        )
 
     def _keys(self, steps: Sequence[tuple[object, StepLike]]) -> list[str]:
         """Return each step's key. The default is the step's name, and `name#2` if that repeats."""
@@ -155,7 +214,9 @@ class Pipeline(Flow):
     ) -> None:
         full = [step if isinstance(step, Step) else Step(step) for step in _listed(name, steps)]
         mappers = {index: step.input for index, step in enumerate(full) if step.input is not None}
-        super().__init__(name, [(step.name, step.runs) for step in full], options, mappers=mappers)
+        versions = {index: step.version for index, step in enumerate(full)}
+        named = [(step.name, step.runs) for step in full]
+        super().__init__(name, named, options, mappers=mappers, versions=versions)
 
 
 class Router(Flow):
@@ -250,6 +311,12 @@ def _line(step: StepPolicy) -> str:
     kind, name = step.definition
     alias = f" as {step.key}" if step.key != name else ""
     return f"the {'mapped ' if step.maps else ''}{kind} {name}{alias}"
+
+
+def _at(version: object) -> str:
+    if version is not None and type(version) not in (str, int, float):
+        raise DefinitionError(f"A version is a text or a number, not {version!r}.")
+    return "" if version is None else f" at version {clip(str(version), 100)}"
 
 
 def _listed(flow: str, steps: Iterable[Any]) -> list[Any]:

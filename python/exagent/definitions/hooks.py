@@ -34,6 +34,8 @@ class Hooks:
     """Takes `ctx` and `call`. May return other arguments, which are validated and authorised."""
     after_tool: Callable[..., Any] | None = None
     """Takes `ctx`, `call` and `result`. May return other content for the model."""
+    only_watches: bool = False
+    """Promises that `after_model` changes nothing, so that text is streamed before it has run."""
 
 
 class Chains:
@@ -47,6 +49,8 @@ class Chains:
             return [binder(function, TAKES[point]) for function in functions]
 
         self.before_model, self.after_model, self.before_tool, self.after_tool = map(chain, TAKES)
+        self.only_watches = [each.only_watches for each in given if each.after_model]
+        """For each `after_model` hook, whether it has promised to change nothing."""
         self.version = [version_of(each.before_tool) for each in given if each.before_tool]
         """The versions of the `before_tool` hooks. These hooks can change a call's arguments, so an
         approval is bound to them as well as to the tool."""

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from exagent.models.schemas import target_of
+from exagent.values.digits import Written, digits_in, read_number, with_digits
 from exagent.values.normalise import Json, normalise
 
 KINDS = {
@@ -14,11 +15,14 @@ KINDS = {
     bool: "boolean",
     int: "integer",
     float: "number",
+    Written: "number",
     str: "string",
     list: "array",
     dict: "object",
 }
 ANYTHING: dict[str, Json] = {}
+DECIMAL = "exagent:decimal"
+"""A key that marks the schema of a `Decimal`, in the copy of a schema that guides `mend`."""
 REASONING = re.compile(r"\s*<(think|thinking|reasoning)>.*?(</\1>\s*|\Z)", re.S)
 FENCED = re.compile(r"\s*```\w*[ \t\r]*\n(.*)```\s*", re.S)
 OPENING = re.compile(r"""\{\s*["}]|\[\s*[-\d"{\[\]]""")
@@ -32,7 +36,8 @@ def mend(root: Json, value: Json) -> Json:
     """Fix two common mistakes of models in `value`, guided by the schema `root`.
 
     A string is parsed as JSON where the schema takes no string, and `null` is dropped from an
-    optional property that cannot be null. If nothing needs fixing, the same object is returned.
+    optional property that cannot be null. A `Written` number that is to be a `Decimal` becomes its
+    text. If nothing needs fixing, the same object is returned.
     """
     if type(value) is dict and _is_as_declared(value, root.get("properties", ANYTHING)):
         return value
@@ -84,11 +89,13 @@ def _is_as_declared(value: dict[str, Json], properties: dict[str, Json]) -> bool
 
 def _mend(value: Json, schemas: list[Json], root: Json) -> Json:
     """Fix one part of a value. `schemas` are all the schemas that might apply to that part."""
-    if type(value) not in (str, list, dict):
+    if type(value) not in (str, list, dict, Written):
         return value
     found = (option for schema in schemas for option in _options(schema, root, ()))
     # Remove duplicates, which a recursive schema produces.
     options = list({id(option): option for option in found}.values())
+    if type(value) is Written:
+        return value.text if any(DECIMAL in option for option in options) else value
     if type(value) is str:
         if any(_takes(option, value) for option in options):
             return value
@@ -169,6 +176,7 @@ def _loads(text: str) -> Json:
         raise ValueError(f"{constant} is no JSON")
 
     try:
-        return normalise(json.loads(text, strict=False, parse_constant=refuse))
+        value = json.loads(text, strict=False, parse_constant=refuse, parse_float=read_number)
+        return with_digits(normalise(value), digits_in(value))
     except RecursionError:
         raise ValueError("it nests too deeply") from None

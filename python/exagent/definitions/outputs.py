@@ -12,9 +12,11 @@ from pydantic_core import SchemaValidator, to_json
 from exagent._native import digest
 from exagent.core import Accepted
 from exagent.definitions.adapting import Unchecked, adapt
-from exagent.definitions.arguments import CONFIG, Untitled, problems
+from exagent.definitions.arguments import CONFIG, MarksDecimals, Untitled, has_type, problems
 from exagent.definitions.mending import json_in, mend, without_reasoning
 from exagent.definitions.tools import over
+from exagent.definitions.typed_values import types_of
+from exagent.values.digits import with_digits
 from exagent.values.errors import DefinitionChanged, DefinitionError, InvalidInput
 from exagent.values.messages import OUTPUT_TOOL, ToolCall, ToolSpec
 from exagent.values.normalise import Json, as_text, normalise
@@ -42,14 +44,23 @@ class Output:
         self.contract = digest(_without_prose(schema))[:32]
         self.takes_text = {"type": "string"} in schema.get("anyOf", ())
         self._is_wrapped = schema.get("type") != "object"
-        if self._is_wrapped:
-            definitions = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
-            properties = {"properties": {WRAPPER: schema}, "required": [WRAPPER]}
-            schema = {"type": "object", **properties, **definitions}
-        self.spec = ToolSpec(OUTPUT_TOOL, DESCRIPTION, schema)
+        self.spec = ToolSpec(OUTPUT_TOOL, DESCRIPTION, self._as_object(schema))
+        self._guide = self.spec.schema
+        if has_type(adapter.core_schema, "decimal"):
+            self._guide = self._as_object(adapter.json_schema(schema_generator=MarksDecimals))
 
-    def accept(self, answer: str | ToolCall) -> Accepted:
-        """Validate an answer and return what to store. Raises `ModelRetry` if it is not valid."""
+    def _as_object(self, schema: Json) -> Json:
+        if not self._is_wrapped:
+            return schema
+        definitions = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
+        properties = {"properties": {WRAPPER: schema}, "required": [WRAPPER]}
+        return {"type": "object", **properties, **definitions}
+
+    def accept(self, answer: str | ToolCall, is_for_code: bool = False) -> Accepted:
+        """Validate an answer and return what to store. Raises `ModelRetry` if it is not valid.
+
+        One that `is_for_code` other than the run's caller, such as a flow's, gets its types.
+        """
         answer = without_reasoning(answer) if isinstance(answer, str) else answer
         if self.takes_text and isinstance(answer, str) and not self._is_structured(answer):
             return Accepted(answer)
@@ -57,8 +68,10 @@ class Output:
             value = self._validator.validate_json(to_json(given := self._read(answer)))
         except ValidationError as error:
             raise ModelRetry(f"The answer is not valid. {problems(error)}") from None
-        if self._loads_as(value, stored := normalise(value)):
-            return Accepted(stored)
+        stored = normalise(value)
+        types = types_of(value, stored) if is_for_code else None
+        if self._loads_as(value, stored):
+            return Accepted(stored, types=types)
         # The stored JSON alone does not rebuild the value, because of a serialiser, an initialiser
         # or a union. So store a recipe to validate again on loading: what the model gave, if
         # possible with any defaults that were generated.
@@ -66,25 +79,22 @@ class Output:
             with suppress(Exception):
                 again = self.load(stored, recipe)
                 if again == value or (_has_no_eq(value) and normalise(again) == stored):
-                    return Accepted(stored, recipe)
+                    return Accepted(stored, recipe, types)
         raise TypeError(f"{self._type!r} cannot be stored: it validates differently each time")
 
-    def dump(self, value: object) -> Json:
-        """Return the JSON to store for a value that came from the program, not from a model.
-
-        Raises `InvalidInput` if the value is not valid, or would not load again unchanged.
-        """
-        stored = normalise(value)
+    def check(self, stored: Json) -> None:
+        """Raise `InvalidInput` unless this JSON, which came from the program, is valid."""
         try:
             self._validator.validate_json(to_json(stored), by_name=True, extra="ignore")
         except (ModelRetry, ValidationError) as error:
             why = problems(error) if isinstance(error, ValidationError) else error
             raise InvalidInput(f"It is no valid {self._type.__name__}. {why}") from None
-        if isinstance(value, self._type) and normalise(self.load(stored)) != stored:
-            raise InvalidInput(
-                f"This {self._type.__name__} would not come back from JSON as it is."
-            )
-        return stored
+
+    def build(self, fields: object, *, checked: bool) -> Any:
+        """Make a value of Python values. The user's validators run only if it is `checked`."""
+        validator = self._validator if checked else self._unchecked
+        extra: Any = "ignore" if checked else None
+        return validator.validate_python(fields, strict=False, by_name=True, extra=extra)
 
     def load(self, stored: Json, recipe: Json = None) -> Any:
         """Rebuild a stored value. The user's validators run only if there is a `recipe`."""
@@ -107,7 +117,7 @@ class Output:
 
     def _read(self, answer: str | ToolCall) -> Json:
         if isinstance(answer, ToolCall):
-            if not isinstance(given := answer.args, dict):
+            if not isinstance(given := with_digits(answer.args, answer.digits), dict):
                 raise ModelRetry(
                     f"The answer must be a JSON object, not: {clip(as_text(given), 200)}"
                 )
@@ -120,9 +130,9 @@ class Output:
                 )
                 raise ModelRetry(f"Give your answer {how}, not as plain text.") from None
         if not self._is_wrapped:
-            return mend(self.spec.schema, given)
+            return normalise(mend(self._guide, given))
         is_wrapped = isinstance(given, dict) and given.keys() == {WRAPPER}
-        return mend(self.spec.schema, given if is_wrapped else {WRAPPER: given})[WRAPPER]
+        return normalise(mend(self._guide, given if is_wrapped else {WRAPPER: given})[WRAPPER])
 
     @cached_property
     def _unchecked(self) -> SchemaValidator:
@@ -136,7 +146,7 @@ def _has_no_eq(value: object) -> bool:
 
 
 @lru_cache(maxsize=256)
-def output_for(type: type) -> Output:
+def output_for(type: Any) -> Output:
     return Output(type, native=False)
 
 

@@ -1,18 +1,26 @@
-"""Reads `permissions=` into ordered rules."""
+"""Reads `permissions=` into ordered rules, and checks that each can apply."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from fnmatch import filter as filter_
 from fnmatch import fnmatchcase
 
 from exagent.core.rules.authority import STRICTNESS
 from exagent.core.types.events import Rules
+from exagent.definitions.delegation import AgentOrFlow, Runnable
+from exagent.definitions.tools import FunctionTool
+from exagent.definitions.tree import definitions_in, identify
 from exagent.values.errors import DefinitionError
+
+IF_PRESENT = " if present"
+"""Follows "ask" or "deny" in a rule for tools that are not known yet."""
 
 
 def read_rules(permissions: Mapping[str, str]) -> Rules:
     rules: Rules = []
     for glob, action in permissions.items():
-        rule = [str(glob).strip().lower(), str(action).strip().lower()]
+        rule = [str(glob).strip().lower(), _cleaned(action).removesuffix(IF_PRESENT)]
         if not isinstance(glob, str) or not re.fullmatch(r"[a-z0-9_*?!\[\]-]+", rule[0]):
             raise DefinitionError(f"The permission {glob!r} is not a glob on tool names.")
         if rule[1] not in STRICTNESS:
@@ -25,6 +33,45 @@ def read_rules(permissions: Mapping[str, str]) -> Rules:
                 )
         rules.append(rule)
     return rules
+
+
+def check_rules(holder: AgentOrFlow) -> None:
+    """Check a tree, and raise for a rule of its root that restricts nothing, as after a typo.
+
+    If a server has yet to list its tools, that is left until it has.
+    """
+    below = definitions_in(holder).values()
+    if holder.permissions and not any(getattr(each, "toolsets", ()) for each in below):
+        check_matches(holder, below)
+
+
+def check_matches(holder: AgentOrFlow, below: Iterable[Runnable]) -> None:
+    """`below` is the holder and every definition under it."""
+    names = {name.lower(): name for each in below for name in _names_in(each)}
+    for glob, action in holder.permissions.items():
+        pattern = glob.strip().lower()
+        if _cleaned(action) in ("ask", "deny") and pattern != "*" and not filter_(names, pattern):
+            nearest = get_close_matches(pattern.strip("*"), names, n=1, cutoff=0)
+            hint = f"The nearest tool is {names[nearest[0]]!r}. " if nearest else ""
+            raise DefinitionError(
+                f"The permission {glob!r} of {holder.definition[1]} matches no tool. {hint}If it "
+                f"is for tools that are not known yet, write '{_cleaned(action)}{IF_PRESENT}'."
+            )
+
+
+def _names_in(runnable: Runnable) -> Iterator[str]:
+    """The names of an agent's tools, or of a flow's steps."""
+    if not isinstance(runnable, AgentOrFlow):
+        return
+    if runnable.definition[0] != "agent":
+        yield from (identify(step)[1] for step in runnable.children)
+    for tool in getattr(runnable, "own_tools", ()):
+        yield tool.spec.name
+        yield from () if isinstance(tool, FunctionTool) else tool.policy.aliases
+
+
+def _cleaned(action: object) -> str:
+    return " ".join(str(action).lower().split())
 
 
 def _covers(later: str, earlier: str) -> bool:

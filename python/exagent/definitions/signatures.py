@@ -5,7 +5,8 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from inspect import Parameter
 from typing import Any, TypeAlias
 
@@ -39,11 +40,15 @@ class Signature:
         except (TypeError, ValueError) as error:
             raise DefinitionError(f"Cannot read the signature of {self.label}: {error}") from error
         self.bound: dict[str, Any] = {}
-        """The keywords that partials have fixed."""
+        """The arguments that partials have fixed, by name."""
         for each in reversed(found):
-            self.bound |= each.keywords if isinstance(each, partial) else {}
+            if isinstance(each, partial):
+                leading = [p.name for p in _parameters(each.func) if p.kind in BY_POSITION]
+                self.bound |= dict(zip(leading, each.args, strict=False)) | each.keywords
         self.parameters = [each for each in self.parameters if each.name not in self.bound]
         instance = next((each.__self__ for each in found if inspect.ismethod(each)), None)
+        self.instance = instance
+        """What the callable is a method of, if anything."""
         self._innermost = found[-1]
         self._hints = Hints(found[-1], instance if isinstance(instance, type) else type(instance))
 
@@ -67,6 +72,18 @@ class Signature:
                 "must be defined, or importable, by the time that the tool is made."
             ) from error
 
+    def hints(self) -> dict[str, Any]:
+        """The hints that can be resolved, by the name of each parameter, and under "return"."""
+        written = {each.name: each.annotation for each in self.parameters}
+        with suppress(TypeError, ValueError):
+            written["return"] = inspect.signature(self._innermost, **UNEVALUATED).return_annotation
+        resolved = {}
+        for name, hint in written.items():
+            with suppress(Exception):
+                if hint is not Parameter.empty:
+                    resolved[name] = self._hints.resolve(hint)
+        return resolved
+
     def is_context(self, parameter: Parameter) -> bool:
         hint, is_named_so = outermost(parameter.annotation), parameter.name in CONTEXT_NAMES
         if isinstance(hint, str):
@@ -77,6 +94,19 @@ class Signature:
         if isinstance(hint, type) and issubclass(hint, Context):
             return True
         return is_named_so and hint in (parameter.empty, Any, object)
+
+
+def hints_of(function: Callable[..., Any]) -> Callable[[], dict[str, Any]]:
+    """Return a function that gives a callable's hints. Most are never needed, so it is lazy.
+
+    Those of a nested function are resolved now, while the names around it can still be seen.
+    """
+    if inspect.isbuiltin(function) or isinstance(function, type):
+        return lambda: {"return": function}
+    hints = cache(lambda: Signature(function).hints())
+    if any("<locals>" in getattr(each, "__qualname__", "") for each in layers(function)):
+        hints()
+    return hints
 
 
 def layers(function: Any) -> Iterator[Any]:
@@ -109,10 +139,11 @@ def binder(
     ask for any of the `fixed` values, which are the same in every call.
     """
     signature, fixed = Signature(function), fixed or {}
-    contexts, wholes, wanted, constants = [], [], set[str](), {}
+    contexts, wholes, wanted, constants = [], [], set[str](), dict[str, Any]()
     for parameter in signature.parameters:
         if parameter.kind is parameter.VAR_KEYWORD:
             wanted.update(set(names) - signature.bound.keys())
+            constants |= {k: v for k, v in fixed.items() if k not in signature.bound}
         elif parameter.kind is parameter.VAR_POSITIONAL:
             raise DefinitionError(f"{label(function)} must take {parameter.name!r} by name.")
         elif parameter.name in names:
@@ -138,7 +169,7 @@ def binder(
         for name in contexts:
             given[name] = ctx
         for name in wholes:
-            given[name] = values
+            given[name] = {**fixed, **values}
         if not leading:
             return partial(function, **given)
         first = [given.pop(each.name, each.default) for each in leading]

@@ -4,39 +4,44 @@ import copy
 import inspect
 import math
 import operator
-import re
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from functools import partial, update_wrapper
+import time
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from functools import cached_property, partial, update_wrapper
 from types import MethodType
 from typing import (
     Any,
     Concatenate,
     Generic,
+    NamedTuple,
     ParamSpec,
-    Protocol,
     Self,
-    TypedDict,
     TypeVar,
     Unpack,
     cast,
-    get_args,
     overload,
-    runtime_checkable,
 )
 
-from attrs import evolve
+from typing_extensions import TypeIs
 
 from exagent._native import digest
 from exagent.core import ToolPolicy
+from exagent.core.types.policy import fingerprints
 from exagent.definitions.context import Context
+from exagent.definitions.declared import Classes, classes_in
 from exagent.definitions.mending import mend
-from exagent.definitions.signatures import Binder, Signature, binder, label
+from exagent.definitions.reach import Composite, reached_from
+from exagent.definitions.signatures import Binder, Signature, binder, hints_of, label, layers
+from exagent.definitions.tool_options import Options, check_name, check_options, is_number
+from exagent.definitions.tool_protocols import Tool
+from exagent.definitions.typed_values import Declared
 from exagent.definitions.versions import version_of
 from exagent.values.errors import DefinitionError
-from exagent.values.messages import Effect, ToolSpec
-from exagent.values.money import Dollars, dollars, to_pico
+from exagent.values.messages import ToolSpec
+from exagent.values.money import dollars, to_pico
 from exagent.values.normalise import Json, normalise
 from exagent.values.tool_outcomes import ModelRetry, Outdated
+from exagent.values.type_notes import RETURNS, Types
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -46,118 +51,81 @@ F = TypeVar("F", bound=Callable[..., Any])
 FUNCTION_PARTS = ("code", "name", "doc", "defaults", "kwdefaults", "annotations")
 
 
-@runtime_checkable
-class Tool(Protocol):
-    """The interface that the runtime needs of a tool.
-
-    In its methods, `given` is the arguments as the model sent them, and `args` is the validated
-    arguments.
-    """
-
-    spec: ToolSpec
-    policy: ToolPolicy
-    timeout: float | None
-
-    def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
-        """Return the validated arguments, and whether the call needs approval.
-
-        Raises `ModelRetry` for invalid arguments. This is used only if the policy has no
-        `validate`.
-        """
-
-    def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
-        """Return a sync or async function that makes the call and takes no arguments."""
-
-    def bind_reconciler(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
-        """Like `bind`, but for the reconciler. This is used only if the policy has `settle_ms`."""
+ON_DIRECT_CALL: ContextVar["Callable[[FunctionTool[..., Any]], None] | None"] = ContextVar(
+    "ON_DIRECT_CALL", default=None
+)
+"""Inside a run, this raises for a tool that the present code may not call as a function."""
 
 
-@runtime_checkable
-class Toolset(Protocol):
-    """A source of tools that are known only once a server has been asked.
+class Reconciler(NamedTuple):
+    """A function that finds out whether a write landed, with the time that it may take to land."""
 
-    It goes in an agent's `tools`.
-    """
-
-    def open(self) -> "Toolbox":
-        """Open a `Toolbox`. Each runtime calls this once, on its loop, and closes the result."""
-
-
-class Toolbox(Protocol):
-    """An opened `Toolset`, which one runtime asks for the current tools."""
-
-    async def tools(self, taken: Collection[str]) -> Sequence[Tool]:
-        """Return the current tools, none of which may have a name in `taken`.
-
-        The runtime calls this each time that it starts or resumes a run.
-        """
-
-    async def close(self) -> None: ...
-
-
-class Options(TypedDict, total=False):
-    """The keyword options of `@tool`. The docstring of `tool` explains them."""
-
-    name: str
-    description: str
-    effect: Effect
-    approval: bool | Callable[..., bool | Awaitable[bool]]
-    timeout: float | None
-    retries: int
-    concurrent: bool
-    max_usd: Dollars
-    version: str | int
+    function: Callable[..., Any]
+    settle_ms: int
 
 
 class FunctionTool(Generic[P, R]):
-    """A tool made from a function.
+    """A tool made from a function. If that wraps another tool, it inherits that one's options.
 
-    Calling it directly calls the function, with none of exagent's guarantees. On a method it is a
-    template, and each instance gets a copy that is bound to that instance.
+    Outside a run, calling it calls the function. On a method it is a template, and each instance
+    gets a copy that is bound to that instance.
     """
 
     def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
         from exagent.definitions.arguments import Arguments  # pydantic is slow to import.
 
-        name = check_name("tool", options.get("name", label(function)))
-        _check_options(name, options)
-        update_wrapper(self, function, updated=())
-        self.function, self.is_bare = function, not options
-        self._receiver, self._template = Signature(function).receiver, self
-        self._arguments = Arguments(MethodType(function, self) if self._receiver else function)
-        approval = options.get("approval", False)
-        self._asks = approval if callable(approval) else None
-        self._is_in_a_class = False
-        self._reconciler: Binder | None
-        self._finds: Callable[..., Any] | None = None
-        # For a method, `self` stands in for the instance, so that a bad signature fails early.
-        self._attach(self if self._receiver else None)
-
-        schema = normalise(self._arguments.schema)
-        description = options.get("description", self._arguments.description)
-        self.spec = ToolSpec(name, normalise(description), schema)
-        self.timeout = options.get("timeout", 300)
-        is_quick = self._arguments.is_plain and self._predicate is None
-        effect = options.get("effect", "write")
-        version = str(options["version"]) if "version" in options else version_of(function)
-        asks = version_of(approval) if callable(approval) else approval
-        self.policy = ToolPolicy(
-            contract=digest([name, schema, version, effect, asks])[:32],
-            schema=schema,
-            effect=effect,
-            retries=options.get("retries", 2),
-            concurrent=options.get("concurrent", False),
-            max_picodollars=to_pico(dollars(options.get("max_usd", 0))),
-            mend=partial(mend, schema),
-            validate=self._validate if is_quick else None,
-            gated=approval is True,
+        self._inner: FunctionTool[..., Any] | None = next(
+            (each for each in layers(function) if isinstance(each, FunctionTool)), None
         )
+        if isinstance(self._inner, Composite):
+            raise DefinitionError(f"Give the options of {self._inner.spec.name} to `as_tool`.")
+        self.is_bare, self._has_own_version = not options, "version" in options
+        self.options: Options = {**(self._inner.options if self._inner else {}), **options}
+        name = check_name("tool", self.options.get("name", label(function)))
+        check_options(name, self.options)
+        update_wrapper(self, function, updated=())
+        signature = Signature(function)
+        self.function, self._instance = function, signature.instance
+        self._receiver, self._template = signature.receiver, self
+        self._arguments = Arguments(MethodType(function, self) if self._receiver else function)
+        self._hints = hints_of(function)
+
+        self.effect, self.timeout = (
+            self.options.get("effect", "write"),
+            self.options.get("timeout", 300),
+        )
+        self.max_picodollars = to_pico(dollars(self.options.get("max_usd", 0)))
+        self.approval = self.options.get("approval", False)
+        self.takes_bytes = self._arguments.takes_bytes
+        description = self.options.get("description", self._arguments.description)
+        self.spec = ToolSpec(name, normalise(description), normalise(self._arguments.schema))
+
+        self._is_in_a_class = False
+        self._own_reconciler: Reconciler | None = None
+        self._types: Types = None
+        self._declared: Declared | None = None
+        # The source is read now, while it is sure to be what was loaded. What it reaches is found
+        # on first use, when the helpers below it have been defined.
+        self._defined_at = time.time()
+        given = self.options.get("version")
+        self._version = version_of(function) if given is None else str(given)
+        self._rule = version_of(self.approval) if callable(self.approval) else self.approval
+        self._policies: dict[tuple[type, int | None], ToolPolicy] = {}
+        """The policy for each class of instance and each `settle`. Copies share this cache."""
+        self._attach()
 
     def __repr__(self) -> str:
         return f"<tool {self.spec.name}>"
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if check := ON_DIRECT_CALL.get():
+            check(self)
         return self.function(*args, **kwargs)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, reconcile=MethodType(type(self).reconcile, twin))
+        return twin
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._is_in_a_class = True
@@ -174,10 +142,34 @@ class FunctionTool(Generic[P, R]):
         if self._receiver is None or instance is None:
             return self
         bound = copy.copy(self)
-        bound._attach(instance)
         bound.function = bound.__dict__["__wrapped__"] = MethodType(self.function, instance)
-        bound._receiver, bound._is_in_a_class = None, True
+        bound._instance, bound._receiver, bound._is_in_a_class = instance, None, True
+        bound._attach()
         return bound
+
+    @property
+    def policy(self) -> ToolPolicy:
+        reconciler = self._reconciler
+        key = type(self._instance), reconciler.settle_ms if reconciler else None
+        if key not in self._policies:
+            self._policies[key] = self._make_policy(settle_ms=key[1])
+        return self._policies[key]
+
+    @cached_property
+    def classes(self) -> Classes:
+        """What its hints declare."""
+        hints = self._hints()
+        return classes_in(hints.values()) | {f"{RETURNS}:{self.spec.name}": hints.get("return")}
+
+    def wraps(self, other: "FunctionTool[..., Any]") -> bool:
+        """Whether `other` is this tool, or one that it was made from."""
+        return self._template is other._template or bool(self._inner and self._inner.wraps(other))
+
+    def receiving(self, types: Types, declared: Declared) -> Self:
+        """This tool, for arguments that came from the user's code with these types."""
+        receiver = copy.copy(self)
+        receiver._types, receiver._declared = types, declared
+        return receiver
 
     def is_same_as(self, other: "FunctionTool[..., Any]") -> bool:
         """Whether both objects stand for the same tool.
@@ -198,7 +190,7 @@ class FunctionTool(Generic[P, R]):
         It returns `Done(value)` or `NOT_DONE`. `settle` is how many seconds after the tool's
         function has ended its write could still land.
         """
-        if self.policy.effect == "read":
+        if self.effect == "read":
             raise DefinitionError(f"{self.spec.name} is a read, so it has nothing to reconcile.")
         # A reconciler that is added after the class is defined would affect every instance.
         if self._template._receiver and self._is_in_a_class:
@@ -206,44 +198,89 @@ class FunctionTool(Generic[P, R]):
                 f"Declare the reconciler of {self.spec.name} in its class. A subclass may then "
                 "override that method."
             )
-        if not _is_number(settle) or not (function is None or callable(function)):
+        if not is_number(settle) or not (function is None or callable(function)):
             raise DefinitionError(f"Give the reconciler of {self.spec.name} settle=<seconds>.")
 
         def register(reconciler: F) -> F:
-            self._reconciler = self._callback(reconciler, self if self._receiver else None)
-            self._finds, self.is_bare = reconciler, False
-            self.policy = evolve(self.policy, settle_ms=math.ceil(settle * 1000))
+            self._callback(reconciler)  # A bad signature fails now.
+            self._own_reconciler = Reconciler(reconciler, math.ceil(settle * 1000))
+            self.is_bare = False
             return reconciler
 
         return register if function is None else register(function)
 
     def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
-        values = self._arguments.parse(given)
+        values = self._arguments.parse(given, self._types, self._declared)
         args = over(given, self._arguments.shown(values))
-        return args, self._predicate(ctx, values)() if self._predicate else self.policy.gated
+        return args, self._predicate(ctx, values)() if self._predicate else bool(self.approval)
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
-        return self._call(ctx, args if self._arguments.are_scalars else self._rebuild(given, args))
+        is_ready = self._arguments.are_scalars and not self._types
+        return self._call(ctx, args if is_ready else self._rebuild(given, args))
 
     def bind_reconciler(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         if self._reconciler is None:
             raise DefinitionError(f"{self.spec.name} has no reconciler.")
-        return self._reconciler(ctx, self._rebuild(given, args))
+        return self._callback(self._reconciler.function)(ctx, self._rebuild(given, args))
 
-    def _attach(self, instance: object) -> None:
-        function = self.function if instance is None else MethodType(self.function, instance)
+    @property
+    def _reconciler(self) -> Reconciler | None:
+        """A wrapped tool may be given its reconciler after this one was made of it."""
+        return self._own_reconciler or (self._inner._reconciler if self._inner else None)
+
+    def _attach(self) -> None:
+        function = MethodType(self.function, self) if self._receiver else self.function
         self._call = binder(function, self._arguments.names)
-        self._predicate = self._callback(self._asks, instance) if self._asks else None
-        self._reconciler = self._callback(self._finds, instance) if self._finds else None
+        self._predicate = self._callback(self.approval) if callable(self.approval) else None
+        # `functools.wraps` copies this, so that a wrapper can be given a reconciler too.
+        self.__dict__["reconcile"] = MethodType(type(self).reconcile, self)
 
-    def _callback(self, function: Callable[..., Any], instance: object) -> Binder:
+    def _callback(self, function: Callable[..., Any]) -> Binder:
         """Return a binder for an approval predicate or a reconciler, which may take `self` too."""
+        # In a template, `self` stands in for the instance, so that a bad signature fails early.
+        instance = self if self._receiver else self._instance
         if instance is not None and Signature(function).receiver:
             function = _method_of(instance, function)
         return binder(function, self._arguments.names, self._arguments.bound)
 
-    def _validate(self, given: Json) -> Json:
-        args = self._arguments.shown(self._arguments.parse(given))
+    def _make_policy(self, settle_ms: int | None) -> ToolPolicy:
+        name, schema, reached = self.spec.name, self.spec.schema, self._reached()
+        version = digest([self._version, reached]) if reached else self._version
+        is_bound = self._arguments.bound and "version" not in self.options
+        own = {
+            "its code or a value of its partial" if is_bound else "its code": self._version,
+            "its schema": schema,
+            "its effect class": self.effect,
+            "its approval rule": self._rule,
+        }
+        is_quick = self._arguments.is_plain and self._predicate is None
+        return ToolPolicy(
+            contract=digest([name, schema, version, self.effect, self._rule])[:32],
+            parts=fingerprints(own | reached),
+            schema=schema,
+            effect=self.effect,
+            retries=self.options.get("retries", 2),
+            concurrent=self.options.get("concurrent", False),
+            repeatable=self.options.get("repeatable", False),
+            max_picodollars=self.max_picodollars,
+            settle_ms=settle_ms,
+            mend=partial(mend, self._arguments.guide),
+            validate=self._validate if is_quick else None,
+            gated=self.approval is True,
+            judges=self._predicate is not None,
+        )
+
+    def _reached(self) -> dict[str, str]:
+        """What the version covers besides the function's own source."""
+        if self._has_own_version:
+            return {}
+        inner = self._inner
+        while inner and not inner._has_own_version:
+            inner = inner._inner
+        return reached_from(self.function, loaded_by=self._defined_at, stop_at=inner)
+
+    def _validate(self, given: Json, types: Types = None) -> Json:
+        args = self._arguments.shown(self._arguments.parse(given, types))
         return args if self._arguments.are_scalars else over(given, args)
 
     def _rebuild(self, given: Json, args: Json) -> dict[str, Any]:
@@ -255,7 +292,7 @@ class FunctionTool(Generic[P, R]):
         problem = "they now validate to other values"
         for source in (given, args):
             try:
-                values = self._arguments.parse(source)
+                values = self._arguments.parse(source, self._types, self._declared)
             except ModelRetry as error:
                 problem = str(error)
             else:
@@ -276,8 +313,9 @@ def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
     timeout: seconds for one attempt; 300.
     retries: further attempts of a read or an idempotent call after an exception; 2.
     concurrent: lets a call that is no read run beside its neighbours.
+    repeatable: lets a model make the same write twice in a row, as with a shell or dice.
     max_usd: what one attempt may cost; see `Context.charge`.
-    version: what approvals are bound to, in place of a digest of the function's source.
+    version: what approvals are bound to, in place of a digest of the code that the tool reaches.
     """
     if function is None:
         return lambda function: tool(function, **options)
@@ -288,12 +326,17 @@ def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
     return FunctionTool(function, **options)
 
 
+def is_tool(item: object) -> TypeIs[Tool]:
+    """Testing for `Tool` alone would read `policy`, and so fix a function's version too early."""
+    return isinstance(item, FunctionTool) or isinstance(item, Tool)  # noqa: SIM101
+
+
 def as_tool(item: Tool | Callable[..., Any]) -> Tool:
     # This is a tool that was declared under `@classmethod`.
     if inspect.ismethod(item) and isinstance(item.__func__, FunctionTool):
         return item.__func__.__get__(item.__self__)
     made = _made_once(item) if inspect.isfunction(item) else item
-    made = made if isinstance(made, FunctionTool | Tool) else tool(made)
+    made = made if is_tool(made) else tool(made)
     if isinstance(made, FunctionTool) and made._receiver:
         raise DefinitionError(f"Give the method of an instance, as in shop.{made.spec.name}.")
     return made
@@ -322,14 +365,6 @@ def _made_once(item: Callable[..., Any]) -> Tool:
     return cast(Tool, copy.copy(made))  # Copy it, so that a new reconciler affects only this use.
 
 
-def check_name(kind: str, name: object) -> str:
-    if isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
-        return name
-    raise DefinitionError(
-        f"The name of every {kind} is 1 to 64 letters, digits, _ and -, not {name!r}."
-    )
-
-
 def over(given: Json, validated: Json) -> Json:
     """Merge the validated arguments over those that the model gave.
 
@@ -340,23 +375,3 @@ def over(given: Json, validated: Json) -> Json:
     if isinstance(given, list) and isinstance(validated, list) and len(given) == len(validated):
         return [*map(over, given, validated)]
     return validated
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < math.inf
-
-
-def _check_options(name: str, options: Options) -> None:
-    if unknown := sorted(options.keys() - Options.__optional_keys__):
-        raise DefinitionError(f"The tool {name} has no option {unknown[0]!r}.")
-    checks: dict[str, tuple[Callable[[Any], object], str]] = {
-        "effect": (lambda v: v in get_args(Effect), "'read', 'idempotent' or 'write'"),
-        "approval": (lambda v: type(v) is bool or callable(v), "True, False or a function"),
-        "timeout": (lambda v: v is None or (_is_number(v) and v), "seconds above 0, or None"),
-        "retries": (lambda v: type(v) is int and v >= 0, "a whole number of at least 0"),
-        "concurrent": (lambda v: type(v) is bool, "True or False"),
-    }
-    for option, value in options.items():
-        if option in checks and not checks[option][0](value):
-            wanted = checks[option][1]
-            raise DefinitionError(f"{option} of the tool {name} must be {wanted}, not {value!r}.")

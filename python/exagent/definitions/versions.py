@@ -1,4 +1,4 @@
-"""Computes the version of a function, which approvals are bound to.
+"""Computes the version of one function's own code. `reach.py` adds the code that it uses.
 
 The version comes from the source if that can be found, because bytecode differs from one Python to
 the next.
@@ -10,7 +10,7 @@ import textwrap
 import warnings
 from collections.abc import Callable
 from functools import lru_cache, partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from exagent._native import digest
@@ -28,19 +28,26 @@ def version_of(function: Callable[..., Any]) -> str:
     if not inspect.isroutine(target):
         target = type(target).__call__
     code = getattr(target, "__code__", None)
-    return digest(_source(target) or (_bytecode(code) if code else label(target)))
+    return digest(source_of(target) or (_bytecode(code) if code else label(target)))
 
 
-def _source(function: Callable[..., Any]) -> str | None:
+def code_version(function: FunctionType, source: str | None) -> str:
+    """Like `version_of`, but for this very function, and not for one that it wraps."""
+    return digest(source or _bytecode(function.__code__))
+
+
+def source_of(function: Callable[..., Any]) -> str | None:
+    """The function's source in a standard layout, if its file still has that."""
     try:
-        code, file = function.__code__, "".join(inspect.findsource(function)[0])
+        code = function.__code__
+        file = "".join(inspect.findsource(code)[0])
         # A deploy may have replaced the file since this code was loaded from it.
         if _identity(code) not in _code_in(file):
             return None
         if code.co_name == "<lambda>":
             on_its_line = [text for line, text in _lambdas_in(file) if line == code.co_firstlineno]
             return on_its_line[0] if len(on_its_line) == 1 else None
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
     except (AttributeError, OSError, SyntaxError, TypeError):
         return None
     if not isinstance(tree, ast.FunctionDef | ast.AsyncFunctionDef):

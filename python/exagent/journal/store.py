@@ -203,6 +203,14 @@ class Migrates(Protocol):
         """Bring the tables to the present format, all at once. Returns the format that they had."""
 
 
+@runtime_checkable
+class Erases(Protocol):
+    """What a store adds if it can clear its files of the records that it has removed."""
+
+    def erase_removed(self) -> None:
+        """Raises `StoreError` if something is in the way. Calling it again finishes the work."""
+
+
 class Store(Protocol):
     """Where journals are kept.
 

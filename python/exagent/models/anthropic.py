@@ -15,6 +15,7 @@ from exagent.models.http_model import HttpModel
 from exagent.models.metering import Metered, anthropic_usage, context_tokens
 from exagent.models.model import Service
 from exagent.models.sdk_model import ModelOptions
+from exagent.values.digits import read_number
 from exagent.values.files import PDF, File
 from exagent.values.messages import (
     CONTEXT_TOKENS,
@@ -224,7 +225,7 @@ class MessageStream:
                 # A `tool_use` block keeps its arguments as text. They are parsed later, where the
                 # model can be told if they are broken.
                 is_whole = block["type"] != "tool_use" and wire.is_whole_json(text)
-                block["input"] = json.loads(text) if is_whole else text
+                block["input"] = json.loads(text, parse_float=read_number) if is_whole else text
         return self._message | {"content": list(self._blocks.values())}
 
     def _take(self, index: int, delta: Json) -> None:

@@ -21,6 +21,7 @@ from exagent.models.failures import ProviderError
 from exagent.models.metering import UNCOUNTED, Metered
 from exagent.models.prices import Pricing, list_price
 from exagent.models.sdk_model import ModelOptions, SdkModel
+from exagent.values.digits import read_number
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Emit, ModelRequest, ModelResponse, UserMessage
 from exagent.values.normalise import Json, as_text
@@ -180,7 +181,7 @@ class HttpModel(SdkModel):
                 kind = answer.headers.get("content-type", "")
                 if "event-stream" in kind or (stream and "json" not in kind):
                     return await assemble(answer, self.assembler(emit), sdk.APIConnectionError)
-                return json.loads(await answer.aread())
+                return json.loads(await answer.aread(), parse_float=read_number)
         except sdk.APIStatusError as error:
             raise ProviderError(error.body, error.status_code, error.response.headers) from None
         except (sdk.APIConnectionError, httpx2.RequestError) as error:

@@ -9,6 +9,7 @@ from attrs import Factory, frozen
 from exagent.models import quirks
 from exagent.models.extras import tool_kind
 from exagent.values.budget import Usage
+from exagent.values.digits import Written
 from exagent.values.normalise import Json
 
 TOKENS = (
@@ -131,7 +132,7 @@ def _stated(usage: Json) -> Decimal | None:
     If the user brings their own key to OpenRouter, the upstream provider's charge is added.
     """
     cost = _at(usage, "cost.total_cost") or usage.get("cost")
-    if type(cost) not in (int, float):
+    if type(cost) not in (int, float, Written):
         return None
     upstream = usage.get("is_byok") and _at(usage, "cost_details.upstream_inference_cost")
     return Decimal(str(cost)) + Decimal(str(upstream or 0))

@@ -23,9 +23,11 @@ from exagent.core import (
     Start,
     State,
 )
+from exagent.core.types.observations import Limit
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import Runnable
-from exagent.definitions.tools import Toolbox, Toolset
+from exagent.definitions.tool_protocols import Toolbox, Toolset
+from exagent.definitions.typed_values import Typed, restore
 from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import STORED, Head, Key, Lease, process_of
 from exagent.runtime.execute.ctx_run import ChildWaits
@@ -38,7 +40,6 @@ from exagent.runtime.ownership.owner import Contended, Owner
 from exagent.runtime.registry import DefinitionRegistry
 from exagent.runtime.storage.client import StoreClient
 from exagent.values.errors import DefinitionChanged, ExAgentError, Pruned, RunBusy, RunConflict
-from exagent.values.normalise import Json, normalise
 from exagent.values.runs import FINAL
 
 T = TypeVar("T")
@@ -147,7 +148,17 @@ class Engine:
             check_same(state, start)
             return catalog
 
-        return await self.resume(key, same_run, options)
+        return await self.resume(key, same_run, options, await self.redeliver(key, start))
+
+    async def redeliver(self, key: Key, start: Start) -> Record:
+        """Read the run that has the id of this start, and give it any limits that are lower."""
+        record = await self.load(key)
+        check_same(record.state, start)
+        limit = Limit(self.host.time(), start.limits, by=None, deadline=start.deadline)
+        if not (start.limits or start.deadline) or not decide(record.state, [limit], {})[0]:
+            return record
+        await self.commit_as_guest(record, [limit])
+        return (await self.client.read(record))[1]
 
     async def create(
         self, key: Key, start: Start, catalog: Catalog, options: DriveOptions
@@ -179,10 +190,14 @@ class Engine:
                 owner.drain()
 
     async def resume(
-        self, key: Key, catalog_for: Callable[[State], Awaitable[Catalog]], options: DriveOptions
+        self,
+        key: Key,
+        catalog_for: Callable[[State], Awaitable[Catalog]],
+        options: DriveOptions,
+        known: Record | None = None,
     ) -> State:
-        """Claim a stored run, and drive it until it stops."""
-        record = Record(key)
+        """Claim a stored run, and drive it until it stops. `known` is as much as has been read."""
+        record = known or Record(key)
         if options.wait and (writes := [t for t, run in self._stragglers.items() if run == key]):
             # An earlier caller here has given up. Its write will soon say by itself what it did.
             await asyncio.wait(writes, timeout=self._lease_ms / 1000)
@@ -308,7 +323,8 @@ class Engine:
     ) -> State:
         """Become the owner of the run, and drive it until it stops."""
         run = opening if isinstance(opening, Start) else record.state
-        deps = await self._deps_for(run.context) if catalog.policy else None
+        context = Typed(run.context, run.context_types)
+        deps = await self._deps_for(context) if catalog.policy else None
         if not record.state.halt:
             await self.discover(catalog)
         self.check_open()
@@ -323,7 +339,7 @@ class Engine:
             host=self.host,
             catalog=catalog,
             run_id=key.id,
-            context=run.context,
+            context=context,
             deps=deps,
             child_waits=child_waits,
             emitter=options.emitter,
@@ -395,10 +411,10 @@ class Engine:
     async def discover(self, catalog: Catalog) -> None:
         await catalog.discover(catalog.agents, self._toolbox)
 
-    async def _deps_for(self, context: Json) -> object:
+    async def _deps_for(self, context: Typed) -> object:
         deps: Any = self._deps
         is_factory = inspect.isroutine(deps) or isinstance(deps, type | partial)
-        return await invoke(deps, normalise(context)) if is_factory else deps
+        return await invoke(deps, restore(*context)) if is_factory else deps
 
 
 def _error_of(task: asyncio.Task[Any]) -> BaseException | None:

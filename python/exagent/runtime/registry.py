@@ -1,15 +1,18 @@
 """The definitions that a runtime can find again, given only a stored run."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
 from exagent.core import Definition, State, view
 from exagent.definitions.agent import Agent
+from exagent.definitions.catalog import declared_by
 from exagent.definitions.delegation import Runnable
 from exagent.definitions.flows import as_runnable
-from exagent.definitions.tree import identify
+from exagent.definitions.tree import definitions_in, identify
+from exagent.definitions.typed_values import restore
 from exagent.journal.store import Key
 from exagent.values.errors import DefinitionError, InvalidInput
 from exagent.values.runs import Run
@@ -29,13 +32,15 @@ class DefinitionRegistry:
         self.given: dict[Definition, Runnable] = {}
         self._roots: dict[Key, Runnable] = {}
         self._outputs: dict[tuple[str, str], Output] = {}
+        self._latest: dict[Definition, Runnable] = {}
         for runnable in map(as_runnable, agents):
             if self.given.setdefault(identify(runnable), runnable) is not runnable:
                 raise DefinitionError("There are two {}s named {!r}.".format(*identify(runnable)))
             self.learn_output_type(runnable)
 
     def learn_output_type(self, root: Runnable) -> None:
-        """Remember an agent's output type, so that `view` can rebuild its outputs."""
+        """Remember what a definition declares, so that `view` can rebuild its outputs."""
+        self._latest[identify(root)] = root
         if isinstance(root, Agent) and root.typed:
             self._outputs[root.name, root.typed.contract] = root.typed
 
@@ -55,9 +60,16 @@ class DefinitionRegistry:
         return driven if driven and identify(driven) == wanted else self.given.get(wanted)
 
     def view(self, state: State) -> Run[Any]:
-        """The run as users see it, with a typed output rebuilt if its agent is at hand."""
+        """The run as users see it, with a typed output rebuilt if its definition is at hand."""
         run, root = view(state), state.root
-        output = self._outputs.get((root.name, root.output_contract))
-        if output is None or run.status != "succeeded":
+        if state.context_types:
+            run = evolve(run, context=restore(state.context, state.context_types))
+        if run.status != "succeeded":
             return run
-        return evolve(run, output=output.load(root.output, root.recipe))
+        if output := self._outputs.get((root.name, root.output_contract)):
+            return evolve(run, output=output.load(root.output, root.recipe))
+        if not root.output_types:
+            return run
+        known = self._latest.get(root.definition)
+        declared = partial(declared_by, definitions_in(known).values() if known else ())
+        return evolve(run, output=restore(root.output, root.output_types, declared, "plain"))

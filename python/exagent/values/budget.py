@@ -53,7 +53,7 @@ class Budget:
     bytes: int | None = field(default=None, validator=_whole())
     """The limit on the size of the journal, which is 256 MiB by default."""
     slot: int | None = field(default=None, validator=_whole(MIN_SLOT, MAX_SLOT))
-    """The largest result that is stored whole: 1 MiB by default."""
+    """The room that every effect reserves for its result: 1 MiB by default."""
 
 
 @frozen(kw_only=True)

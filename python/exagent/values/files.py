@@ -97,4 +97,6 @@ class File:
                 raise ValueError("only a flow's input or an earlier step can supply a file")
             return cls.from_json(stored)
 
-        return core_schema.no_info_after_validator_function(read, core_schema.dict_schema())
+        stored = core_schema.no_info_after_validator_function(read, core_schema.dict_schema())
+        either = core_schema.union_schema([core_schema.is_instance_schema(cls), stored])
+        return core_schema.json_or_python_schema(stored, either)

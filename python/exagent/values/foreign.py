@@ -37,6 +37,8 @@ def conversion_of(kind: type) -> Conversion:
         return Conversion(None, lambda value: value.value)
     if issubclass(kind, str):
         return Conversion(None, str.__str__)
+    if issubclass(kind, float):
+        return Conversion(None, float)
     if issubclass(kind, bytes | bytearray | memoryview):
         return Conversion(len, lambda value: base64.b64encode(value).decode())
     if numpy and issubclass(kind, numpy.ndarray | numpy.generic):

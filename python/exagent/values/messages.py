@@ -58,6 +58,8 @@ class ToolCall:
     args: Json = Factory(dict)
     """The arguments as a JSON object, or the model's raw text if that was not a JSON object."""
     id: str = ""
+    digits: Json = field(default=None, kw_only=True, eq=False, repr=False)
+    """The numbers in `args` as the model wrote them, where a float does not keep that."""
 
 
 @frozen
@@ -91,6 +93,8 @@ class ToolResult(_Content):
     name: str
     status: CallStatus
     content: Json
+    wrote: bool = field(default=False, kw_only=True, eq=False, repr=False)
+    """Whether the call, or a child of it, has changed the outside world or may have."""
 
 
 Message: TypeAlias = UserMessage | ModelResponse | ToolResult

@@ -14,7 +14,7 @@ from exagent.values.normalise import Json
 Status: TypeAlias = Literal[
     "ready", "running", "needs_human", "uncertain", "exhausted", "succeeded", "failed", "cancelled"
 ]
-RequestKind: TypeAlias = Literal["approval", "question", "uncertain"]
+RequestKind: TypeAlias = Literal["approval", "question", "uncertain", "diverged"]
 
 FINAL: frozenset[Status] = frozenset({"succeeded", "failed", "cancelled"})
 
@@ -38,7 +38,7 @@ class Question:
 
 @frozen
 class Request:
-    """An approval, a question or an uncertain write that waits for a person's decision."""
+    """Something that waits for a person's decision, such as an approval."""
 
     id: str
     kind: RequestKind
@@ -138,9 +138,11 @@ class Run(Generic[T_co]):
     def _advice(self) -> str:
         if self.pending:
             request = self.pending[0]
-            verb = {"approval": "Approve or deny", "question": "Answer", "uncertain": "Resolve"}
+            verb = {"approval": "Approve or deny", "uncertain": "Resolve"}.get(
+                request.kind, "Answer"
+            )
             then = "." if self.status in FINAL else ", then resume the run."
-            return f"{verb[request.kind]} request {request.id}{then}"
+            return f"{verb} request {request.id}{then}"
         if self.status in FINAL:
             return "It is final: fix the cause and start a run with a new id."
         if self.status == "running":

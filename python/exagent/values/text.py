@@ -1,8 +1,15 @@
 """Prepares text for storage: makes it valid UTF-8, limits its size and checks names."""
 
+import re
+
 from exagent.values.errors import InvalidInput
 
 MAX_NAME = 256
+HIDDEN = "***"
+# A password may have any character, since people do not always escape them.
+USER_INFO = re.compile(r"(?<=://)(?:[^\s/?#:]*:(?!\d+[/?#])\S*|[^\s/?#]*)@")
+# Some clients give only the path of a URL, so this does not look for a scheme.
+QUERY = re.compile(r"""(/[^\s/?#]*(?:\?|#(?=\S*=)))([^\s'"<>]+)""")
 
 
 def clip(text: str, size: int) -> str:
@@ -11,6 +18,16 @@ def clip(text: str, size: int) -> str:
         return text
     data = mend(text[: size + 1]).encode()
     return data.decode() if len(data) <= size else data[: size - 3].decode(errors="ignore") + "…"
+
+
+def without_credentials(text: str) -> str:
+    """Hide the user, the password and the query's values in each URL of an error's text."""
+
+    def hide_values(found: re.Match[str]) -> str:
+        fields = (each.partition("=") for each in found[2].split("&"))
+        return found[1] + "&".join(f"{key}={HIDDEN}" if has else HIDDEN for key, has, _ in fields)
+
+    return QUERY.sub(hide_values, USER_INFO.sub(f"{HIDDEN}@", text))
 
 
 def name(what: str, text: object) -> str:

@@ -28,6 +28,10 @@ class Outdated(ToolFailed):
     """
 
 
+class NotCalled(ToolFailed):
+    """The error for an unexpected exception that came before a tool's own code was entered."""
+
+
 class Reported(ToolFailed):
     """A tool failure that the model is told about, whatever the agent's `on_tool_error` is."""
 

@@ -1,7 +1,7 @@
 """`AsyncConversation`: one agent's history, queue and usage, across runs and processes."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any, Generic, TypeVar, Unpack, cast
 
 from attrs import evolve
@@ -21,6 +21,7 @@ from exagent.core.multi_run.conversation import (
 from exagent.core.multi_run.history import messages_of
 from exagent.core.multi_run.shared_budget import consumed
 from exagent.definitions.agent import Agent
+from exagent.runtime.api.authorizer import Authorizer
 from exagent.runtime.api.inputs import check_keys, checked_context, checked_input, new_lifetime
 from exagent.runtime.api.streams import open_stream
 from exagent.runtime.engine import DriveOptions
@@ -52,6 +53,7 @@ class AsyncConversation(Generic[T]):
     def __init__(
         self,
         record: ConversationRecord,
+        authorizer: Authorizer,
         agent: Agent[T] | None,
         **options: Unpack[ConversationOptions],
     ) -> None:
@@ -61,10 +63,11 @@ class AsyncConversation(Generic[T]):
         self._capacity = options.get("queue", 100)
         if not (type(self._capacity) is int and 0 <= self._capacity <= MAX_QUEUE):
             raise InvalidInput(f"queue must be from 0 to {MAX_QUEUE}, not {self._capacity!r}.")
-        self._record, self._engine = record, record.engine
+        self._record, self._engine, self._authorizer = record, record.engine, authorizer
         self._given, self._options = agent, options
         self._context = checked_context(options.get("context"))
         self._funds = funds_of(options)
+        self._has_limits_to_pass_on = bool(self._funds.limits or self._funds.turn_limits)
         self.id = record.key.id
         if agent:
             record.engine.registry.learn_output_type(agent)
@@ -112,35 +115,46 @@ class AsyncConversation(Generic[T]):
 
     async def abort(self, *, by: str = "user", reason: str = "") -> Run[T] | None:
         """Cancel the open turn, and wait for what it has in flight. The queue is kept."""
-        run = await self._record.abort(await self._refresh(), name("by", by), str(reason))
+        run = await self._record.abort(
+            await self._open_for(by, "abort"), name("by", by), str(reason)
+        )
         return None if run is None else self._engine.registry.view(run)
 
     async def reset(self, *, by: str = "user") -> None:
         """Abort any open turn, and start the history afresh. The queue and the usage are kept."""
         event = Reset(name("by", by))
-        await self._refresh()
+        await self._open_for(by, "reset")
         state = await self._record.change(lambda now: [event] if now.turns or now.run else [])
         await self._record.abort(state, event.by, "The conversation was reset.")
 
     async def extend(
         self, budget: Budget | None = None, *, turn_budget: Budget | None = None, by: str
     ) -> None:
-        """Raise limits to new totals, for the open turn too."""
-        await self._refresh()
+        """Raise limits to new totals or add them, for the open turn too."""
+        await self._open_for(by, "extend", must_exist=True)
         await self._record.extend({"budget": budget, "turn_budget": turn_budget}, by)
+
+    async def limit(
+        self, budget: Budget | None = None, *, turn_budget: Budget | None = None, by: str
+    ) -> None:
+        """Lower limits or add them, for the open turn too."""
+        await self._open_for(by, "limit", must_exist=True)
+        await self._record.limit({"budget": budget, "turn_budget": turn_budget}, by)
 
     async def history(self) -> list[Message]:
         """The messages since the last reset, including those of the open turn so far."""
         state = await self._refresh()
-        past, run = await self._record.history(state), await self._open_run(state)
+        past, run = await self._record.history(state), await self._record.open_run(state)
         asked = [UserMessage(state.asked.content)] if state.asked else []
-        return [*past, *(messages_of(run) if run else asked)]
+        return [*past, *(messages_of(run.state) if run else asked)]
 
     async def get(self) -> ConversationInfo:
         """Its status, queue and total usage. This creates it, so that it can be followed."""
-        state = await self._record.change(self._opening, read_first=True)
-        run = await self._open_run(state)
-        usage = (state.budget.after(consumed(run)) if run else state.budget).usage
+        state = await self._pass_on_limits(
+            await self._record.change(self._opening, read_first=True)
+        )
+        run = await self._record.open_run(state)
+        usage = (state.budget.after(consumed(run.state)) if run else state.budget).usage
         queued = tuple(each.id for each in state.queue)
         return ConversationInfo(
             id=self.id,
@@ -153,7 +167,7 @@ class AsyncConversation(Generic[T]):
 
     def _message(self, message: object, id: str | None) -> Queued:
         id = self._engine.host.random(12).hex() if id is None else name("A message id", id)
-        return Queued(id, checked_input(self._agent, message), steers=False)
+        return Queued(id, checked_input(self._agent, message).json, steers=False)
 
     def _opening(self, state: ConversationState) -> list[ConversationEvent]:
         """The events that create the conversation, or bring it in line with this handle's
@@ -167,7 +181,8 @@ class AsyncConversation(Generic[T]):
                     id=self.id,
                     lifetime=lifetime,
                     agent=self._agent.name,
-                    context=self._context,
+                    context=self._context.json,
+                    context_types=self._context.types,
                     capacity=self._capacity,
                 ),
                 self._funds,
@@ -182,13 +197,33 @@ class AsyncConversation(Generic[T]):
         self._opening(state := await self._record.refresh())
         return state
 
+    async def _open_for(
+        self, by: str, action: str, *, must_exist: bool = False
+    ) -> ConversationState:
+        """Read the conversation for an operator's action, if that is authorised."""
+        if (state := await self._refresh()).lifetime:
+            await self._authorizer.check(by, action, self._record.key, state)
+        elif must_exist:
+            raise NotFound(f"There is no conversation {self.id!r}.")
+        return state
+
+    async def _pass_on_limits(self, state: ConversationState) -> ConversationState:
+        """A turn that was open before this handle gave its limits must keep to them too."""
+        if self._has_limits_to_pass_on:
+            await self._record.narrow_open_run(state, self._funds)
+            self._has_limits_to_pass_on = False
+        return state
+
     async def _enqueue(self, message: Queued, *, to_answer: bool) -> ConversationState:
         def decide(state: ConversationState) -> list[ConversationEvent]:
             for event in (opening := self._opening(state)):
                 state = reduce(state, event)
+            if "queue" in self._options and self._capacity < state.capacity:
+                state = evolve(state, capacity=self._capacity)
             return [*opening, *enqueue(state, message, to_answer=to_answer)]
 
-        return await self._record.change(decide)
+        state = await self._record.change(decide)
+        return state if state.asked is message else await self._pass_on_limits(state)
 
     async def _chat(self, message: Queued, emitter: StreamEmitter | None) -> Run[T]:
         record, is_new = self._record, message.id not in self._record.state.seen
@@ -204,7 +239,8 @@ class AsyncConversation(Generic[T]):
         return self._engine.registry.view(cast(State, run))
 
     async def _resume(self, emitter: StreamEmitter | None) -> Run[T] | None:
-        await self._record.change(lambda state: self._opening(state) if state.lifetime else [])
+        state = await self._record.change(lambda now: self._opening(now) if now.lifetime else [])
+        await self._pass_on_limits(state)
         run = await self._record.answer(self._agent, DriveOptions(wait=True, emitter=emitter))
         return None if run is None else self._engine.registry.view(run)
 
@@ -213,9 +249,3 @@ class AsyncConversation(Generic[T]):
             return open_stream(self._engine, self._resume)
         queued = self._message(message, id)
         return open_stream(self._engine, lambda emitter: self._chat(queued, emitter))
-
-    async def _open_run(self, state: ConversationState) -> State | None:
-        with suppress(NotFound):
-            if state.run:
-                return (await self._engine.load(self._record.run_key(state.run))).state
-        return None

@@ -8,11 +8,13 @@ from attrs import evolve
 from exagent.core import State
 from exagent.core.multi_run.conversation import ConversationState, Turn
 from exagent.core.multi_run.history import LEFT_OUT, first_needed, messages_of, refused
+from exagent.core.rules.left_out import with_other_content
+from exagent.core.rules.repeats import unknown_writes
 from exagent.journal.record import damaged
 from exagent.journal.store import Key
 from exagent.runtime.engine import Engine
 from exagent.values.log import Concatenated, Log
-from exagent.values.messages import Message, ModelResponse
+from exagent.values.messages import Message, ModelResponse, ToolResult
 
 PAGE = 200
 
@@ -26,6 +28,8 @@ class HistoryCache:
         self._refused: dict[int, Message] = {}
         self.call_ids: set[str] = set()
         self.last: State | None = None
+        self.doubtful: dict[str, int] = {}
+        """For each run that had writes unknown when it was added: how many."""
 
     @property
     def messages(self) -> Sequence[Message]:
@@ -46,10 +50,16 @@ class HistoryCache:
         for index, message in enumerate(messages):
             if index in hidden:
                 self._refused[len(self._messages)] = message
-                message = evolve(message, content=LEFT_OUT)
+                message = (
+                    with_other_content(message, LEFT_OUT)
+                    if type(message) is ToolResult
+                    else evolve(message, content=LEFT_OUT)
+                )
             self._messages = self._messages.plus(message)
             if type(message) is ModelResponse:
                 self.call_ids.update(call.id for call in message.calls)
+        if unknown := unknown_writes(run):
+            self.doubtful[run.id] = len(unknown)
         self.end, self.last = self.end + 1, run
 
 

@@ -1,7 +1,8 @@
 """Answers a conversation's messages, a turn at a time. Any number of processes may try at once."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,15 +11,24 @@ from attrs import evolve
 from exagent.coordination.conversation.history import HistoryCache, load_history
 from exagent.coordination.turn_runs import TurnRecord
 from exagent.core import Start, State, Steer
-from exagent.core.multi_run.conversation import ConversationState, consume, open_turn
+from exagent.core.multi_run.conversation import (
+    ConversationEvent,
+    ConversationState,
+    consume,
+    open_turn,
+)
 from exagent.core.multi_run.history import messages_of, recalls
 from exagent.core.multi_run.shared_budget import consumed
+from exagent.core.rules.repeats import unknown_writes
+from exagent.core.types.job import Write
 from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
+from exagent.definitions.typed_values import Typed
 from exagent.journal.kinds import CONVERSATION
 from exagent.journal.store import Key
 from exagent.runtime.engine import DriveOptions, Engine
 from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.values.errors import NotFound
 from exagent.values.messages import Message
 from exagent.values.runs import FINAL
 
@@ -70,7 +80,14 @@ class ConversationRecord(TurnRecord[ConversationState]):
 
     async def _take_result(self, run: State) -> None:
         event = consumed(run, len(messages := messages_of(run)))
-        turns = (await self.change(lambda now: consume(now, event))).turns
+        earlier = await self._unknown_writes(self.state.doubtful)
+
+        def decide(now: ConversationState) -> list[ConversationEvent]:
+            doubtful = [id for id in now.doubtful if earlier.get(id, True)]
+            doubtful += [run.id] if unknown_writes(run) else []
+            return consume(now, evolve(event, doubtful=doubtful or None))
+
+        turns = (await self.change(decide)).turns
         cache = self._cache
         is_next = cache and turns and (cache.end, turns[-1].run) == (len(turns) - 1, run.id)
         if cache and is_next and not self._loading.locked() and cache.continues(turns):
@@ -107,8 +124,18 @@ class ConversationRecord(TurnRecord[ConversationState]):
         """The agent's definitions, with the earlier messages that the open turn follows."""
         cache = await self._load_history(state, summarises=bool(agent.summarisers))
         catalog = Catalog(agent)
-        catalog.recall(agent.definition, cache.messages, cache.call_ids)
+        unknown = await self._unknown_writes(dict.fromkeys([*state.doubtful, *cache.doubtful]))
+        writes = [job for jobs in unknown.values() for job in jobs]
+        catalog.recall(agent.definition, cache.messages, cache.call_ids, writes)
         return catalog
+
+    async def _unknown_writes(self, runs: Iterable[str]) -> dict[str, list[Write]]:
+        """The calls of each of these runs that are unknown now."""
+        found: dict[str, list[Write]] = {id: [] for id in runs}
+        for id in found:
+            with suppress(NotFound):  # It was resolved, and then pruned.
+                found[id] = unknown_writes((await self.engine.load(self.run_key(id))).state)
+        return found
 
     async def _drive(
         self, agent: Agent[Any], state: ConversationState, options: DriveOptions, is_new: bool
@@ -133,12 +160,16 @@ class ConversationRecord(TurnRecord[ConversationState]):
     def _bare_start(self, state: ConversationState) -> Start:
         """The start of the open turn, without the events that link it to the history."""
         content = state.asked and state.asked.content
-        return self.start_of(state, ("agent", state.agent), content)
+        return self.start_of(state, ("agent", state.agent), Typed(content, None))
 
     async def _load_history(
         self, state: ConversationState, *, summarises: bool | None
     ) -> HistoryCache:
         async with self._loading:
+            if self._cache and (then := self._cache.doubtful):
+                now = await self._unknown_writes(then)
+                if any(len(now[id]) != count for id, count in then.items()):
+                    self._cache = None  # The history must now say what became of a write.
             self._cache = await load_history(
                 self.engine, self.key.namespace, state, self._cache, summarises=summarises
             )

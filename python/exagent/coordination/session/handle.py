@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar, Unpack, cast
 from exagent.coordination.options import SharedOptions, agree, funds_of
 from exagent.coordination.session.participants import Participant, as_participant
 from exagent.coordination.session.policies import RoundRobin, Table, TurnPolicy
-from exagent.coordination.session.shared_state import SharedState, sized
+from exagent.coordination.session.shared_state import SharedState, check_size
 from exagent.coordination.turn_runs import TurnRecord
 from exagent.core import Start, State
 from exagent.core.multi_run import session_rules
@@ -25,12 +25,15 @@ from exagent.core.multi_run.session import (
 from exagent.core.multi_run.session_rules import MAX_PARTICIPANTS, Action, TurnOrder
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import AgentOrFlow
+from exagent.definitions.typed_values import Typed
 from exagent.journal.kinds import SESSION
+from exagent.runtime.api.authorizer import Authorizer
 from exagent.runtime.api.inputs import check_keys, checked_context, checked_input, new_lifetime
 from exagent.runtime.engine import DriveOptions
 from exagent.runtime.host.machine import invoke
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionChanged, InvalidInput, NotFound
+from exagent.values.normalise import normalise
 from exagent.values.runs import Run
 from exagent.values.sessions import Member, SessionInfo, SessionStatus
 from exagent.values.text import name
@@ -64,10 +67,17 @@ class AsyncSession(Generic[S]):
     Each method returns the session as it then is. An action with a known `id` is not done again.
     """
 
-    def __init__(self, record: SessionRecord, state: S, **options: Unpack[SessionOptions]) -> None:
+    def __init__(
+        self,
+        record: SessionRecord,
+        authorizer: Authorizer,
+        state: S,
+        **options: Unpack[SessionOptions],
+    ) -> None:
         check_keys("A session", options, SessionOptions.__optional_keys__)
         self.id = record.key.id
         self._record, self._engine, self._options = record, record.engine, options
+        self._authorizer = authorizer
         self._shared, self._policy = SharedState(state), options.get("policy", RoundRobin())
         if not isinstance(self._policy, TurnPolicy) or isinstance(self._policy, type):
             raise InvalidInput(f"The policy is such as RoundRobin(), not {self._policy!r}.")
@@ -79,6 +89,7 @@ class AsyncSession(Generic[S]):
         self._is_described = state is not NO_STATE or "participants" in options
         self._context = checked_context(options.get("context"))
         self._funds = funds_of(options)
+        self._has_limits_to_pass_on = bool(self._funds.limits or self._funds.turn_limits)
 
     async def get(self) -> SessionInfo[S]:
         """The session as it is. A handle with no participants and no state does not create it."""
@@ -120,23 +131,31 @@ class AsyncSession(Generic[S]):
         left = Left(name("A participant", who))
         return await self._manage(lambda state: session_rules.leave(state, left, self._order))
 
-    async def pause(self, *, by: str = "user") -> SessionInfo[S]:
+    async def pause(self, *, by: str | None = None) -> SessionInfo[S]:
         """Let nobody act. An agent's run goes on, and its result waits."""
-        return await self._switch("paused", by)
+        return await self._switch("paused", "pause", by)
 
-    async def resume(self, *, by: str = "user") -> SessionInfo[S]:
-        return await self._switch("open", by)
+    async def resume(self, *, by: str | None = None) -> SessionInfo[S]:
+        return await self._switch("open", "resume", by)
 
-    async def close(self, *, by: str = "user") -> SessionInfo[S]:
+    async def close(self, *, by: str | None = None) -> SessionInfo[S]:
         """End the session for good, and cancel any agent's run."""
-        return await self._switch("closed", by)
+        return await self._switch("closed", "close", by)
 
     async def extend(
         self, budget: Budget | None = None, *, turn_budget: Budget | None = None, by: str
     ) -> SessionInfo[S]:
-        """Raise limits to new totals, for an agent's open run too."""
-        await self._manage(lambda _: [])
+        """Raise limits to new totals or add them, for an agent's open run too."""
+        await self._open_for(by, "extend")
         await self._record.extend({"budget": budget, "turn_budget": turn_budget}, by)
+        return self._info(self._record.state)
+
+    async def limit(
+        self, budget: Budget | None = None, *, turn_budget: Budget | None = None, by: str
+    ) -> SessionInfo[S]:
+        """Lower limits or add them, for an agent's open run too."""
+        await self._open_for(by, "limit")
+        await self._record.limit({"budget": budget, "turn_budget": turn_budget}, by)
         return self._info(self._record.state)
 
     async def run_agents(self, *, max_turns: int = 50) -> list[Run[Any]]:
@@ -168,13 +187,25 @@ class AsyncSession(Generic[S]):
                 id=self.id,
                 lifetime=new_lifetime(self._engine.host),
                 policy=self._order.name,
-                context=self._context,
-                state=self._shared.first,
+                context=self._context.json,
+                context_types=self._context.types,
+                state=self._shared.first.json,
+                types=self._shared.first.types,
             )
             members = [each.joined for each in self._first]
             return session_rules.create(state, created, self._funds, members, self._order)
 
-        return await self._record.change(decide, read_first=read_first)
+        state = await self._record.change(decide, read_first=read_first)
+        if self._has_limits_to_pass_on:  # A run that is already open must keep to them too.
+            await self._record.narrow_open_run(state, self._funds)
+            self._has_limits_to_pass_on = False
+        return state
+
+    async def _open_for(self, by: str, action: str) -> None:
+        """Open the session for an operator's action, if that is authorised."""
+        state = await self._open()
+        await self._authorizer.check(by, action, self._record.key, state)
+        await self._cancel_orphan_run(state)
 
     async def _act(
         self,
@@ -189,12 +220,12 @@ class AsyncSession(Generic[S]):
         acted = Acted(name("A participant", by), None if id is None else name("An id", id))
         changes: list[Said | Updated] = []
         if say is not None:
-            changes.append(Said(acted.by, sized("A remark", say)))
+            changes.append(Said(acted.by, check_size("A remark", normalise(say))))
         seen = await self._open()
         if not session_rules.may_act(seen, acted):
             return self._info(seen)
         if change is not None:
-            changes.append(Updated(acted.by, await self._shared.changed(seen.state, change)))
+            changes.append(await self._updated(seen, acted.by, change))
         action = Action(acted=acted, changes=changes, ends_turn=ends_turn, to=to)
         return await self._change(lambda now: session_rules.act(now, seen, action, self._order))
 
@@ -205,16 +236,23 @@ class AsyncSession(Generic[S]):
     async def _change(self, decide: Callable[[SessionState], list[SessionEvent]]) -> SessionInfo[S]:
         return self._info(await self._cancel_orphan_run(await self._record.change(decide)))
 
-    async def _switch(self, status: SessionStatus, by: str) -> SessionInfo[S]:
-        switched = Switched(status, name("by", by))
+    async def _switch(self, status: SessionStatus, action: str, by: str | None) -> SessionInfo[S]:
+        """With no `by` this is the program's own act, unless it would touch an agent's run."""
+        switched = Switched(status, name("by", "user" if by is None else by))
+        if by is not None or (await self._open()).run:
+            await self._open_for(switched.by, action)
         return await self._manage(lambda state: session_rules.switch(state, switched))
+
+    async def _updated(self, seen: SessionState, by: str, change: object, *more: object) -> Updated:
+        new = await self._shared.changed(Typed(seen.state, seen.types), change, *more)
+        return Updated(by, new.json, types=new.types)
 
     def _choose(self, state: SessionState) -> str:
         table = Table(
             participants=state.members,
             last=state.current,
             before_last=state.previous,
-            state=self._shared.load(state.state),
+            state=self._shared.load(Typed(state.state, state.types)),
         )
         return self._policy.next(table)
 
@@ -255,8 +293,7 @@ class AsyncSession(Generic[S]):
         output = self._engine.registry.view(run).output
         changes: list[Said | Updated] = [Said(by, run.root.output)]
         if participant.apply:
-            shared = await self._shared.changed(seen.state, participant.apply, output)
-            changes.append(Updated(by, shared))
+            changes.append(await self._updated(seen, by, participant.apply, output))
         named = await invoke(participant.handoff, output) if participant.handoff else None
         to = named.strip() if isinstance(named, str) else None
         await self._record.change(
@@ -267,7 +304,9 @@ class AsyncSession(Generic[S]):
         """Cancel a run whose turn has passed, if there is one, and count what it cost."""
         if not (state.assigned and state.has_orphan):
             return state
-        start = self._record.start_of(state, ("agent", state.assigned[0].agent or ""), "")
+        start = self._record.start_of(
+            state, ("agent", state.assigned[0].agent or ""), Typed("", None)
+        )
         run = await self._record.cancel_turn(start, by="session", reason="Its turn has passed.")
         return await self._record.change(lambda now: session_rules.discard(now, run))
 
@@ -275,7 +314,7 @@ class AsyncSession(Generic[S]):
         return SessionInfo(
             id=self.id,
             status=state.status,
-            state=self._shared.load(state.state),
+            state=self._shared.load(Typed(state.state, state.types)),
             current=state.current.name if state.current else None,
             turn=state.turn,
             participants=state.members,

@@ -1,25 +1,30 @@
-"""A session's shared state: plain JSON, or an instance of the type that it began as."""
+"""A session's shared state: plain values, or an instance of the type that it began as."""
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import attrs
 
 from exagent._native import measure
+from exagent.definitions.declared import classes_in, look_up
+from exagent.definitions.typed_values import Typed, Unrebuilt, keep, restore
 from exagent.runtime.host.machine import invoke
 from exagent.values.errors import InvalidInput
-from exagent.values.normalise import Json, copy_json, normalise
+from exagent.values.normalise import Json, normalise
+from exagent.values.type_notes import CLASS
 
 MAX_BYTES = 8 << 20
 
 
 class SharedState:
-    """Converts the shared state between its stored JSON and the type that it began as."""
+    """Converts the shared state between its stored form and the values that users gave."""
 
     def __init__(self, first: object) -> None:
         kind: Any = type(first)
-        self._typed = None
+        self._typed, self._declared = None, partial(look_up, [classes_in([kind])])
         if (
             dataclasses.is_dataclass(kind)
             or attrs.has(kind)
@@ -30,22 +35,34 @@ class SharedState:
             self._typed = output_for(kind)
         self.first = self.store(first)
 
-    def load(self, stored: Json) -> Any:
+    def load(self, stored: Typed) -> Any:
         """A copy of the state, which the caller may change."""
-        return self._typed.load(stored) if self._typed else copy_json(stored)
+        if self._typed is None:
+            return restore(*stored, otherwise="plain")
+        with suppress(Unrebuilt):  # The class has been renamed or changed, but its JSON may fit.
+            if CLASS in (stored.types or ()):
+                return restore(*stored, self._declared)
+        return self._typed.load(stored.json)
 
-    def store(self, value: object) -> Json:
-        return sized("The state", value, self._typed.dump if self._typed else normalise)
+    def store(self, value: object) -> Typed:
+        stored = keep(value)
+        if self._typed:
+            self._typed.check(stored.json)
+        if stored.types:
+            restore(*stored, self._declared)  # This raises if it would not come back as it is.
+        check_size("The state", stored.json)
+        return stored
 
     async def changed(
-        self, stored: Json, change: Callable[..., Any] | object, *more: object
-    ) -> Json:
+        self, stored: Typed, change: Callable[..., Any] | object, *more: object
+    ) -> Typed:
         """`change` is the new state, or a function that returns it or edits its copy in place."""
         if not callable(change):
             return self.store(change)
         returned = await invoke(change, copy := self.load(stored), *more)
         new = self.store(copy if returned is None else returned)
-        if returned is not None and returned is not copy and normalise(copy) not in (stored, new):
+        is_other = returned is not None and returned is not copy
+        if is_other and normalise(copy) not in (stored.json, new.json):
             raise InvalidInput(
                 "The change function edited the state in place, and returned something else. "
                 "Return None or the new state."
@@ -53,7 +70,7 @@ class SharedState:
         return new
 
 
-def sized(what: str, value: object, dump: Callable[[object], Json] = normalise) -> Json:
-    if (size := measure(stored := dump(value))) > MAX_BYTES:
+def check_size(what: str, stored: Json) -> Json:
+    if (size := measure(stored)) > MAX_BYTES:
         raise InvalidInput(f"{what} takes {size} bytes, and the limit is {MAX_BYTES}.")
     return stored

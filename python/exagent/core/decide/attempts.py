@@ -7,20 +7,24 @@ from exagent._native import digest
 from exagent.core.decide.admission import admit
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.outcomes import ask_about_doubts, suspend
+from exagent.core.rules.left_out import OUTCOMES, PARTLY_DONE
+from exagent.core.rules.reentry import question_about
 from exagent.core.types.events import Closed, Intent
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.node import Node
 from exagent.core.types.results import (
     Asked,
     Crashed,
+    Diverged,
     Lost,
+    Refused,
     Suspended,
     Unavailable,
     error_of,
     is_refused,
 )
 from exagent.core.types.waits import WaitReason
-from exagent.values.messages import Effect
+from exagent.values.messages import CallStatus, Effect
 
 NextAction: TypeAlias = Literal[
     "wait",  # An attempt is in flight.
@@ -51,6 +55,8 @@ def next_action(job: Job, effect: Effect, retries: int) -> NextAction:
         return "wait_for_children"
     if last is not None and is_refused(last, "impossible", "unsafe"):
         return "fail_node"
+    if type(last) is Diverged:
+        return "ask"
     again = last is None or isinstance(last, Lost | Suspended) or _worth_retrying(job, retries)
     if phase == "unknown":
         return "attempt" if again and job.may_repeat(effect) else "find_out"
@@ -64,7 +70,14 @@ def next_action(job: Job, effect: Effect, retries: int) -> NextAction:
 
 
 def begin(draft: Draft, node: Node, job: Job, intent: Intent, *, at_once: bool = False) -> bool:
-    """Emit the intent if it fits the budget and, unless `at_once`, the job's backoff is over."""
+    """Emit the intent if it `may_begin`."""
+    if admitted := may_begin(draft, node, job, intent, at_once):
+        draft.emit(intent)
+    return admitted
+
+
+def may_begin(draft: Draft, node: Node, job: Job, intent: Intent, at_once: bool = False) -> bool:
+    """Whether the attempt fits the budget and, unless `at_once`, the job's backoff is over."""
     more_bytes = job.last.wants_bytes if type(job.last) is Suspended else 0
     if not admit(draft, node, intent, more_bytes):
         return False
@@ -78,16 +91,17 @@ def begin(draft: Draft, node: Node, job: Job, intent: Intent, *, at_once: bool =
         if job.failed_at <= draft.state.now < job.failed_at + wait:
             draft.wake_at(job.failed_at + wait, backs_off=True)
             return False
-    draft.emit(intent)
     return True
 
 
 def ask(draft: Draft, job: Job) -> None:
     """Put the last attempt's question to a person, and wait for the answer."""
-    text = job.last.question.text if isinstance(job.last, Asked) else ""
+    why, text = WaitReason.QUESTION, job.last.question.text if type(job.last) is Asked else ""
+    if type(job.last) is Diverged and isinstance(job, ToolJob):
+        why, text = WaitReason.DIVERGED, question_about(draft.state, job, job.last).text
     if job.request is None:
-        draft.emit(draft.request(job, WaitReason.QUESTION, text))
-    draft.stall(WaitReason.QUESTION, text)
+        draft.emit(draft.request(job, why, text))
+    draft.stall(why, text)
 
 
 def stay_uncertain(draft: Draft, job: Job, finding: str = "") -> None:
@@ -108,15 +122,29 @@ def abandon(draft: Draft, jobs: Sequence[Job], why: str) -> None:
             continue
         if job.unknown:
             ask_about_doubts(draft, job)
-            draft.emit(Closed(job.id, "unknown", "It is not known whether this took effect."))
+            _close(draft, job, "unknown", OUTCOMES["unknown"])
         elif is_refused(job.last, "retry"):
-            draft.emit(Closed(job.id, "validation_error"))
+            _close(draft, job, "validation_error")
         elif error_of(job.last) or _never_lands(job):
-            draft.emit(Closed(job.id, "failed"))
+            _close(draft, job, "failed")
         elif isinstance(job, ToolJob) and job.open_children:
-            draft.emit(Closed(job.id, "failed", UNFINISHED))
+            _close(draft, job, "failed", UNFINISHED)
         else:
-            draft.emit(Closed(job.id, "not_executed", why))
+            _close(draft, job, "not_executed", why)
+
+
+def _close(draft: Draft, job: Job, status: CallStatus, why: str = "") -> None:
+    """A model reads an unexpected error only if its agent reports errors: it may hold secrets."""
+    node, last, is_delegated = draft.state.nodes[job.node], job.last, False
+    if isinstance(job, ToolJob) and job.children:
+        is_delegated = None in job.children and last is not None
+        if status != "unknown" and job.wrote:
+            why = f"{why} {PARTLY_DONE}".strip()
+    is_unexpected = type(last) is Crashed or (type(last) is Refused and last.unexpected)
+    policy = draft.policy.get(node.definition)
+    is_reported = node.kind != "agent" or (policy is not None and policy.reports_errors)
+    quiet = (is_unexpected or is_delegated) and not is_reported
+    draft.emit(Closed(job.id, status, why, quiet=quiet or None))
 
 
 def _never_lands(job: Job) -> bool:

@@ -5,12 +5,12 @@ from exagent.core.decide.admission import emit_if_fits
 from exagent.core.decide.attempts import UNFINISHED, abandon
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.outcomes import halt_if_unsafe
+from exagent.core.rules import byte_budget
 from exagent.core.rules.byte_budget import ERROR_TEXT
 from exagent.core.types.events import Computed, Draining, Failed, Source, Succeeded
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.node import Node
 from exagent.core.types.results import Refused, error_of, is_refused
-from exagent.values.normalise import Json
 from exagent.values.text import clip
 
 
@@ -54,11 +54,11 @@ def wind_down(draft: Draft, node: Node) -> bool:
     return True
 
 
-def store_computed(draft: Draft, node: Node, value: Json, recipe: Json = None) -> None:
-    """Store what was computed for a node, or fail the node if that can never fit."""
-    slot = draft.state.slot
-    if (size := measure(value if recipe is None else [value, recipe])) > slot:
-        detail = f"A computed value takes {size} bytes, and the slot is {slot}."
+def store_computed(draft: Draft, node: Node, computed: Computed) -> None:
+    """Store what was computed for a node, or fail the node if there is no room for it."""
+    size = sum(map(measure, filter(None, (computed.value, computed.recipe, computed.types))))
+    if size > (room := byte_budget.largest_value(draft.state)):
+        detail = f"A computed value takes {size} bytes, and the run has room for {room}."
         fail(draft, node, "result_omitted", detail)
     else:
-        emit_if_fits(draft, Computed(node.id, value, recipe))
+        emit_if_fits(draft, computed)

@@ -1,17 +1,13 @@
 """What an operator may do to a run, and when. A refusal raises, and then nothing is committed."""
 
-import re
-
 from exagent._native import canonical, measure
 from exagent.core.decide.admission import emit_if_fits
 from exagent.core.decide.draft import Draft
 from exagent.core.rules import byte_budget
-from exagent.core.rules.byte_budget import DECISION_BYTES, DETAIL_TEXT
-from exagent.core.rules.limits import limits_on, raised_limits, refuse_lower
-from exagent.core.types.events import Decided, Extended, Halted, Steered
-from exagent.core.types.ledger import Limits
-from exagent.core.types.node import ROOT, Node
-from exagent.core.types.observations import Cancel, Decide, Extend, Steer
+from exagent.core.rules.byte_budget import DETAIL_TEXT
+from exagent.core.types.events import Decided, Halted, Steered
+from exagent.core.types.node import ROOT
+from exagent.core.types.observations import Cancel, Decide, Steer
 from exagent.core.types.state import Pending, State
 from exagent.core.types.verdicts import Answer, Approve, Deny, Landed, NotLanded, Verdict
 from exagent.values.errors import (
@@ -26,6 +22,7 @@ from exagent.values.text import clip
 VERDICTS = {
     "approval": ((Approve, Deny), "approve or deny"),
     "question": ((Answer,), "answer"),
+    "diverged": ((Answer,), "answer"),
     "uncertain": ((Landed, NotLanded), "resolve"),
 }
 PAST = {
@@ -48,8 +45,15 @@ def decide(draft: Draft, observation: Decide) -> None:
         raise InvalidInput(f"Request {id} is of kind {pending.raised.kind}: {verb} it.")
     if isinstance(verdict, NotLanded) and not (pending.after_end or verdict.force):
         _refuse_not_done(pending)
-    decided = Decided(job=pending.raised.job, request=id, verdict=verdict, by=observation.by)
-    size = measure(verdict)
+    if pending.raised.kind == "diverged" and isinstance(verdict, Answer):
+        options = pending.request.question.options if pending.request.question else []
+        if verdict.value not in options:
+            raise InvalidInput(f"Answer request {id} with {' or '.join(map(repr, options))}.")
+    types, is_edit = observation.types, isinstance(verdict, Approve) and verdict.args is not None
+    decided = Decided(
+        pending.raised.job, id, verdict, by=observation.by, types=types, deep=is_edit or None
+    )
+    size = measure(verdict) + (measure(types) if types else 0)
     is_reserved_for = size <= byte_budget.for_verdict(state.slot)
     if size > state.slot or not (is_reserved_for or byte_budget.fits(state, decided)):
         raise InvalidInput(
@@ -81,57 +85,6 @@ def halt(draft: Draft, reason: str, detail: str, by: str | None = None) -> None:
     if state.status not in FINAL and not (state.halt and state.halt.status == "cancelled"):
         detail = clip(detail.strip(), DETAIL_TEXT)
         draft.emit(Halted(status="cancelled", reason=reason, detail=detail, by=by))
-
-
-def extend(draft: Draft, observation: Extend) -> None:
-    state, limits = draft.state, dict(observation.limits)
-    if not limits or limits.pop("slot", state.slot) != state.slot:
-        raise InvalidInput("Give at least one new total. The slot is fixed when a run starts.")
-    changes = _changes(state, limits, observation.path)
-    if changes and state.status in FINAL:
-        raise InvalidInput(f"Run {state.id!r} is {state.status}, so it cannot be extended.")
-    for id, totals in changes.items():
-        draft.emit(Extended(limits=totals, by=observation.by, node=id))
-    if changes and not byte_budget.has_free(state):
-        least = byte_budget.least_limit(state, DECISION_BYTES)
-        raise InvalidInput(f"Run {state.id!r} is out of bytes: extend them to {least} or more.")
-
-
-def _changes(state: State, limits: Limits, path: str | None) -> dict[int, Limits]:
-    """The new totals for each node.
-
-    With no path, a total goes to the node whose limit stopped the run, or else to the root, and to
-    any ancestors whose limits would still be in the way.
-    """
-    chosen = [state.root] if path is None else _open_nodes_at(state, path)
-    stopper = state.nodes[state.stopped_at]
-    changes: dict[int, Limits] = {}
-    for field, total in limits.items():
-        at_stopper = path is None and state.status == "exhausted" and field in stopper.limits
-        for node in [state.root] if field == "bytes" else [stopper] if at_stopper else chosen:
-            if field == "steps" and field not in node.limits:
-                node = state.root  # There the total lifts every agent's `max_steps`.
-            if _is_new(state, node, field, total):
-                changes.setdefault(node.id, {})[field] = total
-            for above in state.lineage(node)[1:] if path is None else ():
-                if raised_limits(above.limits, {field: total}):
-                    changes.setdefault(above.id, {})[field] = total
-    return changes
-
-
-def _open_nodes_at(state: State, path: str) -> list[Node]:
-    pattern = re.compile(".*".join(map(re.escape, path.split("*"))))
-    nodes = [n for n in state.open_subtree(state.root) if pattern.fullmatch(state.path(n))]
-    if not nodes:
-        raise NotFound(f"Run {state.id!r} has no open node at {path!r}.")
-    return nodes
-
-
-def _is_new(state: State, node: Node, field: str, total: int) -> bool:
-    limits, totals = limits_on(state, node), {field: total}
-    refuse_lower(limits, totals, holder=f"{state.path(node)} in run {state.id!r}")
-    lifts_max_steps = field == "steps" and node.id == ROOT and total > state.step_floor
-    return lifts_max_steps or bool(raised_limits(limits, totals))
 
 
 def _check_repeat(state: State, id: str, verdict: Verdict) -> None:

@@ -12,7 +12,8 @@ from exagent.core.decide import endings
 from exagent.core.decide.admission import compute, emit_if_fits, emit_or_stall
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.outcomes import halt_if_unsafe
-from exagent.core.rules.oversize import within_slot
+from exagent.core.rules.left_out import with_other_content
+from exagent.core.rules.oversize import within_room
 from exagent.core.types.events import Hooked, Objected, Reviewed
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.node import AgentNode, Node
@@ -26,7 +27,8 @@ from exagent.values.messages import ModelResponse, ToolCall, ToolResult
 
 def follow_policy(draft: Draft, node: Node, policy: NodePolicy) -> bool:
     """Record which hooks the agent has today, since `reduce` has no policy to tell it."""
-    hooked = Hooked(node.id, responses=policy.hooked.responses, results=policy.hooked.results)
+    responses, results, all_statuses = policy.hooked
+    hooked = Hooked(node.id, responses, results, all_statuses=all_statuses or None)
     return emit_or_stall(draft, hooked)
 
 
@@ -52,7 +54,7 @@ def record_inspection(draft: Draft, inspected: Inspected) -> None:
         job, node = state.jobs.get(id), state.agent(inspected.node)
         if job is None or not job.awaits_hooks or job.veto or state.halt:
             continue
-        match finding and within_slot(state.slot, finding):
+        match finding and within_room(state, finding, has_slot=False):
             case Refused(why="retry", error=why):
                 _send_back(draft, node, job, why)
             case Refused(why="unsafe") as refusal:
@@ -73,7 +75,9 @@ def _subject(job: Job) -> ModelResponse | tuple[ToolCall, ToolResult]:
 
 def _send_back(draft: Draft, node: AgentNode, job: Job, why: str) -> None:
     """A hook has raised `ModelRetry`, so the model hears why in place of the outcome."""
-    if job.kind == "tool":
+    if isinstance(job, ToolJob):
+        if job.result and job.wrote:
+            why = with_other_content(job.result, why).content
         emit_if_fits(draft, Reviewed(job.id, Returned(why)))
     elif node.objections >= draft.policy[node.definition].output_retries:
         endings.fail(draft, node, "invalid_output", why)

@@ -5,14 +5,18 @@ from attrs import evolve
 from exagent.core.decide.draft import Draft
 from exagent.core.rules import byte_budget
 from exagent.core.rules.byte_budget import DETAIL_TEXT
-from exagent.core.rules.oversize import within_slot
+from exagent.core.rules.oversize import within_room
+from exagent.core.rules.reentry import divergence, owed
 from exagent.core.types.events import Halted, Intent, Late, Outcome
 from exagent.core.types.job import Doubt, Job, ToolJob
 from exagent.core.types.ledger import ZERO, Amount
 from exagent.core.types.node import ROOT
 from exagent.core.types.observations import Finished
 from exagent.core.types.results import (
+    SUCCESSES,
     Asked,
+    Crashed,
+    Diverged,
     Lost,
     NotStarted,
     Refused,
@@ -30,14 +34,22 @@ from exagent.values.runs import FINAL
 from exagent.values.text import clip
 
 
-def record_outcome(draft: Draft, finished: Finished, owner: str) -> int:
-    """Record an attempt that `owner` started, unless it is settled. Returns the id of its node."""
+def record_outcome(draft: Draft, finished: Finished, owner: str) -> int | None:
+    """Record an attempt that `owner` started, unless it is settled.
+
+    Returns the id of its node, or None if any node may have waited for it.
+    """
     state = draft.state
     job = state.jobs.get(finished.job)
     if job is None:
         return ROOT
-    result = within_slot(state.slot, finished.result)
+    has_children = isinstance(job, ToolJob) and bool(job.children)
+    result = within_room(state, finished.result, has_slot=not has_children)
     if (intent := job.intent) and intent.attempt == finished.attempt and job.started_by == owner:
+        if intent.attempt > 1 and isinstance(job, ToolJob) and isinstance(result, SUCCESSES):
+            is_tool = type(intent) is Intent
+            if is_tool and (children := owed(state, job, finished.asked, draft.policy)):
+                result = divergence(state, children, instead=None)
         outcome = _outcome(job, intent, result, finished.used)
         # A tool that ends while it waits in `ctx.run` has no bytes reserved for its result. Such
         # a tool is no write, so it can safely be entered again when there is room.
@@ -45,6 +57,7 @@ def record_outcome(draft: Draft, finished: Finished, owner: str) -> int:
             result = Suspended(wants_bytes=byte_budget.needed_for(state, outcome))
             outcome = _outcome(job, intent, result, finished.used)
         draft.emit(outcome)
+        node: int | None = job.node
     elif (doubt := job.doubt(finished.attempt)) and (doubt.owner, doubt.ended_at) == (owner, None):
         if not has_ended(result):
             return job.node
@@ -52,14 +65,15 @@ def record_outcome(draft: Draft, finished: Finished, owner: str) -> int:
         late = Late(
             job=job.id, attempt=doubt.attempt, result=result, cost=Amount(picodollars=extra)
         )
-        if isinstance(job, ToolJob) and job.children and not byte_budget.fits(state, late):
+        if has_children and not byte_budget.fits(state, late):
             late = evolve(late, result=(result := Suspended()))
         _record_late(draft, doubt, late)
+        node = job.node if doubt.overdue_since is None else None
     else:
         return job.node
     if type(result) is Refused:
         halt_if_unsafe(draft, result)
-    return job.node
+    return node
 
 
 def record_lost_attempts(draft: Draft, dead: frozenset[str]) -> None:
@@ -78,10 +92,10 @@ def record_dead_owners(draft: Draft, dead: frozenset[str]) -> None:
                 _record_late(draft, doubt, late)
 
 
-def suspend(draft: Draft, job: Job, wants_bytes: int = 0) -> None:
+def suspend(draft: Draft, job: Job, why: Suspended | Diverged | None = None) -> None:
     """End the attempt of a tool that is in `ctx.run`."""
     if intent := job.intent:
-        draft.emit(_outcome(job, intent, Suspended(wants_bytes)))
+        draft.emit(_outcome(job, intent, why or Suspended()))
         draft.work.append(Suspend(job=job.id, attempt=intent.attempt))
 
 
@@ -121,7 +135,10 @@ def _record_late(draft: Draft, doubt: Doubt, late: Late) -> None:
 
 
 def _outcome(job: Job, intent: Intent, result: Result, used: Amount | None = None) -> Outcome:
-    return Outcome(job.id, intent.attempt, result, _cost(job, intent.hold, result, used))
+    cost = _cost(job, intent.hold, result, used)
+    if type(result) is Crashed and not result.ended and intent.effect != "read":
+        return Outcome(job.id, intent.attempt, result, cost, overdue=True)
+    return Outcome(job.id, intent.attempt, result, cost)
 
 
 def _cost(job: Job, hold: Amount, result: Result, used: Amount | None) -> Amount:

@@ -4,9 +4,10 @@ A visit takes one node as far as it can go. What happens to a node can matter on
 ancestors, to the nodes that queue under one of their limits, and to the children that they open.
 """
 
-from exagent.core.decide.admission import emit_if_fits
+from exagent.core.decide.admission import emit_if_fits, emit_or_stall
 from exagent.core.decide.agent.advance import advance_agent
 from exagent.core.decide.draft import Draft
+from exagent.core.decide.limits import lowered_by_deploy
 from exagent.core.decide.tools.batch import advance_tool
 from exagent.core.decide.tree import flows
 from exagent.core.types.agenda import BLANK
@@ -34,7 +35,11 @@ def visit_all(draft: Draft) -> None:
     Children come before their parents, so that a failure is known before anything new is opened.
     """
     draft.agenda, draft.stalls = BLANK, []
-    for node in draft.state.open_subtree(draft.state.root):
+    nodes = draft.state.open_subtree(draft.state.root)
+    lowered = lowered_by_deploy(draft.state, nodes, draft.policy)
+    if lowered and not emit_or_stall(draft, *lowered):
+        return
+    for node in nodes:
         _visit(draft, draft.state.nodes[node.id])
     _visit_fresh(draft)
 

@@ -9,6 +9,7 @@ from attrs import evolve
 from exagent.core.folding import batches
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.rules.call_results import NOT_ACCEPTED, open_results, output_results
+from exagent.core.rules.left_out import condensed
 from exagent.core.rules.tokens import message_bound, token_bound
 from exagent.core.types.events import (
     AgentEvent,
@@ -47,12 +48,14 @@ def reduce_agent(builder: StateBuilder, node: AgentNode, event: AgentEvent) -> N
             node.prepared = evolve(event, instructions=before) if text is None else event
             node.is_prepared = True
         case Hooked():
-            node.hooked = Hooking(responses=event.responses, results=event.results)
+            node.hooked = Hooking(event.responses, event.results, bool(event.all_statuses))
         case Compacted() if isinstance(job := builder.job(node.jobs[0]), ModelJob):
             if type(job.last) is Refused:  # That refusal was of a request with the old window.
                 node.overflows += job.last.why == "overflow"
                 job.last, job.overflows = None, 0
             node.window, node.counted_tokens = event, 0
+            if event.writes:
+                node.left_out = condensed([*node.left_out, *event.writes])
             node.history_tokens = event.tokens + token_bound(node.summary)
         case Recalled() if len(node.history) == 1 and not node.past:
             node.past, node.summary, node.summarised = event.past, event.summary, event.summarised
@@ -138,6 +141,7 @@ def _hear(builder: StateBuilder, node: AgentNode) -> None:
     node.heard += tuple(message.id for message in node.inbox)
     node.inbox = ()
     node.computed, node.is_prepared, node.repeats = None, False, 0
+    node.last_write, node.is_warned = None, False
     _ask_model(builder, node)
 
 
@@ -179,6 +183,10 @@ def _take_results(builder: StateBuilder, node: AgentNode) -> None:
             _append(node, result)
             calls.append((result.name, job.call.args, result.status, result.content))
             has_strikes = has_strikes or result.status == "validation_error"
+        if job.wrote:
+            node.last_write, node.is_warned = job.as_write, False
+        elif job.was_repeat:
+            node.is_warned = True
     node.repeats = node.repeats + 1 if calls == node.last_calls else 1
     node.last_calls = calls
     if has_strikes:

@@ -24,6 +24,7 @@ from exagent.core.types.ledger import Amount
 from exagent.core.types.results import (
     SUCCESSES,
     Crashed,
+    Diverged,
     NotFoundDone,
     NotStarted,
     Omitted,
@@ -32,6 +33,7 @@ from exagent.core.types.results import (
     Result,
     Returned,
     Success,
+    Suspended,
     Unavailable,
     error_of,
     has_ended,
@@ -42,12 +44,18 @@ from exagent.core.types.state import State
 from exagent.core.types.verdicts import Answer, Approve, Deny, Landed, NotLanded
 from exagent.values.messages import CallStatus, ModelResponse, ToolResult
 from exagent.values.normalise import Json, as_text
+from exagent.values.text import clip
+from exagent.values.type_notes import RETURNS, Types
+
+UNEXPECTED = "It met an unexpected error."
+FIRST_RESULT = 10_000
+"""The most bytes of a result that a model is shown again when it repeats the call."""
 
 
-def after_check(job: ToolJob, event: Checked) -> None:
+def after_check(state: State, job: ToolJob, event: Checked) -> None:
     if event.problem or job.failed_validation:
         job.last = event.problem
-    job.checked, job.gated = event, job.gated or event.gated
+    job.checked, job.gated, job.judged_at = event, job.gated or event.gated, state.changes
 
 
 def after_intent(state: State, job: Job, intent: Intent) -> None:
@@ -58,6 +66,8 @@ def after_intent(state: State, job: Job, intent: Intent) -> None:
         job.last_intent = intent
     elif type(intent) is ReconcileIntent and isinstance(job, ToolJob):
         job.consulted = (state.fence, intent.trusted)
+    elif intent.attempt > 1 and isinstance(job, ToolJob):
+        job.caught_up = not job.children
 
 
 def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
@@ -95,8 +105,14 @@ def after_late(state: State, job: Job, doubt: Doubt, result: Result) -> None:
                 job.last = None if isinstance(result, NotStarted) else result
 
 
-def after_close(job: Job, event: Closed) -> None:
-    _finish(job, event.status, " ".join(filter(None, [event.why, error_of(job.last)])))
+def after_close(state: State, job: Job, event: Closed) -> None:
+    more = UNEXPECTED if event.quiet else error_of(job.last)
+    if event.repeats is not None and isinstance(job, ToolJob):
+        node = state.agent(job.node)
+        first = state.tool_job(event.repeats) if event.repeats in node.jobs else node.last_write
+        if first and first.result:
+            job.was_repeat, more = True, clip(first.result.text, FIRST_RESULT)
+    _finish(job, event.status, " ".join(filter(None, [event.why, more])))
 
 
 def after_review(job: Job, instead: Returned | Responded | Refused | None) -> None:
@@ -114,6 +130,7 @@ def after_raise(job: Job, event: Raised) -> None:
         job.request = event.request
     if event.kind == "approval" and isinstance(job, ToolJob):
         job.gated, job.approval = True, None
+        job.shown = job.checked.contract if job.checked else "", event.parts
 
 
 def after_decision(job: Job, raised: Raised, event: Decided) -> None:
@@ -121,23 +138,27 @@ def after_decision(job: Job, raised: Raised, event: Decided) -> None:
         job.doubts = tuple(doubt for doubt in job.doubts if doubt.attempt != raised.disputed)
         return
     job.request = None
+    if raised.kind == "uncertain":  # The person has also decided that nothing need wait for it.
+        job.doubts = tuple(evolve(doubt, overdue_since=None) for doubt in job.doubts)
     match event.verdict:
         case Approve(args):
             if isinstance(job, ToolJob):
-                _approve(job, raised, args, event.by)
+                _approve(job, raised, args, event)
         case Deny(reason):
             why = f"{event.by} denied this call" + (f": {reason}" if reason else ".")
             if job.unknown:
                 job.last = Refused("failed", why)
             else:
                 _finish(job, "denied", why)
+        case Answer(value) if isinstance(job, ToolJob) and type(job.last) is Diverged:
+            job.rulings, job.last = job.rulings.insert(job.last.old, value), Suspended()
         case Answer(value) if isinstance(job, VerifyJob):
             job.last, job.answers = None, (*job.answers, value)
         case Answer(value):
-            succeed(job, Returned(value))
+            succeed(job, _given_by_a_person(job, value, event.types))
         case Landed(value):
             _resolve(job, landed=True)
-            succeed(job, Returned(value))
+            succeed(job, _given_by_a_person(job, value, event.types))
         case NotLanded():
             _resolve(job, landed=False)
 
@@ -145,7 +166,8 @@ def after_decision(job: Job, raised: Raised, event: Decided) -> None:
 def succeed(job: Job, result: Success) -> None:
     job.request = None
     if job.doubts:
-        job.doubts = tuple(doubt for doubt in job.doubts if doubt.resolution != "open")
+        for doubt in job.unknown:
+            _replace(job, doubt, evolve(doubt, resolution="superseded"))
     if job.done:
         return
     job.last = result
@@ -157,6 +179,13 @@ def succeed(job: Job, result: Success) -> None:
         succeed(job, Responded(ModelResponse(as_text(value))))
     else:
         _finish(job, "succeeded", value)
+
+
+def _given_by_a_person(job: Job, value: Json, types: Types) -> Returned:
+    """A person may have only JSON to give, so the tool's return type says what that stands for."""
+    if not types and isinstance(job, ToolJob) and job.types is not None:
+        types = {RETURNS: job.call.name}
+    return Returned(value, types=types)
 
 
 def _failed(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
@@ -173,6 +202,7 @@ def _failed(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
             owner=job.started_by,
             charged=outcome.cost.picodollars,
             ended_at=state.now if has_ended(result) else None,
+            overdue_since=state.now if outcome.overdue else None,
         )
         job.doubts += (doubt,)
         if isinstance(job, ToolJob):
@@ -192,17 +222,24 @@ def _cut_off(job: ModelJob, result: Responded, cost: Amount) -> None:
         job.spent_cap = intent.cap
 
 
-def _approve(job: ToolJob, raised: Raised, changes: Json, by: str) -> None:
+def _approve(job: ToolJob, raised: Raised, changes: Json, event: Decided) -> None:
     contract, edited = job.checked.contract if job.checked else "", None
     if changes is not None:
-        expected = with_changes(job.args, changes, raised.schema)
+        shown = job.args if event.deep else None
+        expected = with_changes(job.args, changes, raised.schema, shown)
         if canonical(expected) != canonical(job.args):
             # The changes go into the model's own arguments, which are then validated again. Those
             # that were shown will not do, because a validator may have masked or scaled them.
-            edited, given = expected, with_changes(job.call.args, changes, raised.schema)
+            edited, given = expected, with_changes(job.call.args, changes, raised.schema, shown)
             job.call, job.checked, job.last = evolve(job.call, args=given), None, None
-            job.note = f"{by} changed the arguments of this call to {as_text(expected)}."
-    job.approval = Approval(digest=raised.digest or "", contract=contract, edited=edited)
+            job.note = f"{event.by} changed the arguments of this call to {as_text(expected)}."
+    job.approval = Approval(
+        digest=raised.digest or "",
+        contract=contract,
+        edited=edited,
+        repeats=bool(raised.repeats),
+        is_deep=bool(event.deep),
+    )
 
 
 def _reconciled(job: ToolJob, intent: ReconcileIntent, result: Result) -> None:
@@ -220,9 +257,9 @@ def _resolve(job: Job, *, landed: bool) -> None:
     """Settle every unknown attempt of the job."""
     for doubt in job.unknown:
         # That an idempotent call landed says nothing about any one of its attempts.
-        is_vague = landed and doubt.effect == "idempotent"
         ruled = evolve(doubt, resolution="landed" if landed else "not_landed")
-        _replace(job, doubt, None if is_vague else ruled)
+        is_vague = landed and doubt.effect == "idempotent"
+        _replace(job, doubt, evolve(doubt, resolution="superseded") if is_vague else ruled)
     job.request, job.failures = None, 0
     if not job.done:
         job.last = None
@@ -230,7 +267,9 @@ def _resolve(job: Job, *, landed: bool) -> None:
 
 def _replace(job: Job, old: Doubt, new: Doubt | None) -> None:
     """Replace or drop a doubt. One that is both resolved and ended is dropped too."""
-    if new and new.ended_at is not None and new.resolution in ("landed", "not_landed"):
+    if new and new.ended_at is not None and new.resolution not in ("open", "disputed"):
+        new = None
+    if new and new.resolution == "superseded" and new.overdue_since is None:
         new = None
     job.doubts = tuple(filter(None, (new if doubt == old else doubt for doubt in job.doubts)))
 
@@ -241,7 +280,7 @@ def _finish(job: Job, status: CallStatus, content: Json) -> None:
             content = f"{job.note}\n{content}"
         elif job.note:
             content = {"note": job.note, "result": content}
-        job.result = ToolResult(job.call.id, job.call.name, status, content)
+        job.result = ToolResult(job.call.id, job.call.name, status, content, wrote=job.wrote)
     job.done = True
     if status != "unknown":
         job.request = None

@@ -6,6 +6,7 @@ the job itself is in `job.py`.
 
 from exagent.core.folding import agent as agents
 from exagent.core.folding import job as jobs
+from exagent.core.folding import writes
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.rules.authority import is_approved
 from exagent.core.rules.byte_budget import (
@@ -15,6 +16,7 @@ from exagent.core.rules.byte_budget import (
     for_request,
     still_needed,
 )
+from exagent.core.rules.reentry import question_about
 from exagent.core.types.events import (
     Checked,
     Closed,
@@ -34,7 +36,16 @@ from exagent.core.types.job import Job, ModelJob, ToolJob
 from exagent.core.types.ledger import ONE_IN_FLIGHT, ZERO, Amount
 from exagent.core.types.node import AgentNode
 from exagent.core.types.phases import IN_ANY_PHASE, MOVES
-from exagent.core.types.results import Asked, Refused, Responded, Returned
+from exagent.core.types.results import (
+    SUCCESSES,
+    Asked,
+    Diverged,
+    Refused,
+    Responded,
+    Returned,
+    Suspended,
+    inconclusive,
+)
 from exagent.core.types.state import Pending, State
 from exagent.values.errors import IllegalEvent
 from exagent.values.runs import Request
@@ -50,8 +61,9 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
     if type(event) not in MOVES[job.phase] and not isinstance(event, IN_ANY_PHASE):
         raise _illegal(state, event)
     was_done, request = job.done, job.request
-    # Unless a case says otherwise, the event is paid for from the job's reserve.
-    reserve = job.reserved_bytes - size - DECISION_BYTES
+    # Unless a case says otherwise, the event is paid for from the job's reserve. What a result
+    # takes beyond its slot has come out of the free bytes.
+    reserve = job.reserved_bytes - min(size + DECISION_BYTES, state.slot + 2 * SMALL_EVENT)
     match event:
         case Outcome():
             intent = job.intent
@@ -61,6 +73,11 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
             if job.waiting:  # It had given back its place, and the bytes for its result.
                 released, reserve = released.minus(ONE_IN_FLIGHT), job.reserved_bytes - SMALL_EVENT
             _charge(builder, job, released, event.cost)
+            if intent.effect != "read" and isinstance(job, ToolJob):
+                if isinstance(event.result, SUCCESSES) or inconclusive(event.result):
+                    writes.after_write(builder, job, intent.effect)
+            elif job.doubts:
+                writes.after_news(builder, job)
             jobs.after_outcome(state, job, intent, event)
             if isinstance(job, ModelJob):
                 agents.after_request(builder.agent(job.node), job, event)
@@ -71,7 +88,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
             jobs.after_intent(state, job, event)
             reserve = _kept_reserve(job) + for_attempt(state.slot, event.effect)
         case Checked() if isinstance(job, ToolJob):
-            jobs.after_check(job, event)
+            jobs.after_check(state, job, event)
             reserve = job.reserved_bytes
         # The bytes for a tool's result are given back while it waits. A tool may wait any number
         # of times, so each wait reserves the bytes for the event that ends it.
@@ -82,7 +99,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
             _reserve_in_ledger(builder, job, ONE_IN_FLIGHT)
             job.waiting, reserve = False, job.reserved_bytes + state.slot - SMALL_EVENT
         case Closed():
-            jobs.after_close(job, event)
+            jobs.after_close(state, job, event)
         case Reviewed():
             wrong_kind = Returned if isinstance(job, ModelJob) else Responded
             if job.veto or type(event.instead) is wrong_kind:
@@ -94,6 +111,10 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
         case Late() if (doubt := job.doubt(event.attempt)) and doubt.ended_at is None:
             _charge(builder, job, ZERO, event.cost)
             jobs.after_late(state, job, doubt, event.result)
+            writes.after_news(builder, job)
+            writes.after_finding_out(builder, job, event)
+            if doubt.overdue_since is not None:
+                _withdraw_about_attempt(state, job, doubt.attempt)
         case Raised() if event.request not in state.pending and event.request not in state.decided:
             jobs.after_raise(job, event)
             _add_request(state, job, event)
@@ -104,6 +125,9 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
         ) and asked.raised.job == job.id:
             jobs.after_decision(job, asked.raised, event)
             _end_request(state, event.request, event)
+            if asked.raised.kind == "uncertain" and not asked.raised.disputed:
+                writes.after_news(builder, job)
+                writes.after_finding_out(builder, job, event)
         case _:
             raise _illegal(state, event)
 
@@ -120,6 +144,8 @@ def after_change(builder: StateBuilder, job: Job, reserve: int, *, was_done: boo
     reserve = still_needed(state, job, reserve)
     state.reserved_bytes += reserve - job.reserved_bytes
     job.reserved_bytes = reserve
+    if job.doubts or state.doubted:
+        state.doubted = (state.doubted.insert if job.doubts else state.doubted.discard)(job.id)
     if job.done and not was_done:
         state.crashes = 0
         hooked = state.nodes[job.node].hooked
@@ -131,6 +157,19 @@ def after_change(builder: StateBuilder, job: Job, reserve: int, *, was_done: boo
         builder.remove_job(job)
 
 
+def forget_divergence(builder: StateBuilder, job: Job) -> None:
+    """Let a tool that has diverged be entered again, since its code may have been mended."""
+    if job.request:
+        _end_request(builder.state, job.request, None)
+    job.last, job.request = Suspended(), None
+
+
+def _withdraw_about_attempt(state: State, job: Job, attempt: int) -> None:
+    for id, pending in state.pending.items():
+        if (pending.raised.job, pending.raised.disputed) == (job.id, attempt):
+            _end_request(state, id, None)
+
+
 def _kept_reserve(job: Job) -> int:
     """What a job keeps when it reserves afresh: enough for its doubts, or to close."""
     return job.reserved_bytes if job.doubts else SMALL_EVENT
@@ -140,7 +179,8 @@ def _is_for_hooks(hooked: Hooking, job: Job) -> bool:
     if isinstance(job, ModelJob):
         return hooked.responses and type(job.last) is Responded and not job.summarises
     status = job.result.status if isinstance(job, ToolJob) and job.result else None
-    return hooked.results and status in ("succeeded", "failed", "validation_error")
+    is_seen = hooked.all_statuses or status in ("succeeded", "failed", "validation_error")
+    return hooked.results and status is not None and is_seen
 
 
 def _illegal(state: State, event: JobEvent) -> IllegalEvent:
@@ -193,7 +233,9 @@ def _charge(builder: StateBuilder, job: Job, released: Amount, cost: Amount) -> 
 
 
 def _add_request(state: State, job: Job, event: Raised) -> None:
-    asked = job.last if event.kind == "question" and isinstance(job.last, Asked) else None
+    question = job.last.question if event.kind == "question" and type(job.last) is Asked else None
+    if event.kind == "diverged" and isinstance(job, ToolJob) and type(job.last) is Diverged:
+        question = question_about(state, job, job.last)
     request = Request(
         id=event.request,
         kind=event.kind,
@@ -204,7 +246,7 @@ def _add_request(state: State, job: Job, event: Raised) -> None:
         context=state.context,
         created_ms=state.now,
         detail=event.detail,
-        question=asked.question if asked else None,
+        question=question,
         idempotency_key=state.key(job),
     )
     pending = Pending(raised=event, request=request, after_end=job.unknown_ended_at is not None)

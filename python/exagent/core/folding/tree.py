@@ -6,7 +6,7 @@ from exagent.core.folding import job as jobs
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.folding.job_events import after_change
 from exagent.core.rules.byte_budget import NODE_RESERVE
-from exagent.core.rules.sources import value_from
+from exagent.core.rules.sources import types_from, value_from
 from exagent.core.types.events import (
     AgentEvent,
     Computed,
@@ -25,10 +25,11 @@ from exagent.core.types.state import State
 from exagent.values.errors import IllegalEvent
 from exagent.values.messages import ToolCall
 from exagent.values.normalise import Json
+from exagent.values.type_notes import Types, of_parts
 
 
 def open_node(builder: StateBuilder, event: Opened) -> None:
-    state, input, scope = builder.state, event.input, event.scope
+    state, input, types, scope = builder.state, event.input, event.types, event.scope
     parent = None if event.parent is None else state.nodes.get(event.parent)
     in_place = parent.status == "open" and not state.halt if parent else event.node == ROOT
     if event.job is not None:
@@ -38,13 +39,17 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
     if parent:
         if event.source:
             input = value_from(state, parent, event.source, event.job)
+            types = types_from(state, parent, event.source, event.job)
         scope, parent = scope or parent.scope, builder.node(parent.id)
         parent.children, parent.computed = parent.children.plus(event.node), None
         parent.open_children += 1
     if event.job is not None:
         job = builder.tool_job(event.job)
         job.children = job.children.insert(event.key, event.node)
-        job.open_children += 1
+        job.open_children, job.caught_up = job.open_children + 1, True
+    declared = event.limits
+    if parent is None:
+        declared, state.asked = event.given or [{**declared, "bytes": state.byte_limit}] * 2
     node = (AgentNode if event.kind == "agent" else Node).Thawed(
         id=event.node,
         parent=event.parent,
@@ -52,10 +57,12 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         name=event.name,
         definition=(event.kind, scope + event.name),
         input=input,
+        input_types=types,
         key=event.key,
         job=event.job,
         scope=scope,
         limits=event.limits,
+        declared=declared,
         max_steps=event.max_steps,
         rules=event.rules,
         output_contract=event.output,
@@ -65,10 +72,18 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
     state.reserved_bytes += NODE_RESERVE
     if isinstance(node, AgentNode):
         agents.begin(builder, node)
-    elif node.kind == "tool":
-        parameter = event.parameter
-        args = input if parameter is None else {parameter: input} if parameter else {}
-        batches.begin_calls(builder, node, [ToolCall(node.name, args)])
+    elif node.kind in ("tool", "gate"):
+        _begin_call(builder, node, event.parameter)
+
+
+def _begin_call(builder: StateBuilder, node: Node, parameter: str | None) -> None:
+    args, types = node.input, node.input_types
+    if parameter is not None:
+        args = {parameter: args} if parameter else {}
+        types = of_parts([(parameter, types)]) if parameter else None
+    batches.begin_calls(builder, node, [ToolCall(node.name, args)])
+    if builder.state.root.input_types is not None and node.kind == "tool":
+        builder.tool_job(node.jobs[0]).types = types or {}
 
 
 def reduce_node(builder: StateBuilder, event: NodeEvent | AgentEvent) -> None:
@@ -78,7 +93,8 @@ def reduce_node(builder: StateBuilder, event: NodeEvent | AgentEvent) -> None:
         raise IllegalEvent(f"node {event.node} of run {state.id!r} is not open")
     match event:
         case Succeeded():
-            node.output, node.status = _output(state, node, event.source), "succeeded"
+            node.output, node.output_types = _output(state, node, event.source)
+            node.status = "succeeded"
             _close(builder, node)
         case Failed():
             node.status, node.reason, node.detail = "failed", event.reason, event.detail
@@ -95,13 +111,13 @@ def reduce_node(builder: StateBuilder, event: NodeEvent | AgentEvent) -> None:
             raise IllegalEvent(f"node {node.id} of run {state.id!r} cannot accept {event}")
 
 
-def _output(state: State, node: Node, source: Source | None) -> Json:
+def _output(state: State, node: Node, source: Source | None) -> tuple[Json, Types]:
     if source:
-        return value_from(state, node, source)
+        return value_from(state, node, source), types_from(state, node, source)
     if isinstance(node, AgentNode):
-        return agents.accept_answer(state, node)
-    if node.kind == "tool" and isinstance(last := state.jobs[node.jobs[0]].last, Returned):
-        return last.value
+        return agents.accept_answer(state, node), node.computed and node.computed.types
+    if node.jobs and isinstance(last := state.jobs[node.jobs[0]].last, Returned):
+        return last.value, last.types
     raise IllegalEvent(f"node {node.id} of run {state.id!r} has no output")
 
 
@@ -128,7 +144,7 @@ def _close(builder: StateBuilder, node: Node) -> None:
         job.open_children -= 1
         if node.key is None and not job.done:  # A delegate's end is the result of the call.
             if node.status == "succeeded":
-                jobs.succeed(job, Returned(node.output))
+                jobs.succeed(job, Returned(node.output, types=node.output_types))
             else:
                 job.last = Refused("failed", node.detail)
             after_change(builder, job, job.reserved_bytes, was_done=False)

@@ -8,7 +8,7 @@ step, and each step is safe to race for, since the journal's CAS lets one win.
 
 from typing import TypeAlias
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 from rpds import HashTrieMap
 
 from exagent._native import digest, measure
@@ -19,6 +19,7 @@ from exagent.values.budget import MAX_SLOT
 from exagent.values.errors import IllegalEvent, InvalidInput, QueueFull, RunConflict
 from exagent.values.log import Log
 from exagent.values.normalise import Json
+from exagent.values.type_notes import Types
 
 
 @frozen
@@ -31,6 +32,7 @@ class ConversationCreated:
     context: Json
     capacity: int
     """How many messages may wait in its queue."""
+    context_types: Types = field(default=None, kw_only=True)
 
 
 @frozen
@@ -81,6 +83,7 @@ class ConversationState:
     lifetime: str = ""
     agent: str = ""
     context: Json = None
+    context_types: Types = None
     capacity: int = 0
     budget: SharedBudget = SharedBudget()
     queue: tuple[Queued, ...] = ()
@@ -99,6 +102,8 @@ class ConversationState:
     """How many messages the history has."""
     seen: "HashTrieMap[str, tuple[str, str | None]]" = HashTrieMap()
     """For each message ever taken: its digest, and the run that it went to."""
+    doubtful: tuple[str, ...] = ()
+    """The runs that had a write unknown when the last turn ended. A reset does not forget them."""
 
     @property
     def status(self) -> str:
@@ -119,12 +124,17 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
             return state
         case ConversationCreated(id, lifetime, agent, context, capacity) if not state.lifetime:
             return ConversationState(
-                id=id, lifetime=lifetime, agent=agent, context=context, capacity=capacity
+                id=id,
+                lifetime=lifetime,
+                agent=agent,
+                context=context,
+                context_types=event.context_types,
+                capacity=capacity,
             )
         case _ if not state.lifetime:
             pass
         case Funded():
-            return evolve(state, budget=evolve(state.budget, funds=event))
+            return evolve(state, budget=state.budget.after_funding(event))
         case Queued() if event.id not in state.seen:
             place = _place_of_steer(state) if event.steers else len(state.queue)
             queue = (*state.queue[:place], event, *state.queue[place:])
@@ -212,4 +222,5 @@ def _consume(state: ConversationState, event: Consumed) -> ConversationState:
         turns=state.turns.plus(Turn(event.run, state.length)),
         length=state.length + event.messages,
         seen=seen,
+        doubtful=tuple(event.doubtful or ()),
     )

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+from attrs import evolve
+
 from exagent.core.rules.call_results import open_results, shown_result
+from exagent.core.rules.left_out import note_about
 from exagent.core.rules.tokens import message_bound, token_bound
 from exagent.core.types.events import Compacted, Recalled
-from exagent.core.types.node import ROOT
+from exagent.core.types.node import ROOT, AgentNode
 from exagent.core.types.state import State
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.runs import FINAL
@@ -20,6 +23,8 @@ def messages_of(run: State) -> list[Message]:
     if run.status not in FINAL:
         return [*root.history, *_results_so_far(run)]
     messages = [*root.history, *open_results(run, root)]
+    if root.found_out:
+        messages = [_as_found_out(root, each) for each in messages]
     if type(messages[-1]) is not ModelResponse:
         ending = "Done." if run.status == "succeeded" else f"This turn ended early: {run.reason}."
         messages.append(ModelResponse(f"({ending})"))
@@ -44,8 +49,9 @@ def recalls(last: State, past: Sequence[Message]) -> tuple[Compacted | Recalled,
     root = last.agent(ROOT)
     window = root.window
     if last.reason in REFUSED:
+        notes = root.summary + note_about(root.left_out)
         shown = past[window.start if window else 0 :]
-        tokens, counted = token_bound(root.summary) + sum(map(message_bound, shown)), 0
+        tokens, counted = token_bound(notes) + sum(map(message_bound, shown)), 0
     else:
         added = past[root.past + len(root.history) :]
         tokens, counted = root.history_tokens + sum(map(message_bound, added)), root.counted_tokens
@@ -57,7 +63,7 @@ def recalls(last: State, past: Sequence[Message]) -> tuple[Compacted | Recalled,
         summary=root.summary,
         summarised=root.summarised,
     )
-    return (window, recalled) if window else (recalled,)
+    return (evolve(window, writes=[*root.left_out] or None), recalled) if window else (recalled,)
 
 
 def first_needed(last: State, *, summarises: bool) -> int:
@@ -65,6 +71,15 @@ def first_needed(last: State, *, summarises: bool) -> int:
     root = last.agent(ROOT)
     start = root.window.start if root.window else 0
     return min(root.past, start, root.summarised if summarises else start)
+
+
+def _as_found_out(root: AgentNode, message: Message) -> Message:
+    """An unknown result as it has since been resolved. The text is no longer than it was."""
+    if type(message) is not ToolResult or message.call_id not in root.found_out:
+        return message
+    if root.found_out[message.call_id]:
+        return evolve(message, status="succeeded", content="This was later found to have worked.")
+    return evolve(message, status="failed", content="This was later found to have no effect.")
 
 
 def _results_so_far(run: State) -> list[ToolResult]:

@@ -6,7 +6,7 @@ next is chosen by a policy and then stored, so the journal folds without that po
 
 from typing import TypeAlias
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 from rpds import HashTrieSet
 
 from exagent.core.multi_run.shared_budget import Consumed, Funded, Parked, SharedBudget
@@ -15,6 +15,7 @@ from exagent.values.errors import IllegalEvent
 from exagent.values.log import Log
 from exagent.values.normalise import Json
 from exagent.values.sessions import Member, Remark, SessionStatus
+from exagent.values.type_notes import Types
 
 
 @frozen
@@ -26,6 +27,8 @@ class SessionCreated:
     policy: str
     context: Json
     state: Json
+    context_types: Types = field(default=None, kw_only=True)
+    types: Types = field(default=None, kw_only=True)
 
 
 @frozen
@@ -58,6 +61,7 @@ class Updated:
 
     by: str
     state: Json
+    types: Types = field(default=None, kw_only=True)
 
 
 @frozen
@@ -116,7 +120,9 @@ class SessionState:
     lifetime: str = ""
     policy: str = ""
     context: Json = None
+    context_types: Types = None
     state: Json = None
+    types: Types = None
     version: int = 0
     """How often the shared state has changed."""
     status: SessionStatus = "open"
@@ -159,7 +165,13 @@ def reduce(state: SessionState, event: SessionEvent) -> SessionState:
             return state
         case SessionCreated(id, lifetime, policy, context, shared) if not state.lifetime:
             return SessionState(
-                id=id, lifetime=lifetime, policy=policy, context=context, state=shared
+                id=id,
+                lifetime=lifetime,
+                policy=policy,
+                context=context,
+                context_types=event.context_types,
+                state=shared,
+                types=event.types,
             )
         case Consumed() if event.run == state.run:
             return evolve(
@@ -170,7 +182,7 @@ def reduce(state: SessionState, event: SessionEvent) -> SessionState:
         case _ if not state.lifetime or state.status == "closed":
             pass
         case Funded():
-            return evolve(state, budget=evolve(state.budget, funds=event))
+            return evolve(state, budget=state.budget.after_funding(event))
         case Joined(name, agent, initiative) if not state.member(name):
             members = (
                 *state.members,
@@ -202,6 +214,6 @@ def _act(state: SessionState, event: Acted | Updated | Said) -> SessionState:
         case Acted(by, id):
             return state if id is None else evolve(state, actions=state.actions.insert((by, id)))
         case Updated():
-            return evolve(state, state=event.state, version=state.version + 1)
+            return evolve(state, state=event.state, types=event.types, version=state.version + 1)
         case Said(by, content):
             return evolve(state, remarks=state.remarks.plus(Remark(by, state.turn, content)))

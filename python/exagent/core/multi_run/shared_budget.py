@@ -1,10 +1,18 @@
 """What conversations and sessions share: a budget across their runs, and one open run at a time."""
 
-from attrs import Factory, evolve, frozen
+from attrs import Factory, evolve, field, frozen
 
 from exagent.core.read.view import usage_of
 from exagent.core.rules.byte_budget import DEFAULT_BYTES
-from exagent.core.rules.limits import limits_on, raised_limits, refuse_lower
+from exagent.core.rules.limits import (
+    has_spent_max_steps,
+    limits_on,
+    lowered_limits,
+    lowest,
+    raised_limits,
+    refuse_higher,
+    refuse_lower,
+)
 from exagent.core.types.ledger import DIMENSIONS, ZERO, Amount, Limits, in_units
 from exagent.core.types.node import AgentNode
 from exagent.core.types.state import State
@@ -19,6 +27,8 @@ class Funded:
     limits: Limits
     turn_limits: Limits
     by: str | None = None
+    given: list[Limits] | None = field(default=None, kw_only=True)
+    """If a later handle has lowered limits: those that it gave, for all turns and for each."""
 
 
 @frozen
@@ -34,6 +44,8 @@ class Consumed:
     """How many messages the run adds to a conversation's history."""
     heard: list[str] = Factory(list)
     """The ids of the steering messages that the run took in."""
+    doubtful: list[str] | None = field(default=None, kw_only=True)
+    """The runs of a conversation, this one included, that have a write which is still unknown."""
 
 
 @frozen
@@ -51,6 +63,8 @@ class SharedBudget:
     """The limits of a conversation or a session, and what its finished runs have used."""
 
     funds: Funded = Funded({}, {})
+    given: Funded = Funded({}, {})
+    """The lowest limits that handles have given. Only lower ones change anything."""
     spent: Amount = ZERO
     milliseconds: int = 0
     bytes: int = 0
@@ -75,20 +89,52 @@ class SharedBudget:
         turn = self.funds.turn_limits
         return turn | {field: min(left, turn.get(field, left)) for field, left in self.left.items()}
 
-    def with_missing_limits(self, given: Funded) -> list[Funded]:
-        """Add the limits that it lacks. Those that it has stay, since they may have been raised."""
-        old = self.funds
-        limits, turn_limits = given.limits | old.limits, given.turn_limits | old.turn_limits
-        is_same = (limits, turn_limits) == (old.limits, old.turn_limits)
-        return [] if is_same else [Funded(limits, turn_limits)]
+    def after_funding(self, event: Funded) -> "SharedBudget":
+        limits, turn_limits = self.given.limits, self.given.turn_limits
+        if event.given:
+            limits, turn_limits = limits | event.given[0], turn_limits | event.given[1]
+        elif event.by is None:
+            limits, turn_limits = event.limits | limits, event.turn_limits | turn_limits
+        return evolve(self, funds=event, given=Funded(limits, turn_limits))
 
-    def extended(self, totals: Funded) -> list[Funded]:
-        """Raise its limits to new totals."""
+    def lowered_by_handle(self, given: Funded) -> list[Funded]:
+        """Take the limits that are new, or lower than any handle gave. So none undoes `extend`."""
+        limits = lowered_limits(self.given.limits, given.limits)
+        turn_limits = lowered_limits(self.given.turn_limits, given.turn_limits)
+        if "slot" in given.turn_limits and "slot" not in self.funds.turn_limits:
+            turn_limits["slot"] = given.turn_limits["slot"]
+        new = self._lowest(Funded(limits, turn_limits))
+        return [evolve(new, given=[limits, turn_limits])] if limits or turn_limits else []
+
+    def limited(self, given: Funded, holder: str) -> list[Funded]:
+        """Lower or add limits for a person."""
+        refuse_higher(self.funds.limits, given.limits, holder)
+        refuse_higher(self.funds.turn_limits, given.turn_limits, holder)
+        return self._if_changed(self._lowest(given))
+
+    def extended(self, totals: Funded, run: State | None) -> list[Funded]:
+        """Raise its limits to new totals, or add them. `run` is the open run."""
         old = self.funds
+        # Then a total of steps is for `max_steps`, and does not become a limit.
+        lifts = run is not None and (has_spent_max_steps(run) or run.step_floor > 0)
         default = {"bytes": DEFAULT_BYTES} if "bytes" in totals.turn_limits else {}
-        turn_limits = _raised(default | old.turn_limits, totals.turn_limits)
-        new = Funded(_raised(old.limits, totals.limits), turn_limits, by=totals.by)
-        return [] if evolve(new, by=old.by) == old else [new]
+        limits = _raised(old.limits, totals.limits, lifts)
+        turn_limits = _raised(default | old.turn_limits, totals.turn_limits, lifts)
+        return self._if_changed(Funded(limits, turn_limits, by=totals.by))
+
+    def _lowest(self, given: Funded) -> Funded:
+        limits, turn_limits = self.funds.limits, self.funds.turn_limits
+        return Funded(
+            lowest(limits, given.limits), lowest(turn_limits, given.turn_limits), given.by
+        )
+
+    def _if_changed(self, new: Funded) -> list[Funded]:
+        is_same = (new.limits, new.turn_limits) == (self.funds.limits, self.funds.turn_limits)
+        return [] if is_same else [new]
+
+    def lowering_for(self, run: State, turn_limits: Limits) -> Limits:
+        """What the open run must be lowered to, to keep within what is left and these limits."""
+        return lowered_limits(limits_on(run, run.root), lowest(self.left, turn_limits))
 
     def extension_for(self, run: State, totals: Funded) -> Limits:
         """What the open run must be extended by, after this budget was extended to `totals`."""
@@ -101,10 +147,10 @@ class SharedBudget:
 
     def check_share(self, owner: str, limits: Limits) -> None:
         """Raise if these limits would give the open run more than is left."""
-        for field, left in self.left.items():
-            if limits.get(field, 0) > left:
+        for name, left in self.left.items():
+            if limits.get(name, 0) > left:
                 raise InvalidInput(
-                    f"{owner!r} has only {field}={in_units(field, left)} left for this turn. "
+                    f"{owner!r} has only {name}={in_units(name, left)} left for this turn. "
                     "Extend its budget first."
                 )
 
@@ -144,6 +190,7 @@ def run_id(parent: str, lifetime: str, number: int) -> str:
     return f"{parent.encode()[:200].decode(errors='ignore')}/{lifetime[-12:]}/{number}"
 
 
-def _raised(limits: Limits, totals: Limits) -> Limits:
+def _raised(limits: Limits, totals: Limits, lifts_max_steps: bool) -> Limits:
     refuse_lower(limits, totals)
-    return limits | raised_limits(limits, totals)
+    is_no_limit = lifts_max_steps and "steps" not in limits
+    return limits | {k: v for k, v in totals.items() if not (k == "steps" and is_no_limit)}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from exagent.core.rules.authority import permission
+from exagent.core.rules.authority import permission, what_changed
 from exagent.core.rules.compatibility import check_definitions
 from exagent.core.types.job import ToolJob
 from exagent.core.types.policy import Policy
@@ -43,6 +43,6 @@ def check_deploy(state: State, policy: Policy) -> Iterator[Finding]:
             yield Finding("denied", f"The permissions now deny {name} at {where}.")
         elif job.gated and tool.contract != job.checked.contract:
             was = "approved" if job.approval else "asked about"
-            yield Finding("asks_again", f"{name} at {where} has changed since it was {was}.")
+            yield Finding("asks_again", f"{name} at {where} was {was}. {what_changed(job, tool)}")
         elif not job.gated and (tool.gated or ruling == "ask"):
             yield Finding("asks_again", f"{name} at {where} now needs approval.")

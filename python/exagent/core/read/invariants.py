@@ -5,6 +5,7 @@ An `Auditor` folds the events and compares each state with the one before it. Th
 outside world: `docs/verification.md` says where they are checked.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
@@ -17,6 +18,7 @@ from exagent.core.types.events import (
     Intent,
     JobEvent,
     Late,
+    Limited,
     ModelIntent,
     Opened,
     Outcome,
@@ -49,8 +51,8 @@ def check_event(before: State, event: Event, after: State) -> None:
     for node in _touched(before, event):
         _check_node(before, node, event, after.nodes[node.id])
     if before.lifetime and not isinstance(event, Extended):
-        kept = (after.byte_limit, after.step_floor) == (before.byte_limit, before.step_floor)
-        require(kept, "narrowing", after, "a limit changed without an extend")
+        kept = after.byte_limit <= before.byte_limit and after.step_floor <= before.step_floor
+        require(kept, "narrowing", after, "a limit rose without an extend")
     if isinstance(event, Intent | Outcome | Late):
         _check_books(before, event, after)
     if isinstance(event, Intent | Resumed):
@@ -166,9 +168,15 @@ def _touched(state: State, event: Event) -> list[Node]:
 
 
 def _check_node(state: State, node: Node, event: Event, later: Node) -> None:
-    same_limits = later.limits == node.limits or isinstance(event, Extended)
-    same = same_limits and (later.rules, later.max_steps) == (node.rules, node.max_steps)
-    require(same, "narrowing", state, f"the authority of node {node.id} changed")
+    if isinstance(event, Limited):
+        steps = [each.max_steps or math.inf for each in (later, node)]
+        is_kept = all(later.limits[name] <= limit for name, limit in node.limits.items())
+        is_kept = is_kept and steps[0] <= steps[1]
+    else:
+        is_kept = later.limits == node.limits or isinstance(event, Extended)
+        is_kept = is_kept and later.max_steps == node.max_steps
+    same = is_kept and later.rules == node.rules
+    require(same, "narrowing", state, f"the authority of node {node.id} widened")
     if not isinstance(event, Intent | Outcome | Late | Waited | Resumed):
         kept = (later.spent, later.reserved) == (node.spent, node.reserved)
         require(kept, "counted-once", state, f"{event} changed the totals of node {node.id}")

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, overload
 
-from exagent.core.rules.call_results import open_results
+from exagent.core.rules.call_results import open_results, shown_result
+from exagent.core.rules.left_out import OUTCOMES
 from exagent.core.terminal import node_status
+from exagent.core.types.job import ToolJob
 from exagent.core.types.ledger import Amount
 from exagent.core.types.node import ROOT, AgentNode, Node
 from exagent.core.types.state import State
 from exagent.values.budget import Usage
-from exagent.values.messages import Message
+from exagent.values.messages import Message, ToolResult
 from exagent.values.money import from_pico
 from exagent.values.normalise import copy_json
 from exagent.values.runs import NodeInfo, Request, Run
@@ -87,7 +89,18 @@ def _node(state: State, node: Node) -> NodeInfo:
 
 
 def _messages(state: State, node: Node) -> tuple[Message, ...]:
-    return (*node.history, *open_results(state, node)) if isinstance(node, AgentNode) else ()
+    """A call that is in doubt shows as `unknown` until it is resolved."""
+    if not isinstance(node, AgentNode):
+        return ()
+    if not (state.status == "uncertain" and (calls := state.calls(node))):
+        return (*node.history, *open_results(state, node))
+    return (*node.history, *filter(None, (shown_result(job) or _in_doubt(job) for job in calls)))
+
+
+def _in_doubt(job: ToolJob) -> ToolResult | None:
+    if not job.unknown:
+        return None
+    return ToolResult(job.call.id, job.call.name, "unknown", OUTCOMES["unknown"], wrote=True)
 
 
 def _usage(state: State, node: Node) -> Usage:

@@ -6,14 +6,17 @@ asks `is_approved` again before it accepts an intent.
 
 from decimal import Decimal, InvalidOperation
 from fnmatch import fnmatchcase
+from functools import partial
 
 from exagent._native import digest
 from exagent.core.types.events import Rules
 from exagent.core.types.job import ToolJob
 from exagent.core.types.node import Node
-from exagent.core.types.policy import Policy
+from exagent.core.types.policy import Policy, ToolPolicy
 from exagent.core.types.state import State
+from exagent.values.files import MARK
 from exagent.values.normalise import Json
+from exagent.values.text import clip
 
 STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 
@@ -42,6 +45,32 @@ def permission(state: State, node: Node, policy: Policy, tool: str) -> str:
         node = state.nodes[node.parent]
 
 
+def is_restricted(state: State, parent: Node, policy: Policy, step: str) -> bool:
+    """Whether a rule asks for or denies this agent or flow. "*" alone is only about tools."""
+    for node in state.lineage(parent):
+        for rules in (node.rules, policy[node.definition].rules):
+            if rules and ruling([rule for rule in rules if rule[0] != "*"], step) != "allow":
+                return True
+    return False
+
+
+def what_changed(job: ToolJob, tool: ToolPolicy) -> str:
+    """Why a call that was shown before is asked about again. It names things, never values."""
+    contract, parts = job.shown or ("", None)
+    if contract == tool.contract:
+        return "The arguments have changed since the last request."
+    names = [
+        name
+        for name in {**(parts or {}), **tool.parts}
+        if parts and parts.get(name) != tool.parts.get(name)
+    ]
+    listed = f": {clip(', '.join(names), 240)}" if names else ""
+    return (
+        f"The tool has changed since the last request{listed}. "
+        "What differs between processes belongs in `deps`."
+    )
+
+
 def call_digest(state: State, job: ToolJob) -> str:
     """A digest of this call, with these arguments, to this version of its tool."""
     return digest([state.key(job), job.checked and job.checked.contract, job.args])
@@ -54,30 +83,46 @@ def is_approved(state: State, job: ToolJob) -> bool:
         return False
     if approval.edited is not None and approval.contract == checked.contract:
         # An approver has only the schema, so the edit is validated after it was approved.
-        return _same_but_for_defaults(approval.edited, job.args)
+        return _same_but_for_defaults(approval.edited, job.args, approval.is_deep)
     return approval.digest == call_digest(state, job)
 
 
-def with_changes(args: Json, changes: Json, schema: Json) -> Json:
+def with_changes(args: Json, changes: Json, schema: Json, shown: Json = None) -> Json:
     """The arguments with an approver's changes.
 
-    Any that the schema does not allow are left out, as after a deploy that renamed one.
+    If what was `shown` is given, objects are merged at every depth. Arguments that the schema does
+    not allow are left out, as after a deploy that renamed one.
     """
     kept = args if isinstance(args, dict) else {}
     if schema and schema.get("additionalProperties") is False:
         kept = {name: value for name, value in kept.items() if name in schema["properties"]}
-    return kept | changes
+    return _merged(kept, changes, shown) if isinstance(shown, dict) else kept | changes
 
 
-def _same_but_for_defaults(edit: Json, validated: Json) -> bool:
-    """Whether validation has kept every value of an edit, and at most added defaults."""
+def _merged(value: Json, change: Json, shown: Json) -> Json:
+    """Where `value` lacks an object that was shown, as for a default, that one is the base."""
+    if not (type(change) is dict and type(shown) is dict) or MARK in change:
+        return change
+    base = value if type(value) is dict else shown
+    return base | {key: _merged(base.get(key), it, shown.get(key)) for key, it in change.items()}
+
+
+def _same_but_for_defaults(
+    edit: Json, validated: Json, is_deep: bool, in_list: bool = False
+) -> bool:
+    """Whether validation has kept every value of an edit, and at most added defaults.
+
+    A list is replaced whole, so a default in one of its items may stand where another value was
+    shown. That needs a new approval.
+    """
     if isinstance(edit, dict) and isinstance(validated, dict):
-        return all(
-            key in validated and _same_but_for_defaults(item, validated[key])
+        return not (is_deep and in_list and len(validated) > len(edit)) and all(
+            key in validated and _same_but_for_defaults(item, validated[key], is_deep, in_list)
             for key, item in edit.items()
         )
     if isinstance(edit, list) and isinstance(validated, list):
-        return len(edit) == len(validated) and all(map(_same_but_for_defaults, edit, validated))
+        same = partial(_same_but_for_defaults, is_deep=is_deep, in_list=True)
+        return len(edit) == len(validated) and all(map(same, edit, validated))
     if type(edit) in (int, float) and isinstance(validated, str):
         try:  # A Decimal is stored as text.
             return Decimal(str(edit)) == Decimal(validated)

@@ -1,6 +1,6 @@
 """Whether a node waits for a person, as far as the state alone can tell without a policy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from exagent.core.types.job import Job, ToolJob
@@ -11,7 +11,7 @@ from exagent.core.types.waits import BY_REQUEST, WaitReason, most_urgent
 J = TypeVar("J", bound=Job)
 
 
-def in_turn(batch: list[J]) -> Iterator[J]:
+def in_turn(batch: Iterable[J]) -> Iterator[J]:
     """The unfinished jobs that need not wait for an earlier one of the batch."""
     is_first = True
     for job in batch:

@@ -24,6 +24,7 @@ from exagent.core.types.events import (
 from exagent.core.types.job import Job
 from exagent.core.types.results import Responded
 from exagent.core.types.state import State
+from exagent.values.budget import MAX_SLOT
 from exagent.values.messages import Effect
 
 DEFAULT_BYTES = 256 << 20
@@ -100,6 +101,15 @@ def needed_to_start(state: State, event: Intent | Resumed) -> int:
     if isinstance(event, Intent):
         return for_attempt(state.slot, event.effect) + 2 * SMALL_EVENT
     return state.slot + SMALL_EVENT
+
+
+def largest_value(state: State, *, has_slot: bool = False) -> int:
+    """The size of the largest value that may be stored now: the slot, or more if more is free.
+
+    `has_slot` says that a slot is reserved for the value, in addition to what is free.
+    """
+    free = state.byte_limit - least_limit(state, 4 * SMALL_EVENT + NODE_RESERVE)
+    return max(state.slot, min(free + state.slot * has_slot, MAX_SLOT))
 
 
 def fits(state: State, *events: Event) -> bool:

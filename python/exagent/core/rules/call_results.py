@@ -1,7 +1,6 @@
 """The results of an agent's latest calls, before they have joined its history."""
 
-from attrs import evolve
-
+from exagent.core.rules.left_out import with_other_content
 from exagent.core.types.job import ToolJob
 from exagent.core.types.node import AgentNode
 from exagent.core.types.state import State
@@ -14,7 +13,9 @@ NOT_ACCEPTED = "The run ended before this was accepted."
 
 def shown_result(job: ToolJob) -> ToolResult | None:
     """The call's result, without its content if the hooks have yet to pass that."""
-    return evolve(job.result, content=WITHHELD) if job.result and job.awaits_hooks else job.result
+    return (
+        with_other_content(job.result, WITHHELD) if job.result and job.awaits_hooks else job.result
+    )
 
 
 def open_results(state: State, node: AgentNode) -> list[ToolResult]:

@@ -1,8 +1,9 @@
-"""The rule for raising limits, and the fixed limits on the size of a run's tree."""
+"""The rules for raising and lowering limits, and the fixed limits on the size of a run's tree."""
 
 from exagent.core.types.ledger import Limits, in_units
 from exagent.core.types.node import Node
 from exagent.core.types.state import State
+from exagent.core.types.waits import WaitReason
 from exagent.values.errors import InvalidInput
 
 MAX_DEPTH = 16
@@ -10,12 +11,29 @@ MAX_NODES = 100_000
 
 
 def raised_limits(limits: Limits, totals: Limits) -> Limits:
-    """The totals that are above a present limit.
-
-    What has no limit is not given one. Raising is for letting work go on, so it must never be what
-    stops it.
-    """
+    """The totals that are above a present limit."""
     return {name: total for name, total in totals.items() if total > limits.get(name, total)}
+
+
+def lowered_limits(limits: Limits, given: Limits) -> Limits:
+    """Those of the given limits that are new, or below a present one. The slot is no limit."""
+    return {
+        name: limit
+        for name, limit in given.items()
+        if name != "slot" and limit < limits.get(name, limit + 1)
+    }
+
+
+def lowest(one: Limits, other: Limits) -> Limits:
+    return one | {name: min(limit, one.get(name, limit)) for name, limit in other.items()}
+
+
+def refuse_higher(limits: Limits, given: Limits, holder: str) -> None:
+    for name, limit in raised_limits(limits, given).items():
+        raise InvalidInput(
+            f"{name}={in_units(name, limit)} is above the {in_units(name, limits[name])} that "
+            f"{holder} has. To raise a limit, use extend."
+        )
 
 
 def refuse_lower(limits: Limits, totals: Limits, holder: str | None = None) -> None:
@@ -26,13 +44,21 @@ def refuse_lower(limits: Limits, totals: Limits, holder: str | None = None) -> N
             present = f"the {now} that {holder} already has" if holder else f"the present {now}"
             raise InvalidInput(
                 f"{name}={in_units(name, total)} is below {present}. "
-                "Give the new total, not an increment."
+                "Give the new total, not an increment. To lower a limit, use limit."
             )
 
 
 def limits_on(state: State, node: Node) -> Limits:
     """The node's own limits, with the run's limit on bytes."""
     return node.limits | {"bytes": state.byte_limit}
+
+
+def has_spent_max_steps(state: State) -> bool:
+    """Whether the run has stopped at an agent's `max_steps`, and not at a limit on steps."""
+    is_limited = any(
+        "steps" in each.limits for each in state.lineage(state.nodes[state.stopped_at])
+    )
+    return state.reason == WaitReason.STEPS.reason and not is_limited
 
 
 def why_no_child(state: State, parent: Node) -> str | None:

@@ -5,6 +5,7 @@ from exagent.core.types.node import Node
 from exagent.core.types.state import State
 from exagent.values.errors import IllegalEvent
 from exagent.values.normalise import Json
+from exagent.values.type_notes import Types, of_part, of_parts
 
 
 def value_from(state: State, node: Node, source: Source, job: int | None = None) -> Json:
@@ -27,6 +28,30 @@ def value_from(state: State, node: Node, source: Source, job: int | None = None)
             return values if node.kind == "map" else dict(zip(keys, values, strict=True))
         case _:
             raise IllegalEvent(f"node {node.id} of run {state.id!r} has no {source} value")
+
+
+def types_from(state: State, node: Node, source: Source, job: int | None = None) -> Types:
+    """The types of the value that `value_from` gives."""
+    match source:
+        case "input":
+            return node.input_types
+        case "item":
+            return of_part(node.input_types, len(node.children))
+        case "previous":
+            return state.nodes[node.children[-1]].output_types
+        case "computed":
+            return node.computed and node.computed.types
+        case "argument":
+            call = state.tool_job(job or 0)
+            # A step that waits at a gate passes on its own input.
+            return node.input_types if node.kind == "gate" else call.checked and call.checked.types
+        case "outputs" | "outcomes":
+            children = [state.nodes[id] for id in node.children]
+            notes = [child.output_types for child in children]
+            if source == "outcomes":
+                notes = [of_parts([("output", each)]) for each in notes]
+            keys = range(len(notes)) if node.kind == "map" else [c.key for c in children]
+            return of_parts(zip(keys, notes, strict=True))
 
 
 def _outcome(node: Node) -> Json:

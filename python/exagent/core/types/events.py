@@ -6,7 +6,7 @@ later must be `field(default=None, kw_only=True)`. `CONTRIBUTING.md` lists what 
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
 
 from exagent.core.types.ledger import Amount, Limits
 from exagent.core.types.results import Refused, Responded, Result, Returned
@@ -14,8 +14,13 @@ from exagent.core.types.verdicts import Verdict
 from exagent.values.messages import CallStatus, Effect
 from exagent.values.normalise import Json
 from exagent.values.runs import RequestKind, Status
+from exagent.values.type_notes import Types
 
-NodeKind: TypeAlias = Literal["agent", "tool", "pipeline", "router", "parallel", "map", "loop"]
+NodeKind: TypeAlias = Literal[
+    "agent", "tool", "pipeline", "router", "parallel", "map", "loop", "gate"
+]
+"""A gate stands for an agent or a flow that a permission names. It has one call, which it delegates
+to that step once the call is allowed."""
 Source: TypeAlias = Literal[
     "input", "item", "previous", "computed", "argument", "outputs", "outcomes"
 ]
@@ -29,6 +34,8 @@ class Hooking(NamedTuple):
 
     responses: bool
     results: bool
+    all_statuses: bool = False
+    """Whether those results include the ones of calls that were denied, unknown or not run."""
 
 
 NO_HOOKS = Hooking(responses=False, results=False)
@@ -60,6 +67,8 @@ class Created:
     """The W3C `traceparent` that later owners' spans descend from."""
     parent: str | None = None
     """The conversation or session that the run is a turn of."""
+    types: Types = field(default=None, kw_only=True)
+    """The types of the context."""
 
 
 @frozen
@@ -99,6 +108,21 @@ class Extended:
     limits: Limits
     by: str
     node: int = 0
+
+
+@frozen
+class Limited:
+    """A node's limits are lowered to these, or are given these where it had none."""
+
+    node: int
+    limits: Limits
+    giver: Literal["definition", "caller", "operator"]
+    by: str | None = None
+    max_steps: int | None = None
+    width: int | None = None
+    deadline: int | None = None
+    byte_limit: int | None = None
+    """What a limit on bytes comes to, since it must leave the run room to close."""
 
 
 @frozen
@@ -152,6 +176,10 @@ class Opened:
     """The prefix of its name in the policy, if a `ctx.run` brought its definition."""
     output: str = ""
     """A digest of the output's schema, if the agent has one."""
+    types: Types = field(default=None, kw_only=True)
+    """The types of `input`. The root's are None only in a run that keeps no types."""
+    given: list[Limits] | None = field(default=None, kw_only=True)
+    """For the root: its definition's limits and its caller's, of which `limits` has the lower."""
 
 
 @frozen
@@ -162,6 +190,7 @@ class Computed:
     value: Json
     recipe: Json = None
     """What a typed output is rebuilt from, if its JSON alone will not do."""
+    types: Types = field(default=None, kw_only=True)
 
 
 @frozen
@@ -220,6 +249,7 @@ class Hooked:
     node: int
     responses: bool
     results: bool
+    all_statuses: bool | None = field(default=None, kw_only=True)
 
 
 @frozen
@@ -237,6 +267,8 @@ class Compacted:
     """The responses before this position are shown without their reasoning."""
     tokens: int
     """An upper bound for the tokens that are shown, not counting any summary."""
+    writes: Json = field(default=None, kw_only=True)
+    """The writes that this window newly leaves out. See `rules/left_out.py`."""
 
 
 @frozen
@@ -297,6 +329,9 @@ class Checked:
     problem: Refused | None = None
     given: Json = None
     """What replaces the model's arguments, if they were repaired or a hook has changed them."""
+    types: Types = field(default=None, kw_only=True)
+    """The types of a delegate's input, as it was validated."""
+    repeatable: bool | None = field(default=None, kw_only=True)
 
 
 @frozen
@@ -341,6 +376,8 @@ class Outcome:
     attempt: int
     result: Result
     cost: Amount
+    overdue: bool | None = field(default=None, kw_only=True)
+    """The attempt is no read, has timed out and still runs. Later writes must wait for it."""
 
 
 @frozen
@@ -375,6 +412,10 @@ class Closed:
     job: int
     status: CallStatus
     why: str = ""
+    quiet: bool | None = field(default=None, kw_only=True)
+    """The last error was unexpected, and the model may not read it."""
+    repeats: int | None = field(default=None, kw_only=True)
+    """The job whose write this call would have repeated. The model reads that one's result."""
 
 
 @frozen
@@ -399,7 +440,12 @@ class Raised:
     schema: Json = None
     """For an approval: the tool's schema, which an approver's edit must fit."""
     disputed: int | None = None
-    """The attempt whose late outcome contradicts a resolution. Such a request blocks nothing."""
+    """The attempt whose late outcome contradicts a resolution. Such a request blocks nothing.
+    It may also be an overdue attempt of a job that is done."""
+    parts: Json = field(default=None, kw_only=True)
+    """For an approval: `ToolPolicy.parts`."""
+    repeats: bool | None = field(default=None, kw_only=True)
+    """For an approval: the approver is told that the call would repeat a write."""
 
 
 @frozen
@@ -410,9 +456,15 @@ class Decided:
     request: str
     verdict: Verdict
     by: str
+    types: Types = field(default=None, kw_only=True)
+    """The types of the verdict's value."""
+    deep: bool | None = field(default=None, kw_only=True)
+    """An edit is merged into the arguments at every depth, and not only at the top."""
 
 
-RunEvent: TypeAlias = Tick | Created | Claimed | Recovered | Halted | Extended | Stopped | Shaped
+RunEvent: TypeAlias = (
+    Tick | Created | Claimed | Recovered | Halted | Extended | Limited | Stopped | Shaped
+)
 NodeEvent: TypeAlias = Opened | Computed | Paused | Draining | Succeeded | Failed
 AgentEvent: TypeAlias = Recalled | Steered | Heard | RequestPrepared | Hooked | Compacted | Objected
 JobEvent: TypeAlias = (

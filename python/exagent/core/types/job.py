@@ -1,6 +1,6 @@
 """A job is one thing that a node must get done: a model request, a tool call or a verification."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from attrs import evolve, field, frozen
 from rpds import HashTrieMap
@@ -11,6 +11,7 @@ from exagent.core.types.phases import JobPhase
 from exagent.core.types.results import Refused, Result
 from exagent.values.messages import Effect, ToolCall, ToolResult
 from exagent.values.normalise import Json
+from exagent.values.type_notes import Types
 
 
 @frozen(kw_only=True)
@@ -25,8 +26,11 @@ class Doubt:
     """The picodollars that the attempt has been charged so far."""
     ended_at: int | None
     """When the attempt was seen to have ended. It is None while the attempt can still act."""
-    resolution: Literal["open", "landed", "not_landed", "disputed"] = "open"
-    """A resolved attempt is remembered for as long as it could still prove the resolution wrong."""
+    resolution: Literal["open", "landed", "not_landed", "disputed", "superseded"] = "open"
+    """A resolved attempt is remembered for as long as it could still prove the resolution wrong.
+    One that is superseded by a later success is remembered only while it is overdue."""
+    overdue_since: int | None = None
+    """When it timed out, for as long as later writes must wait for it."""
 
 
 @frozen(kw_only=True)
@@ -39,6 +43,23 @@ class Approval:
     """The version of the tool at that time."""
     edited: Json
     """The arguments with the approver's changes, or None if the approver changed nothing."""
+    repeats: bool = False
+    """Whether the approver was told that the call would repeat a write."""
+    is_deep: bool = False
+    """Whether the edit was merged at every depth."""
+
+
+class Write(NamedTuple):
+    """What is remembered of a call, to tell whether a later one repeats it."""
+
+    job: int
+    call: ToolCall
+    args: Json
+    result: ToolResult | None
+    """None until the call is done."""
+    once: bool
+    """Whether it has made a change that must not be repeated unasked."""
+    request: str | None
 
 
 @editable
@@ -135,15 +156,29 @@ class ToolJob(Job):
 
     call: ToolCall = field(kw_only=True)
     """The call as the model made it, with any changes by an approver."""
+    types: Types = None
+    """The types of arguments that came from the user's code. It is None for a model's call."""
     result: ToolResult | None = None
 
     # Validation and approval
     checked: Checked | None = None
     gated: bool = False
     """Whether it needs approval. Once that is so, no change of code lets it run unasked."""
+    judged_at: int = 0
+    """What `State.changes` was when the call was last validated."""
+    shown: tuple[str, Json] | None = None
+    """The contract, and its parts, that the latest request for approval was about."""
     approval: Approval | None = None
     note: str = ""
     """What the model must be told beside the result, such as that an approver edited the call."""
+
+    # What it has done
+    wrote: bool = False
+    """Whether it, or a child of it, has changed the outside world or may have."""
+    wrote_once: bool = False
+    """Whether one of those changes must not be repeated unasked."""
+    was_repeat: bool = False
+    """Whether it was not run because it would have repeated a write."""
 
     # Reconciliation
     consulted: tuple[int, bool] | None = None
@@ -157,6 +192,10 @@ class ToolJob(Job):
     children: "HashTrieMap[str | None, int]" = HashTrieMap()
     """The nodes that work for this call, by their key in `ctx.run`. A delegate's key is None."""
     open_children: int = 0
+    caught_up: bool = True
+    """False while this attempt may not have asked again for the children of earlier ones."""
+    rulings: "HashTrieMap[str, str]" = HashTrieMap()
+    """For a child that the tool diverged from: whether the one in its place is "same" or "new"."""
 
     @property
     def phase(self) -> JobPhase:
@@ -169,6 +208,10 @@ class ToolJob(Job):
         if self.doubts and self.unknown:
             return "unknown"
         return "asking" if self.request else "idle" if self.checked else "unchecked"
+
+    @property
+    def as_write(self) -> Write:
+        return Write(self.id, self.call, self.args, self.result, self.wrote_once, self.request)
 
     @property
     def is_shared(self) -> bool:

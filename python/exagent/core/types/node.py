@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from attrs import Factory
-from rpds import HashTrieSet
+from rpds import HashTrieMap, HashTrieSet
 
 from exagent.core.types.copy_on_write import Editable, editable
 from exagent.core.types.events import (
@@ -17,10 +17,12 @@ from exagent.core.types.events import (
     Rules,
     Steered,
 )
+from exagent.core.types.job import Write
 from exagent.core.types.ledger import ZERO, Amount, Limits
 from exagent.values.log import Log
 from exagent.values.messages import OUTPUT_TOOL, CallStatus, History, ModelResponse, ToolCall
 from exagent.values.normalise import Json
+from exagent.values.type_notes import Types
 
 ROOT = 0
 """The id of a run's first node."""
@@ -37,6 +39,7 @@ class Node(Editable):
     definition: tuple[NodeKind, str]
     """Its key in the policy: its kind, and its name after any `scope`."""
     input: Json
+    input_types: Types = None
 
     # Its place in the tree
     key: str | None = None
@@ -46,8 +49,10 @@ class Node(Editable):
     scope: str = ""
     """The prefix of its name in the policy, if a `ctx.run` brought its definition."""
 
-    # Its authority, as it was when the node opened or was last extended
+    # Its authority, as it was when the node opened or its limits last changed
     limits: Limits = Factory(dict)
+    declared: Limits = Factory(dict)
+    """The lowest limits that its definition has given. Only lower ones change anything."""
     max_steps: int | None = None
     rules: Rules = Factory(list)
 
@@ -59,6 +64,9 @@ class Node(Editable):
     busy_since: int = 0
     """The run's `active_ms` when the present stretch began."""
 
+    has_written: bool = False
+    """Whether a call at or below it has changed the outside world, or may have."""
+
     # Its end
     status: Literal["open", "succeeded", "failed"] = "open"
     output_contract: str = ""
@@ -66,6 +74,7 @@ class Node(Editable):
     computed: Computed | None = None
     """What a flow's function last returned, or an agent's validated answer."""
     output: Json = None
+    output_types: Types = None
     evidence: Json = None
     reason: str | None = None
     detail: str = ""
@@ -125,6 +134,14 @@ class AgentNode(Node):
     heard: tuple[str, ...] = ()
     """The ids of the steering messages that have joined the history."""
 
+    # Its writes
+    last_write: Write | None = None
+    """The latest call of an earlier batch that wrote, unless the user has spoken since."""
+    is_warned: bool = False
+    """Whether the model has been told that it was repeating `last_write`."""
+    found_out: "HashTrieMap[str, bool]" = HashTrieMap()
+    """For each call that ended as unknown and was resolved later, by its id: whether it landed."""
+
     # Its model requests
     steps: int = 0
     """How many requests it has been charged for, not counting those of its children."""
@@ -142,6 +159,8 @@ class AgentNode(Node):
 
     # Compaction
     window: Compacted | None = None
+    left_out: Json = ()
+    """The writes that lie before the window. See `rules/left_out.py`."""
     summary: str = ""
     summarised: int = 0
     """The position in the history up to which `summary` stands for the messages."""

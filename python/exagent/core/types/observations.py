@@ -1,14 +1,17 @@
 """The observations that `transition` is given. Time and ids enter the core here, as data."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from attrs import Factory, field, frozen
+from rpds import HashTrieMap
 
 from exagent.core.types.events import Compacted, NodeKind, Recalled
 from exagent.core.types.ledger import Amount, Limits
 from exagent.core.types.results import Refused, Responded, Result, Returned
 from exagent.core.types.verdicts import Verdict
 from exagent.values.normalise import Json
+from exagent.values.type_notes import Types
 
 
 class Time(NamedTuple):
@@ -42,6 +45,9 @@ class Start:
     parent: str | None = None
     recalls: tuple[Compacted | Recalled, ...] = ()
     """For a turn of a conversation: the events that link the run to the earlier turns."""
+    input_types: Types = None
+    """Give `{}` for plain JSON from the user's code, or None to treat it as a model's JSON."""
+    context_types: Types = None
 
 
 @frozen
@@ -77,6 +83,8 @@ class Finished:
     """Its tokens and cost, if it reported them. Otherwise it is charged its reservation."""
     model: str = ""
     """The model that the provider says has answered. It is only for tracing, and is not stored."""
+    asked: "Mapping[str, Child]" = HashTrieMap()
+    """For a tool that was entered again: as in `Spawn`."""
 
 
 @frozen
@@ -92,6 +100,8 @@ class Validation:
     problem: Refused | None = None
     replacement: Json = None
     """What stands in place of `given`, if that was repaired or a hook has changed it."""
+    types: Types = None
+    """For a delegation: the types of the delegate's input."""
 
 
 @frozen
@@ -100,6 +110,8 @@ class Validated:
 
     at: Time
     node: int
+    token: int
+    """The token of that work."""
     calls: tuple[Validation, ...]
 
 
@@ -133,6 +145,7 @@ class Evaluated:
     token: int
     """The token of that work. It lets the core drop an answer that has come too late."""
     value: Json | Refused
+    types: Types = None
 
 
 @frozen
@@ -144,6 +157,7 @@ class Child:
     scope: str
     """The prefix under which the policy has its definition, and those below it."""
     input: Json
+    types: Types = None
 
 
 @frozen
@@ -154,6 +168,11 @@ class Spawn:
     job: int
     attempt: int
     children: tuple[Child, ...]
+    """They include again any that were held."""
+    asked: Mapping[str, Child] = HashTrieMap()
+    """The first child that this attempt has asked for under each key, these included."""
+    is_idle: bool = False
+    """The tool has waited for a while for nothing but children that are held."""
 
 
 # From anybody
@@ -167,6 +186,8 @@ class Decide:
     request: str
     verdict: Verdict
     by: str
+    types: Types = None
+    """The types of the verdict's value."""
 
 
 @frozen
@@ -180,13 +201,23 @@ class Cancel:
 
 @frozen
 class Extend:
-    """A person raises limits to new totals."""
+    """A person raises limits to new totals, or adds them."""
 
     at: Time
     limits: Limits
     by: str
     path: str | None = None
     """Chooses the nodes. By default it is the node whose limit stopped the run, or the root."""
+
+
+@frozen
+class Limit:
+    """A person lowers or adds limits. Without `by`, the run's caller gives them again."""
+
+    at: Time
+    limits: Limits
+    by: str | None
+    deadline: int | None = None
 
 
 @frozen
@@ -225,5 +256,7 @@ class OwnersDied:
 
 Answered: TypeAlias = Validated | Instructed | Inspected | Evaluated
 OwnerObservation: TypeAlias = Start | Claim | Wake | Finished | Answered | Spawn
-GuestObservation: TypeAlias = Decide | Cancel | Extend | Steer | Report | Release | OwnersDied
+GuestObservation: TypeAlias = (
+    Decide | Cancel | Extend | Limit | Steer | Report | Release | OwnersDied
+)
 Observation: TypeAlias = OwnerObservation | GuestObservation

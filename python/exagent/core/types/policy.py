@@ -5,14 +5,19 @@ from typing import TypeAlias
 
 from attrs import Factory, field, frozen
 
+from exagent._native import digest
 from exagent.core.types.events import NO_HOOKS, Hooking, NodeKind, Rules
+from exagent.core.types.job import Write
 from exagent.core.types.ledger import Amount, Limits
-from exagent.values.messages import Effect, Message
-from exagent.values.normalise import Json
+from exagent.values.digits import with_digits
+from exagent.values.messages import Effect, Message, ToolCall
+from exagent.values.normalise import Json, normalise
+from exagent.values.text import clip
 
 Definition: TypeAlias = tuple[NodeKind, str]
 """The kind and the name of an agent, tool or flow, by which a stored node finds today's code."""
 
+MAX_PARTS = 100
 DEFAULT_CAP = 8192
 """The output tokens that are reserved when the agent's settings give no `max_tokens`."""
 
@@ -23,10 +28,14 @@ class ToolPolicy:
 
     contract: str
     """A digest of the version of the tool. An approval holds only while this stays the same."""
+    parts: Mapping[str, str] = Factory(dict)
+    """A short digest of each thing that `contract` covers, by name, to say which has changed."""
     schema: Json = None
     effect: Effect = "write"
     retries: int = 2
     concurrent: bool = False
+    repeatable: bool = False
+    """Whether a model may make the same write again unasked."""
     max_picodollars: int = 0
     settle_ms: int | None = None
     """How long after an attempt has ended its write can still land.
@@ -35,11 +44,15 @@ class ToolPolicy:
     """
     mend: Callable[[Json], Json] = lambda given: given
     """Repairs a model's slips in the arguments, or returns the same object. It must be pure."""
-    validate: Callable[[Json], Json] | None = lambda args: args
+    validate: Callable[..., Json] | None = lambda args, types=None: args
     """Returns the arguments with their defaults, or raises `ModelRetry`. It must be pure and quick.
-    If it is None, the driver is asked to `Validate`, and says whether each call is gated."""
+    Arguments that have types get those as a second value. If this is None, the driver is asked to
+    `Validate`, and says whether each call is gated."""
     gated: bool = False
     """Whether every call needs approval."""
+    judges: bool = False
+    """Whether `Validate` looks at the world, as a predicate or a hook may. It is then asked for
+    again when a call is due, if a write has landed or the run has stopped since."""
     delegate: Definition | None = None
     """The agent or flow that carries the call out, with the call's one argument as its input."""
     aliases: tuple[str, ...] = ()
@@ -50,6 +63,21 @@ class ToolPolicy:
     def _reservation(self) -> Amount:
         effects = int(self.effect != "read")
         return Amount(slots=1, tool_calls=1, effects=effects, picodollars=self.max_picodollars)
+
+    def mended(self, call: ToolCall) -> Json:
+        """The call's arguments after `mend`. They are the same object if nothing was changed."""
+        if call.digits is None:
+            return self.mend(call.args)
+        exact = normalise(self.mend(with_digits(call.args, call.digits)))
+        return call.args if exact == call.args else exact
+
+
+def fingerprints(parts: Mapping[str, Json]) -> dict[str, str]:
+    """What `ToolPolicy.parts` has for these values. Past `MAX_PARTS`, they share one entry."""
+    items = [*parts.items()]
+    if rest := dict(items[MAX_PARTS:]):
+        items[MAX_PARTS:] = [("other code that it reaches", rest)]
+    return {clip(name, 100): digest(value)[:8] for name, value in items}
 
 
 NO_TOOL = ToolPolicy(contract="", validate=None)
@@ -162,6 +190,8 @@ class NodePolicy:
     compaction: CompactionPolicy | None = None
     past: Sequence[Message] = ()
     """The earlier messages of the conversation that the run is a turn of."""
+    unknown_writes: Sequence[Write] = ()
+    """The calls of that conversation's earlier turns whose outcome is still unknown."""
     verifies: bool = False
     reports_errors: bool = False
     """Whether a tool's failure is told to the model, and does not fail the agent."""

@@ -2,11 +2,12 @@
 
 from typing import Literal, TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
 
 from exagent.values.messages import ModelResponse
 from exagent.values.normalise import Json
 from exagent.values.runs import Question
+from exagent.values.type_notes import Types
 
 
 @frozen
@@ -14,6 +15,7 @@ class Returned:
     """A tool or a verifier returned, or a reconciler found that the write had landed."""
 
     value: Json
+    types: Types = field(default=None, kw_only=True)
 
 
 @frozen
@@ -46,6 +48,8 @@ class Refused:
     ]
     error: str
     evidence: Json = None
+    unexpected: bool | None = field(default=None, kw_only=True)
+    """`error` is the text of an exception that was not written for a model to read."""
 
 
 @frozen
@@ -91,6 +95,16 @@ class Suspended:
 
 
 @frozen
+class Diverged:
+    """A tool that was entered again has not asked again for a child that may have written."""
+
+    old: str
+    """The key of that child."""
+    new: Json
+    """The name and the input of the child that it asked for instead. None if it returned."""
+
+
+@frozen
 class NotStarted:
     """The intent was committed, but the owner never invoked the effect."""
 
@@ -103,13 +117,22 @@ class NotFoundDone:
 Success: TypeAlias = Returned | Omitted | Responded
 SUCCESSES = (Responded, Returned, Omitted)
 Result: TypeAlias = (
-    Success | Refused | Asked | Unavailable | Crashed | Lost | Suspended | NotStarted | NotFoundDone
+    Success
+    | Refused
+    | Asked
+    | Unavailable
+    | Crashed
+    | Lost
+    | Suspended
+    | Diverged
+    | NotStarted
+    | NotFoundDone
 )
 
 
 def inconclusive(result: Result) -> bool:
     """Whether the attempt may or may not have changed the outside world."""
-    return isinstance(result, Crashed | Lost | Suspended) or (
+    return isinstance(result, Crashed | Lost | Suspended | Diverged) or (
         isinstance(result, Unavailable) and result.sent
     )
 
@@ -125,13 +148,15 @@ class Accepted:
     value: Json
     recipe: Json = None
     """What to validate in order to rebuild the output, if its JSON alone will not do."""
+    types: Types = None
 
 
 def error_of(result: Result | None) -> str:
     """What went wrong, or "" if nothing did."""
     if isinstance(result, Refused | Crashed | Unavailable):
         return result.error
-    return "It was interrupted before it returned." if isinstance(result, Lost | Suspended) else ""
+    is_cut_short = isinstance(result, Lost | Suspended | Diverged)
+    return "It was interrupted before it returned." if is_cut_short else ""
 
 
 def is_refused(result: Result | None, *whys: str) -> bool:

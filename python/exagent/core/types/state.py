@@ -8,17 +8,19 @@ intent and an outcome, or else by a child node. A flow has only children.
 from itertools import islice
 from typing import Any
 
-from attrs import field, frozen
-from rpds import HashTrieMap
+from attrs import Factory, field, frozen
+from rpds import HashTrieMap, HashTrieSet
 
 from exagent.core.types.agenda import Agenda
 from exagent.core.types.copy_on_write import Editable, editable
 from exagent.core.types.events import Decided, Halted, Raised
 from exagent.core.types.job import Job, ToolJob
+from exagent.core.types.ledger import Limits
 from exagent.core.types.node import ROOT, AgentNode, Node
 from exagent.values.errors import IllegalEvent
 from exagent.values.normalise import Json
 from exagent.values.runs import Request, Status
+from exagent.values.type_notes import Types
 
 
 @frozen(kw_only=True)
@@ -40,6 +42,7 @@ class State(Editable):
     lifetime: str = ""
     """Tells this run from any earlier one that had its id. It is empty until the run is created."""
     context: Json = None
+    context_types: Types = None
     deadline: int | None = None
     trace: str | None = None
     parent: str | None = None
@@ -76,13 +79,23 @@ class State(Editable):
     # The limits that belong to the whole run
     byte_limit: int = 0
     slot: int = 0
-    """The most bytes that one result may take."""
+    """The bytes that every effect reserves for its result."""
     bytes: int = 0
     """An upper bound for what the journal holds."""
     reserved_bytes: int = 0
     """The bytes that open nodes and jobs have set aside."""
     step_floor: int = 0
     """The steps that `extend` has granted. No agent's `max_steps` counts as lower than this."""
+
+    asked: Limits = Factory(dict)
+    """The lowest limits that its callers have given. Only lower ones change anything."""
+
+    # What has happened outside
+    changes: int = 0
+    """How often a write may have landed, or the run has changed owners. What a predicate or a hook
+    said of a call holds only while this stays the same."""
+    doubted: "HashTrieSet[int]" = HashTrieSet()
+    """The jobs that have doubts."""
 
     # Its tree
     nodes: "HashTrieMap[int, Node]" = HashTrieMap()

@@ -15,6 +15,7 @@ class WaitReason(Enum):
     UNKNOWN_OUTCOME = "uncertain", "unknown_outcome", "uncertain"
     APPROVAL = "needs_human", "approval", "approval"
     QUESTION = "needs_human", "question", "question"
+    DIVERGED = "needs_human", "diverged", "diverged"
     NO_PROGRESS = "needs_human", "no_progress", None
     MODEL_UNAVAILABLE = "needs_human", "model_unavailable", None
     CRASH_LOOP = "needs_human", "crash_loop", None

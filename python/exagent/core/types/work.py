@@ -11,6 +11,7 @@ from exagent.core.types.state import State
 from exagent.values.errors import ExAgentError
 from exagent.values.messages import Effect, Message, ModelResponse, ToolCall, ToolResult
 from exagent.values.normalise import Json
+from exagent.values.type_notes import Types
 
 
 @frozen
@@ -51,6 +52,8 @@ class CallTool(Attempt):
     call: ToolCall
     args: Json
     """The validated arguments, which are those that any approver saw."""
+    types: Types = None
+    """Their types, if they came from the user's code."""
 
 
 @frozen
@@ -59,6 +62,7 @@ class CallReconciler(Attempt):
 
     call: ToolCall
     args: Json
+    types: Types = None
 
 
 @frozen
@@ -71,13 +75,25 @@ class CallVerifier(Attempt):
     """What people have replied to the verifier's earlier questions."""
 
 
+class ToValidate(NamedTuple):
+    """One call in a `Validate`."""
+
+    job: int
+    call: ToolCall
+    types: Types = None
+    fixed: Json = None
+    """If the call is judged again and its arguments may no longer change: what they are."""
+
+
 @frozen
 class Validate:
     """Validate the calls of these jobs, and answer `Validated`."""
 
     definition: Definition
     node: int
-    calls: tuple[tuple[int, ToolCall], ...]
+    token: int
+    """Give this back in `Validated`."""
+    calls: tuple[ToValidate, ...]
 
 
 @frozen
@@ -129,6 +145,7 @@ class Evaluate:
     token: int
     """How many children the flow has had, which in a pipeline is the index of the step."""
     args: tuple[Json, ...]
+    types: tuple[Types, ...]
 
 
 @frozen
@@ -156,6 +173,21 @@ class RejectChild(ChildNotice):
 
 
 @frozen
+class Hold(ChildNotice):
+    """The child with this key may not open yet. Send it again with the next `Spawn`."""
+
+    key: str
+
+
+@frozen
+class Redirect(ChildNotice):
+    """A person has ruled on the child with this key. Ask for it again under the key `to`."""
+
+    key: str
+    to: str
+
+
+@frozen
 class Suspend(ChildNotice):
     """The run must stop, so the tool's attempt is over. Unwind the tool."""
 
@@ -164,7 +196,7 @@ EffectWork: TypeAlias = CallModel | CallTool | CallReconciler | CallVerifier
 Computation: TypeAlias = Validate | Instruct | Inspect | Parse | Keep | Evaluate
 """Work that changes nothing, and so has no intent. It may be asked for again before it is answered,
 so run one at a time for each node."""
-Work: TypeAlias = EffectWork | Computation | Continue | RejectChild | Suspend
+Work: TypeAlias = EffectWork | Computation | Continue | RejectChild | Hold | Redirect | Suspend
 
 
 class Decision(NamedTuple):

@@ -1,6 +1,6 @@
 """`MCP`: the tools of a Model Context Protocol server, over stdio or streamable HTTP."""
 
-from exagent.definitions.tools import Toolbox
+from exagent.definitions.tool_protocols import Toolbox
 from exagent.integrations.mcp.config import ServerConfig
 
 __all__ = ["MCP"]

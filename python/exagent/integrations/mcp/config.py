@@ -11,8 +11,10 @@ from urllib.parse import urlsplit
 
 from attrs import field, frozen
 
+from exagent._native import digest
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect
+from exagent.values.normalise import normalise
 
 
 def _server(server: str | Sequence[str | os.PathLike[str]]) -> str | tuple[str, ...]:
@@ -43,8 +45,8 @@ def _effects(effects: Mapping[str, str]) -> dict[str, Effect]:
         ) from None
 
 
-def _approval(approval: bool | str | Sequence[str]) -> tuple[str, ...]:
-    return ("*",) * approval if isinstance(approval, bool) else _globs(approval)
+def _all_or_globs(chosen: bool | str | Sequence[str]) -> tuple[str, ...]:
+    return ("*",) * chosen if isinstance(chosen, bool) else _globs(chosen)
 
 
 @frozen(eq=False)
@@ -61,10 +63,12 @@ class ServerConfig:
     a write."""
     trust_hints: bool = field(default=False, kw_only=True)
     """Whether to believe `readOnlyHint` and `idempotentHint` for tools that `effects` omits."""
-    approval: tuple[str, ...] = field(default=False, converter=_approval, kw_only=True)
+    approval: tuple[str, ...] = field(default=False, converter=_all_or_globs, kw_only=True)
     include: tuple[str, ...] = field(default="*", converter=_globs, kw_only=True)
-    trust_errors: bool = field(default=True, kw_only=True)
-    """If True, the model is told of an `isError` result. If False, that counts as an exception."""
+    repeatable: tuple[str, ...] = field(default=False, converter=_all_or_globs, kw_only=True)
+    """The tools that a model may call twice in a row with the same arguments."""
+    trust_errors: tuple[str, ...] = field(default=False, converter=_all_or_globs, kw_only=True)
+    """The tools whose errors mean that nothing happened. A read's always do."""
     timeout: float | None = field(default=300, kw_only=True)
     env: Mapping[str, str] | None = field(default=None, kw_only=True, repr=False)
     """Environment variables for a command, which inherits only a few, such as `PATH` and `HOME`."""
@@ -81,6 +85,12 @@ class ServerConfig:
             raise DefinitionError(
                 f"A prefix is up to 32 letters, digits, _ and -: {self.prefix!r}."
             )
+
+    @property
+    def version(self) -> str:
+        """What the approval of a delegate that uses this server is bound to."""
+        chosen = [self.prefix, self.effects, self.approval, self.include]
+        return digest(normalise([self.server, self.env, self.cwd, chosen]))
 
     @property
     def label(self) -> str:

@@ -14,6 +14,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 
 from exagent._native import digest
 from exagent.core import ToolPolicy
+from exagent.core.types.policy import fingerprints
 from exagent.definitions.context import Context
 from exagent.definitions.mending import mend
 from exagent.definitions.schemas import SchemaCheck
@@ -23,11 +24,16 @@ from exagent.values.errors import DefinitionError, InvalidInput, ToolsUnavailabl
 from exagent.values.files import File
 from exagent.values.messages import Effect, ToolSpec
 from exagent.values.normalise import Json, as_text, normalise
-from exagent.values.text import clip
+from exagent.values.text import clip, without_credentials
 from exagent.values.tool_outcomes import ModelRetry, Outdated, Reported, ToolFailed
+from exagent.values.type_notes import Types
 
-NOT_CARRIED_OUT = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.HEADER_MISMATCH)
-IN_PART = "It may have taken effect even so. Unless this says otherwise, check before trying again."
+MAY_HAVE_ACTED = (
+    "An error does not prove that nothing happened. If this tool only reads, say so with "
+    "MCP(effects={{{name!r}: 'read'}}). If its errors mean that it did nothing, use trust_errors."
+)
+REJECTIONS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+"""These codes prove nothing either: the SDKs also give them to errors that a tool has raised."""
 RECONNECT_SECONDS = (0.1, 0.2)
 KEY = "exagent/idempotency-key"
 
@@ -45,7 +51,12 @@ class Server:
             config = self._config
         wanted = {each.name: each for each in listed if config.matches(each.name, config.include)}
         # Refuse a glob that matches nothing: a typo in `approval` would let a write run unapproved.
-        for glob in {*config.approval, *config.include} - {"*"}:
+        for glob in {
+            *config.approval,
+            *config.include,
+            *config.repeatable,
+            *config.trust_errors,
+        } - {"*"}:
             if not any(config.matches(each.name, [glob]) for each in listed):
                 available = clip(", ".join(each.name for each in listed), 500)
                 raise DefinitionError(f"{glob!r} matches no tool of {config.label}: {available}.")
@@ -76,10 +87,10 @@ class RemoteTool:
     ) -> None:
         self._server, self._listed, self.timeout = server, listed, config.timeout
         schema = {"type": "object", "properties": {}} | normalise(listed.input_schema)
-        self._trusts_errors = config.trust_errors
         self._check = SchemaCheck(schema)
         self.spec = ToolSpec(name, normalise(listed.description or listed.title or ""), schema)
         effect, gated = _effect(config, listed), bool(config.matches(listed.name, config.approval))
+        self._trusts_errors = effect == "read" or config.matches(listed.name, config.trust_errors)
         own = config.prefix + listed.name
         # The tool's code is not visible, so an approval is bound to its server and its listing.
         identity = [
@@ -90,10 +101,18 @@ class RemoteTool:
             self.spec.description,
             schema,
         ]
+        parts = {
+            "its server": normalise([config.server, config.env, config.cwd]),
+            "its description": self.spec.description,
+            "its schema": schema,
+            "its effect class": effect,
+        }
         self.policy = ToolPolicy(
             contract=digest(normalise([identity, effect, gated]))[:32],
+            parts=fingerprints(parts),
             schema=schema,
             effect=effect,
+            repeatable=bool(config.matches(listed.name, config.repeatable)),
             mend=partial(mend, schema),
             validate=self._validate,
             gated=gated,
@@ -109,7 +128,7 @@ class RemoteTool:
     def bind_reconciler(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         raise DefinitionError(f"{self.spec.name} has no reconciler.")
 
-    def _validate(self, given: Json) -> Json:
+    def _validate(self, given: Json, _: Types = None) -> Json:
         if not isinstance(given, dict):
             raise ModelRetry(
                 f"The arguments must be a JSON object, not: {clip(as_text(given), 200)}"
@@ -159,19 +178,26 @@ class RemoteTool:
                 is_unsent
                 or is_refusal(error)
                 or isinstance(error, SessionNotFoundError)
-                or error.code in NOT_CARRIED_OUT
+                or error.code == types.HEADER_MISMATCH
             ):
                 raise Reported(f"The server did not take the call: {describe(error)}") from None
+            if error.code in REJECTIONS:
+                raise self._failure(f"The server rejected the call: {describe(error)}") from None
             raise
         if not isinstance(result, types.CallToolResult):
             raise Reported("The tool asks for more input, which this client cannot give.")
         parts = [*map(_part, result.content)]
         if result.is_error:
-            message = clip("\n".join(map(str, parts)), 1800) or "The tool reported an error."
-            if not self._trusts_errors:
-                raise RuntimeError(message)
-            raise Reported(f"{message}\n{IN_PART}" if self.policy.effect == "write" else message)
+            raise self._failure("\n".join(map(str, parts)) or "The tool reported an error.")
         return _value(parts, result.structured_content)
+
+    def _failure(self, message: str) -> Exception:
+        """The model is told of an error that is trusted. Any other counts as an exception."""
+        if self._trusts_errors:
+            return Reported(message)
+        # A stop's detail is short, and the advice must be in it.
+        advice = MAY_HAVE_ACTED.format(name=self._listed.name)
+        return RuntimeError(f"{clip(without_credentials(message[:1000]), 120)} {advice}")
 
 
 def _effect(config: ServerConfig, listed: types.Tool) -> Effect:

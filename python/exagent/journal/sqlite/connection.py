@@ -21,16 +21,21 @@ from exagent.values.errors import (
     InvalidInput,
     NotFound,
     StoreBusy,
+    StoreError,
     StoreUnavailable,
 )
 
 BUSY_SECONDS = 5
+READER_SECONDS = 2
+"""How long all writers may be kept waiting while a prune waits for a reader."""
 ADDRESS = re.compile(
     r":.*@|^[a-z][\w+]+:/"  # A URL, or a part of one.
     r"|(^|[\s;&?])(dbname|host)\s*=|(password|pwd)\W*[=:]"  # Settings, as text or as JSON.
     r"|^[^:/]+:(\d{4,5}|\*):",  # A line of `.pgpass`.
     re.I | re.S,
 )
+
+_creating = threading.Lock()
 
 Migrate: TypeAlias = Callable[[apsw.Cursor, int], None]
 """Migrates the database from the format that is given, inside a write transaction."""
@@ -50,6 +55,24 @@ class Database:
         self._path, self._connections = path, [reader, writer]
         self.reading = Transactions(path, reader, self._guard)
         self.writing = WriteTransactions(path, writer, self._guard, on_failure, migrate)
+
+    def empty_log(self) -> None:
+        """Copy the log into the database and truncate it, since it has old versions of pages."""
+        with self.writing.lock, named_errors(self._path):
+            self._guard.check()
+            _, writer = self._connections
+            _keep_trying(self._guard.try_to_write)
+            try:
+                writer.set_busy_timeout(READER_SECONDS * 1000)
+                writer.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
+            except apsw.BusyError:
+                raise StoreError(
+                    f"The records are removed, but a reader of {self._path} is in the way, so "
+                    "their content is still in its files. Prune again when that reader has ended."
+                ) from None
+            finally:
+                self._guard.end_write()
+                writer.set_busy_timeout(BUSY_SECONDS * 1000)
 
     def close(self) -> None:
         with self.reading.lock, self.writing.lock, named_errors(self._path):
@@ -210,6 +233,10 @@ def _connect(path: Path, create: bool) -> apsw.Connection:
         hint = "" if path.parent.is_dir() else f" The folder {path.parent} does not exist."
         raise NotFound(f"There is no database at {path}.{hint}")
     with named_errors(path):
+        # SQLite gives its other files this one's mode. Closing a descriptor would drop the locks of
+        # any connection here, so none is opened meanwhile.
+        with _creating, suppress(FileExistsError):
+            path.touch(0o600, exist_ok=False)
         db = apsw.Connection(str(path))
         try:
             db.set_busy_timeout(BUSY_SECONDS * 1000)
@@ -220,7 +247,7 @@ def _connect(path: Path, create: bool) -> apsw.Connection:
             _keep_trying(lambda: _use_wal(db))
             # fullfsync is what makes a sync reach the disk on macOS. Others ignore it.
             db.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
-            db.execute("PRAGMA trusted_schema = OFF")
+            db.execute("PRAGMA trusted_schema = OFF; PRAGMA secure_delete = ON")
             db.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)  # See `schema.FORMAT_2`.
         except BaseException:
             db.close()

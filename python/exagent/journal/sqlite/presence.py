@@ -17,15 +17,16 @@ KEEP_SECONDS = 30 * 24 * 3600
 class Presence:
     """The folder of lock files of one database, with one file for each process."""
 
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
+    def __init__(self, database: Path) -> None:
+        self._database, self._directory = database, database.with_name(f"{database.name}-owners")
         # Bare descriptors: garbage collection must not release a lock while a thread still works.
         self._held: dict[str, int] = {}
 
     def enter(self) -> str:
-        self._directory.mkdir(exist_ok=True)
+        mode = self._database.stat().st_mode & 0o666  # These are as private as the database.
+        self._directory.mkdir(mode | (mode & 0o444) >> 2, exist_ok=True)
         name = os.urandom(8).hex()
-        descriptor = os.open(self._directory / name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
+        descriptor = os.open(self._directory / name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         self._held[name] = descriptor
         return name

@@ -67,7 +67,7 @@ class SQLiteStore:
         self.path = checked_path(path)
         self._clock = clock
         self.pubsub: PubSub = MemoryPubSub()
-        self._presence = Presence(self.path.with_name(f"{self.path.name}-owners"))
+        self._presence = Presence(self.path)
         self._appender = Appender()
         self._database = Database(self.path, create, self._appender.forget, self._migrate)
         self._writing, self._reading = self._database.writing, self._database.reading
@@ -219,6 +219,9 @@ class SQLiteStore:
                         update(db, number, head, cas.tombstone(head))
         self._presence.sweep(self._clock() / 1000)
         return removed
+
+    def erase_removed(self) -> None:
+        self._database.empty_log()
 
     def now(self) -> int:
         return self._clock()

@@ -1,11 +1,15 @@
 """Reads a record's events from the store, numbered from 1 without gaps."""
 
 from collections.abc import AsyncGenerator
+from itertools import islice
 
 from exagent.core.encoding import codec
-from exagent.core.types.events import Tick
+from exagent.core.reduce import fold
+from exagent.core.types.events import Hooked, Tick
+from exagent.core.types.state import EMPTY, State
 from exagent.journal.record import read
 from exagent.journal.store import Head, Key
+from exagent.runtime.api.withheld import Screen
 from exagent.runtime.engine import Engine
 from exagent.runtime.storage.client import topic_of
 from exagent.values.errors import InvalidInput, NotFound, Pruned
@@ -17,13 +21,15 @@ POLL_SECONDS = 0.2
 class Cursor:
     """One reader's place in the events of one record."""
 
-    def __init__(self, engine: Engine, key: Key, after: int | str | None) -> None:
-        """`after` may be text, as a `Last-Event-ID` header is."""
+    def __init__(self, engine: Engine, key: Key, after: int | str | None, raw: bool) -> None:
+        """`after` may be text, as a `Last-Event-ID` header is. `raw` shows what hooks replaced."""
         if not (text := str(after or 0).strip()).isdecimal():
             raise InvalidInput(f"after is the number of an event, not {after!r}.")
         self._engine, self._key, self._after = engine, key, int(text)
         self._head: Head | None = None
-        self._number = self._at = 0
+        self._number = self._at = self._count = 0
+        self._is_raw = raw
+        self._screen: Screen | None = None
 
     async def read(self) -> list[Entry]:
         """The events that are new since the last call."""
@@ -55,16 +61,27 @@ class Cursor:
         entries = []
         for revision, events in read(key, *known, *found):
             for event in events:
+                if isinstance(event, Hooked) and not (self._screen or self._is_raw):
+                    self._screen = Screen(self._state_so_far())
+                data = self._screen.describe(event) if self._screen else None
+                self._count += 1
                 if isinstance(event, Tick):
                     self._at = event.wall
                     continue
                 self._number += 1
                 if self._number > self._after:
-                    data = codec.describe(event)
+                    data = data or codec.describe(event)
                     kind = data.pop("type")
                     entries.append(Entry(self._number, revision, moment(self._at), kind, data))
         self._head = found[0]
         return entries
+
+    def _state_so_far(self) -> State:
+        """Only a run that has hooks is folded, so its earlier events are read again."""
+        if (found := self._engine.store.read(self._key, 0)) is None:
+            raise Pruned(f"There is no run {self._key.id!r}.")
+        commits = read(self._key, "", b"", 0, *found)
+        return fold(EMPTY, islice((each for _, events in commits for each in events), self._count))
 
 
 def _is_over(head: Head) -> bool:

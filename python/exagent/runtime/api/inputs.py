@@ -8,11 +8,12 @@ from exagent._native import measure
 from exagent.core import Definition, Limits, Start, limits_of
 from exagent.definitions.agent import Agent
 from exagent.definitions.delegation import AgentOrFlow, Runnable
+from exagent.definitions.typed_values import Typed, keep, restore, types_of, without_secrets
 from exagent.runtime.host.machine import Host
 from exagent.values.budget import Budget
 from exagent.values.errors import InvalidInput
 from exagent.values.files import File
-from exagent.values.normalise import Json, normalise
+from exagent.values.normalise import normalise
 from exagent.values.text import name
 
 MAX_CONTEXT = 256 << 10
@@ -22,7 +23,7 @@ class RunOptions(TypedDict, total=False):
     """The options of `run`, `stream`, `call` and `submit`."""
 
     id: str | None
-    """A known id continues or returns its run, which keeps the budget and deadline it has."""
+    """A known id continues or returns its run, whose budget and deadline can only be lowered."""
     budget: Budget | None
     context: Mapping[str, Any] | None
     deadline: datetime | timedelta | None
@@ -30,10 +31,10 @@ class RunOptions(TypedDict, total=False):
     """If the run has a live owner, wait for it rather than raise `RunBusy`."""
 
 
-def new_start(host: Host, definition: Definition, input: Json, options: RunOptions) -> Start:
+def new_start(host: Host, definition: Definition, input: Typed, options: RunOptions) -> Start:
     check_keys("A run", options, RunOptions.__optional_keys__)
     now, id, lifetime = host.time(), options.get("id"), new_lifetime(host)
-    kind, root_name = definition
+    (kind, root_name), context = definition, checked_context(options.get("context"))
     return Start(
         at=now,
         owner=None,
@@ -41,8 +42,10 @@ def new_start(host: Host, definition: Definition, input: Json, options: RunOptio
         lifetime=lifetime,
         kind=kind,
         name=root_name,
-        input=input,
-        context=checked_context(options.get("context")),
+        input=input.json,
+        input_types=input.types or {},
+        context=context.json,
+        context_types=context.types,
         limits=checked_limits(options.get("budget")),
         deadline=_deadline(options.get("deadline"), now.wall),
     )
@@ -53,20 +56,20 @@ def new_lifetime(host: Host) -> str:
     return f"{host.time().wall:012x}{host.random(6).hex()}"
 
 
-def checked_input(root: Runnable, given: object) -> Json:
+def checked_input(root: Runnable, given: object) -> Typed:
     if not isinstance(root, AgentOrFlow):
         if not isinstance(given, Mapping | None):
             raise InvalidInput("A tool takes a dict of its arguments.")
-        return normalise(given or {})
+        return keep(given or {})
     if not isinstance(root, Agent) or isinstance(given, str):
-        return normalise(given)
+        return keep(given)
     parts: Sequence[Any] = given if isinstance(given, list | tuple) and given else [given]
     for part in parts:
         if not isinstance(part, str | File):
             raise InvalidInput(
                 f"The prompt must be text, or a list of texts and files, not {type(part).__name__}."
             )
-    return normalise(parts if File in map(type, parts) else "\n\n".join(parts))
+    return Typed(normalise(parts if File in map(type, parts) else "\n\n".join(parts)), None)
 
 
 def checked_limits(budget: object) -> Limits:
@@ -75,16 +78,18 @@ def checked_limits(budget: object) -> Limits:
     return limits_of(budget)
 
 
-def checked_context(context: object) -> Json:
+def checked_context(context: object) -> Typed:
     try:
         stored = normalise({} if context is None else context, MAX_CONTEXT)
+        if types := None if context is None else without_secrets(types_of(context, stored)):
+            restore(stored, types)  # This raises for an instance, since no hint declares its class.
     except InvalidInput as error:
         raise InvalidInput(f"The context cannot be stored, so use `deps`: {error}") from None
     if not isinstance(stored, dict):
         raise InvalidInput(f"The context must be a dict, not {type(context).__name__}.")
     if (size := measure(stored)) > MAX_CONTEXT:
         raise InvalidInput(f"The context takes {size} bytes, and the limit is {MAX_CONTEXT}.")
-    return stored
+    return Typed(stored, types)
 
 
 def check_keys(what: str, options: Mapping[str, object], known: frozenset[str]) -> None:

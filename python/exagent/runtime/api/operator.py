@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args, overload
+from typing import Any, Literal, TypeVar, cast, get_args, overload
 
 from exagent.core import (
     Answer,
@@ -18,34 +18,37 @@ from exagent.core import (
     Landed,
     NotLanded,
     Verdict,
-    view,
 )
 from exagent.core.rules.byte_budget import ERROR_TEXT
+from exagent.core.types.observations import Limit
+from exagent.definitions.typed_values import keep
 from exagent.journal.record import Record, kind_in, request_from
-from exagent.journal.store import Head, Key, RequestQuery, RunQuery
-from exagent.runtime.api.edits import checked_changes
+from exagent.journal.store import PRUNED, Head, Key, RequestQuery, RunQuery
+from exagent.runtime.api.authorizer import Authorize, Authorizer
+from exagent.runtime.api.edits import checked_changes, edited
 from exagent.runtime.api.follow import Cursor
 from exagent.runtime.api.inputs import checked_limits
 from exagent.runtime.api.prune import Pruner
 from exagent.runtime.engine import Engine
-from exagent.runtime.host.machine import invoke
 from exagent.values.budget import Budget
-from exagent.values.errors import InvalidInput, NotAuthorized, NotFound
-from exagent.values.normalise import normalise
+from exagent.values.errors import InvalidInput, NotFound
+from exagent.values.normalise import Json
 from exagent.values.runs import FINAL, Entry, Request, RequestKind, Run, RunInfo, Status, moment
 from exagent.values.text import clip, name
 from exagent.values.tool_outcomes import NOT_DONE, Done, NotDone
-
-Authorize: TypeAlias = Callable[[str, str, Run[Any]], bool | Awaitable[bool]]
+from exagent.values.type_notes import Types
 
 T = TypeVar("T")
+
+NOT_GIVEN: Any = object()
 
 
 class Operator:
     """The methods of a runtime that read runs and decide about them."""
 
     def __init__(self, engine: Engine, namespace: str, authorize: Authorize | None) -> None:
-        self._engine, self._authorize = engine, authorize
+        self._engine, self._authorizer = engine, Authorizer(engine, authorize)
+        self._is_guarded = authorize is not None
         self.namespace = name("A namespace", namespace)
 
     async def get(self, run_id: str) -> Run[Any]:
@@ -99,24 +102,32 @@ class Operator:
 
     @overload
     def events(
-        self, id: str, *, after: int | str | None = 0, follow: Literal[False] = False
+        self,
+        id: str,
+        *,
+        after: int | str | None = 0,
+        follow: Literal[False] = False,
+        raw: bool = False,
     ) -> Coroutine[Any, Any, list[Entry]]: ...
     @overload
     def events(
-        self, id: str, *, after: int | str | None = 0, follow: Literal[True]
+        self, id: str, *, after: int | str | None = 0, follow: Literal[True], raw: bool = False
     ) -> AsyncGenerator[Entry]: ...
-    def events(self, id: str, *, after: int | str | None = 0, follow: bool = False) -> Any:
+    def events(
+        self, id: str, *, after: int | str | None = 0, follow: bool = False, raw: bool = False
+    ) -> Any:
         """The events of a run, a conversation or a session, numbered from 1 without gaps.
 
-        With `follow`, an iterator that also waits for new ones, until there can be no more.
+        With `follow`, an iterator that also waits for new ones, until there can be no more. What
+        an agent's hooks may have replaced is withheld, unless `raw` is true.
         """
-        cursor = Cursor(self._engine, self._key(id), after)
+        cursor = Cursor(self._engine, self._key(id), after, raw)
         return _one_by_one(cursor.follow()) if follow else cursor.read()
 
     async def approve(self, id: str, *, by: str, args: dict[str, Any] | None = None) -> Run[Any]:
-        """Let exactly the call that was shown run. `args` replaces the arguments that it names."""
-        id, record = await self._open_request(id, by, "approve")
-        edit = None if args is None else checked_changes(record.state, id, args)
+        """Let exactly the call that was shown run. `args` changes what it names, at any depth."""
+        edit = None if args is None else checked_changes(args)
+        id, record = await self._open_request(id, by, "approve", edit)
         return await self._decide(record, id, Approve(edit), by)
 
     async def deny(self, id: str, *, by: str, reason: str = "", stop: bool = False) -> Run[Any]:
@@ -125,9 +136,10 @@ class Operator:
         return await self._decide(record, id, Deny(_reason(reason), bool(stop)), by)
 
     async def answer(self, id: str, value: object, *, by: str) -> Run[Any]:
-        """Answer a `NeedsHuman`."""
+        """Answer a `NeedsHuman`, or a divergence with "same" or "new"."""
+        stored, types = keep(value)
         id, record = await self._open_request(id, by, "answer")
-        return await self._decide(record, id, Answer(normalise(value)), by)
+        return await self._decide(record, id, Answer(stored), by, types)
 
     async def resolve(
         self, id: str, outcome: Done | NotDone, *, by: str, force: bool = False
@@ -140,7 +152,8 @@ class Operator:
             raise InvalidInput(f"The outcome is Done(value) or NOT_DONE, not {outcome!r}.")
         id, record = await self._open_request(id, by, "resolve")
         if isinstance(outcome, Done):
-            return await self._decide(record, id, Landed(normalise(outcome.value)), by)
+            stored, types = keep(outcome.value)
+            return await self._decide(record, id, Landed(stored), by, types)
         pending = record.state.pending.get(id)
         if pending and pending.raised.kind == "uncertain" and not (pending.after_end or force):
             record = await self._engine.record_dead_owners(record)
@@ -155,7 +168,7 @@ class Operator:
     async def extend(
         self, run_id: str, budget: Budget, *, by: str, node: str | None = None
     ) -> Run[Any]:
-        """Raise limits to new totals: the root's, or those of the child that stopped the run.
+        """Raise limits to new totals, or add them: the root's, or the child's that stopped the run.
 
         `node` chooses by path instead, and may have `*` in it.
         """
@@ -173,36 +186,54 @@ class Operator:
         )
         return self._engine.registry.view(await self._engine.commit_as_guest(record, [extend]))
 
+    async def limit(self, id: str, budget: Budget, *, by: str) -> Run[Any]:
+        """Lower a run's limits, or add ones that it lacks. What is in flight is not taken back."""
+        limits = checked_limits(budget)
+        record = await self._open_run(self._key(id), by, "limit")
+        limit = Limit(self._engine.host.time(), limits, by=name("by", by))
+        return self._engine.registry.view(await self._engine.commit_as_guest(record, [limit]))
+
     async def prune(
         self,
-        run_id: str | None = None,
+        run_id: str = NOT_GIVEN,
         *,
-        older_than: timedelta = timedelta(0),
+        older_than: timedelta = NOT_GIVEN,
         forget: bool = False,
+        dry_run: bool = False,
         by: str = "",
         progress: Callable[[int], object] | None = None,
     ) -> list[str]:
-        """Remove the final runs that have nothing pending, and closed sessions. Gives their ids.
+        """Remove one record, or all that are `older_than` a time. Gives their ids.
 
-        A run stays while a conversation's history has it. An idle conversation goes only by its id.
-        A tombstone keeps each id from being run again, and `forget` removes those too. `by` is
-        needed only for `authorize`.
+        Only final runs that have nothing pending go, and closed sessions. A run stays while a
+        conversation's history has it, and an idle conversation goes only by its id. A tombstone
+        keeps each id from being run again, and `forget` removes those too. `dry_run` removes
+        nothing. `by` is needed only for `authorize`.
         """
+        if run_id is NOT_GIVEN and older_than is NOT_GIVEN:
+            raise InvalidInput("Give an id, or older_than. For all, give older_than=timedelta(0).")
+        older_than = timedelta(0) if older_than is NOT_GIVEN else older_than
         if not isinstance(older_than, timedelta):
             raise InvalidInput(f"older_than must be a timedelta, not {older_than!r}.")
         client = self._engine.client
-        head = None if run_id is None else await self._head(run_id)
+        head = None if run_id is NOT_GIVEN else await self._head(run_id)
         newest = await self._ask(client.store.now) - math.ceil(older_than.total_seconds() * 1000)
-        check = partial(self._open_run, by=by, action="prune") if self._authorize else None
-        pruner = Pruner(client, newest, forget, check)
-        if head:
-            return await pruner.one(head)
-        pruned: list[str] = []
-        async for ids in pruner.all(self.namespace):
-            pruned += ids
-            if progress:
-                progress(len(pruned))
+        check = partial(self._check_prune, by) if self._is_guarded else None
+        pruner = Pruner(client, newest, forget, check, dry_run)
+        pruned = await pruner.one(head) if head else []
+        if not head:
+            async for ids in pruner.all(self.namespace):
+                pruned += ids
+                if progress:
+                    progress(len(pruned))
+        await pruner.finish()
         return pruned
+
+    async def _check_prune(self, by: str, head: Head) -> None:
+        state = None
+        if head.listing.status != PRUNED:
+            state = (await self._engine.client.read(Record(head.key, kind_in(head).empty)))[1].state
+        await self._authorizer.check(by, "prune", head.key, state)
 
     def _key(self, run_id: str) -> Key:
         return Key(self.namespace, name("A run id", run_id))
@@ -218,23 +249,32 @@ class Operator:
         return head
 
     async def _open_run(self, key: Key, by: str, action: str) -> Record:
-        actor = name("by", by)
+        name("by", by)
         record = await self._engine.load(key, to_decide=True)
-        if self._authorize and not await invoke(self._authorize, actor, action, view(record.state)):
-            raise NotAuthorized(f"{actor} may not {action} in run {key.id!r}.")
+        await self._authorizer.check(by, action, key, record.state)
         return record
 
-    async def _open_request(self, given: str, by: str, action: str) -> tuple[str, Record]:
+    async def _open_request(
+        self, given: str, by: str, action: str, edit: Json = None
+    ) -> tuple[str, Record]:
+        name("by", by)
         id = given.strip().lower() if isinstance(given, str) else ""
         match = re.fullmatch(r"([0-9a-f]{24})-[0-9]+-[0-9a-f]+", id)
         key = await self._ask(self._engine.store.find, self.namespace, match[1]) if match else None
         if not key:
             hint = "" if match else " Give the id of one of those that `pending` lists."
             raise NotFound(f"There is no request {clip(repr(given), 80)}.{hint}")
-        return id, await self._open_run(key, by, action)
+        record, request = await self._engine.load(key, to_decide=True), None
+        if pending := record.state.pending.get(id):
+            is_edited = edit is not None and pending.raised.kind == "approval"
+            request = edited(pending, edit) if is_edited else pending.request
+        await self._authorizer.check(by, action, key, record.state, request)
+        return id, record
 
-    async def _decide(self, record: Record, id: str, verdict: Verdict, by: str) -> Run[Any]:
-        decide = Decide(at=self._engine.host.time(), request=id, verdict=verdict, by=name("by", by))
+    async def _decide(
+        self, record: Record, id: str, verdict: Verdict, by: str, types: Types = None
+    ) -> Run[Any]:
+        decide = Decide(self._engine.host.time(), id, verdict, by=name("by", by), types=types)
         return self._engine.registry.view(await self._engine.commit_as_guest(record, [decide]))
 
 

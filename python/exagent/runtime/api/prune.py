@@ -6,7 +6,7 @@ from functools import partial
 
 from exagent.journal.kinds import KINDS
 from exagent.journal.record import Record
-from exagent.journal.store import PRUNED, Head, Key, RunQuery
+from exagent.journal.store import PRUNED, Erases, Head, Key, RunQuery
 from exagent.runtime.storage.client import StoreClient
 from exagent.values.errors import NotFound
 from exagent.values.runs import FINAL
@@ -22,9 +22,11 @@ class Pruner:
         client: StoreClient,
         newest: int,
         forget: bool,
-        check: Callable[[Key], Awaitable[object]] | None,
+        check: Callable[[Head], Awaitable[object]] | None,
+        dry_run: bool,
     ) -> None:
-        """`check` raises for a run that may not be removed."""
+        """`check` raises for a record that may not be removed."""
+        self._dry_run = dry_run
         self._client, self._newest, self._forget, self._check = client, newest, forget, check
         self._statuses = (*sorted(FINAL), "closed", *([PRUNED] if forget else []))
         self._referred: dict[Key, set[str]] = {}
@@ -46,11 +48,18 @@ class Pruner:
             query, last = query._replace(after=heads[-1].key.id), heads[-1:]
         yield await self._remove(last)
 
+    async def finish(self) -> None:
+        """Have the store erase what it has removed, in this call or in an earlier one."""
+        if isinstance(store := self._client.store, Erases) and not self._dry_run:
+            await self._client.ask(store.erase_removed)
+
     async def _remove(self, heads: list[Head]) -> list[str]:
         heads = [head for head in heads if await self._may_go(head)]
         for head in heads:
-            if self._check and head.listing.kind == "run" and head.listing.status != PRUNED:
-                await self._check(head.key)
+            if self._check:
+                await self._check(head)
+        if self._dry_run:
+            return [head.key.id for head in heads]
         remove = partial(self._client.store.remove, heads, forget=self._forget)
         removed = await self._client.ask(remove) if heads else []
         return [head.key.id for head, is_gone in zip(heads, removed, strict=True) if is_gone]

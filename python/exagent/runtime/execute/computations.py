@@ -25,9 +25,13 @@ from exagent.core import (
     Validated,
     Validation,
 )
+from exagent.core.types.node import ROOT
 from exagent.core.types.observations import Answered
+from exagent.core.types.work import ToValidate
 from exagent.definitions.agent import NOT_SETTINGS, Agent
+from exagent.definitions.delegation import Delegation
 from exagent.definitions.flows import Outputs
+from exagent.definitions.typed_values import Declared, Typed, Unrebuilt, keep, restore
 from exagent.models.model import CAPS
 from exagent.runtime.execute import results
 from exagent.runtime.execute.env import ExecutionEnv
@@ -36,6 +40,7 @@ from exagent.values.errors import InvalidInput
 from exagent.values.messages import ModelRequest, ModelResponse, ToolCall, ToolResult
 from exagent.values.normalise import Json, copy_json, normalise
 from exagent.values.tool_outcomes import ModelRetry
+from exagent.values.type_notes import of_part
 
 CALLBACK_SECONDS = 300
 
@@ -44,8 +49,8 @@ async def compute(work: Computation, env: ExecutionEnv) -> Answered:
     time = env.host.time
     match work:
         case Validate():
-            calls = [await _check(work, job, call, env) for job, call in work.calls]
-            return Validated(time(), work.node, tuple(calls))
+            calls = [await _check(work, each, env) for each in work.calls]
+            return Validated(time(), work.node, work.token, tuple(calls))
         case Instruct():
             prepared = await _guarded(_prepare_request(work, env))
             return Instructed(
@@ -57,7 +62,8 @@ async def compute(work: Computation, env: ExecutionEnv) -> Answered:
             return Inspected(time(), work.node, tuple(found))
         case Parse() | Keep() | Evaluate():
             value = await _guarded(_evaluate(work, env))
-            return Evaluated(at=time(), node=work.node, token=work.token, value=value)
+            value, types = value if type(value) is Typed else (value, None)
+            return Evaluated(time(), work.node, work.token, value, types)
 
 
 def pass_on_shutdown(error: BaseException) -> None:
@@ -81,12 +87,13 @@ async def _guarded(computing: Awaitable[Any], seconds: float | None = CALLBACK_S
         return results.refusal(error)
 
 
-async def _check(work: Validate, job: int, call: ToolCall, env: ExecutionEnv) -> Validation:
-    tool = env.catalog.tools[work.definition][call.name]
+async def _check(work: Validate, asked: ToValidate, env: ExecutionEnv) -> Validation:
+    job, call, types, fixed = asked
+    tool = env.tool(work.definition, call.name, types)
     agent = env.catalog.agents.get(work.definition)
 
     async def check() -> Validation:
-        given = tool.policy.mend(call.args)
+        given = tool.policy.mended(call)
         for hook in agent.chains.before_tool if agent and isinstance(given, dict) else ():
             shown = evolve(call, args=copy_json(given))
             returned = await invoke(hook(env.ctx(), {"call": shown}))
@@ -95,6 +102,7 @@ async def _check(work: Validate, job: int, call: ToolCall, env: ExecutionEnv) ->
                     f"before_tool returns a dict or None, not {type(returned).__name__}"
                 )
             given = normalise(shown.args if returned is None else returned)
+        given = given if fixed is None else fixed
         try:
             args, gated = await invoke(tool.check, env.ctx(), given)
         except InvalidInput as error:
@@ -102,9 +110,10 @@ async def _check(work: Validate, job: int, call: ToolCall, env: ExecutionEnv) ->
         gated = await gated if isawaitable(gated) else gated
         gated = True if gated is None else gated  # The predicate has forgotten its `return`.
         hooked = None if canonical(given) == canonical(call.args) else given
-        return Validation(
-            job=job, given=call.args, args=args, gated=bool(gated), replacement=hooked
-        )
+        found = Validation(job, call.args, args, gated=bool(gated), replacement=hooked)
+        if isinstance(tool, Delegation):
+            found = evolve(found, types=await invoke(tool.input_types, given, args))
+        return found
 
     found = await _guarded(check(), tool.timeout)
     return (
@@ -150,12 +159,15 @@ async def _inspect(
 ) -> Returned | Responded | None:
     """Hooks get copies, so one that changes its copy in place has that effect and no other."""
     if isinstance(subject, ModelResponse):
-        response = results.response(subject)
-        for hook in agent.chains.after_model:
+        response, chains = results.response(subject), agent.chains
+        for hook, only_watches in zip(chains.after_model, chains.only_watches, strict=True):
+            before = results.response(response) if only_watches else None
             returned = await invoke(hook(env.ctx(), {"response": response}))
             if isinstance(returned, str):
                 returned = evolve(response, content=returned)
             response = results.response(response if returned is None else returned)
+            if before and response != before:
+                raise TypeError("after_model has changed the response, though it `only_watches`")
         response = evolve(response, finish=subject.finish, native=subject.native)
         return None if response == subject else Responded(response)
     call, result = subject
@@ -172,16 +184,28 @@ async def _inspect(
 async def _evaluate(work: Parse | Keep | Evaluate, env: ExecutionEnv) -> Json:
     if isinstance(work, Evaluate):
         flow = env.catalog.flows[work.definition]
-        values = [copy_json(each) for each in work.args]  # The function may change these.
+        stored, declared = [*map(Typed, work.args, work.types)], env.catalog.declared
         if flow.kind == "pipeline":
-            values[1] = Outputs(values[1])
+            values = [restore(*stored[0], declared), _outputs(stored[1], declared)]
+        else:
+            values = [restore(*stored[0], declared)]
         function = flow.functions[work.token if flow.kind == "pipeline" else None]
         returned = await invoke(function(env.ctx(), values))
-        return bool(returned) if flow.kind == "loop" else normalise(returned)
+        return bool(returned) if flow.kind == "loop" else keep(returned)
     agent = env.catalog.agents[work.definition]
     if isinstance(work, Parse):
-        return agent.typed and await invoke(agent.typed.accept, work.answer)
+        return agent.typed and await invoke(agent.typed.accept, work.answer, work.node != ROOT)
     kept = agent.compaction and await invoke(agent.compaction.keep, work.messages)
     if type(kept) is not int or kept < 0:
         raise TypeError(f"a compaction's keep returns a count, not {kept!r}")
     return kept
+
+
+def _outputs(stored: Typed, declared: Declared) -> Outputs:
+    outputs = Outputs()
+    for key, output in stored.json.items():
+        try:
+            outputs[key] = restore(output, of_part(stored.types, key), declared)
+        except Unrebuilt as refusal:
+            outputs[key] = refusal
+    return outputs

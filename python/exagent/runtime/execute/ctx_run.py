@@ -3,7 +3,8 @@ children."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from attrs import Factory, define
@@ -23,27 +24,41 @@ from exagent.core import (
     Suspend,
     ToolJob,
 )
+from exagent.core.rules.reentry import is_same_child
+from exagent.core.types.work import ChildNotice, Hold, Redirect
 from exagent.definitions.agent import Agent
-from exagent.definitions.catalog import Catalog
+from exagent.definitions.catalog import Catalog, declared_by
+from exagent.definitions.delegation import Runnable
 from exagent.definitions.flows import StepLike, as_runnable
-from exagent.definitions.tools import Toolbox, Toolset
-from exagent.definitions.tree import identify
+from exagent.definitions.tool_protocols import Toolbox, Toolset
+from exagent.definitions.tree import definitions_in, identify
+from exagent.definitions.typed_values import Typed, keep, restore
 from exagent.runtime.host.machine import Host
 from exagent.values.errors import DefinitionError, RunError
-from exagent.values.normalise import copy_json, normalise
 from exagent.values.text import name
+
+IDLE_SECONDS = 2
+"""A tool that has waited this long for nothing but children that are held has fallen idle."""
 
 
 class Suspension(BaseException):
     """Unwinds a tool whose child cannot go on now. Do not catch it: the tool is entered again."""
 
 
+class _Redirected(Exception):
+    """The child is to be asked for again under the key that is this exception's argument."""
+
+
 @define
 class Waits:
     """The calls of `ctx.run` that one attempt has made."""
 
-    futures: list[tuple[str, asyncio.Future[Node]]] = Factory(list)
+    futures: list[tuple[Child, asyncio.Future[Node]]] = Factory(list)
     unsent: list[Child] = Factory(list)
+    asked: "HashTrieMap[str, Child]" = HashTrieMap()
+    held: set[str] = Factory(set)
+    """The keys of the children that the core will not open yet."""
+    idle_timer: asyncio.TimerHandle | None = None
     uses: Counter[str] = Factory(Counter)
     """How often it has asked for each child with no key of its own."""
     seconds: float = 0
@@ -69,13 +84,29 @@ class ChildWaits:
                 f"{work.call.name} cannot use ctx.run: it may be entered again while its child "
                 "waits, so it must be a read or idempotent."
             )
-        runnable, stored = as_runnable(child), normalise(input)
-        definition = identify(runnable)
+        runnable, stored = as_runnable(child), keep(input)
         waits = self._waits.setdefault((work.job, work.attempt), Waits())
         if key is None:  # Asking again for the same thing runs it again.
-            waits.uses[key := digest([definition, stored])[:8]] += 1
+            waits.uses[key := digest([identify(runnable), stored.json])[:8]] += 1
             key += f"#{waits.uses[key]}" if waits.uses[key] > 1 else ""
-        key = name("The key", str(key))
+        key, node = name("The key", str(key)), None
+        while node is None:
+            try:
+                node = await self._wait_for(work, waits, runnable, stored, key)
+            except _Redirected as redirect:
+                key = key if redirect.args[0] in waits.asked else redirect.args[0]
+        if isinstance(runnable, Agent) and runnable.typed and node.kind == "agent":
+            return runnable.typed.load(node.output, node.recipe)
+
+        def declared(name: str) -> Any:
+            below = definitions_in(runnable).values()
+            return declared_by(below, name) or self._catalog.declared(name)
+
+        return restore(node.output, node.output_types, declared)
+
+    async def _wait_for(
+        self, work: CallTool, waits: Waits, runnable: Runnable, stored: Typed, key: str
+    ) -> Node:
         scope = _scope(work.job, key)
         if scope not in self._scopes and not waits.suspended:
             # The tools of its servers are listed in a catalog apart, so that the owner never
@@ -88,53 +119,78 @@ class ChildWaits:
             raise Suspension
         loop = asyncio.get_running_loop()
         waits.since = waits.since if waits.futures else loop.time()
-        waits.futures.append((key, future := loop.create_future()))
+        child = Child(key, identify(runnable), scope, input=stored.json, types=stored.types)
+        future: asyncio.Future[Node] = loop.create_future()
+        waits.futures.append((child, future))
         if not waits.unsent:  # Sending waits a moment, so that one `gather` is one `Spawn`.
-            loop.call_soon(self._send, work, waits)
-        waits.unsent.append(Child(key=key, definition=definition, scope=scope, input=stored))
-        node = await future
-        if isinstance(runnable, Agent) and runnable.typed:
-            return runnable.typed.load(node.output, node.recipe)
-        return copy_json(node.output)
+            loop.call_soon(self._send, work.job, work.attempt, waits)
+        waits.unsent.append(child)
+        if key not in waits.asked:
+            waits.asked = waits.asked.insert(key, child)
+        return await future
 
-    def _send(self, work: CallTool, waits: Waits) -> None:
-        children, waits.unsent = tuple(waits.unsent), []
-        if self.deliver:
-            self.deliver(
-                Spawn(at=self._host.time(), job=work.job, attempt=work.attempt, children=children)
-            )
+    def _send(self, job: int, attempt: int, waits: Waits, is_idle: bool = False) -> None:
+        if waits.idle_timer:
+            waits.idle_timer.cancel()
+        held = (
+            [c for c, f in waits.futures if c.key in waits.held and not f.done()]
+            if waits.held
+            else []
+        )
+        children, waits.unsent, waits.held = (*waits.unsent, *held), [], set()
+        if self.deliver and children:
+            self.deliver(Spawn(self._host.time(), job, attempt, children, waits.asked, is_idle))
 
-    def notify(self, notice: Continue | RejectChild | Suspend, state: State) -> None:
+    def notify(self, notice: ChildNotice, state: State) -> None:
         """Wake the calls of `ctx.run` that this notice settles."""
         waits = self._waits.get((notice.job, notice.attempt))
         if waits is None or not waits.futures:
             return
+        if isinstance(notice, Hold):
+            waits.held.add(notice.key)
+            return
         waits.suspended = isinstance(notice, Suspend)
-        job, left = state.jobs.get(notice.job), []
-        children = job.children if isinstance(job, ToolJob) else HashTrieMap()
-        for key, future in waits.futures:
-            node = state.nodes[children[key]] if key in children else None
-            ended = node is not None and node.status != "open"
-            if future.done():
-                continue
-            if waits.suspended:
-                future.set_exception(Suspension())
-            elif isinstance(notice, RejectChild) and notice.key == key:
-                future.set_exception(notice.error)
-            elif not (node and ended and isinstance(notice, Continue)):
-                left.append((key, future))
-                continue
-            elif node.status == "succeeded":
-                future.set_result(node)
-            else:
-                future.set_exception(
-                    RunError(f"{node.label} failed ({node.reason}): {node.detail}")
-                )
-            if ended or (node is None and isinstance(notice, RejectChild)):
-                self._catalog.remove(self._scopes.pop(_scope(notice.job, key), []))
-        waits.futures = left
-        if not left and isinstance(notice, Continue) and notice.waited:
-            waits.seconds += asyncio.get_running_loop().time() - waits.since
+        waits.futures = [
+            (child, future)
+            for child, future in waits.futures
+            if not (future.done() or self._settle(notice, state, child, future))
+        ]
+        loop = asyncio.get_running_loop()
+        if not waits.futures and isinstance(notice, Continue) and notice.waited:
+            waits.seconds += loop.time() - waits.since
+        if waits.futures and all(child.key in waits.held for child, _ in waits.futures):
+            if waits.idle_timer:
+                waits.idle_timer.cancel()
+            idle = partial(self._send, notice.job, notice.attempt, waits, is_idle=True)
+            waits.idle_timer = loop.call_later(IDLE_SECONDS, idle)
+
+    def _settle(
+        self, notice: ChildNotice, state: State, child: Child, future: asyncio.Future[Node]
+    ) -> bool:
+        """End one call of `ctx.run` if the notice is about it. Returns whether it was."""
+        job, node, is_its_own = state.jobs.get(notice.job), None, False
+        if isinstance(job, ToolJob) and child.key in job.children:
+            node = state.nodes[job.children[child.key]]
+            is_its_own = notice.attempt == 1 or is_same_child(job, node, child)
+        ended = node is not None and node.status != "open"
+        if isinstance(notice, Suspend):
+            future.set_exception(Suspension())
+        elif isinstance(notice, RejectChild | Redirect) and notice.key == child.key:
+            future.set_exception(
+                notice.error if isinstance(notice, RejectChild) else _Redirected(notice.to)
+            )
+        elif not (node and ended and is_its_own and isinstance(notice, Continue)):
+            return False
+        elif node.status == "succeeded":
+            future.set_result(node)
+        else:
+            future.set_exception(RunError(f"{node.label} failed ({node.reason}): {node.detail}"))
+        if ended or (node is None and isinstance(notice, RejectChild | Redirect)):
+            self._catalog.remove(self._scopes.pop(child.scope, []))
+        return True
+
+    def asked_by(self, work: Attempt) -> Mapping[str, Child]:
+        return self._waits.get((work.job, work.attempt), Waits()).asked
 
     def seconds_waited(self, work: Attempt) -> float:
         """The time that the attempt has spent in `ctx.run`, which does not count towards its

@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sized
+from functools import partial
+from inspect import isawaitable
+from typing import cast
 
 from attrs import evolve
 
@@ -24,17 +27,18 @@ from exagent.core import (
     Unavailable,
 )
 from exagent.core.rules.tokens import MAX_OVERFLOWS, could_be_shorter
+from exagent.core.types.results import NotStarted
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.context import Context
 from exagent.definitions.signatures import was_not_entered
-from exagent.definitions.tools import Tool
+from exagent.definitions.tool_protocols import Tool
 from exagent.models import Model
 from exagent.models.metering import Metered
-from exagent.runtime.execute import results
+from exagent.runtime.execute import lazy, results
 from exagent.runtime.execute.computations import CALLBACK_SECONDS, compute, pass_on_shutdown
 from exagent.runtime.execute.ctx_run import Suspension
 from exagent.runtime.execute.env import ExecutionEnv, WorkResult
-from exagent.runtime.host.machine import invoke
+from exagent.runtime.execute.tickets import Ticket, Withdrawn
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import OUTPUT_TOOL, Emit, ModelRequest, ModelResponse
 from exagent.values.money import to_pico
@@ -48,18 +52,20 @@ from exagent.values.tool_outcomes import (
     ModelFailure,
     ModelRetry,
     ModelUnavailable,
+    NotCalled,
     OverRateAllowance,
     SafetyStop,
     StaleReasoning,
-    ToolFailed,
 )
 
 logger = logging.getLogger("exagent")
 
 
-def execute(work: EffectWork | Computation, env: ExecutionEnv) -> Awaitable[WorkResult]:
+def execute(
+    work: EffectWork | Computation, env: ExecutionEnv, ticket: Ticket
+) -> Awaitable[WorkResult]:
     """Carry out the work. Whatever the user's code does, this comes to an observation."""
-    return _attempt(work, env) if isinstance(work, Attempt) else compute(work, env)
+    return _attempt(work, env, ticket) if isinstance(work, Attempt) else compute(work, env)
 
 
 def timeout_of(work: EffectWork | Computation, catalog: Catalog) -> float | None:
@@ -113,27 +119,33 @@ def _forces_a_call(choice: Json) -> bool:
     return kind not in (None, "auto", "none", "allowed_tools")
 
 
-async def _attempt(work: EffectWork, env: ExecutionEnv) -> Finished:
+async def _attempt(work: EffectWork, env: ExecutionEnv, ticket: Ticket) -> Finished:
     ctx, used, served_by = None, None, ""
     try:
         if isinstance(work, CallModel):
-            result, used, served_by = await _call_model(work, env)
+            result, used, served_by = await _call_model(work, env, ticket)
         else:
             ctx = env.ctx(work)
-            result = await _call(work, ctx, env)
+            result = await _call(work, ctx, env, ticket)
     except BaseException as error:
         result = _failure(error, work, env)
     if ctx and ctx.charged is not None:
         used = Amount(picodollars=to_pico(ctx.charged))
-    return Finished(env.host.time(), work.job, work.attempt, result, used, model=served_by)
+    done = Finished(env.host.time(), work.job, work.attempt, result, used, model=served_by)
+    return evolve(done, asked=env.child_waits.asked_by(work)) if work.attempt > 1 else done
 
 
-async def _call_model(work: CallModel, env: ExecutionEnv) -> tuple[Result, Amount | None, str]:
+async def _call_model(
+    work: CallModel, env: ExecutionEnv, ticket: Ticket
+) -> tuple[Result, Amount | None, str]:
     """The result, its cost if that is known, and the model that the provider says has answered."""
     model = model_of(work, env.catalog)
     emit = env.emitter.deltas(work.job) if env.emitter else None
+    if emit and not all(env.catalog.agents[work.definition].chains.only_watches):
+        emit = None  # The text is streamed when the hooks have passed it.
     try:
-        reply = await invoke(model.respond, request_of(work, env.catalog, emit))
+        respond = partial(model.respond, request_of(work, env.catalog, emit))
+        reply = await ticket.call(respond)
     except ModelFailure as error:
         used = None
         if error.usage:  # With no count, the work that was begun is charged at its reservation.
@@ -174,29 +186,46 @@ def _summary(response: ModelResponse, work: CallModel, catalog: Catalog) -> Resu
 
 
 async def _call(
-    work: CallTool | CallReconciler | CallVerifier, ctx: Context, env: ExecutionEnv
+    work: CallTool | CallReconciler | CallVerifier, ctx: Context, env: ExecutionEnv, ticket: Ticket
 ) -> Result:
     if isinstance(work, CallVerifier):
-        agent = env.catalog.agents[work.definition]
-        if agent.verifier is None:
-            raise DefinitionError(f"{agent.name} has no verifier.")
-        output = agent.typed.load(work.output, work.recipe) if agent.typed else work.output
-        evidence = await invoke(agent.verifier(ctx, {"output": output}))
-        if evidence is False:
-            raise ModelRetry("The answer did not pass verification.")
-        return results.value(evidence)
-    tool = env.catalog.tools[work.definition][work.call.name]
+        return await _verify(work, ctx, env, ticket)
+    tool, is_for_code = (
+        env.tool(work.definition, work.call.name, work.types),
+        work.types is not None,
+    )
     if isinstance(work, CallTool):
-        return results.value(await _enter(tool, ctx, work))
-    finding = await invoke(tool.bind_reconciler(ctx, work.call.args, work.args))
+        returned = await _enter(tool, ctx, work, ticket)
+        if not isawaitable(returned) and (
+            result := results.whole_value(returned, is_for_code=is_for_code)
+        ):
+            return result
+        returned = await lazy.finished(returned, must_end=work.effect != "read")
+        return results.value(returned, is_for_code=is_for_code)
+    finding = await ticket.call(tool.bind_reconciler(ctx, work.call.args, work.args))
     if isinstance(finding, Done):
-        return results.value(finding.value)
+        return results.value(finding.value, is_for_code=is_for_code)
     if finding is NOT_DONE:
         return NotFoundDone()
     raise TypeError(f"a reconciler returns Done(value) or NOT_DONE, not {clip(repr(finding), 100)}")
 
 
-async def _enter(tool: Tool, ctx: Context, work: CallTool) -> object:
+async def _verify(work: CallVerifier, ctx: Context, env: ExecutionEnv, ticket: Ticket) -> Result:
+    agent = env.catalog.agents[work.definition]
+    if agent.verifier is None:
+        raise DefinitionError(f"{agent.name} has no verifier.")
+    output = agent.typed.load(work.output, work.recipe) if agent.typed else work.output
+    drain = partial(lazy.drained, must_end=False)
+    evidence = await ticket.call(agent.verifier(ctx, {"output": output}), drain)
+    evidence = await lazy.finished(evidence, must_end=False)
+    # An array or a table has no truth value, only a size.
+    is_table = getattr(evidence, "ndim", 0) and isinstance(evidence, Sized)
+    if not (len(cast(Sized, evidence)) if is_table else evidence):
+        raise ModelRetry("The answer did not pass verification.")
+    return results.value(evidence)
+
+
+async def _enter(tool: Tool, ctx: Context, work: CallTool, ticket: Ticket) -> object:
     """Call a tool. If its function was never entered, say that nothing has changed."""
     try:
         call = tool.bind(ctx, work.call.args, work.args)
@@ -205,22 +234,25 @@ async def _enter(tool: Tool, ctx: Context, work: CallTool) -> object:
     except Exception as error:
         raise _not_called(error, work) from error
     try:
-        return await invoke(call)
+        # An iterator is drained on the tool's own thread, which its connection may be bound to.
+        return await ticket.call(call, partial(lazy.drained, must_end=work.effect != "read"))
     except TypeError as error:
         if was_not_entered(call, error):
             raise _not_called(error, work) from error
         raise
 
 
-def _not_called(error: Exception, work: CallTool) -> ToolFailed:
+def _not_called(error: Exception, work: CallTool) -> NotCalled:
     logger.error("The tool %s could not be called", work.call.name, exc_info=error)
-    return ToolFailed(f"Not called, because of a {type(error).__name__}: {error}")
+    return NotCalled(f"Not called, because of a {type(error).__name__}: {error}")
 
 
 def _failure(error: BaseException, work: EffectWork, env: ExecutionEnv) -> Result:
     if not isinstance(error, GeneratorExit) and asyncio.current_task() in env.interrupted:
         return env.interrupted[asyncio.current_task()]
     pass_on_shutdown(error)
+    if isinstance(error, Withdrawn):
+        return NotStarted()
     if isinstance(error, Suspension) or (
         isinstance(error, BaseExceptionGroup) and error.subgroup(Suspension)
     ):

@@ -20,12 +20,16 @@ from exagent.core import (
     Work,
 )
 from exagent.core.types.observations import Answered
+from exagent.core.types.policy import Definition
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.context import Context
+from exagent.definitions.tool_protocols import Tool
+from exagent.definitions.tools import FunctionTool
+from exagent.definitions.typed_values import Typed, restore
 from exagent.runtime.execute.ctx_run import ChildWaits
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import Host
-from exagent.values.normalise import Json, copy_json
+from exagent.values.type_notes import Types
 
 WorkResult: TypeAlias = Finished | Answered
 
@@ -64,7 +68,7 @@ class ExecutionEnv:
     host: Host
     catalog: Catalog
     run_id: str
-    context: Json
+    context: Typed
     deps: object
     child_waits: ChildWaits
     emitter: StreamEmitter | None = None
@@ -74,8 +78,15 @@ class ExecutionEnv:
 
     def ctx(self, work: Work | None = None) -> Context:
         """The `Context` that the user's function gets for this work."""
-        context = copy_json(self.context) if self.context else {}
+        context = restore(*self.context) if self.context.json else {}
         key = work.key if isinstance(work, Attempt) else ""
         answers = work.answers if type(work) is CallVerifier else ()
         spawn = partial(self.child_waits.run, work) if type(work) is CallTool else None
         return Context(self.run_id, context, self.deps, key, answers, spawn)
+
+    def tool(self, definition: Definition, name: str, types: Types) -> Tool:
+        """The tool for a call whose arguments have these types."""
+        tool = self.catalog.tools[definition][name]
+        if types is None or not isinstance(tool, FunctionTool):
+            return tool
+        return tool.receiving(types, self.catalog.declared) if types or tool.takes_bytes else tool

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from attrs import define
@@ -18,8 +19,13 @@ from exagent.core import (
     Finished,
     Unavailable,
 )
+from exagent.core.types.results import NotStarted, Refused, Result
+from exagent.core.types.state import State
+from exagent.definitions.tools import ON_DIRECT_CALL
+from exagent.runtime.execute.direct_calls import check_direct_call
 from exagent.runtime.execute.effects import execute, timeout_of
 from exagent.runtime.execute.env import ExecutionEnv, WorkResult
+from exagent.runtime.execute.tickets import Ticket
 from exagent.runtime.host.machine import waits_for_thread
 
 GRACE_SECONDS = 1
@@ -34,6 +40,7 @@ class Flight:
     seconds: float
     """Its timeout."""
     deadline: float
+    ticket: Ticket
     waited: float = 0
     """The time in `ctx.run` that the deadline already allows for."""
 
@@ -41,8 +48,15 @@ class Flight:
 class Flights:
     """Runs the work of one owner, and delivers each result or timeout to it."""
 
-    def __init__(self, env: ExecutionEnv, deliver: Callable[[WorkResult], None]) -> None:
-        self._env, self._deliver = env, deliver
+    def __init__(
+        self,
+        env: ExecutionEnv,
+        deliver: Callable[[WorkResult], None],
+        state: Callable[[], State],
+        may_start: Callable[[], bool],
+    ) -> None:
+        """`may_start` looks for a cancel or a takeover. It blocks, and any thread may call it."""
+        self._env, self._deliver, self._state, self._may_start = env, deliver, state, may_start
         self._loop = asyncio.get_running_loop()
         self._context = copy_context()  # All work runs in the context of whoever drives the run.
         self._tasks: dict[Flight, asyncio.Task[Any]] = {}
@@ -56,15 +70,24 @@ class Flights:
 
     def start(self, work: EffectWork | Computation) -> None:
         seconds = timeout_of(work, self._env.catalog) or math.inf
-        flight = Flight(work, seconds, self._loop.time() + seconds)
+        flight = Flight(
+            work, seconds, self._loop.time() + seconds, Ticket(self._loop.time, self._may_start)
+        )
         self._tasks[flight] = self._loop.create_task(
             self._fly(flight), context=self._context.copy()
         )
         if flight.deadline < self._due:
             self._set_timer(flight.deadline)
 
+    def withdraw(self) -> None:
+        """Take back the attempts that still wait for a thread."""
+        for flight, task in self._tasks.items():
+            if flight.ticket.withdraw():
+                self._interrupt(task, NotStarted())
+
     def abandon(self) -> list[asyncio.Task[Any]]:
         """Cancel the work that changes nothing. Returns the rest, which runs until it ends."""
+        self.withdraw()
         for flight, task in list(self._tasks.items()):
             if not isinstance(flight.work, Attempt) or flight.work.effect == "read":
                 self._env.interrupted.pop(task, None)
@@ -74,7 +97,8 @@ class Flights:
         return list(self._tasks.values())
 
     async def _fly(self, flight: Flight) -> None:
-        coming, trace = execute(flight.work, self._env), self._env.trace
+        ON_DIRECT_CALL.set(partial(check_direct_call, flight.work, self._env.catalog, self._state))
+        coming, trace = execute(flight.work, self._env, flight.ticket), self._env.trace
         answer = await (trace.follow(flight.work, coming) if trace else coming)
         if task := self._tasks.pop(flight, None):
             self._env.interrupted.pop(task, None)
@@ -100,7 +124,17 @@ class Flights:
     def _time_out(self, flight: Flight, work: Attempt, task: asyncio.Task[Any]) -> None:
         error = f"TimeoutError: no result after {flight.seconds:g} s"
         waited = self._env.child_waits.seconds_waited(work)
-        if waited > flight.waited and task not in self._env.interrupted:
+        begun_at = flight.ticket.begun_at
+        if flight.ticket.withdraw():
+            flight.deadline, why = (
+                math.inf,
+                f"Not called: no thread was free for {flight.seconds:g} s.",
+            )
+            outage = Unavailable(why, transient=True, retry_after_ms=0, sent=False)
+            self._interrupt(task, outage if isinstance(work, CallModel) else Refused("failed", why))
+        elif begun_at is not None and begun_at + flight.seconds > flight.deadline:
+            flight.deadline = begun_at + flight.seconds  # The wait for its thread does not count.
+        elif waited > flight.waited and task not in self._env.interrupted:
             flight.deadline += max(waited - flight.waited, 0.01)
             flight.waited = waited
         elif work.effect == "write" or task in self._env.interrupted or waits_for_thread(task):
@@ -112,5 +146,8 @@ class Flights:
             flight.deadline = self._loop.time() + GRACE_SECONDS
             outage = Unavailable(error, transient=True, retry_after_ms=0, sent=True)
             crash = Crashed(error, ended=True)
-            self._env.interrupted[task] = outage if isinstance(work, CallModel) else crash
-            task.cancel()
+            self._interrupt(task, outage if isinstance(work, CallModel) else crash)
+
+    def _interrupt(self, task: asyncio.Task[Any], result: Result) -> None:
+        self._env.interrupted[task] = result
+        task.cancel()

@@ -8,13 +8,16 @@ from typing import get_args
 
 from exagent.core import Amount, Asked, Crashed, Omitted, Refused, Result, Returned, Unavailable
 from exagent.core.rules.byte_budget import ERROR_TEXT
+from exagent.definitions.typed_values import HAS_SECRET, types_of
 from exagent.models.prices import Pricing
 from exagent.values.budget import Usage
+from exagent.values.digits import digits_in, read_number
+from exagent.values.errors import InvalidInput
 from exagent.values.messages import Finish, ModelResponse, ToolCall
 from exagent.values.money import to_pico
 from exagent.values.normalise import Json, as_text, normalise, omitted, salvage
 from exagent.values.runs import Question
-from exagent.values.text import clip
+from exagent.values.text import clip, without_credentials
 from exagent.values.tool_outcomes import (
     ContextOverflow,
     Impossible,
@@ -23,25 +26,47 @@ from exagent.values.tool_outcomes import (
     ModelRetry,
     ModelUnavailable,
     NeedsHuman,
+    NotCalled,
     Outdated,
     Reported,
     SafetyViolation,
     StaleReasoning,
     ToolFailed,
 )
+from exagent.values.type_notes import SECRET
 
 YEAR = 365 * 24 * 3600
 FINISHES = get_args(Finish)
+_DECODER = json.JSONDecoder(strict=False, parse_float=read_number)
 
 logger = logging.getLogger("exagent")
 
 
-def value(returned: object) -> Returned | Omitted:
-    """The result for a value. It stays a success even if the value cannot be stored."""
+def value(returned: object, *, is_for_code: bool = False) -> Returned | Omitted:
+    """The result for a value. It stays a success even if the value cannot be stored.
+
+    One that `is_for_code`, and not for a model, is stored with its types.
+    """
     try:
-        return Returned(salvage(returned))
+        return _with_types(returned, salvage(returned), is_for_code)
     except Exception as error:
         return Omitted(omitted(error))
+
+
+def whole_value(returned: object, *, is_for_code: bool) -> Returned | Omitted | None:
+    """Like `value`, but None if a part cannot be stored, as a lazy one cannot."""
+    try:
+        return _with_types(returned, normalise(returned), is_for_code)
+    except Exception:
+        return None
+
+
+def _with_types(returned: object, stored: Json, is_for_code: bool) -> Returned | Omitted:
+    if not is_for_code:
+        return Returned(stored)
+    if (types := types_of(returned, stored)) == SECRET:
+        return Omitted(omitted(InvalidInput(HAS_SECRET)))
+    return Returned(stored, types=types)
 
 
 def failure(error: BaseException, *, from_model: bool) -> Result:
@@ -76,6 +101,8 @@ def refusal(error: BaseException) -> Refused:
             return Refused("outdated", _text(error))
         case Reported():
             return Refused("reported", _text(error))
+        case NotCalled():
+            return Refused("failed", _text(error), unexpected=True)
         case ToolFailed():
             return Refused("failed", _text(error))
         case Impossible():
@@ -84,7 +111,7 @@ def refusal(error: BaseException) -> Refused:
             return Refused("unsafe", _text(error))
         case _:
             logger.error("A hook, validator or other pure function raised", exc_info=error)
-            return Refused("failed", _typed_text(error))
+            return Refused("failed", _typed_text(error), unexpected=True)
 
 
 def response(reply: ModelResponse, used_ids: Container[str] = ()) -> ModelResponse:
@@ -133,19 +160,22 @@ def usage(reported: Usage | None, price: Pricing | None) -> Amount | None:
 
 def _call(call: ToolCall, used_ids: Container[str]) -> ToolCall:
     id = clip(str(call.id or ""), 512)
-    return ToolCall(clip(str(call.name), 128), _arguments(call.args), "" if id in used_ids else id)
+    args, digits = _arguments(call.args)
+    id = "" if id in used_ids else id
+    return ToolCall(clip(str(call.name), 128), args, id, digits=digits or call.digits)
 
 
-def _arguments(args: object) -> Json:
-    """Arguments that cannot be read are kept as text, and the model is then told so."""
+def _arguments(args: object) -> tuple[Json, Json]:
+    """The arguments and their digits. Those that cannot be read are kept as text."""
     try:
         parsed = args
         for _ in range(2):  # Some models encode them twice, and leave line breaks as they are.
             if isinstance(parsed, str):
-                parsed = json.loads(parsed.strip() or "null", strict=False)
-        return {} if parsed is None else normalise(parsed)
+                parsed = _DECODER.decode(parsed.strip() or "null")
+        stored = {} if parsed is None else normalise(parsed)
+        return stored, normalise(digits) if (digits := digits_in(parsed)) else None
     except (RecursionError, ValueError) as error:
-        return normalise(args if isinstance(args, str) else f"(unreadable: {error})")
+        return normalise(args if isinstance(args, str) else f"(unreadable: {error})"), None
 
 
 def _stored(item: object) -> Json:
@@ -155,7 +185,10 @@ def _stored(item: object) -> Json:
 
 def _text(error: BaseException) -> str:
     try:
-        return clip(str(error), ERROR_TEXT) or type(error).__name__
+        return (
+            clip(without_credentials(str(error)[: 4 * ERROR_TEXT]), ERROR_TEXT)
+            or type(error).__name__
+        )
     except Exception:
         return type(error).__name__
 

@@ -62,10 +62,14 @@ CURRENT_HOST = ContextVar("CURRENT_HOST", default=Host())  # noqa: B039
 """A runtime keeps the host that was current when it was made."""
 
 
+def is_async(function: Callable[..., Any]) -> bool:
+    code = getattr(function.func if type(function) is partial else function, "__code__", None)
+    return code is not None and bool(code.co_flags & inspect.CO_COROUTINE)
+
+
 async def invoke(function: Callable[..., Any], *args: object) -> Any:
     """Await an async function here, and run any other on a thread."""
-    code = getattr(function.func if type(function) is partial else function, "__code__", None)
-    if code and code.co_flags & inspect.CO_COROUTINE:
+    if is_async(function):
         return await function(*args)
     value = await on_thread(
         CURRENT_HOST.get().user_thread, partial(copy_context().run, function, *args)

@@ -21,16 +21,13 @@ from exagent.core import (
     ChildNotice,
     Claim,
     Computation,
-    Continue,
     EffectWork,
     Event,
     Finished,
     NotStarted,
     OwnerObservation,
-    RejectChild,
     Start,
     State,
-    Suspend,
     Time,
     Wake,
     transition,
@@ -42,7 +39,7 @@ from exagent.runtime.execute.env import ExecutionEnv
 from exagent.runtime.execute.flights import Flights
 from exagent.runtime.ownership.leases import HeldLease
 from exagent.runtime.storage.client import StoreClient
-from exagent.values.errors import LeaseLost
+from exagent.values.errors import ExAgentError, LeaseLost
 
 STALE_ACK_MS = 100
 """An acknowledgement that takes longer is too old to act on without reading the head again."""
@@ -84,7 +81,8 @@ class Owner:
         self._writer = Writer(nonce=int.from_bytes(env.host.random(8)), lease_ms=lease.lease_ms)
         self.record, self.root = record, env.catalog.root
         self.held_lease = HeldLease(lease=lease, loop=self._loop, notify=self.notify)
-        self._flights, self._child_waits = Flights(env, self._deliver), env.child_waits
+        self._flights = Flights(env, self._deliver, lambda: self.record.state, self._may_start)
+        self._child_waits = env.child_waits
         self._child_waits.deliver = self._deliver
         self._watchers = [each.committed for each in (env.emitter, env.trace) if each]
 
@@ -104,7 +102,7 @@ class Owner:
         # The work that may start once that commit is acknowledged.
         self._effects: list[EffectWork] = []
         self._computations: list[Computation] = []
-        self._notices: list[Continue | RejectChild | Suspend] = []
+        self._notices: list[ChildNotice] = []
         self._alarm: int | None = None
 
         self._unstarted: list[EffectWork] = []
@@ -315,10 +313,11 @@ class Owner:
         """Start what the last commit allows, unless the run has been halted or is past its
         deadline."""
         state = self.record.state
+        if state.halt:
+            self._flights.withdraw()
         if effects := self._effects:
             self._effects = []
-            late = state.deadline is not None and self._host.time().wall >= state.deadline
-            if state.halt or late:
+            if self._is_halted(state):
                 self._inbox.extend(self._not_started(effects))
             elif self._must_drain:
                 self._unstarted += effects
@@ -333,6 +332,26 @@ class Owner:
             if is_open and computation.node not in self._computing:
                 self._computing.add(computation.node)
                 self._flights.start(computation)
+
+    def _is_halted(self, state: State) -> bool:
+        late = state.deadline is not None and self._host.time().wall >= state.deadline
+        return late or state.halt is not None
+
+    def _may_start(self) -> bool:
+        """Whether an attempt that has waited long for its thread may begin. This runs there.
+
+        If anybody has committed what this owner has not seen, the attempt is decided on again.
+        """
+        try:
+            (revision,) = self._client.store.renew([self.held_lease.lease])
+        except ExAgentError:
+            return False
+        record = self.record
+        return (
+            revision is not None
+            and revision <= record.revision
+            and not self._is_halted(record.state)
+        )
 
     def _set_timer(self) -> None:
         if self._timer:

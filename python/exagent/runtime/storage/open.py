@@ -8,7 +8,9 @@ from urllib.parse import parse_qsl, unquote
 from exagent.journal import MemoryStore, SQLiteStore, Store
 from exagent.values.errors import InvalidInput
 
-Location: TypeAlias = str | os.PathLike[str] | None
+Location: TypeAlias = str | os.PathLike[str]
+
+IN_MEMORY = ":memory:"
 
 POSTGRES = re.compile(r"(jdbc:)?(postgres(ql)?|postgis|pgsql|psql)(\+\w+)?:", re.I)
 SQLITE = re.compile(
@@ -21,13 +23,11 @@ HARMLESS = ("check_same_thread", "timeout", "uri", "cache", "connection_limit", 
 
 
 def open_store(location: Location, *, create: bool = True) -> Store:
-    """Open the store at a location. With none, it is in memory.
+    """Open the store at a location.
 
     `sqlite:runs.db` and `sqlite:///runs.db` are relative paths, and `sqlite:////srv/runs.db` is
     absolute.
     """
-    if location is None:
-        return MemoryStore()
     if not isinstance(location, str) or os.path.isfile(location):
         return SQLiteStore(location, create=create)
     path = location.removeprefix("\ufeff").strip()
@@ -44,7 +44,7 @@ def open_store(location: Location, *, create: bool = True) -> Store:
         )
     elif pasted and pasted[1]:
         path = url
-    if path == ":memory:":
+    if path == IN_MEMORY:
         return MemoryStore()
     if not path:
         raise InvalidInput("The path of the database is empty.")

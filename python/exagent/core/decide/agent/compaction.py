@@ -11,6 +11,7 @@ from attrs import evolve
 from exagent.core.decide import endings
 from exagent.core.decide.admission import compute, emit_if_fits, emit_or_stall
 from exagent.core.decide.draft import Draft
+from exagent.core.rules.left_out import condensed, note_about, writes_in
 from exagent.core.rules.tokens import BYTES_PER_TOKEN, LEAST_SHOWN, MAX_OVERFLOWS, message_bound
 from exagent.core.types.events import Compacted
 from exagent.core.types.job import Job
@@ -20,7 +21,7 @@ from exagent.core.types.results import Refused
 from exagent.core.types.work import Keep
 from exagent.values.log import Concatenated
 from exagent.values.messages import Message, ModelResponse, ToolResult, UserMessage
-from exagent.values.normalise import as_text
+from exagent.values.normalise import Json, as_text
 
 SUMMARY = "A summary of the earlier messages, which are left out:\n\n"
 LEFT_OUT = UserMessage("(Earlier messages are left out.)")
@@ -28,7 +29,9 @@ LEFT_OUT = UserMessage("(Earlier messages are left out.)")
 
 def shown(node: AgentNode, policy: NodePolicy) -> Sequence[Message]:
     history = _history(node, policy)
-    return history if node.window is None else _project(history, node, node.window, node.summary)
+    if node.window is None:
+        return history
+    return _project(history, node, node.window, node.summary, node.left_out)
 
 
 def ask_if_due(draft: Draft, node: AgentNode, job: Job, policy: NodePolicy) -> bool:
@@ -41,6 +44,7 @@ def ask_if_due(draft: Draft, node: AgentNode, job: Job, policy: NodePolicy) -> b
     if limits is None or window.end == length:
         return False
     count = length - window.start + (node.past < window.start)
+    count += bool(node.left_out and not node.summary)
     tokens = node.counted_tokens + (node.history_tokens - node.counted_tokens) // BYTES_PER_TOKEN
     if count <= (limits.max_messages or count) and tokens <= (limits.max_tokens or tokens):
         return False
@@ -99,8 +103,10 @@ def _window(node: AgentNode) -> Compacted:
 
 def _measured(node: AgentNode, history: Sequence[Message], window: Compacted) -> Compacted:
     """The event for this window, with the size of the history and of what is shown."""
-    tokens = sum(map(message_bound, _project(history, node, window, "")))
-    return evolve(window, node=node.id, end=len(history), tokens=tokens)
+    writes = writes_in(history[_window(node).start : window.start])
+    messages = _project(history, node, window, "", condensed([*node.left_out, *writes]))
+    tokens = sum(map(message_bound, messages))
+    return evolve(window, node=node.id, end=len(history), tokens=tokens, writes=writes or None)
 
 
 def _boundary(history: Sequence[Message], position: int) -> int:
@@ -130,11 +136,12 @@ def _shrunk(history: Sequence[Message], node: AgentNode, window: Compacted) -> C
 
 
 def _project(
-    history: Sequence[Message], node: AgentNode, window: Compacted, summary: str
+    history: Sequence[Message], node: AgentNode, window: Compacted, summary: str, writes: Json
 ) -> list[Message]:
-    """The messages that a request shows: the task, any summary, and the window."""
+    """The messages that a request shows: the task, what stands for the rest, and the window."""
     head = [history[node.past]] if node.past < window.start else []
-    head += [UserMessage(SUMMARY + summary)] if summary else []
+    if notes := "\n\n".join(filter(None, [summary and SUMMARY + summary, note_about(writes)])):
+        head.append(UserMessage(notes))
     body = _body(history, window)
     return [*head, *body] if head or type(body[0]) is UserMessage else [LEFT_OUT, *body]
 

@@ -3,7 +3,7 @@
 from exagent.core.decide import attempts, endings
 from exagent.core.decide.admission import compute, emit_or_stall
 from exagent.core.decide.draft import Draft
-from exagent.core.types.events import Intent, Objected
+from exagent.core.types.events import Computed, Intent, Objected
 from exagent.core.types.job import VerifyJob
 from exagent.core.types.ledger import ONE_IN_FLIGHT
 from exagent.core.types.node import AgentNode
@@ -35,7 +35,8 @@ def record_output(
     if node.computed:
         return
     if not isinstance(output, Refused):
-        endings.store_computed(draft, node, output.value, output.recipe)
+        computed = Computed(node.id, output.value, output.recipe, types=output.types)
+        endings.store_computed(draft, node, computed)
     elif output.why == "retry":
         _send_back(draft, node, policy, output.error)
     else:

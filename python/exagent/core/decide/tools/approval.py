@@ -1,18 +1,29 @@
 """Permissions and approvals. Every tool call passes `check_authority` before it starts."""
 
+from attrs import evolve
+
 from exagent.core.decide.admission import emit_or_stall
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.tools.reconcile import reconcile
-from exagent.core.rules.authority import call_digest, is_approved, permission
+from exagent.core.rules.authority import call_digest, is_approved, permission, what_changed
+from exagent.core.rules.repeats import Repeat, find_repeat
 from exagent.core.types.events import Closed
 from exagent.core.types.job import ToolJob
 from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.policy import ToolPolicy
 from exagent.core.types.waits import WaitReason
 
+ALREADY_DONE = (
+    "Not run: this same call has just succeeded. Call it again only to do it a second time, which "
+    "a person must approve. Its result was:"
+)
+INSISTED = (
+    "An identical call has just succeeded, and the model insists. Approving this does it twice."
+)
+
 
 def check_authority(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
-    """Whether the call may start. If not, it is denied, reconciled or shown to an approver."""
+    """Whether the call may start. If not, it is closed, reconciled or shown to an approver."""
     ruling = permission(draft.state, node, draft.policy, job.call.name)
     if job.request and draft.state.pending[job.request].raised.kind == "uncertain":
         # The call is idempotent, but a person is already looking into it.
@@ -23,21 +34,27 @@ def check_authority(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) ->
         draft.emit(Closed(job.id, "denied", "This agent's permissions deny the tool."))
     elif not (job.attempts or _was_offered(draft, node, job)):
         draft.emit(Closed(job.id, "denied", "This tool was not offered for this step."))
+    elif repeat := _unapproved_repeat(draft, node, job):
+        _stop_repeat(draft, job, tool, repeat)
     elif (job.gated or ruling == "ask") and not is_approved(draft.state, job):
-        again = job.approval or job.request
-        detail = "The tool or its arguments have changed since the last request." if again else ""
-        ask_approval(draft, job, tool, detail)
+        ask_approval(
+            draft, job, tool, what_changed(job, tool) if job.approval or job.request else ""
+        )
     else:
         return True
     return False
 
 
-def ask_approval(draft: Draft, job: ToolJob, tool: ToolPolicy, detail: str) -> None:
+def ask_approval(
+    draft: Draft, job: ToolJob, tool: ToolPolicy, detail: str, *, repeats: bool = False
+) -> None:
     """Wait for an approval of the call as it now is. An open request for that is kept."""
     state = draft.state
     shown = call_digest(state, job)
-    if job.request is None or state.pending[job.request].raised.digest != shown:
+    open = state.pending[job.request].raised if job.request else None
+    if open is None or open.digest != shown or (repeats and not open.repeats):
         raised = draft.request(job, WaitReason.APPROVAL, detail, approves=shown, schema=tool.schema)
+        raised = evolve(raised, parts=dict(tool.parts) or None, repeats=repeats or None)
         if not emit_or_stall(draft, raised):
             return
     draft.stall(WaitReason.APPROVAL, f"{job.call.name} waits for approval.")
@@ -48,6 +65,26 @@ def is_outdated_by_new_code(job: ToolJob) -> bool:
     if not (job.gated and job.checked and job.failed_validation):
         return False
     return job.approval is None or job.approval.contract != job.checked.contract
+
+
+def _unapproved_repeat(draft: Draft, node: Node, job: ToolJob) -> Repeat | None:
+    if not isinstance(node, AgentNode):
+        return None
+    if job.approval and job.approval.repeats and is_approved(draft.state, job):
+        return None
+    return find_repeat(draft.state, node, job, draft.policy)
+
+
+def _stop_repeat(draft: Draft, job: ToolJob, tool: ToolPolicy, repeat: Repeat) -> None:
+    """A call that follows an unfinished twin simply waits, since that one will stall or end."""
+    if repeat.standing == "done":
+        draft.emit(Closed(job.id, "not_executed", ALREADY_DONE, repeats=repeat.earlier.job))
+    elif repeat.standing == "insisted":
+        ask_approval(draft, job, tool, INSISTED, repeats=True)
+    elif repeat.standing == "unknown":
+        see = f" (request {repeat.earlier.request})" if repeat.earlier.request else ""
+        detail = f"An identical call may have taken effect{see}. Approving this may do it twice."
+        ask_approval(draft, job, tool, detail, repeats=True)
 
 
 def _was_offered(draft: Draft, node: Node, job: ToolJob) -> bool:

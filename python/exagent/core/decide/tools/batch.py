@@ -6,7 +6,7 @@ from typing import TypeAlias
 from exagent.core.decide import attempts, endings, hooks
 from exagent.core.decide.attempts import NextAction
 from exagent.core.decide.draft import Draft
-from exagent.core.decide.tools import ready_calls, validation
+from exagent.core.decide.tools import overdue, ready_calls, validation
 from exagent.core.decide.tools.approval import (
     ask_approval,
     check_authority,
@@ -85,8 +85,8 @@ def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
             return
     if authorised:
         for job in in_turn(jobs):
-            if job.id in authorised:
-                _dispatch(draft, node, job, authorised[job.id])
+            if job.id in authorised and not _dispatch(draft, node, job, authorised[job.id]):
+                break
     if node.unfinished > 1:
         ready_calls.remember(draft, draft.state.nodes[node.id], authorised)
 
@@ -94,7 +94,7 @@ def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
 def _offer(draft: Draft, node: Node, policy: NodePolicy, job: ToolJob) -> bool:
     """Dispatch a ready call. It is authorised again, so that no promise rests on that cache."""
     tool = policy.tools.get(job.call.name, NO_TOOL)
-    if tool.delegate or not validation.is_current(job, tool):
+    if tool.delegate or job.last or not validation.is_current(job, tool):
         return False
     if is_authorised := check_authority(draft, node, job, tool):
         _dispatch(draft, node, job, tool)
@@ -131,8 +131,17 @@ def _handle_not_due(
         attempts.abandon(draft, [job], "")
 
 
-def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
-    """Start an authorised call, as an attempt or as a delegate, if the budget admits it."""
+def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
+    """Start an authorised call, as an attempt or as a delegate, if the budget admits it.
+
+    Returns False if it must be judged again first, as must the calls beside it.
+    """
+    if draft.state.doubted and tool.effect != "read" and overdue.must_wait(draft, node, job):
+        return True
+    is_stale = tool.judges and validation.is_stale(draft.state, job, tool)
+    if tool.delegate and is_stale:
+        validation.judge_again(draft, node, job)
+        return False
     if tool.delegate:
         if limit := why_no_child(draft.state, node):
             draft.emit(Closed(job.id, "failed", clip(limit, 100)))
@@ -140,14 +149,23 @@ def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
                 draft.fresh.append(node.id)
         else:
             start_child(draft, node, tool.delegate, "argument", job=job.id)
-        return
+        return True
     if job.open_children and ctx_run.stall_for_children(draft, job):
-        return
+        return True
     reservation = tool.reservation
     if type(job.last) is Suspended:  # Entering the tool again does not count as another call.
         reservation = Amount(slots=1, picodollars=reservation.picodollars)
     intent = Intent(job.id, job.attempts + 1, tool.effect, reservation)
-    if attempts.begin(draft, node, job, intent):
-        key, call = draft.state.key(job), job.given_call
-        work = CallTool(node.definition, job.id, intent.attempt, tool.effect, key, call, job.args)
-        draft.work.append(work)
+    if not attempts.may_begin(draft, node, job, intent):
+        return True
+    if is_stale:
+        validation.judge_again(draft, node, job)
+        return False
+    draft.emit(intent)
+    key, call = draft.state.key(job), job.given_call
+    draft.work.append(
+        CallTool(
+            node.definition, job.id, intent.attempt, tool.effect, key, call, job.args, job.types
+        )
+    )
+    return True

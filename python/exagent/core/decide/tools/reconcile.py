@@ -41,6 +41,7 @@ def reconcile(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
                 key=state.key(job),
                 call=job.given_call,
                 args=job.args,
+                types=job.types,
             )
             draft.work.append(work)
             return

@@ -1,4 +1,8 @@
-"""Arguments are validated before any effect, and again whenever their tool has changed."""
+"""Arguments are validated before any effect, and again whenever their tool has changed.
+
+A predicate or a hook may look at the world, so its call is also judged again when it is due, if the
+world may have changed since. That can refuse or gate the call, but never lets it off.
+"""
 
 from attrs import evolve
 
@@ -7,15 +11,17 @@ from exagent.core.decide import attempts
 from exagent.core.decide.admission import compute, emit_or_stall
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.outcomes import halt_if_unsafe
-from exagent.core.rules.authority import permission
-from exagent.core.rules.byte_budget import ERROR_TEXT
+from exagent.core.rules.authority import is_approved, permission
+from exagent.core.rules.blocked import in_turn
+from exagent.core.rules.byte_budget import ERROR_TEXT, largest_value
 from exagent.core.types.events import Checked
 from exagent.core.types.job import ToolJob
 from exagent.core.types.node import Node
 from exagent.core.types.observations import Validation
 from exagent.core.types.policy import NO_TOOL, NodePolicy, ToolPolicy
 from exagent.core.types.results import Refused
-from exagent.core.types.work import Validate
+from exagent.core.types.state import State
+from exagent.core.types.work import ToValidate, Validate
 from exagent.values.errors import InvalidInput
 from exagent.values.normalise import Json
 from exagent.values.text import clip
@@ -27,7 +33,7 @@ def check_batch(draft: Draft, node: Node, jobs: list[ToolJob], policy: NodePolic
 
     Returns whether every call that needs it has now been validated.
     """
-    asked = []
+    asked, is_put_off = [], False
     for job in jobs:
         if job.done or job.intent:
             continue
@@ -36,31 +42,72 @@ def check_batch(draft: Draft, node: Node, jobs: list[ToolJob], policy: NodePolic
             continue
         if permission(draft.state, node, draft.policy, job.call.name) == "deny":
             continue
-        if tool.validate is None and tool is not NO_TOOL:
-            asked.append((job.id, job.call))
+        if tool.judges and node.in_flight and not _is_shared(tool):
+            is_put_off = True  # What is in flight could land while this is being judged.
+        elif tool.validate is None and tool is not NO_TOOL:
+            asked.append(ToValidate(job.id, job.call, job.types))
         elif not _record(draft, job, tool, _validate(job, tool, policy)):
             return False
     if asked:
-        compute(draft, Validate(definition=node.definition, node=node.id, calls=tuple(asked)))
-    return not asked
+        compute(draft, Validate(node.definition, node.id, token=0, calls=tuple(asked)))
+    return not (asked or is_put_off)
 
 
-def record_validation(draft: Draft, validation: Validation) -> None:
-    """Record one answer to `Validate`, unless the call has ended or been edited since."""
+def is_stale(state: State, job: ToolJob, tool: ToolPolicy) -> bool:
+    """Whether a call could start, but for the world having changed since it was judged.
+
+    A tool that has children is under way, and is not judged by what they have done.
+    """
+    if not tool.judges or job.judged_at == state.changes or job.children or job.request or job.done:
+        return False
+    is_cleared = is_current(job, tool) and (not job.gated or is_approved(state, job))
+    return is_cleared and attempts.next_action(job, tool.effect, tool.retries) == "attempt"
+
+
+def judge_again(draft: Draft, node: Node, first: ToolJob) -> None:
+    """Ask about a stale call that is due, and about those that may run beside it."""
+    state, tools = draft.state, draft.policy[node.definition].tools
+    jobs = map(state.tool_job, range(first.id, node.jobs.stop))
+    calls = tuple(
+        ToValidate(job.id, job.call, job.types, job.given_call.args if _is_fixed(job) else None)
+        for job in in_turn(jobs)
+        if is_stale(state, job, tools.get(job.call.name, NO_TOOL))
+    )
+    compute(draft, Validate(node.definition, node.id, token=state.changes, calls=calls))
+
+
+def record_validation(draft: Draft, validation: Validation, token: int) -> None:
+    """Record one answer to `Validate`, unless the call has moved on since it was asked for."""
     state = draft.state
     job = state.jobs.get(validation.job)
-    if not isinstance(job, ToolJob) or job.done or state.halt:
+    if not isinstance(job, ToolJob) or job.done or job.intent or state.halt:
+        return
+    if canonical(validation.given) != canonical(job.call.args):  # It has been edited.
         return
     tool = draft.policy[state.nodes[job.node].definition].tools.get(job.call.name, NO_TOOL)
-    edited_since = canonical(validation.given) != canonical(job.call.args)
-    if _needs_check(job, tool) and not edited_since:
-        draft.visited = job.node
-        _record(draft, job, tool, validation)
+    draft.visited = job.node
+    if not token:
+        if _needs_check(job, tool):
+            _record(draft, job, tool, validation)
+    elif token > job.judged_at and is_stale(state, job, tool):
+        if job.checked and _is_fixed(job):
+            _emit(draft, evolve(job.checked, gated=validation.gated, problem=validation.problem))
+        else:
+            _record(draft, job, tool, validation)
 
 
 def is_current(job: ToolJob, tool: ToolPolicy) -> bool:
     """Whether the call was validated against today's version of its tool."""
     return job.checked is not None and job.checked.contract == tool.contract
+
+
+def _is_fixed(job: ToolJob) -> bool:
+    """Whether a call's arguments have been shown or attempted."""
+    return job.gated or job.attempts > 0
+
+
+def _is_shared(tool: ToolPolicy) -> bool:
+    return tool.concurrent or tool.effect == "read"
 
 
 def _needs_check(job: ToolJob, tool: ToolPolicy) -> bool:
@@ -79,11 +126,10 @@ def _validate(job: ToolJob, tool: ToolPolicy, policy: NodePolicy) -> Validation:
         problem = f"There is no tool named {call.name!r}. The tools are: {names}."
     else:
         try:
-            given = tool.mend(call.args)
+            given = tool.mended(call)
+            args = tool.validate(given) if job.types is None else tool.validate(given, job.types)
             mended = None if given is call.args else given
-            return Validation(
-                job.id, call.args, tool.validate(given), gated=tool.gated, replacement=mended
-            )
+            return Validation(job.id, call.args, args, gated=tool.gated, replacement=mended)
         except (InvalidInput, ModelRetry) as error:
             problem = str(error)
     refusal = Refused("retry", clip(problem, ERROR_TEXT))
@@ -98,14 +144,20 @@ def _record(draft: Draft, job: ToolJob, tool: ToolPolicy, found: Validation) -> 
         contract=tool.contract,
         args=None if found.problem else _changes(given, found.args),
         gated=found.gated,
-        shared=tool.concurrent or tool.effect == "read",
+        shared=_is_shared(tool),
         problem=found.problem,
         given=found.replacement,
+        types=found.types,
+        repeatable=tool.repeatable or None,
     )
-    has_values = event.args or event.given or event.problem
-    if has_values and (size := measure(event)) > (slot := draft.state.slot):
-        problem = Refused("retry", f"The arguments take {size} bytes, and the limit is {slot}.")
-        event = evolve(event, args=None, gated=False, problem=problem, given=None)
+    has_values = event.args or event.given or event.problem or event.types
+    if has_values and (size := measure(event)) > (room := largest_value(draft.state)):
+        problem = Refused("retry", f"The arguments take {size} bytes, and the limit is {room}.")
+        event = evolve(event, args=None, gated=False, problem=problem, given=None, types=None)
+    return _emit(draft, event)
+
+
+def _emit(draft: Draft, event: Checked) -> bool:
     if not emit_or_stall(draft, event):
         return False
     if event.problem:

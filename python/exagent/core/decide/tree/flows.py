@@ -10,14 +10,14 @@ from exagent.core.decide.admission import compute
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.tree.open_node import start_child
 from exagent.core.rules.limits import MAX_NODES, why_no_child
-from exagent.core.rules.sources import value_from
-from exagent.core.types.events import Draining, Source
+from exagent.core.rules.sources import types_from, value_from
+from exagent.core.types.events import Computed, Draining, Source
 from exagent.core.types.node import Node
 from exagent.core.types.observations import Evaluated
 from exagent.core.types.policy import FlowPolicy, StepPolicy
 from exagent.core.types.results import Refused
 from exagent.core.types.work import Evaluate
-from exagent.values.normalise import Json, as_text
+from exagent.values.normalise import as_text
 from exagent.values.text import clip
 
 
@@ -44,7 +44,7 @@ def record_flow_evaluation(draft: Draft, evaluated: Evaluated) -> None:
     if isinstance(value, Refused):
         endings.fail_for_computation(draft, node, value, "flow_error")
     else:
-        endings.store_computed(draft, node, value)
+        endings.store_computed(draft, node, Computed(node.id, value, types=evaluated.types))
 
 
 def _pipeline(draft: Draft, node: Node, flow: FlowPolicy) -> None:
@@ -56,13 +56,13 @@ def _pipeline(draft: Draft, node: Node, flow: FlowPolicy) -> None:
     elif node.computed:
         _start(draft, node, flow.steps[done], "computed")
     else:
-        _evaluate(draft, node, node.input, value_from(draft.state, node, "outputs"))
+        _evaluate(draft, node, "input", "outputs")
 
 
 def _loop(draft: Draft, node: Node, flow: FlowPolicy) -> None:
     done = len(node.children)
     if done and flow.helper and not node.computed:
-        _evaluate(draft, node, value_from(draft.state, node, "previous"))
+        _evaluate(draft, node, "previous")
     elif (node.computed and node.computed.value) or (done >= flow.rounds and not flow.helper):
         endings.succeed(draft, node, "previous")
     elif done >= flow.rounds:
@@ -78,7 +78,7 @@ def _router(draft: Draft, node: Node, flow: FlowPolicy) -> None:
     elif selector and not node.children:
         _start(draft, node, selector, "input")
     elif not (selector or node.computed):
-        _evaluate(draft, node, node.input)
+        _evaluate(draft, node, "input")
     else:
         choice = as_text(value_from(draft.state, node, "previous" if selector else "computed"))
         for step in flow.steps:
@@ -126,7 +126,7 @@ def _merge(draft: Draft, node: Node, flow: FlowPolicy, *, merged: bool) -> None:
     elif isinstance(flow.helper, StepPolicy):
         _start(draft, node, flow.helper, gathered)
     else:
-        _evaluate(draft, node, value_from(draft.state, node, gathered))
+        _evaluate(draft, node, gathered)
 
 
 def _start(
@@ -138,9 +138,15 @@ def _start(
         start_child(draft, node, step.definition, source, key=key or step.key)
 
 
-def _evaluate(draft: Draft, node: Node, *args: Json) -> None:
-    token = len(node.children)
-    compute(draft, Evaluate(definition=node.definition, node=node.id, token=token, args=args))
+def _evaluate(draft: Draft, node: Node, *sources: Source) -> None:
+    evaluate = Evaluate(
+        definition=node.definition,
+        node=node.id,
+        token=len(node.children),
+        args=tuple(value_from(draft.state, node, source) for source in sources),
+        types=tuple(types_from(draft.state, node, source) for source in sources),
+    )
+    compute(draft, evaluate)
 
 
 def _fail_for_child(draft: Draft, node: Node, child_id: int) -> None:

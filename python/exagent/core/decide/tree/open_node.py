@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from exagent.core.decide.admission import emit_or_stall
 from exagent.core.decide.draft import Draft
+from exagent.core.rules.authority import is_restricted
 from exagent.core.rules.sources import value_from
 from exagent.core.types.events import Event, Opened, Shaped, Source
-from exagent.core.types.ledger import Limits
 from exagent.core.types.node import Node
 from exagent.core.types.policy import Definition, NodePolicy, Policy
 from exagent.core.types.state import State
 from exagent.values.normalise import Json
+from exagent.values.type_notes import CLASS, Types
 
 
 def opening(
@@ -19,30 +20,34 @@ def opening(
     *,
     parent: Node | None = None,
     input: Json = None,
+    types: Types = None,
     source: Source | None = None,
     key: str | None = None,
     job: int | None = None,
     scope: str = "",
-    limits: Limits | None = None,
 ) -> list[Event]:
     """The events that open the next node: the shapes of any new flows in it, and then `Opened`.
 
-    Its input is either `input` or the stored value `source`. `limits` replace its definition's.
+    Its input is either `input` or the stored value `source`.
     """
     state, (kind, name) = draft.state, definition
     prefix = scope or (parent.scope if parent else "")
-    policy, parameter = draft.policy[kind, prefix + name], None
+    parameter = None
     if kind == "tool" and parent:
-        parameter = _parameter_for(
-            policy, value_from(state, parent, source, job) if source else input
-        )
+        # A dict that is given to `ctx.run` is always the arguments.
+        if source or not isinstance(input, dict) or CLASS in (types or ()):
+            value = value_from(state, parent, source, job) if source else input
+            parameter = _parameter_for(draft.policy[kind, prefix + name], value)
+    elif parent and source != "argument" and is_restricted(state, parent, draft.policy, name):
+        kind, parameter = "gate", "input"
+    policy = draft.policy[kind, prefix + name]
     opened = Opened(
         node=len(state.nodes),
         parent=parent.id if parent else None,
         kind=kind,
         name=name,
         input=input,
-        limits=policy.limits if limits is None else limits,
+        limits=policy.limits,
         max_steps=policy.max_steps,
         rules=policy.rules,
         width=policy.flow.width if policy.flow else 0,
@@ -52,8 +57,9 @@ def opening(
         parameter=parameter,
         scope=scope,
         output=policy.output,
+        types=types,
     )
-    return [*_new_shapes(state, draft.policy, definition, prefix), opened]
+    return [*_new_shapes(state, draft.policy, (kind, name), prefix), opened]
 
 
 def start_child(
@@ -72,14 +78,26 @@ def start_child(
 
 
 def _parameter_for(policy: NodePolicy, input: Json) -> str | None:
-    """How a tool takes its input. See `Opened.parameter`."""
+    """How a tool takes its input, which its signature decides. See `Opened.parameter`."""
     (tool,) = policy.tools.values()
     schema = tool.schema or {}
     names, required = schema.get("properties", {}), schema.get("required", ())
-    if isinstance(input, dict) and input.keys() <= names.keys() and (input or not required):
-        return None
-    sole = required if len(required) == 1 else names
-    return next(iter(sole), "") if len(sole) <= 1 else None
+    if len(required) != 1:
+        return next(iter(names), "") if len(names) <= 1 else None
+    # An object cannot be meant for a parameter that takes none.
+    is_arguments = type(input) is dict and not _takes_object(names.get(required[0]), schema)
+    return None if is_arguments else required[0]
+
+
+def _takes_object(schema: Json, root: Json) -> bool:
+    if not isinstance(schema, dict):
+        return True
+    if "$ref" in schema:
+        target = root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2])
+        return _takes_object(target, {})
+    if "anyOf" in schema:
+        return any(_takes_object(each, root) for each in schema["anyOf"])
+    return "object" in schema.get("type", "object")
 
 
 def _new_shapes(state: State, policy: Policy, root: Definition, scope: str) -> Iterator[Shaped]:

@@ -1,0 +1,42 @@
+"""Keeps track of what calls have done outside, for the rules against repeating a write."""
+
+from exagent.core.folding.builder import StateBuilder
+from exagent.core.types.events import Decided, Late
+from exagent.core.types.job import Job, ToolJob
+from exagent.core.types.node import AgentNode
+from exagent.core.types.results import SUCCESSES, inconclusive
+from exagent.core.types.verdicts import Landed
+from exagent.values.messages import Effect
+
+
+def after_write(builder: StateBuilder, job: ToolJob, effect: Effect) -> None:
+    """An attempt that is no read has succeeded, or may have. Mark the job and all above it."""
+    after_news(builder, job)
+    once = effect == "write" and not (job.checked and job.checked.repeatable)
+    state, node = builder.state, builder.node(job.node)
+    job.wrote, job.wrote_once, node.has_written = True, job.wrote_once or once, True
+    while node.parent is not None:
+        if node.job is not None and node.job in state.jobs:
+            above = builder.tool_job(node.job)
+            above.wrote, above.wrote_once = True, above.wrote_once or once
+        node = builder.node(node.parent)
+        node.has_written = True
+
+
+def after_news(builder: StateBuilder, job: Job) -> None:
+    """The world may have changed. That is no reason to judge this very job again."""
+    state = builder.state
+    if isinstance(job, ToolJob) and job.judged_at == state.changes:
+        job.judged_at += 1
+    state.changes += 1
+
+
+def after_finding_out(builder: StateBuilder, job: Job, event: Late | Decided) -> None:
+    """Note what became of a call that had ended as unknown, for a conversation's later turns."""
+    is_agents = isinstance(builder.state.nodes[job.node], AgentNode)
+    if not (is_agents and isinstance(job, ToolJob) and job.result) or job.unknown:
+        return
+    if job.result.status == "unknown" and not (type(event) is Late and inconclusive(event.result)):
+        news = event.result if isinstance(event, Late) else event.verdict
+        node = builder.agent(job.node)
+        node.found_out = node.found_out.insert(job.call.id, isinstance(news, (Landed, *SUCCESSES)))

@@ -1,0 +1,87 @@
+"""Whether a call would repeat a write, or could overtake one that still runs."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from exagent._native import canonical
+from exagent.core.types.job import Doubt, Job, ToolJob, Write
+from exagent.core.types.node import AgentNode, Node
+from exagent.core.types.policy import NodePolicy, Policy
+from exagent.core.types.state import State
+
+
+class Repeat(NamedTuple):
+    """A finding that a model's call is identical to an earlier write."""
+
+    standing: Literal[
+        "unfinished",  # That is the write before it in its batch, and has yet to end.
+        "done",  # That is the model's previous write, and has succeeded.
+        "insisted",  # So it is, and the model has already been told so.
+        "unknown",
+    ]
+    earlier: Write
+
+
+def find_repeat(state: State, node: AgentNode, job: ToolJob, policies: Policy) -> Repeat | None:
+    """A call that has begun is never a repeat. Nor is one whose tool says that it may be one."""
+    policy = policies[node.definition]
+    tool = policy.tools[job.call.name]
+    if job.attempts or tool.repeatable or tool.effect == "idempotent":
+        return None
+    # A read is a repeat only if its children wrote, as a delegate's may.
+    if tool.effect == "write" or (node.last_write and node.last_write.call.name == job.call.name):
+        earlier = _previous_write(state, node, job, policy)
+        if earlier and _is_identical(earlier, job):
+            if earlier.result is None:
+                return Repeat("unfinished", earlier)
+            if earlier.once and earlier.result.status == "succeeded":
+                is_warned = node.is_warned and earlier.job not in node.jobs
+                return Repeat("insisted" if is_warned else "done", earlier)
+    of_earlier_turns = policies[state.root.definition].unknown_writes
+    if tool.effect == "write" and (state.doubted or of_earlier_turns):
+        for earlier in (*of_earlier_turns, *unknown_writes(state)):
+            if _is_identical(earlier, job):
+                return Repeat("unknown", earlier)
+    return None
+
+
+def unknown_writes(state: State) -> list[Write]:
+    jobs = (state.jobs[id] for id in sorted(state.doubted))
+    return [job.as_write for job in jobs if isinstance(job, ToolJob) and job.unknown]
+
+
+def overdue_before(state: State, node: Node, job: ToolJob) -> Iterator[tuple[Job, Doubt]]:
+    """The attempts of other jobs that have timed out and still run, and that this job follows.
+
+    The branches of a fan are in no order, so they do not wait for each other.
+    """
+    own = {each.id for each in state.lineage(node)}
+    for id in sorted(state.doubted):
+        other = state.jobs[id]
+        for doubt in other.doubts if id != job.id else ():
+            if doubt.overdue_since is not None and doubt.ended_at is None:
+                lineage = state.lineage(state.nodes[other.node])
+                if not next(each for each in lineage if each.id in own).width:
+                    yield other, doubt
+
+
+def _previous_write(
+    state: State, node: AgentNode, job: ToolJob, policy: NodePolicy
+) -> Write | None:
+    for id in reversed(range(node.jobs.start, job.id)):
+        earlier = state.tool_job(id)
+        tool = policy.tools.get(earlier.call.name)
+        if earlier.wrote or (not earlier.done and tool and tool.effect != "read"):
+            return earlier.as_write
+    return node.last_write
+
+
+def _is_identical(one: Write, other: ToolJob) -> bool:
+    """Validation may add a default that differs each time, so the model's own words count too."""
+    if one.call.name != other.call.name:
+        return False
+    pairs = (
+        (one.args, other.args),
+        ([one.call.args, one.call.digits], [other.call.args, other.call.digits]),
+    )
+    return any(a == b and canonical(a) == canonical(b) for a, b in pairs)

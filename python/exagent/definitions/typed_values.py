@@ -1,0 +1,315 @@
+"""Lets a value pass from the user's code to the user's code through JSON, and arrive as it was.
+
+`types_of` makes the notes that are stored beside the JSON, and `restore` follows them. Stored data
+chooses no code: a note names one of a fixed set of kinds, or a class that today's hints declare.
+"""
+
+import base64
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Mapping, Set
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import attrs
+
+from exagent._native import canonical
+from exagent.values.budget import MAX_SLOT
+from exagent.values.errors import ExAgentError, InvalidInput
+from exagent.values.files import MARK, File
+from exagent.values.foreign import conversion_of
+from exagent.values.normalise import Json, copy_json, normalise, omitted
+from exagent.values.type_notes import CLASS, KIND, RETURNS, SECRET, Types, of_part, of_parts
+
+Declared: TypeAlias = Callable[[str], Any]
+"""Returns what today's hints declare under a name from a note, or None."""
+Otherwise: TypeAlias = Literal["refuse", "plain", "stand_in"]
+"""What `restore` does with an instance that it cannot rebuild."""
+
+HOW = "how"
+"""How an instance is rebuilt: "validate", "never", or by default from its fields alone."""
+HAS_SECRET = (
+    "it has a secret, which would turn into asterisks. Keep the secret in `deps`, or pass "
+    "`get_secret_value()` to store it in the clear"
+)
+
+
+def _timedelta(text: str) -> Any:
+    from pydantic import TypeAdapter  # pydantic is slow to import.
+
+    return TypeAdapter(timedelta).validate_python(text)
+
+
+KINDS: dict[str, tuple[type, Callable[[Any], object]]] = {
+    "decimal": (Decimal, lambda number: Decimal(str(number))),
+    "datetime": (datetime, datetime.fromisoformat),
+    "date": (date, date.fromisoformat),
+    "time": (time, time.fromisoformat),
+    "timedelta": (timedelta, _timedelta),
+    "uuid": (UUID, UUID),
+    "path": (Path, Path),
+    "bytes": (bytes, base64.b64decode),
+    "bytearray": (bytearray, lambda text: bytearray(base64.b64decode(text))),
+    "float": (float, float),
+    "tuple": (tuple, tuple),
+    "frozenset": (frozenset, frozenset),
+    "set": (Set, set),
+}
+"""The types that survive without being declared, and how each is read from its JSON."""
+
+
+class Typed(NamedTuple):
+    """A value as it is stored."""
+
+    json: Json
+    types: Types
+
+
+class Unrebuilt(InvalidInput):
+    """A stored value cannot be given to the user's code as what it was."""
+
+
+class StandIn:
+    """The plain form of an instance that was not rebuilt. A validator may make something of it."""
+
+    refusal: Unrebuilt
+
+
+def keep(value: object) -> Typed:
+    """The value as it is stored. Raises `InvalidInput` if it cannot be."""
+    stored = normalise(value)
+    return Typed(stored, without_secrets(types_of(value, stored)))
+
+
+def without_secrets(types: Types) -> Types:
+    """Return the notes, unless they tell of a secret."""
+    if types == SECRET:
+        raise InvalidInput(f"The value cannot be stored: {HAS_SECRET}.")
+    for key, part in types.items() if type(types) is dict else ():
+        if key.startswith("."):
+            without_secrets(part)
+    return types
+
+
+def types_of(value: Any, stored: Json) -> Types:
+    """The notes for a value whose JSON is `stored`."""
+    kind: type = type(value)
+    if stored is value or stored is None or kind in (str, File):
+        return None
+    if kind is list:
+        return _of_items(value, stored)
+    if type(stored) is dict and len(stored) == 1 and type(stored.get("omitted")) is str:
+        return None
+    if isinstance(value, Mapping):
+        return _of_mapping(value, stored)
+    if hasattr(kind, "get_secret_value"):
+        return SECRET
+    name = _kind_of(kind)
+    if name in ("set", "frozenset", "tuple"):
+        items = value if name == "tuple" else sorted(value, key=lambda v: canonical(normalise(v)))
+        return {KIND: name, **(_of_items(items, stored) or {})}
+    if name == "datetime" and isinstance(value.tzinfo, ZoneInfo):
+        return {KIND: name, "zone": value.tzinfo.key}
+    if name:
+        return name if type(stored) is str else None  # A finite float is plain.
+    return _of_instance(value, stored)
+
+
+def restore(
+    stored: Json, types: Types, declared: Declared | None = None, otherwise: Otherwise = "refuse"
+) -> Any:
+    """A copy of a stored value, with the types that it had."""
+    if not types:
+        return copy_json(stored)
+    return _Restorer(cache(declared or (lambda _: None)), otherwise).restore(stored, types)
+
+
+def refuse_stand_ins(value: object) -> None:
+    """Raise if validation has let a `StandIn` through, as it does where no type is declared."""
+    if isinstance(value, StandIn):
+        raise value.refusal
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        for part in value.values() if isinstance(value, dict) else value:
+            refuse_stand_ins(part)
+
+
+@cache
+def _kind_of(kind: type) -> str | None:
+    if issubclass(kind, Enum) or hasattr(kind, "_fields"):
+        return None
+    return next((name for name, (base, _) in KINDS.items() if issubclass(kind, base)), None)
+
+
+def _of_items(items: Iterable[object], stored: Json) -> Types:
+    if type(stored) is not list:  # A marker stands in its place.
+        return None
+    return of_parts(enumerate(map(types_of, items, stored)))
+
+
+def _of_mapping(value: Mapping[Any, object], stored: Json) -> Types:
+    if type(stored) is not dict or len(stored) != len(value):
+        return None
+    notes = {}
+    for (key, item), (text, part) in zip(value.items(), stored.items(), strict=True):
+        if part is not item and (types := types_of(item, part)):
+            notes[f".{text}"] = types
+        if type(key) is not str and not text.startswith("omitted key"):
+            plain = keep(tuple(key) if isinstance(key, tuple) else key)
+            notes[f"#{text}"] = [type(plain.json) is str, plain.types]
+    return notes or None
+
+
+def _of_instance(value: Any, stored: Json) -> Types:
+    kind: type = type(value)
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    least_size, simplify = conversion_of(kind)
+    try:  # It may be that only some of its fields could be stored.
+        if least_size and least_size(value) > MAX_SLOT:
+            return {CLASS: name, HOW: "never"}
+        simpler = simplify(value)
+    except Exception:
+        return {CLASS: name, HOW: "never"}
+    inner = types_of(simpler, stored)
+    is_scalar = isinstance(value, str | int) or getattr(value, "shape", None) == ()
+    if is_scalar and not isinstance(value, Enum):  # It is equal to the Python value.
+        return inner
+    notes = {KIND: inner} if type(inner) is str else dict(inner or {})
+    how = _how_to_rebuild(value, stored, notes)
+    return notes | {CLASS: name} | ({HOW: how} if how else {})
+
+
+def _how_to_rebuild(value: Any, stored: Json, notes: Types) -> str | None:
+    """Find the way that gives this instance again, now that it is at hand to compare with."""
+    kind: Any = type(value)
+    if isinstance(value, Enum) or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        return None
+    names = _field_names(kind)
+    if names is not None and _own_attributes(value) <= set(names):
+        return None
+    if names is not None or hasattr(kind, "__pydantic_fields__") or type(stored) is str:
+        for how in (None, "validate"):
+            with suppress(Exception):
+                again = _build(kind, restore(stored, notes, otherwise="plain"), how)
+                is_equal = again == value or kind.__eq__ is object.__eq__
+                if is_equal and _own_attributes(again) == _own_attributes(value):
+                    return how
+    return "never"
+
+
+def _field_names(kind: type) -> list[str] | None:
+    if attrs.has(kind):
+        return [field.name for field in attrs.fields(kind)]
+    if dataclasses.is_dataclass(kind) and not hasattr(kind, "__pydantic_fields__"):
+        return [field.name for field in dataclasses.fields(kind)]
+    return None
+
+
+def _own_attributes(value: object) -> set[str]:
+    """The names in an instance's `__dict__`, apart from those that only cache a property."""
+    return {name for name in getattr(value, "__dict__", ()) if not hasattr(type(value), name)}
+
+
+def _build(kind: Any, fields: Any, how: str | None) -> Any:
+    """Make an instance. The user's validators and initialisers run only if `how` says so."""
+    from exagent.definitions.outputs import output_for  # pydantic is slow to import.
+
+    if issubclass(kind, Enum):
+        return kind(fields)
+    if issubclass(kind, tuple):
+        return kind(**fields)
+    names = _field_names(kind)
+    if how or names is None or fields.keys() != set(names):  # Its class may have changed since.
+        return output_for(kind).build(fields, checked=bool(how))
+    instance = object.__new__(kind)
+    for name, field in fields.items():
+        object.__setattr__(instance, name, field)
+    return instance
+
+
+@attrs.frozen
+class _Restorer:
+    """Follows notes. One that does not fit its value, as after an approver's edit, is ignored."""
+
+    declared: Declared
+    otherwise: Otherwise
+
+    def restore(self, stored: Json, types: Types) -> Any:
+        if not types or (type(stored) is dict and MARK in stored):
+            return copy_json(stored)
+        if types == SECRET and self.otherwise == "plain":
+            return omitted(InvalidInput(HAS_SECRET))
+        if types == SECRET:
+            raise Unrebuilt(f"The value cannot be passed on: {HAS_SECRET}.")
+        notes = {KIND: types} if type(types) is str else types
+        if CLASS in notes:
+            return self._instance(stored, notes)
+        if RETURNS in notes:
+            return self._as_returned(stored, notes[RETURNS])
+        return self._without_class(stored, notes)
+
+    def _without_class(self, stored: Json, notes: Types) -> Any:
+        value = stored
+        if type(stored) is list:
+            value = [self.restore(item, of_part(notes, n)) for n, item in enumerate(stored)]
+        elif type(stored) is dict:
+            value = {
+                self._key(key, notes): self.restore(item, of_part(notes, key))
+                for key, item in stored.items()
+            }
+        with suppress(ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            if KIND in notes:
+                value = KINDS[notes[KIND]][1](value)
+            if "zone" in notes:
+                value = value.astimezone(ZoneInfo(notes["zone"]))
+        return value
+
+    def _key(self, text: str, notes: Types) -> Any:
+        is_text, types = notes.get(f"#{text}", (True, None))
+        return self.restore(text if is_text else json.loads(text), types)
+
+    def _instance(self, stored: Json, notes: Types) -> Any:
+        name, how = notes[CLASS].partition(":")[2], notes.get(HOW)
+        kind, why = self.declared(notes[CLASS]), "no type hint declares it"
+        if kind and how != "never":
+            # A validator makes what it needs of the plain forms of an instance's fields.
+            is_validated = how or _field_names(kind) is None
+            inner = _Restorer(self.declared, "plain") if is_validated else self
+            try:
+                return _build(kind, inner._without_class(stored, notes), how)
+            except (ExAgentError, AttributeError, TypeError, ValueError) as error:
+                why = f"it no longer fits its class. {error}"
+        elif how == "never":
+            why = "its JSON does not give the same value again"
+        refusal = Unrebuilt(
+            f"A {name} cannot be passed on as it was, because {why}. Declare its type where it is "
+            "returned or received, or convert it to dicts and lists."
+        )
+        if self.otherwise == "refuse" or (kind and how and self.otherwise == "stand_in"):
+            raise refusal
+        plain = self._without_class(stored, notes)
+        if self.otherwise == "plain" or type(plain) not in (dict, list, str, int, float):
+            return plain
+        base: type = type(plain)
+        stand_in = _stand_in_for(base)(plain)
+        stand_in.refusal = refusal
+        return stand_in
+
+    def _as_returned(self, stored: Json, tool: str) -> Any:
+        from exagent.definitions.outputs import output_for  # pydantic is slow to import.
+
+        with suppress(ExAgentError, TypeError):
+            if hint := self.declared(f"{RETURNS}:{tool}"):
+                return output_for(hint).load(stored)
+        return copy_json(stored)
+
+
+@cache
+def _stand_in_for(base: type) -> Any:
+    return type(base.__name__, (StandIn, base), {})

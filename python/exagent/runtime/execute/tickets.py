@@ -1,0 +1,48 @@
+"""An attempt that waits for a thread has not started, and can still be taken back."""
+
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from exagent.runtime.host.machine import invoke, is_async
+
+STALE_SECONDS = 0.1
+"""After a longer wait, an attempt makes sure that it is still wanted before it begins."""
+
+
+class Withdrawn(Exception):
+    """The attempt's function was never called."""
+
+
+class Ticket:
+    """One attempt's place in the queue for a thread. It either begins or is withdrawn."""
+
+    __slots__ = ("_claim", "_is_wanted", "_now", "begun_at")
+
+    def __init__(self, now: Callable[[], float], is_wanted: Callable[[], bool]) -> None:
+        """Both functions are called on the thread, and `is_wanted` may block."""
+        self._now, self._is_wanted = now, is_wanted
+        self._claim: threading.Lock | None = None
+        self.begun_at: float | None = None
+        """When it got its thread. An async function needs none."""
+
+    def call(
+        self, function: Callable[[], Any], then: Callable[[Any], Any] = lambda it: it
+    ) -> Awaitable[Any]:
+        """Call the attempt's function. If that takes a thread, `then` gets its value there."""
+        if is_async(function):
+            return function()  # type: ignore[no-any-return]
+        self._claim, queued_at = (claim := threading.Lock()), self._now()
+
+        def begin() -> Any:
+            is_stale = self._now() - queued_at > STALE_SECONDS and not claim.locked()
+            if (is_stale and not self._is_wanted()) or not claim.acquire(blocking=False):
+                raise Withdrawn
+            self.begun_at = self._now()
+            return then(function())
+
+        return invoke(begin)
+
+    def withdraw(self) -> bool:
+        """Returns whether the attempt was still waiting. If so, it will never begin."""
+        return self._claim is not None and self._claim.acquire(blocking=False)
