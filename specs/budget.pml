@@ -2,8 +2,9 @@
  *
  * Each may cost up to HOLD, which it reserves. An attempt that is lost stays charged at that,
  * whatever it really cost, and may be tried again. A person may extend the budget or cancel.
+ * A person or new code may lower the limit, which takes back nothing that is spent or reserved.
  *
- * Broken variant: NO_RESERVATION.
+ * Broken variants: NO_RESERVATION, REDELIVERY_LOWERS.
  */
 
 #ifndef FAULTS
@@ -11,7 +12,7 @@
 #endif
 #include "steps.h"
 
-mtype:action = { Begin, Admit, Settle, Lose, Close, Exhaust, Extend, Halt };
+mtype:action = { Begin, Admit, Settle, Lose, Close, Exhaust, Extend, Lower, Halt };
 
 #define CALLS 3
 #define HOLD 2
@@ -26,7 +27,9 @@ bool exhausted, halted;
 #define VIEW ((limit * 100 + spent) * 100 + held)
 
 /* What the outside world has really charged. */
-byte charged;
+byte charged, first;
+/* The most that may be charged: the limit, or what had been admitted when that was lowered. */
+byte bound;
 hidden byte amount;
 bool ceiling = true, counted_once = true, no_invention = true;
 
@@ -46,13 +49,18 @@ inline choose(least, most) {
     od
 }
 
+inline set_limit() {
+    limit = amount;
+    bound = (limit > spent + held -> limit : spent + held)
+}
+
 inline settle(c, recorded) {
     charged = charged + amount; spent = spent + recorded; held = held - HOLD;
     if
     :: call[c] = OVER
     :: MAY_FAIL -> FAIL; call[c] = DUE
     fi;
-    HOLDS(ceiling, charged <= limit);
+    HOLDS(ceiling, charged <= bound);
     HOLDS(no_invention, charged <= spent);
     HOLDS(counted_once, held == HOLD * COUNT(FLYING));
     SHOWS(VIEW * 10 + call[c])
@@ -75,17 +83,24 @@ end:
 active proctype Run() {
 end:
     do
-    :: atomic { STEP(Begin, 0) && limit == 0 -> choose(1, 7); limit = amount; SHOWS(VIEW) }
+    :: atomic { STEP(Begin, 0) && limit == 0 ->
+        choose(1, 7); limit = amount; bound = limit; first = limit; SHOWS(VIEW) }
     /* Work that does not fit first waits for the open reservations. */
     :: atomic { STEP(Exhaust, 0) && limit > 0 && !exhausted && !halted && !FITS &&
-                COUNT(DUE) > 0 && COUNT(FLYING) == 0 ->
+                (COUNT(DUE) > 0 || spent > limit) && COUNT(FLYING) == 0 ->
         exhausted = true; SHOWS(VIEW) }
     :: atomic { STEP(Extend, 0) && limit > 0 && (exhausted || MAY_FAIL) ->
         if
         :: !exhausted -> FAIL
         :: else
         fi;
-        limit = limit + 2; exhausted = false; SHOWS(VIEW) }
+        choose(limit + (TRACING -> 1 : 2), limit + (TRACING -> 20 : 2));
+        set_limit(); exhausted = false; SHOWS(VIEW) }
+    :: atomic { STEP(Lower, 0) && limit > 0 && MAY_FAIL ->
+        FAIL; choose(1, limit); set_limit(); SHOWS(VIEW) }
+#ifdef REDELIVERY_LOWERS
+    :: atomic { limit > first -> amount = first; set_limit() }
+#endif
     :: atomic { STEP(Halt, 0) && limit > 0 && (!halted || TRACING) && MAY_FAIL ->
         FAIL; halted = true; SHOWS(VIEW) }
     od

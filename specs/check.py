@@ -11,6 +11,9 @@ CASES = [
     ("approval", None, None),
     ("budget", None, None),
     ("tree", None, None),
+    ("repeat", None, None),
+    ("overdue", None, None),
+    ("reentry", None, None),
     ("tree", "NO_SHARED_RESERVATION", "ceiling"),
     ("tree", "NO_DRAIN", "no_invention"),
     ("write", "NO_FENCE", "one_owner"),
@@ -19,6 +22,11 @@ CASES = [
     ("write", "EARLY_NOT_DONE", "at_most_once"),
     ("approval", "NO_DIGEST", "approved"),
     ("budget", "NO_RESERVATION", "ceiling"),
+    ("budget", "REDELIVERY_LOWERS", "live"),
+    ("repeat", "JUDGED_ONCE", "judged"),
+    ("repeat", "NO_REPEAT_CHECK", "unrepeated"),
+    ("overdue", "NO_WAIT", "ordered"),
+    ("reentry", "NO_HOLD", "unrepeated"),
 ]
 
 
@@ -30,7 +38,7 @@ def judge(model: str, variant: str | None, expected: str | None) -> bool:
     if search.unreached:
         found += f", but never takes the steps at lines {search.unreached}"
     print(
-        f"{'ok' if passed else 'FAILED':6} {model:8} {variant or '':14} {search.states:>11,} "
+        f"{'ok' if passed else 'FAILED':6} {model:8} {variant or '':21} {search.states:>11,} "
         f"states {time.monotonic() - started:4.0f} s  {found}",
         flush=True,
     )

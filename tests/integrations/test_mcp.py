@@ -14,6 +14,7 @@ from exagent import (
     DefinitionError,
     Done,
     File,
+    Pipeline,
     Runtime,
     ToolCall,
     ToolsUnavailable,
@@ -86,7 +87,7 @@ def test_calls_are_checked_sent_once_and_their_results_told(shop, rt):
         ToolCall("mismatch"),
         ToolCall("chart"),
     ]
-    run = rt.run(scripted([calls, "done"], shop.mcp()), "Go")
+    run = rt.run(scripted([calls, "done"], shop.mcp(trust_errors="decl*")), "Go")
     found, invalid, paid, declined, asked, mismatched, _ = results(run)
     assert (run.output, found, paid) == (
         "done",
@@ -217,5 +218,32 @@ def test_a_glob_may_have_the_prefix_and_must_match_and_errors_may_be_distrusted(
         )
         with pytest.raises(DefinitionError, match="'refnd' matches no tool"):
             rt.run(scripted([], shop.mcp(approval="refnd")), "Go")
-        wary = scripted([ToolCall("decline")], shop.mcp(trust_errors=False))
-        assert (rt.run(wary, "Go").status, shop.lines("ledger")) == ("uncertain", [])
+
+
+@pytest.mark.parametrize("name", ["decline", "misread"])
+def test_an_error_from_a_write_leaves_it_unknown_and_one_from_a_read_is_told(shop, name):
+    script = [ToolCall(name), "done"]
+    with Runtime() as rt:
+        run = rt.run(scripted(script, shop.mcp()), "Go")
+        assert (run.status, f"effects={{{name!r}: 'read'}}" in run.detail) == ("uncertain", True)
+        assert shop.lines("ledger") == ["acted"] * (name == "misread")
+        read = rt.run(scripted(script, shop.mcp(effects={name: "read"})), "Go")
+        assert (read.output, statuses(read)) == ("done", ["failed"])
+
+
+def test_only_a_repeatable_tool_runs_twice_in_a_row(shop):
+    script = [[ToolCall("refund", {"cents": 1})] * 2, "done"]
+    with Runtime() as rt:
+        rt.run(scripted(script, shop.mcp()), "Go")
+        assert shop.lines("ledger") == ["1"]
+        rt.run(scripted(script, shop.mcp(repeatable="ref*")), "Go")
+        assert shop.lines("ledger") == ["1"] * 3
+
+
+def test_a_rule_is_checked_against_the_tools_that_a_server_lists(shop):
+    inner = scripted([ToolCall("refund", {"cents": 1}), "done"], shop.mcp())
+    with Runtime() as rt:
+        with pytest.raises(DefinitionError, match="nearest tool is 'refund'"):
+            rt.run(Pipeline("p", [inner], permissions={"refunds": "deny"}), "Go")
+        run = rt.run(Pipeline("p", [inner], permissions={"refund": "deny"}), "Go")
+    assert (run.output, shop.lines("ledger")) == ("done", [])

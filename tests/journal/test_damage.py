@@ -26,7 +26,7 @@ class Stored:
 
     def __init__(self, path):
         self.path, self.effects = path, []
-        pay = tool(lambda: self.effects.append("paid"), name="pay", approval=True)
+        pay = tool(lambda: self.effects.append("paid"), name="pay", approval=True, repeatable=True)
         self.agent = scripted([ToolCall("pay"), ToolCall("pay"), "done"], pay)
         with Runtime(path) as rt:
             rt.approve(rt.run(self.agent, "go", id="r").pending[0].id, by="ops")

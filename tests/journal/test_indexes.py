@@ -22,7 +22,7 @@ def stopped(store, namespace="default"):
 
 @pytest.fixture(params=["memory", "sqlite", "postgres"])
 def store(request, tmp_path):
-    location = {"memory": None, "sqlite": tmp_path / "runs.db"}.get(request.param)
+    location = {"memory": ":memory:", "sqlite": tmp_path / "runs.db"}.get(request.param)
     if request.param == "postgres":
         location = request.getfixturevalue("postgres").url()
     with closing(open_store(location)) as store:

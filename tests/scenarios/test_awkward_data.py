@@ -72,14 +72,15 @@ def test_awkward_values_read_the_same_live_and_after_a_restart(app):
     assert results(app.get()) == [("succeeded", [stored] * 3), ("failed", "bad \0 \ufffd")]
 
 
-def test_twenty_megabytes_become_a_marker_once_and_the_run_goes_on(app):
+def test_twenty_megabytes_that_do_not_fit_become_a_marker_once_and_the_run_goes_on(app):
     app.deploy("""
         def dump():
             log("ran")
             return "a" + "x" * 20_000_000 + "z"
         def model(request):
             return (die_once(), "done")[1] if request.step else ToolCall("dump")
-        agent = Agent("a", FunctionModel(model), tools=[dump])
+        from exagent import Budget
+        agent = Agent("a", FunctionModel(model), tools=[dump], budget=Budget(bytes=10_000_000))
     """)
     assert [app.run(), app.resume()] == ["killed", "succeeded"]
     ((status, marker),) = results(app.get())

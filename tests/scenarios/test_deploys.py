@@ -74,7 +74,7 @@ def test_a_missing_tool_or_agent_is_refused_before_the_claim(app, approved, old,
 
 def test_an_approval_sent_twice_never_approves_the_next_request(app):
     call = "ToolCall('pay', {'cents': 40})"
-    app.deploy(paying(calls=f"{call}, {call}"))
+    app.deploy(paying(calls=f"{call}, {call.replace('40', '41')}"))
     assert app.run() == "needs_human"
     first = app.request()
     app.operator.approve(first.id, by="ops")

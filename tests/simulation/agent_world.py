@@ -34,7 +34,7 @@ TOOLS = {
     "idempotent": {"effect": "idempotent"},
     "idempotent_gated": {"effect": "idempotent", "approval": True, "concurrent": True},
     "write": {},
-    "write_shared": {"concurrent": True, "max_usd": 2},
+    "write_shared": {"concurrent": True, "max_usd": 2, "repeatable": True},
     "write_reconciled": {},
     "write_gated": {"approval": lambda cents: cents > 0},
     "forbidden": {},
@@ -114,7 +114,9 @@ class AgentWorld(World):
         return rt.run(self.root(version), "go", id="r", budget=budget, deadline=deadline)
 
     def root(self, version):
-        return self.agent("a", self.plan["script"], tools(version), version)
+        """The second version of the code has a lower budget."""
+        budget = Budget(effects=5 - 3 * version)
+        return self.agent("a", self.plan["script"], tools(version), version, budget)
 
     def agent(self, name, script, tools, version, budget=None):
         plan = self.plan
@@ -153,6 +155,10 @@ class AgentWorld(World):
         if "seconds" in limits:
             totals["seconds"] = max(state.active_ms, limits["seconds"]) // 1000 + 100
         return Budget(**totals or {"steps": state.root.spent.steps + 60})
+
+    def less_budget(self):
+        less = [{"effects": 1}, {"steps": 2}, {"concurrency": 1}, {"bytes": 30_000}]
+        return Budget(**self.dice.choice(less))
 
     async def _verify(self, ctx: Context):
         return await self.bank.attempt(ctx, "read")

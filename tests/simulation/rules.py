@@ -64,7 +64,7 @@ def machine_for(worlds, finished=lambda world: None):
             if how != "later":
                 self.world.decide(how)
 
-        @rule(what=st.sampled_from(["extend", "decide", "interrupt"] * 3 + ["cancel"]))
+        @rule(what=st.sampled_from(["extend", "limit", "decide", "interrupt"] * 3 + ["cancel"]))
         def intervene(self, what):
             getattr(self.world, what)(*[0] * (what == "interrupt"))
 

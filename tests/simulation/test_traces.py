@@ -13,6 +13,9 @@ from tests.simulation.soak import explore
 from tests.simulation.stories import STORIES, tell
 from tests.simulation.traced_approval import ApprovalWorld
 from tests.simulation.traced_budget import BudgetWorld
+from tests.simulation.traced_overdue import OverdueWorld
+from tests.simulation.traced_reentry import ReentryWorld
+from tests.simulation.traced_repeat import RepeatWorld
 from tests.simulation.traced_tree import FanWorld
 from tests.simulation.traced_write import WriteWorld
 from tests.support import require
@@ -21,6 +24,9 @@ WORLDS = {
     "write": lambda store, seed: WriteWorld(store, seed, reconciled=seed % 2),
     "approval": ApprovalWorld,
     "budget": lambda store, seed: BudgetWorld(store, seed, dollars=1 + seed % 7),
+    "repeat": RepeatWorld,
+    "overdue": OverdueWorld,
+    "reentry": ReentryWorld,
     "tree": lambda store, seed: FanWorld(store, seed, dollars=1 + seed % 7),
 }
 
@@ -53,15 +59,18 @@ def test_the_model_accepts_every_trace_and_every_action_is_exercised(model, reco
 
 
 @pytest.mark.parametrize(
-    ("model", "needed"), [("write", "Acknowledge"), ("approval", "Approve"), ("budget", "Admit")]
+    ("model", "needed", "later"),
+    [
+        ("write", "Acknowledge", "Start"),
+        ("approval", "Approve", "Invoke"),
+        ("budget", "Admit", "Settle"),
+        ("repeat", "Weigh", "Land"),
+        ("overdue", "Hear", "Admit"),
+        ("reentry", "Write", "Diverge"),
+    ],
 )
-def test_the_model_rejects_a_trace_that_lacks_a_step_or_shows_another_state(model, needed):
-    trace = next(
-        each
-        for each in storms(model, 50)
-        if {needed, {"write": "Start", "approval": "Invoke", "budget": "Settle"}[model]}
-        <= {step.action for step in each}
-    )
+def test_the_model_rejects_a_trace_that_lacks_a_step_or_shows_another_state(model, needed, later):
+    trace = next(each for each in storms(model, 50) if {needed, later} <= {s.action for s in each})
     lacking = [step for step in trace if step.action != needed]
     altered = [*trace[:2], trace[2]._replace(view=trace[2].view + 1), *trace[3:]]
     rejected = spin.rejections(model, [trace, lacking, altered])

@@ -38,7 +38,11 @@ class BudgetWorld(World):
         self.bank.behaviours = {"return": 3, "raise": 2, "refuse": 1}
 
     def begin(self, rt, version):
-        return rt.run(spender(), "go", id="r", budget=Budget(usd=self.dollars))
+        dollars = max(1, self.dollars - version)
+        return rt.run(spender(), "go", id="r", budget=Budget(usd=dollars))
+
+    def less_budget(self):
+        return Budget(usd=self.dice.randint(1, 4))
 
     def more_budget(self):
         return Budget(usd=self.state.root.limits["usd"] // DOLLAR + 2 if self.state.nodes else 0)
@@ -49,6 +53,8 @@ class BudgetWorld(World):
                 self._step("Begin")
             case events.Extended():
                 self._step("Extend")
+            case events.Limited():
+                self._step("Lower")
             case events.Halted():
                 self._step("Halt")
             case events.Stopped(status="exhausted"):

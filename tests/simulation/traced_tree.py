@@ -42,6 +42,9 @@ def standing(state, id):
 class FanWorld(BudgetWorld):
     model = "tree"
 
+    def less_budget(self):
+        """Lowering is in the model of the budget."""
+
     def begin(self, rt, version):
         return rt.run(fan(), "go", id="r", budget=Budget(usd=self.dollars))
 

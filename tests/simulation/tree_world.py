@@ -47,7 +47,7 @@ class TreeWorld(AgentWorld):
         super().__init__(store, seed, plan)
         self.tree = tree
         self.bank.behaviours["return"] = 25
-        self._roots = {}
+        self._roots, self._stamp = {}, 0
 
     def root(self, version):
         if version not in self._roots:
@@ -99,7 +99,13 @@ class TreeWorld(AgentWorld):
     def _spawner(self, name, children, pick):
         async def spawn(ctx: Context, input: object):
             self.witness.invoked(ctx)
-            runs = (ctx.run(child, "go", key=str(key)) for key, child in enumerate(children))
+            if pick > 5 and not self.calm and self.dice.random() < 0.4:
+                self._stamp += 1  # As when the time is put into an input.
+            input = f"go {self._stamp * (pick > 5)}"
+            runs = (
+                ctx.run(child, input, key=str(key) if pick < 9 else None)
+                for key, child in enumerate(children)
+            )
             try:
                 if pick % 3:
                     for each in runs:

@@ -49,6 +49,9 @@ class World(Stage):
     def more_budget(self):
         raise NotImplementedError
 
+    def less_budget(self):
+        return None
+
     def contract(self, tool, version):
         """What an approval of this tool is bound to."""
         return tool.policy.contract
@@ -106,6 +109,9 @@ class World(Stage):
         (request, finding, contract), rt, by = self.seen, self.processes[OPERATOR].rt, "o" * 256
         if request.kind == "question":
             self._call(OPERATOR, lambda: rt.answer(request.id, self.bank.value(), by=by))
+        elif request.kind == "diverged":
+            ruling = self.dice.choice(request.question.options)
+            self._call(OPERATOR, lambda: rt.answer(request.id, ruling, by=by))
         elif request.kind == "uncertain":
             outcome = Done(self.bank.value()) if finding else NOT_DONE
             if how == "force" and not finding:
@@ -131,6 +137,11 @@ class World(Stage):
     def extend(self):
         rt = self.processes[OPERATOR].rt
         self._call(OPERATOR, lambda: rt.extend("r", self.more_budget(), by="ops"))
+
+    def limit(self):
+        if budget := self.less_budget():
+            rt = self.processes[OPERATOR].rt
+            self._call(OPERATOR, lambda: rt.limit("r", budget, by="ops"))
 
     def storm(self, steps, seed):
         """Random steps, weighted so that the run gets somewhere between its faults."""
@@ -158,6 +169,7 @@ class World(Stage):
             (8 * waiting, lambda: self.look(choice)),
             (1 + 7 * waiting, lambda: self.decide(how)),
             (0.25, self.cancel),
+            (0.4, self.limit),
             (0.3 + 10 * (self.state.status == "exhausted"), self.extend),
         ]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.shared.exceptions import MCPError
-from mcp.types import HEADER_MISMATCH, InputRequiredResult, ToolAnnotations
+from mcp.types import HEADER_MISMATCH, INVALID_PARAMS, InputRequiredResult, ToolAnnotations
 
 server = MCPServer("shop", log_level="CRITICAL")
 
@@ -61,6 +61,12 @@ def ask_again() -> InputRequiredResult:
 def mismatch() -> str:
     log("mismatched")
     raise MCPError(HEADER_MISMATCH, "Stale headers.")
+
+
+@server.tool()
+def misread() -> str:
+    log("acted")
+    raise MCPError(INVALID_PARAMS, "The bank's reply is not valid.")
 
 
 @server.tool()

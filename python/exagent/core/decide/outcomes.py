@@ -56,8 +56,8 @@ def record_outcome(draft: Draft, finished: Finished, owner: str) -> int | None:
         if job.waiting and not byte_budget.fits(state, outcome):
             result = Suspended(wants_bytes=byte_budget.needed_for(state, outcome))
             outcome = _outcome(job, intent, result, finished.used)
+        node = None if job.done else job.node
         draft.emit(outcome)
-        node: int | None = job.node
     elif (doubt := job.doubt(finished.attempt)) and (doubt.owner, doubt.ended_at) == (owner, None):
         if not has_ended(result):
             return job.node

@@ -72,6 +72,8 @@ def after_intent(state: State, job: Job, intent: Intent) -> None:
 
 def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
     job.intent, job.waiting, result = None, False, outcome.result
+    if job.done and outcome.overdue:  # A late result had finished the job beside this retry.
+        job.doubts += (evolve(_doubt(state, job, intent, outcome), resolution="superseded"),)
     if job.done or type(result) is NotStarted:
         return
     if type(intent) is ReconcileIntent and isinstance(job, ToolJob):
@@ -196,17 +198,20 @@ def _failed(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
         job.had_outage |= type(result) is Unavailable and result.transient
         job.overflows += is_refused(result, "overflow")
     if intent.effect != "read" and inconclusive(result):
-        doubt = Doubt(
-            attempt=intent.attempt,
-            effect=intent.effect,
-            owner=job.started_by,
-            charged=outcome.cost.picodollars,
-            ended_at=state.now if has_ended(result) else None,
-            overdue_since=state.now if outcome.overdue else None,
-        )
-        job.doubts += (doubt,)
+        job.doubts += (_doubt(state, job, intent, outcome),)
         if isinstance(job, ToolJob):
             job.consulted = job.finding = None
+
+
+def _doubt(state: State, job: Job, intent: Intent, outcome: Outcome) -> Doubt:
+    return Doubt(
+        attempt=intent.attempt,
+        effect=intent.effect,
+        owner=job.started_by,
+        charged=outcome.cost.picodollars,
+        ended_at=state.now if has_ended(outcome.result) else None,
+        overdue_since=state.now if outcome.overdue else None,
+    )
 
 
 def _cut_off(job: ModelJob, result: Responded, cost: Amount) -> None:

@@ -144,8 +144,10 @@ def after_change(builder: StateBuilder, job: Job, reserve: int, *, was_done: boo
     reserve = still_needed(state, job, reserve)
     state.reserved_bytes += reserve - job.reserved_bytes
     job.reserved_bytes = reserve
-    if job.doubts or state.doubted:
-        state.doubted = (state.doubted.insert if job.doubts else state.doubted.discard)(job.id)
+    if job.doubts or (job.done and job.intent):
+        state.doubted = state.doubted.insert(job.id)
+    elif state.doubted:
+        state.doubted = state.doubted.discard(job.id)
     if job.done and not was_done:
         state.crashes = 0
         hooked = state.nodes[job.node].hooked

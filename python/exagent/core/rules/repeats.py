@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from exagent._native import canonical
-from exagent.core.types.job import Doubt, Job, ToolJob, Write
+from exagent.core.types.job import Job, ToolJob, Write
 from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.policy import NodePolicy, Policy
 from exagent.core.types.state import State
@@ -50,19 +50,16 @@ def unknown_writes(state: State) -> list[Write]:
     return [job.as_write for job in jobs if isinstance(job, ToolJob) and job.unknown]
 
 
-def overdue_before(state: State, node: Node, job: ToolJob) -> Iterator[tuple[Job, Doubt]]:
-    """The attempts of other jobs that have timed out and still run, and that this job follows.
+def doubted_before(state: State, node: Node, job: ToolJob) -> Iterator[Job]:
+    """The other jobs that this one follows, and of which an attempt may still be running.
 
-    The branches of a fan are in no order, so they do not wait for each other.
+    The branches of a fan are in no order, so they do not follow each other.
     """
     own = {each.id for each in state.lineage(node)}
-    for id in sorted(state.doubted):
-        other = state.jobs[id]
-        for doubt in other.doubts if id != job.id else ():
-            if doubt.overdue_since is not None and doubt.ended_at is None:
-                lineage = state.lineage(state.nodes[other.node])
-                if not next(each for each in lineage if each.id in own).width:
-                    yield other, doubt
+    for id in sorted(state.doubted.discard(job.id)):
+        lineage = state.lineage(state.nodes[state.jobs[id].node])
+        if not next(each for each in lineage if each.id in own).width:
+            yield state.jobs[id]
 
 
 def _previous_write(

@@ -95,7 +95,7 @@ class State(Editable):
     """How often a write may have landed, or the run has changed owners. What a predicate or a hook
     said of a call holds only while this stays the same."""
     doubted: "HashTrieSet[int]" = HashTrieSet()
-    """The jobs that have doubts."""
+    """The jobs that have doubts, or that are done while a retry is still in flight."""
 
     # Its tree
     nodes: "HashTrieMap[int, Node]" = HashTrieMap()

@@ -1,7 +1,7 @@
 """A write does not start while an earlier one that has timed out could still land after it."""
 
 from exagent.core.decide.draft import Draft
-from exagent.core.rules.repeats import overdue_before
+from exagent.core.rules.repeats import doubted_before
 from exagent.core.types.job import Doubt, Job, ToolJob
 from exagent.core.types.node import Node
 from exagent.core.types.waits import WaitReason
@@ -11,20 +11,28 @@ PATIENCE_MS = 10_000
 
 
 def must_wait(draft: Draft, node: Node, job: ToolJob) -> bool:
-    """Whether this write must wait. If so, its node sleeps or stalls."""
-    state = draft.state
-    for other, doubt in overdue_before(state, node, job):
-        since = doubt.overdue_since or 0
-        what = other.call.name if isinstance(other, ToolJob) else "A model request"
-        detail = f"{what} timed out and may still be running, so {job.call.name} has not started."
-        if other.done and doubt.resolution != "open":
-            if since <= state.now < since + PATIENCE_MS:
-                draft.wake_at(since + PATIENCE_MS, backs_off=True)
+    """Whether this write must wait. If so, its node is visited again when that may be over."""
+    for other in doubted_before(draft.state, node, job):
+        if other.done and other.intent and other.intent.effect != "read":
+            return True  # A late result has finished that job while its retry is in flight.
+        for doubt in other.doubts:
+            if doubt.overdue_since is not None and doubt.ended_at is None:
+                _wait_for(draft, other, doubt, job)
                 return True
-            _ask_about(draft, other, doubt, detail)
-        draft.stall(WaitReason.UNKNOWN_OUTCOME, detail)
-        return True
     return False
+
+
+def _wait_for(draft: Draft, other: Job, doubt: Doubt, job: ToolJob) -> None:
+    """An attempt that is still unknown already has a request, or will be retried."""
+    since, is_settled = doubt.overdue_since or 0, other.done and doubt.resolution != "open"
+    if is_settled and since <= draft.state.now < since + PATIENCE_MS:
+        draft.wake_at(since + PATIENCE_MS, backs_off=True)
+        return
+    what = other.call.name if isinstance(other, ToolJob) else "A model request"
+    detail = f"{what} timed out and may still be running, so {job.call.name} has not started."
+    if is_settled:
+        _ask_about(draft, other, doubt, detail)
+    draft.stall(WaitReason.UNKNOWN_OUTCOME, detail)
 
 
 def _ask_about(draft: Draft, job: Job, doubt: Doubt, detail: str) -> None:

@@ -1,0 +1,93 @@
+"""A call that may time out and a write after it, told as the steps of `specs/overdue.pml`."""
+
+from collections import Counter
+from functools import cache
+
+from exagent import Agent, ToolCall
+from exagent.core.types import events, results
+from exagent.testing import ScriptedModel
+from specs.spin import Step
+from tests.simulation.agent_world import bank_tool
+from tests.simulation.bank import TIMEOUT
+from tests.simulation.world import World
+
+FIRST, SECOND, OVER = range(3)
+OPEN = 1
+"""The job of the idempotent call. That of the write is 2."""
+
+
+@cache
+def porter():
+    tools = [bank_tool("open", 0, False, effect="idempotent"), bank_tool("lock", 0, False)]
+    return Agent("a", ScriptedModel([[ToolCall("open"), ToolCall("lock")], "done"]), tools=tools)
+
+
+class OverdueWorld(World):
+    model = "overdue"
+    daring = ()
+
+    def __init__(self, store, seed):
+        super().__init__(store, seed)
+        self.trace, self.bank.behaviours = [], {"return": 1}
+        self._turn, self._overdue, self._running = FIRST, {}, Counter()
+
+    def begin(self, rt, version):
+        return rt.run(porter(), "go", id="r")
+
+    def extend(self):
+        """There is no budget here."""
+
+    def calls(self):
+        """Until the faults are over, the first thread to start is stuck."""
+        calls = super().calls()
+        threads = [call for call in calls if call.kind != "store"]
+        stuck = threads[:1] if self._running.total() and not self.calm else []
+        return [call for call in calls if call not in stuck]
+
+    def moves(self, dice, number, choice):
+        return [*super().moves(dice, number, choice), (10, lambda: self.wait(TIMEOUT + 1))]
+
+    def note(self, what, process=None, event=None, before=None, key="", **facts):
+        if what in ("started", "return") and key.endswith(f"-{OPEN}"):
+            self._running[process] += 1 if what == "started" else -1
+        elif what == "crashed":
+            del self._running[process]
+        elif event and self._turn != OVER:
+            self._event(process, event, before)
+
+    def _event(self, process, event, before):
+        match event:
+            case events.Outcome(job=1, result=results.Crashed(ended=False)):
+                self._overdue[event.attempt] = process
+                self._step("TimeOut")
+            case events.Intent(job=1):
+                self._step("Try")
+            case events.Outcome(job=1):
+                self._step("Settle")
+            case events.Late(job=1) if self._overdue.pop(event.attempt, None):
+                self.trace.append(Step("Finish"))
+                self._step("Hear")
+            case events.Decided(job=1):
+                one = before.pending[event.request].raised.disputed
+                for attempt in [each for each in self._overdue if one in (None, each)]:
+                    del self._overdue[attempt]
+                    self._step("Waive")
+            case events.Intent(job=2):
+                is_overtaking = any(self._running[each] for each in self._overdue.values())
+                self.witness.require(not is_overtaking, "ordered")
+                self._end("Admit")
+            case events.Halted():
+                self._end("End")
+        job = self.state.jobs.get(OPEN)
+        if self._turn == FIRST and job and job.done:
+            self._turn = SECOND
+            self._step("Succeed")
+
+    def _step(self, action):
+        job = self.state.jobs.get(OPEN)
+        is_flying = bool(job and job.intent)
+        self.trace.append(Step(action, 0, int(f"{self._turn}{len(self._overdue)}{is_flying:d}")))
+
+    def _end(self, action):
+        self._turn = OVER
+        self.trace.append(Step(action, 0, OVER))

@@ -1,0 +1,95 @@
+"""Three writes under a cap, with what happens to them told as the steps of `specs/repeat.pml`."""
+
+from functools import cache
+
+from exagent import Agent, Context, ToolCall, tool
+from exagent.core.types import events, verdicts
+from exagent.testing import ScriptedModel
+from specs.spin import Step
+from tests.simulation.bank import TIMEOUT
+from tests.simulation.world import World
+
+CAP = 1
+WAITING, FLYING, UNKNOWN = range(3)
+JOBS = (1, 2, 4)
+
+
+@cache
+def payer(second, third):
+    @tool(approval=lambda ctx: ctx.deps.world.bank.landed.total() >= CAP, timeout=TIMEOUT)
+    async def pay(ctx: Context, cents: int):
+        return await ctx.deps.world.bank.attempt(ctx, "write")
+
+    a, b, c = (ToolCall("pay", {"cents": cents}) for cents in (1, second, third))
+    return Agent("a", ScriptedModel([[a, b], c, "done"]), tools=[pay])
+
+
+class RepeatWorld(World):
+    model = "repeat"
+    daring = ()
+
+    def __init__(self, store, seed):
+        super().__init__(store, seed)
+        self.args = (1, 1 + seed % 2, 1 + seed // 2 % 2)
+        self.trace = [Step("Begin", 0, self.args[1] * 10 + self.args[2])]
+        self.bank.behaviours = {"return": 4, "raise": 1, "land and raise": 1}
+        self._turn, self._standing, self._previous = 0, WAITING, 0
+        self._approved, self._latest = {}, None
+
+    def begin(self, rt, version):
+        return rt.run(payer(*self.args[1:]), "go", id="r")
+
+    def extend(self):
+        """There is no budget here."""
+
+    def decide(self, how="approve"):
+        super().decide("stop" if how in ("deny", "stop") else "approve")
+
+    def note(self, what, process=None, event=None, before=None, key=None, **facts):
+        if what in ("return", "land and raise"):
+            self._land(int(key.rpartition("-")[2]))
+        if self._turn == len(JOBS):
+            return
+        if what in ("return", "land and raise"):
+            self.trace.append(Step("Land", 0, self.bank.landed.total() + 1))
+        elif isinstance(event, events.Halted) or getattr(event, "problem", None):
+            self._turn = len(JOBS)
+            self.trace.append(Step("End"))
+        elif isinstance(event, events.Claimed | events.Recovered):
+            self._step("Stop")
+        elif getattr(event, "job", None) in JOBS:
+            self._of_call(event, before.jobs[event.job], self.state.jobs.get(event.job))
+
+    def _land(self, job):
+        """The same properties as the model's, judged from outside."""
+        args, approved = self.args[JOBS.index(job)], self._approved.get(job)
+        self.witness.require(approved or self.bank.landed.total() < CAP, "judged")
+        self.witness.require(args != self._latest or approved == 2, "unrepeated")
+        self._latest = args
+
+    def _of_call(self, event, was, now):
+        call = JOBS.index(event.job)
+        match event:
+            case events.Checked():
+                self.trace.append(Step("Weigh", call, int(now.gated)))
+            case events.Raised(repeats=True):
+                self._step("Insist")
+            case events.Decided(verdict=verdicts.Approve()):
+                self._approved[event.job] = 1 + now.approval.repeats
+                self.trace.append(Step("Approve", call, self._approved[event.job]))
+            case events.Decided(verdict=verdicts.Deny()):
+                pass  # The halt follows.
+            case events.Closed():
+                self._turn += 1
+                self._step("Skip")
+            case _ if not was.done and (now is None or now.done):
+                self._turn, self._standing, self._previous = call + 1, WAITING, self.args[call]
+                self._step("Succeed")
+            case _ if call == self._turn:
+                standing = FLYING if now.intent else UNKNOWN if now.unknown else WAITING
+                if standing != self._standing:
+                    self._standing = standing
+                    self._step(("Undo", "Admit", "Doubt")[standing])
+
+    def _step(self, action):
+        self.trace.append(Step(action, 0, int(f"{self._turn}{self._standing}{self._previous}")))
