@@ -48,7 +48,13 @@ end:
         SHOWS(VIEW) }
     :: atomic { STEP(Open, 0) && tool == INSIDE && WANTS_ANOTHER && !IS_OWED ->
         has_child = true; written = false; differs = false; SHOWS(VIEW) }
-    :: atomic { STEP(Diverge, 0) && tool == INSIDE && WANTS_ANOTHER && IS_OWED ->
+    /* The run may also stop for a child that has not written, such as one that was approved. */
+    :: atomic { STEP(Diverge, 0) && tool == INSIDE && WANTS_ANOTHER &&
+                (IS_OWED || (has_child && MAY_FAIL && !TRACING)) ->
+        if
+        :: !IS_OWED -> FAIL
+        :: else
+        fi;
         tool = DIVERGED; SHOWS(VIEW) }
     /* The run stops or loses its owner, or the tool raises. */
     :: atomic { STEP(Leave, 0) && tool == INSIDE && MAY_FAIL -> FAIL; tool = IDLE; SHOWS(VIEW) }

@@ -256,3 +256,36 @@ def test_a_conversation_and_a_session_are_shown_and_extended(tmp_path):
     for id in "cs":
         assert "Hello\\u001b[2J" in shell("show", id)
         assert json.loads(shell("show", id, "--json"))["usage"]["steps"] == 1
+
+
+def test_check_covers_every_namespace_unless_one_is_named(sh):
+    sh("run", "app:agent", "pay", "--namespace", "acme", exits=3)
+    sh.deploy(APP.replace("tools=[pay, ask]", "tools=[ask]"))
+    assert "acme" in sh("check", "app:agent", exits=4)
+    assert "Checked 0" in sh("check", "app:agent", "--namespace", "default")
+
+
+def test_limit_lowers_and_the_same_chat_command_does_not_undo_it(sh):
+    sh("chat", "app:agent", "--id", "c", "--steps", "50", typed="one\n")
+    sh("limit", "c", "--steps", "1")
+    sh("chat", "app:agent", "--id", "c", "--steps", "50", typed="two\n", exits=3)
+    assert "two" in sh("chat", "app:agent", "--id", "c", "--steps", "51")
+    sh("run", "app:agent", "pay", "--id", "r", exits=3)
+    sh("limit", "r", "--effects", "0")
+    sh.approve_all()
+    assert "effect_budget" in sh("resume", "app:agent", "r", exits=3)
+
+
+def test_a_dry_run_prunes_nothing_and_an_export_is_private(sh):
+    sh("run", "app:agent", "hi", "--id", "r")
+    assert sh("prune", "--older-than", "0s", "--dry-run").splitlines() == ["r", "Would prune 1."]
+    sh("export", "out.jsonl")
+    assert ("Exported 1 " in sh.err, (sh.folder / "out.jsonl").stat().st_mode & 0o077) == (True, 0)
+
+
+def test_what_a_hook_replaced_is_printed_only_with_raw(sh):
+    hooks = ", hooks=__import__('exagent').Hooks(after_model=lambda: 'masked'))"
+    sh.deploy(APP.replace("tools=[pay, ask])", f"tools=[]{hooks}"))
+    sh("run", "app:agent", "hi", "--id", "r")
+    for command in (["show", "r", "--events"], ["watch", "r"]):
+        assert ("1: hi" in sh(*command), "1: hi" in sh(*command, "--raw")) == (False, True)

@@ -290,3 +290,21 @@ def test_a_retry_waits_for_the_write_that_its_first_caller_gave_up_on(store):
             return (await rt.call(write, id="r", wait=True)).status, writes
 
     assert asyncio.run(main()) == ("succeeded", [True])
+
+
+def test_none_never_picks_the_dangerous_meaning(rt):
+    rt.run(ECHO, "hi", id="kept")
+    rt.conversation(ECHO, id="c", context={"user": "ann"}).chat("hi")
+    for mistake in (
+        lambda: Runtime(None),
+        lambda: exagent.run(ECHO, "hi", id="ticket-42"),
+        rt.prune,
+        lambda: rt.prune(None),
+        lambda: rt.prune(None, older_than=timedelta(0)),
+        lambda: rt.prune(older_than=None),
+    ):
+        with pytest.raises(InvalidInput):
+            mistake()
+    with pytest.raises(RunConflict):
+        rt.conversation(ECHO, id="c", context=None).history()
+    assert (rt.get("kept").status, len(rt.conversation(id="c").history())) == ("succeeded", 2)

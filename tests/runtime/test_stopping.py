@@ -9,12 +9,14 @@ from exagent import (
     NOT_DONE,
     Agent,
     Budget,
+    DefinitionError,
     Done,
     Impossible,
     ModelResponse,
     ModelRetry,
     ModelUnavailable,
     NeedsHuman,
+    Runtime,
     SafetyViolation,
     ToolCall,
     Usage,
@@ -157,3 +159,18 @@ def test_a_deadline_lets_the_call_in_flight_finish_and_starts_no_other(rt):
     assert (run.reason, statuses(run)) == ("deadline", ["succeeded", "not_executed"])
     run = rt.run(scripted(["done"]), "go", deadline=timedelta(seconds=-1))
     assert (run.status, run.usage.steps) == ("cancelled", 0)
+
+
+@pytest.mark.parametrize("found", [None, False, 0, "", [], {}, iter(())])
+def test_a_verifier_that_finds_nothing_rejects(found):
+    with Runtime() as rt:
+        assert rt.run(scripted(["done"] * 3, verify=lambda: found), "go").reason == "invalid_output"
+
+
+def test_a_verifier_that_never_returns_a_value_is_refused():
+    def verify(output):
+        if not output:
+            raise Impossible
+
+    with pytest.raises(DefinitionError, match="return True"):
+        scripted([], verify=verify)

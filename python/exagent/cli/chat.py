@@ -22,6 +22,7 @@ from exagent.cli.common import (
     runtime,
 )
 from exagent.cli.loading import deps_option, load, runnable
+from exagent.core.types.ledger import limits_of
 from exagent.definitions.agent import Agent
 from exagent.values.budget import Budget
 from exagent.values.errors import ExAgentError, StoreError
@@ -56,9 +57,8 @@ def chat(target: str, id: str | None, context: Json, deps: str, by: str, **limit
         terms: dict[str, Any] = {"budget": Budget(**limits), "turn_budget": turn_budget}
         terms |= {} if context is None else {"context": context}
         talk = _Talk(rt, rt.conversation(agent, id, **terms), by)
-        if any(limit is not None for limit in limits.values()):
-            talk.conversation.get()
-            talk.conversation.extend(Budget(**limits), by=by)
+        if raised := _above_all_earlier(rt, talk.conversation, limits):
+            talk.conversation.extend(Budget(**raised), by=by)
         _note(f"Conversation {talk.conversation.id}. {HELP}")
         with suppress(EOFError, KeyboardInterrupt):
             talk.take("/resume")
@@ -66,6 +66,18 @@ def chat(target: str, id: str | None, context: Json, deps: str, by: str, **limit
                 talk.take(line)
         is_waiting = talk.conversation.get().status != "idle"
     sys.exit(STOPPED if is_waiting else 0)
+
+
+def _above_all_earlier(
+    rt: Runtime, conversation: Conversation[Any], given: dict[str, Any]
+) -> dict[str, Any]:
+    """The limits that are higher than ever. So the same command never undoes a person's change."""
+    if not (limits := limits_of(Budget(**given))):
+        return {}
+    conversation.get()
+    earlier = [each.data["limits"] for each in rt.events(conversation.id) if each.type == "fund"]
+    highest = {name: max(each.get(name, 0) for each in earlier) for name in limits}
+    return {name: given[name] for name, limit in limits.items() if limit > highest[name]}
 
 
 class _Talk:

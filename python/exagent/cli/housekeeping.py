@@ -48,7 +48,9 @@ def prune(run_id: str | None, older_than: timedelta | None, **options: Any) -> N
     else:
         click.echo(f"Pruned {len(ids):,}.")
     if run_id is not None and not ids:
-        why = "it is not over, has a request pending, is too new, or is in a conversation's history"
+        why = (
+            "it is pruned already, not over, too new, in a conversation's history, or has a request"
+        )
         raise click.ClickException(render.safe(f"{run_id} was not pruned: {why}."))
 
 

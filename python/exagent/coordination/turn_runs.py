@@ -5,7 +5,7 @@ crash after.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeAlias, TypeVar
 
@@ -17,6 +17,8 @@ from exagent.core import Cancel, Definition, Extend, NodePolicy, Start, State
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
 from exagent.core.multi_run.shared_budget import Funded, parked
+from exagent.core.rules.repeats import unknown_writes
+from exagent.core.types.job import Write
 from exagent.core.types.observations import Limit
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.typed_values import Typed
@@ -119,6 +121,14 @@ class TurnRecord(RecordHandle[P]):
             return created.state
         await engine.commit_as_guest(await engine.load(key), [cancel])
         return await engine.resume(key, no_code, DriveOptions(wait=True, retry=False))
+
+    async def unknown_writes_of(self, runs: Iterable[str]) -> dict[str, list[Write]]:
+        """The calls of each of these runs that are unknown now."""
+        found: dict[str, list[Write]] = {id: [] for id in runs}
+        for id in found:
+            with suppress(NotFound):  # It was resolved, and then pruned.
+                found[id] = unknown_writes((await self.engine.load(self.run_key(id))).state)
+        return found
 
     async def open_run(self, state: P) -> Record | None:
         """The record of the open run, if that has been created."""

@@ -24,7 +24,7 @@ from exagent.core.types.policy import fingerprints
 from exagent.definitions.compaction import Compaction
 from exagent.definitions.context import Context
 from exagent.definitions.declared import Classes, classes_in
-from exagent.definitions.delegation import AgentOrFlow, Delegation, Runnable
+from exagent.definitions.delegation import AgentOrFlow, Delegation, Runnable, may_write
 from exagent.definitions.hooks import Chains, Hooks, as_hooks
 from exagent.definitions.permissions import check_rules, read_rules
 from exagent.definitions.signatures import Binder, binder, layers
@@ -147,6 +147,10 @@ class Agent(AgentOrFlow[T_co]):
     @property
     def children(self) -> list[Runnable]:
         return [tool.child for tool in self.tools if isinstance(tool, Delegation)]
+
+    @property
+    def may_write(self) -> bool:
+        return bool(self.toolsets) or any(map(may_write, self.own_tools))
 
     def made_of(self) -> Sequence[object]:
         return self.tools
@@ -281,7 +285,13 @@ class Agent(AgentOrFlow[T_co]):
             return tool
         contract = digest([tool.contract, self.chains.version])[:32]
         parts = {**tool.parts, **fingerprints({"the before_tool hook": self.chains.version})}
-        return evolve(tool, contract=contract, parts=parts, validate=None, judges=True)
+        return evolve(
+            tool,
+            contract=contract,
+            parts=parts,
+            validate=None,
+            judges=tool.judges or self.chains.judges,
+        )
 
 
 def _model_policy(model: Model, request: ModelRequest) -> ModelPolicy:

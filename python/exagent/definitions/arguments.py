@@ -27,7 +27,7 @@ from exagent.values.foreign import conversion_of
 from exagent.values.normalise import Json, as_text, normalise
 from exagent.values.text import clip
 from exagent.values.tool_outcomes import ModelRetry
-from exagent.values.type_notes import Types, of_part
+from exagent.values.type_notes import FROM_MODEL, Types, of_part
 
 # Bytes are base64 wherever exagent stores them.
 CONFIG = ConfigDict(val_json_bytes="base64", ser_json_bytes="base64")
@@ -41,7 +41,9 @@ class Arguments:
     These exclude the context, and any parameter that is already bound.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], is_compared: bool = False) -> None:
+        """If a predicate `is_compared` with them, not even the user's code may pass a NaN."""
+        self._is_compared = is_compared
         signature = Signature(function)
         own = [signature.with_type(p) for p in signature.parameters if not signature.is_context(p)]
         for each in own:
@@ -64,7 +66,7 @@ class Arguments:
                 f"A parameter of the tool {label(function)} has no JSON schema. Live objects "
                 f"belong in `deps`. {error.message.splitlines()[0]}"
             ) from error
-        self._validate = adapter.validator.validate_json
+        self._adapter, self._validate = adapter, adapter.validator.validate_json
         core = adapter.core_schema
         self.is_plain = core["type"] == "call" and not _runs_user_code(core["arguments_schema"])
         self._aliases = _aliases(core)
@@ -111,7 +113,9 @@ class Arguments:
             raise ModelRetry(f"Invalid arguments. {problems(error)}") from None
         if NOT_FINITE.search(text):
             for name, value in values.items():
-                if self._aliases.get(name, name) in args and _is_not_finite(value):
+                key = self._aliases.get(name, name)
+                is_meant = not self._is_compared and b'"float"' in to_json(of_part(types, key))
+                if key in args and not is_meant and _is_not_finite(value):
                     raise ModelRetry(f"Invalid arguments. {name}: A number must be finite.")
         return values
 
@@ -127,8 +131,9 @@ class Arguments:
             key: restore(item, of_part(types, key), declared, "stand_in")
             for key, item in args.items()
         }
+        adapter = self._adapter if FROM_MODEL in types else self._in_python
         try:
-            values: dict[str, Any] = self._in_python.validate_python(passed, strict=False)
+            values: dict[str, Any] = adapter.validate_python(passed, strict=False)
         except ValidationError:
             if self.takes_bytes or b'"bytes"' in to_json(types):
                 raise

@@ -4,67 +4,92 @@ A constant's version comes from there, since its value may differ between proces
 """
 
 import ast
+import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+Chain: TypeAlias = tuple[str, ...]
+"""A name, and the attributes that are read from it one after another."""
+Def: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 FILLERS = ("update", "append", "extend", "add", "setdefault")
 """The methods with which a module fills a constant after it has assigned it."""
 
 
-class Assignment(NamedTuple):
+class Statement(NamedTuple):
     """One statement that sets a name, with the conditions that it stands under."""
 
     text: str
-    names: frozenset[str]
+    chains: frozenset[Chain]
     attributes: frozenset[str]
+    hints: frozenset[Chain]
 
 
 class Import(NamedTuple):
-    """Where `from … import` takes a name from."""
+    """Where an import takes a name from."""
 
     module: str
     """It begins with dots if the import is relative."""
-    name: str
+    name: str | None
+    """None if the module itself is bound."""
 
 
 class Assignments:
     """The statements of one module that set its names, and those of its classes."""
 
     def __init__(self, source: str) -> None:
-        self.of_name: dict[str, list[Assignment]] = defaultdict(list)
+        self.of_name: dict[str, list[Statement]] = defaultdict(list)
         """An attribute of a class is under `Class.name`, also if `__init__` sets it."""
         self.imports: dict[str, list[Import]] = defaultdict(list)
+        self._definitions: dict[str, list[Def]] = defaultdict(list)
         with warnings.catch_warnings(action="ignore"):
-            self._read(ast.parse(source).body, "", [])
+            tree = ast.parse(source)
+        self.rebound = {n for it in ast.walk(tree) if type(it) is ast.Nonlocal for n in it.names}
+        """The variables of closures that some function assigns to."""
+        self._read(tree.body, "", [])
 
-    def _read(self, body: Iterable[ast.AST], prefix: str, conditions: list[ast.expr]) -> None:
+    def definitions(self, name: str) -> list[Statement]:
+        """Each `def` or `class` of this name, whole but for its docstrings."""
+        return [statement(_without_docstrings(each)) for each in self._definitions.get(name, ())]
+
+    def fields_of(self, cls: str) -> list[str]:
+        return [name.removeprefix(f"{cls}.") for name in self.of_name if name.startswith(f"{cls}.")]
+
+    def _read(self, body: Iterable[ast.AST], prefix: str, conditions: list[ast.AST]) -> None:
         for node in body:
-            if isinstance(node, ast.ClassDef):
-                self._read(node.body, f"{prefix}{node.name}.", conditions)
-            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-                self._read_function(node, prefix)
-            elif isinstance(node, ast.ImportFrom) and not prefix:
-                module = "." * node.level + (node.module or "")
-                for each in node.names:
-                    self.imports[each.asname or each.name].append(Import(module, each.name))
-            elif targets := [*_targets(node)]:
-                for target in targets:
-                    self.of_name[prefix + _root(target)].append(_assignment(node, *conditions))
+            if isinstance(node, Def):
+                self._definitions[prefix + node.name].append(node)
+                self._read_definition(node, prefix, conditions)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                for name, origin in () if prefix else imports_in(node):
+                    self.imports[name].append(origin)
             elif not isinstance(node, ast.expr):
-                test = [node.test] if isinstance(node, ast.If) else []
-                test += [node.subject] if isinstance(node, ast.Match) else []
-                self._read(ast.iter_child_nodes(node), prefix, conditions + test)
+                heading = [*_heading(node)]
+                for target in _targets(node):
+                    found = statement(*(heading or [node]), *conditions)
+                    self.of_name[prefix + _root(target)].append(found)
+                self._read(ast.iter_child_nodes(node), prefix, conditions + heading)
 
-    def _read_function(self, node: ast.FunctionDef | ast.AsyncFunctionDef, prefix: str) -> None:
-        self._read(node.body, f"{prefix}{node.name}.<locals>.", [])
-        for each in ast.walk(node) if node.name in ("__init__", "__post_init__") else ():
-            for target in _targets(each):
+    def _read_definition(self, node: Def, prefix: str, conditions: list[ast.AST]) -> None:
+        if isinstance(node, ast.ClassDef):
+            self._read(node.body, f"{prefix}{node.name}.", conditions)
+            return
+        inner = list(ast.walk(node))
+        classes = [each for each in inner if isinstance(each, ast.ClassDef)]
+        self._read(classes, f"{prefix}{node.name}.<locals>.", [])
+        outer = {name for each in inner if type(each) is ast.Global for name in each.names}
+        for each in inner:
+            for target in _targets(each) if isinstance(each, ast.Assign | ast.AnnAssign) else ():
                 match target:
-                    case ast.Attribute(ast.Name("self"), name):
-                        self.of_name[prefix + name].append(_assignment(each, node.args))
+                    case ast.Attribute(ast.Name("self"), name) if node.name.endswith("init__"):
+                        feeders = _assigning({chain[0] for chain in chains_in([each])}, inner)
+                        self.of_name[prefix + name].append(statement(*feeders, each, node.args))
+                    case ast.Name(name) if name in outer:
+                        self.of_name[name].append(statement(each))
                     case _:
                         pass
 
@@ -74,15 +99,63 @@ def assignments_in(source: str) -> Assignments:
     return Assignments(source)
 
 
-def names_in(*nodes: ast.AST) -> frozenset[str]:
-    found = (each for node in nodes for each in ast.walk(node))
-    return frozenset(n.id for n in found if type(n) is ast.Name and type(n.ctx) is ast.Load)
+def statement(*nodes: ast.AST) -> Statement:
+    found = [each for node in nodes for each in ast.walk(node)]
+    return Statement(
+        text="\n".join(map(ast.unparse, nodes)),
+        chains=chains_in(nodes),
+        attributes=frozenset(each.attr for each in found if type(each) is ast.Attribute),
+        hints=chains_in(hints_in(found)),
+    )
 
 
-def _assignment(*nodes: ast.AST) -> Assignment:
-    found = (each for node in nodes for each in ast.walk(node))
-    attributes = frozenset(each.attr for each in found if type(each) is ast.Attribute)
-    return Assignment("\n".join(map(ast.unparse, nodes)), names_in(*nodes), attributes)
+def chains_in(nodes: Iterable[ast.AST]) -> frozenset[Chain]:
+    found = set()
+    for base in (each for node in nodes for each in ast.walk(node)):
+        attributes: list[str] = []
+        while isinstance(base, ast.Attribute):
+            attributes.insert(0, base.attr)
+            base = base.value
+        if isinstance(base, ast.Name) and isinstance(base.ctx, ast.Load):
+            found.add((base.id, *attributes))
+    return frozenset(found)
+
+
+def hints_in(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """The type hints that these nodes carry, and what is quoted in them."""
+    for node in nodes:
+        if hint := getattr(node, "annotation", None) or getattr(node, "returns", None):
+            yield hint
+            for part in ast.walk(hint):
+                if isinstance(part, ast.Constant) and isinstance(part.value, str):
+                    with (
+                        suppress(SyntaxError, ValueError),
+                        warnings.catch_warnings(action="ignore"),
+                    ):
+                        yield ast.parse(part.value, mode="eval")
+
+
+def imports_in(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, Import]]:
+    for each in node.names:
+        if isinstance(node, ast.ImportFrom):
+            yield (
+                each.asname or each.name,
+                Import("." * node.level + (node.module or ""), each.name),
+            )
+        else:
+            package = each.name.partition(".")[0]
+            yield each.asname or package, Import(each.name if each.asname else package, None)
+
+
+def _heading(node: ast.AST) -> Iterator[ast.AST]:
+    """What decides whether, or with what, the body of a compound statement runs."""
+    match node:
+        case ast.If(test) | ast.While(test) | ast.Match(test) | ast.For(iter=test):
+            yield test
+        case ast.With(items):
+            yield from (item.context_expr for item in items)
+        case _:
+            pass
 
 
 def _targets(node: ast.AST) -> Iterator[ast.expr]:
@@ -90,7 +163,9 @@ def _targets(node: ast.AST) -> Iterator[ast.expr]:
         case ast.Assign(targets) | ast.Tuple(targets, ast.Store()):
             for target in targets:
                 yield from _targets(target) if isinstance(target, ast.Tuple) else [target]
-        case ast.AnnAssign(target) | ast.AugAssign(target):
+        case ast.AnnAssign(target) | ast.AugAssign(target) | ast.For(target):
+            yield from _targets(target) if isinstance(target, ast.Tuple) else [target]
+        case ast.withitem(optional_vars=ast.expr() as target):
             yield target
         case ast.Expr(ast.Call(ast.Attribute(target, method))) if method in FILLERS:
             yield target
@@ -98,7 +173,21 @@ def _targets(node: ast.AST) -> Iterator[ast.expr]:
             pass
 
 
+def _assigning(names: set[str], nodes: list[ast.AST]) -> list[ast.AST]:
+    """The statements that give these local variables their values."""
+    assignments = (node for node in nodes if isinstance(node, ast.Assign))
+    return [n for n in assignments if any(getattr(t, "id", None) in names for t in _targets(n))]
+
+
 def _root(target: ast.expr) -> str:
     while isinstance(target, ast.Attribute | ast.Subscript | ast.Starred):
         target = target.value
     return target.id if isinstance(target, ast.Name) else ""
+
+
+def _without_docstrings(definition: Def) -> ast.AST:
+    bare = copy.deepcopy(definition)
+    for node in ast.walk(bare):
+        if isinstance(node, Def) and ast.get_docstring(node) is not None:
+            node.body = node.body[1:] or [ast.Pass()]
+    return bare

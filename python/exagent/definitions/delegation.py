@@ -44,6 +44,11 @@ class AgentOrFlow(Composite, Generic[T_co]):
     def definition(self) -> Definition:
         raise NotImplementedError
 
+    @property
+    def may_write(self) -> bool:
+        """Whether it has a tool whose write must not be repeated unasked."""
+        raise NotImplementedError
+
     def versions(self) -> dict[str, str]:
         """The version of each tool at or below it, under a name that a person would know."""
         raise NotImplementedError
@@ -67,16 +72,24 @@ class AgentOrFlow(Composite, Generic[T_co]):
         description: str | None = None,
         input: Any = None,
         approval: bool | Callable[..., Any] = False,
+        concurrent: bool = False,
         repeatable: bool = False,
     ) -> "Delegation":
         """Return a tool that hands a task to this agent or flow.
 
         The tool takes one argument: the text `prompt`, or `input` if a type is given for that.
         """
-        return Delegation(self, name, description, input, approval, repeatable)
+        return Delegation(self, name, description, input, approval, concurrent, repeatable)
 
 
 Runnable: TypeAlias = AgentOrFlow | Tool
+
+
+def may_write(runnable: Runnable) -> bool:
+    if isinstance(runnable, AgentOrFlow):
+        return runnable.may_write
+    policy = runnable.policy
+    return policy.starts_writes or (policy.effect == "write" and not policy.repeatable)
 
 
 class Delegation(FunctionTool[..., Any], Composite):
@@ -89,6 +102,7 @@ class Delegation(FunctionTool[..., Any], Composite):
         description: str | None,
         input_type: Any,
         approval: bool | Callable[..., Any],
+        concurrent: bool,
         repeatable: bool,
     ) -> None:
         kind, own_name = child.definition
@@ -106,6 +120,7 @@ class Delegation(FunctionTool[..., Any], Composite):
             description=description or f"Hand a task to {own_name}, and get its answer.",
             effect="read",  # As a read, it can run concurrently with reads and other delegations.
             approval=approval,
+            concurrent=concurrent,
             repeatable=repeatable,
             version=f"{kind} {own_name}",
         )
@@ -125,5 +140,9 @@ class Delegation(FunctionTool[..., Any], Composite):
         return self.child.versions()
 
     def _make_policy(self, settle_ms: int | None) -> ToolPolicy:
-        policy = evolve(super()._make_policy(settle_ms), delegate=self.child.definition)
+        policy = evolve(
+            super()._make_policy(settle_ms),
+            delegate=self.child.definition,
+            starts_writes=self.child.may_write,
+        )
         return evolve(policy, validate=None) if self._is_for_code else policy

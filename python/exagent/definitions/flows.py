@@ -13,7 +13,7 @@ from exagent._native import digest
 from exagent.core import Definition, FlowPolicy, NodePolicy, StepPolicy, limits_of
 from exagent.core.types.events import NodeKind
 from exagent.definitions.declared import Classes, classes_in
-from exagent.definitions.delegation import AgentOrFlow, Runnable
+from exagent.definitions.delegation import AgentOrFlow, Runnable, may_write
 from exagent.definitions.permissions import check_rules, read_rules
 from exagent.definitions.reach import reached_from
 from exagent.definitions.signatures import Positional, hints_of, positional
@@ -67,14 +67,14 @@ class Outputs(dict[str, Any]):
 
 @frozen
 class Step:
-    """A step of a `Pipeline`. If `input` is set, `input(first_input, outputs)` gives its input."""
+    """A step of a flow. In a `Pipeline`, `input(first_input, outputs)` may give its input."""
 
     runs: StepLike
     input: Callable[..., Any] | None = field(default=None, kw_only=True)
     name: str | None = field(default=None, kw_only=True)
     """The step's key in `outputs`. By default it is the name of what the step runs."""
     version: str | int | None = field(default=None, kw_only=True)
-    """A part of the pipeline's shape, if it is given."""
+    """A part of the flow's shape, if it is given."""
 
 
 class Flow(AgentOrFlow):
@@ -90,11 +90,9 @@ class Flow(AgentOrFlow):
     def __init__(
         self,
         name: str,
-        steps: Sequence[tuple[object, StepLike]],
+        steps: Sequence[tuple[object, "Step | StepLike"]],
         options: FlowOptions,
         *,
-        mappers: Mapping[int, Callable[..., Any]] = {},
-        versions: Mapping[int, object] = {},
         helper: tuple[str, StepLike | None] = ("", None),
         width: int = 0,
         on_error: OnError = "fail_fast",
@@ -106,7 +104,13 @@ class Flow(AgentOrFlow):
         self._require(isinstance(self.budget, Budget | None), "needs a Budget as its budget")
         self._require(on_error in ("fail_fast", "collect"), "needs 'fail_fast' or 'collect'")
         self._require(steps, "has no steps")
-        self._children = [as_runnable(step) for _, step in steps]
+        full = [step if isinstance(step, Step) else Step(step) for _, step in steps]
+        mappers = {index: step.input for index, step in enumerate(full) if step.input is not None}
+        self._require(self.kind == "pipeline" or not mappers, "is no pipeline, so takes no `input`")
+        keys = [
+            step.name if key is None else key for (key, _), step in zip(steps, full, strict=True)
+        ]
+        self._children = [as_runnable(step.runs) for step in full]
         self.functions: dict[int | None, Positional] = {
             index: positional(mapper, 2) for index, mapper in mappers.items()
         }
@@ -114,13 +118,11 @@ class Flow(AgentOrFlow):
         or `until`, if that is a plain function."""
         plan = [
             StepPolicy(key, identify(child), index in mappers)
-            for index, (key, child) in enumerate(
-                zip(self._keys(steps), self._children, strict=True)
-            )
+            for index, (key, child) in enumerate(zip(self._keys(keys), self._children, strict=True))
         ]
         self._callbacks = [*mappers.values()]
         shape = [f"the kind {self.kind}{_at(options.get('version'))}", f"on_error={on_error}"]
-        shape += (_line(step) + _at(versions.get(index)) for index, step in enumerate(plan))
+        shape += (_line(step) + _at(given.version) for step, given in zip(plan, full, strict=True))
         helper_policy: StepPolicy | bool = helping is not None
         if isinstance(helping, AgentOrFlow) or is_tool(helping):
             self._require(role != "until", "needs a plain function as `until`")
@@ -161,6 +163,10 @@ class Flow(AgentOrFlow):
         """What the hints of its functions declare."""
         return classes_in(hint for hints in self._hints for hint in hints().values())
 
+    @property
+    def may_write(self) -> bool:
+        return any(map(may_write, self._children))
+
     def made_of(self) -> list[object]:
         return [*self._children, *self._callbacks]
 
@@ -179,15 +185,15 @@ class Flow(AgentOrFlow):
     def _version_of_callbacks(self) -> str:
         return digest(
             [
-                [version_of(each), reached_from(each, loaded_by=self._defined_at)]
+                [version_of(each), reached_from(each, loaded_by=self._defined_at).parts]
                 for each in self._callbacks
             ]
         )
 
-    def _keys(self, steps: Sequence[tuple[object, StepLike]]) -> list[str]:
+    def _keys(self, given: Sequence[object]) -> list[str]:
         """Return each step's key. The default is the step's name, and `name#2` if that repeats."""
         keys, uses = [], Counter[str]()
-        for (key, _), child in zip(steps, self._children, strict=True):
+        for key, child in zip(given, self._children, strict=True):
             if key is None:
                 uses[key := identify(child)[1]] += 1
                 key += f"#{uses[key]}" if uses[key] > 1 else ""
@@ -212,11 +218,7 @@ class Pipeline(Flow):
     def __init__(
         self, name: str, steps: Iterable["Step | StepLike"], **options: Unpack[FlowOptions]
     ) -> None:
-        full = [step if isinstance(step, Step) else Step(step) for step in _listed(name, steps)]
-        mappers = {index: step.input for index, step in enumerate(full) if step.input is not None}
-        versions = {index: step.version for index, step in enumerate(full)}
-        named = [(step.name, step.runs) for step in full]
-        super().__init__(name, named, options, mappers=mappers, versions=versions)
+        super().__init__(name, [(None, step) for step in _listed(name, steps)], options)
 
 
 class Router(Flow):
@@ -229,7 +231,7 @@ class Router(Flow):
         name: str,
         *,
         select: StepLike,
-        branches: "Mapping[Any, StepLike] | Iterable[StepLike]",
+        branches: "Mapping[Any, Step | StepLike] | Iterable[Step | StepLike]",
         **options: Unpack[FlowOptions],
     ) -> None:
         if select is None:
@@ -248,7 +250,7 @@ class Parallel(Flow):
     def __init__(
         self,
         name: str,
-        branches: "Mapping[Any, StepLike] | Iterable[StepLike]",
+        branches: "Mapping[Any, Step | StepLike] | Iterable[Step | StepLike]",
         *,
         merge: "StepLike | None" = None,
         concurrency: int = 4,
@@ -272,7 +274,7 @@ class Map(Flow):
     def __init__(
         self,
         name: str,
-        step: StepLike,
+        step: "Step | StepLike",
         *,
         merge: "StepLike | None" = None,
         concurrency: int = 4,
@@ -297,7 +299,7 @@ class Loop(Flow):
     def __init__(
         self,
         name: str,
-        body: StepLike,
+        body: "Step | StepLike",
         *,
         until: Callable[..., Any] | None = None,
         max_rounds: int = 10,

@@ -6,6 +6,7 @@ from typing import Any
 from attrs import frozen
 
 from exagent.definitions.signatures import Binder, binder
+from exagent.definitions.uses import may_look_outside
 from exagent.definitions.versions import version_of
 from exagent.values.errors import DefinitionError
 
@@ -51,6 +52,7 @@ class Chains:
         self.before_model, self.after_model, self.before_tool, self.after_tool = map(chain, TAKES)
         self.only_watches = [each.only_watches for each in given if each.after_model]
         """For each `after_model` hook, whether it has promised to change nothing."""
+        self.judges = any(may_look_outside(each.before_tool) for each in given if each.before_tool)
         self.version = [version_of(each.before_tool) for each in given if each.before_tool]
         """The versions of the `before_tool` hooks. These hooks can change a call's arguments, so an
         approval is bound to them as well as to the tool."""

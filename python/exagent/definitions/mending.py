@@ -48,6 +48,22 @@ def mend(root: Json, value: Json) -> Json:
         return value
 
 
+def unknown_fields(root: Json, value: Json, schemas: list[Json] | None = None) -> Iterator[str]:
+    """The paths of the keys in `value` that the schema does not name, and validation would drop."""
+    options = [each for schema in schemas or [root] for each in _options(schema, root, ())]
+    options = [each for each in options if _takes(each, value)]
+    for index, item in enumerate(value if type(value) is list and options else ()):
+        yield from (
+            f"{index}.{path}" for path in unknown_fields(root, item, _of_item(options, index))
+        )
+    for key, item in value.items() if type(value) is dict and options else ():
+        if any(key in each.get("properties", ()) or _is_open(each) for each in options):
+            inner = unknown_fields(root, item, _of_property(options, key))
+            yield from (f"{key}.{path}" for path in inner)
+        else:
+            yield key
+
+
 def without_reasoning(text: str) -> str:
     """Remove the reasoning that some servers leave in tags before the answer."""
     return text[reasoning.end() :] if (reasoning := REASONING.match(text)) else text
@@ -147,6 +163,13 @@ def _takes(option: dict[str, Json], value: Json) -> bool:
     if kind == "null" and option.get("nullable"):
         return True
     return kind in kinds or (kind == "integer" and "number" in kinds)
+
+
+def _is_open(option: dict[str, Json]) -> bool:
+    """Whether the schema of an object has a use for keys that it does not name."""
+    return not option.get("properties") or any(
+        map(option.get, ("additionalProperties", "patternProperties"))
+    )
 
 
 def _of_item(options: list[Json], index: int) -> list[Json]:

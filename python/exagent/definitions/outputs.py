@@ -16,12 +16,14 @@ from exagent.definitions.arguments import CONFIG, MarksDecimals, Untitled, has_t
 from exagent.definitions.mending import json_in, mend, without_reasoning
 from exagent.definitions.tools import over
 from exagent.definitions.typed_values import types_of
+from exagent.definitions.unset_fields import UNSET, unset_in, with_unset
 from exagent.values.digits import with_digits
 from exagent.values.errors import DefinitionChanged, DefinitionError, InvalidInput
 from exagent.values.messages import OUTPUT_TOOL, ToolCall, ToolSpec
 from exagent.values.normalise import Json, as_text, normalise
 from exagent.values.text import clip
 from exagent.values.tool_outcomes import ModelRetry
+from exagent.values.type_notes import Types
 
 WRAPPER = "response"
 """The one property of the object that wraps any other output type. Providers require an object."""
@@ -70,6 +72,8 @@ class Output:
             raise ModelRetry(f"The answer is not valid. {problems(error)}") from None
         stored = normalise(value)
         types = types_of(value, stored) if is_for_code else None
+        if unset := unset_in(value):
+            types = (types or {}) | {UNSET: unset}
         if self._loads_as(value, stored):
             return Accepted(stored, types=types)
         # The stored JSON alone does not rebuild the value, because of a serialiser, an initialiser
@@ -96,8 +100,10 @@ class Output:
         extra: Any = "ignore" if checked else None
         return validator.validate_python(fields, strict=False, by_name=True, extra=extra)
 
-    def load(self, stored: Json, recipe: Json = None) -> Any:
+    def load(self, stored: Json, recipe: Json = None, types: Types = None) -> Any:
         """Rebuild a stored value. The user's validators run only if there is a `recipe`."""
+        if type(types) is dict:
+            return with_unset(self.load(stored, recipe), types.get(UNSET))
         try:
             if recipe is not None:
                 return self._validator.validate_json(to_json(recipe), by_name=True)

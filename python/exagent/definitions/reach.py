@@ -1,38 +1,38 @@
 """Finds the project's code and constants that a function reaches by name, for its version.
 
-Where it cannot tell which class an attribute belongs to, it takes that attribute of every class
-that was reached. Covering too much only asks for an approval again.
+It runs none of that code. Where it cannot tell which class an attribute belongs to, it takes that
+attribute of every class that was reached: covering too much only asks for an approval again.
 """
 
 import dataclasses
-import importlib
 import importlib.util
 import inspect
-import linecache
-import os
 import sys
-import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import cached_property, partial
+from functools import cached_property, partial, partialmethod
 from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
 
+import attrs
+
 from exagent._native import digest
-from exagent.definitions.assignments import Assignments, assignments_in
+from exagent.definitions.assignments import Chain, Import, Statement
+from exagent.definitions.project import Project
 from exagent.definitions.signatures import layers
-from exagent.definitions.uses import uses_of
+from exagent.definitions.uses import Uses, uses_of
 
 Namespace: TypeAlias = dict[str, Any]
 
-PLAIN = (str, bytes, int, float, Decimal, date, time, timedelta, UUID, PurePath, Enum, type(None))
-STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+PLAIN = (str, bytes, int, float, Decimal, date, time, timedelta, UUID, PurePath, type(None))
+MAX_TABLE = 1000
+"""A dict or a list of up to this many items is searched for functions."""
 
 
 class Composite:
@@ -44,42 +44,52 @@ class Composite:
         raise NotImplementedError
 
 
+class Reached(NamedTuple):
+    """What a function reaches."""
+
+    parts: dict[str, str]
+    """A digest of each thing, under a name that a person would know it by."""
+    objects: list[object]
+
+
 def reached_from(
     function: Callable[..., Any], *, loaded_by: float, stop_at: object = None
-) -> dict[str, str]:
-    """A digest of each thing that the function reaches, under a name that a person would know.
+) -> Reached:
+    """Nothing is followed into `stop_at`, whose version is known otherwise.
 
-    A file that has changed since the time `loaded_by` may not be what this process runs, so its
-    source is not believed. Nothing is followed into `stop_at`, whose version is known otherwise.
+    `loaded_by` is a time by which the function's modules had been loaded.
     """
-    return _Search(function, loaded_by, stop_at).parts()
+    return _Search(function, loaded_by, stop_at).run()
 
 
 class _Search:
     """One walk from a function through all that it reaches."""
 
     def __init__(self, function: Callable[..., Any], loaded_by: float, stop_at: object) -> None:
-        *self._outer, self._own = layers(function)
-        self._package = str(getattr(self._own, "__module__", "")).partition(".")[0]
-        self._loaded_by, self._has_own_version = loaded_by, stop_at is None
-        self._todo: list[object] = [function]
-        self._seen: dict[object, object] = {id(stop_at): stop_at}
+        *outer, self._own = layers(function)
+        self._project = Project(str(getattr(self._own, "__module__", "")).split(".")[0], loaded_by)
+        self._own_partials = [] if stop_at else [it for it in outer if type(it) is partial]
+        self._todo: list[tuple[object, bool]] = [(function, True)]
+        """Each thing to visit, and whether the values that it holds count. Those of what a module
+        names do not, since its source says how they came about."""
+        self._seen: dict[object, object] = {(id(stop_at), each): None for each in (True, False)}
         self._parts = defaultdict[str, set[str]](set)
         self._attributes: set[str] = set()
-        self._classes: dict[type, bool] = {}
-        """The classes that were reached, and whether their constants count, or only methods."""
-        self._sources: dict[int, Assignments | None] = {}
+        self._classes: dict[tuple[int, bool], type] = {}
+        """The classes that were reached, by their id and whether their constants count."""
 
-    def parts(self) -> dict[str, str]:
-        while True:
-            while self._todo:
-                if self._is_new(id(value := self._todo.pop()), value):
-                    self._visit(value)
+    def run(self) -> Reached:
+        size = -1
+        while size != len(self._seen):
             size = len(self._seen)
-            for cls, has_constants in list(self._classes.items()):
-                self._visit_members(cls, has_constants)
-            if len(self._seen) == size:
-                return {name: digest(sorted(each)) for name, each in sorted(self._parts.items())}
+            while self._todo:
+                value, with_values = self._todo.pop()
+                if self._is_new((id(value), with_values), value):
+                    self._visit(value, with_values)
+            for (_, has_constants), cls in list(self._classes.items()):
+                self._visit_members(cls, self._attributes, has_constants)
+        parts = {name: digest(sorted(each)) for name, each in sorted(self._parts.items())}
+        return Reached(parts, [*self._seen.values()])
 
     def _is_new(self, key: object, value: object = None) -> bool:
         """`value` is kept, so that its id is not used again."""
@@ -87,173 +97,229 @@ class _Search:
         self._seen.setdefault(key, value)
         return is_new
 
-    def _visit(self, value: Any) -> None:
+    # Objects
+
+    def _visit(self, value: Any, with_values: bool) -> None:
         kind = type(value)  # `isinstance` would wake a lazy proxy.
-        self._todo.append(inspect.getattr_static(value, "__wrapped__", None))
+        inside: list[object] = [inspect.getattr_static(value, "__wrapped__", None)]
         if issubclass(kind, Composite):
-            self._todo += value.made_of()
+            inside += value.made_of()
         elif kind is FunctionType:
-            self._visit_function(value)
+            self._visit_function(value, with_values)
+            inside.append(vars(value).get("registry"))  # That of `singledispatch`.
         elif kind is MethodType:
-            self._todo.append(value.__func__)
             owner = value.__self__
             self._add_class(owner if issubclass(type(owner), type) else type(owner))
-        elif issubclass(kind, partial):
-            self._visit_partial(value)
-        elif issubclass(kind, staticmethod | classmethod):
-            self._todo.append(value.__func__)
-        elif issubclass(kind, property | cached_property):
-            self._todo.append(value.fget if issubclass(kind, property) else value.func)
+            inside.append(value.__func__)
+        elif issubclass(kind, partial | partialmethod):
+            self._visit_partial(value, with_values)
+            inside.append(value.func)
+        elif issubclass(kind, staticmethod | classmethod | cached_property | property):
+            inside += (getattr(value, name, None) for name in ("__func__", "func", "fget", "fset"))
         elif issubclass(kind, tuple | frozenset):
-            self._todo += value
+            inside += value
+        elif kind in (dict, list, MappingProxyType) and len(value) <= MAX_TABLE:
+            items = list(value if kind is list else value.values())
+            inside += (each for each in items if type(each) is FunctionType)
         elif issubclass(kind, type):
-            self._add_class(value)
-            for base in filter(self._is_project_class, value.__mro__):
-                self._todo += (each for name, each in vars(base).items() if _is_special(name, each))
-        elif self._is_project_class(kind):
+            self._visit_class(value)
+        elif self._project.has_class(kind):
             self._add_class(kind)
-            self._todo.append(inspect.getattr_static(kind, "__call__", None))
+            inside.append(inspect.getattr_static(kind, "__call__", None))
+        self._todo += ((each, with_values) for each in inside)
 
-    def _visit_function(self, function: FunctionType) -> None:
+    def _visit_function(self, function: FunctionType, with_values: bool) -> None:
         namespace = function.__globals__
-        if function is not self._own and not self._is_project(namespace):
+        if function is not self._own and not self._project.has(namespace):
             return
         uses = uses_of(function)
         if function is not self._own:
             self._parts[f"the function {_short(uses.code.co_qualname)}"].add(uses.version)
         self._attributes |= uses.attributes
-        for name in uses.names:
-            self._visit_global(namespace, name, uses.attributes, name in uses.rebinds)
-        for name in uses.hinted:
-            if issubclass(type(hint := namespace.get(name)), type):
-                self._classes.setdefault(hint, False)  # type: ignore[arg-type]
-        for name in uses.imports:
-            self._visit_module(self._import(name, namespace), uses.attributes)
+        for chain in uses.globals:
+            self._visit_global(namespace, chain, is_rebound=chain[0] in uses.rebinds)
+        for chain in uses.hints:
+            self._visit_hint(namespace, chain)
+        for origin in uses.imports:
+            self._follow(origin, namespace, uses.attributes)
+        self._visit_closure(function, uses, with_values)
+
+    def _visit_closure(self, function: FunctionType, uses: Uses, with_values: bool) -> None:
+        source = self._project.source(function.__globals__.get("__file__"))
+        rebound = {"__class__", *uses.rebinds, *(source.rebound if source else ())}
         for name, cell in zip(uses.code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
-                if name not in uses.rebinds and name != "__class__":
-                    self._visit_value(name, cell.cell_contents)
-                    self._visit_module(cell.cell_contents, uses.attributes)
+                if name not in rebound:
+                    self._visit_value(name, cell.cell_contents, with_values)
+                    for chain in (each for each in uses.cells if each[0] == name):
+                        self._visit_module(cell.cell_contents, chain[1:])
+        # A default may hold what a closure would. The tool's own defaults are in its schema.
+        if function is not self._own and "<locals>" in uses.code.co_qualname:
+            for default in (
+                *(function.__defaults__ or ()),
+                *(function.__kwdefaults__ or {}).values(),
+            ):
+                self._visit_value(f"a default of {uses.code.co_name}", default, with_values)
 
-    def _visit_partial(self, bound: "partial[Any]") -> None:
-        self._todo.append(bound.func)
-        is_own = self._has_own_version and any(bound is each for each in self._outer)
+    def _visit_partial(self, bound: "partial[Any]", with_values: bool) -> None:
+        # `version_of` already has the texts and numbers of the tool's own partials.
+        is_known = any(bound is it for it in self._own_partials) and not hasattr(
+            bound, "__wrapped__"
+        )
         for name, value in [*enumerate(bound.args, 1), *bound.keywords.items()]:
-            # `version_of` has the texts and numbers of the tool's own partials.
-            is_known = is_own and not hasattr(bound, "__wrapped__")
             if not (is_known and issubclass(type(value), str | int | float)):
-                self._visit_value(name if type(name) is str else f"argument {name}", value)
+                label = name if type(name) is str else f"argument {name}"
+                self._visit_value(label, value, with_values)
 
-    def _visit_value(self, name: str, value: object) -> None:
-        if (text := _plain_text(value)) is None:
-            self._todo.append(value)
-        else:
+    def _visit_value(self, name: str, value: object, counts: bool) -> None:
+        if counts and (text := _plain_text(value)) is not None:
             self._parts[f"the value of {name}"].add(text)
+        self._todo.append((value, counts))
 
-    def _visit_global(
-        self, namespace: Namespace, name: str, attributes: frozenset[str], is_rebound: bool = False
-    ) -> None:
-        if name.startswith("__") and name.endswith("__"):
+    # Names in modules
+
+    def _visit_global(self, namespace: Namespace, chain: Chain, is_rebound: bool = False) -> None:
+        name = chain[0]
+        if _is_special(name) or not self._is_new((id(namespace), chain), namespace):
             return
-        if not self._is_new((id(namespace), name, attributes), namespace):
-            return
-        value, source = namespace.get(name), self._source(namespace)
-        self._visit_module(value, attributes)
+        value, source = namespace.get(name), self._project.source(namespace.get("__file__"))
+        self._visit_module(value, chain[1:])
         if source is None:
-            if name in namespace and not is_rebound:
-                self._visit_value(name, value)
+            self._visit_value(name, value, counts=name in namespace and not is_rebound)
             return
-        is_assigned = self._visit_assignments(namespace, name, name)
-        for module, original in (*source.imports.get(name, ()), *source.imports.get("*", ())):
-            home, original = self._import(module, namespace), name if original == "*" else original
-            if home and original in vars(home):
-                self._visit_global(vars(home), original, attributes)
-                is_assigned = True
+        is_assigned = self._add(f"the constant {name}", namespace, source.of_name.get(name, ()))
+        for origin in (*source.imports.get(name, ()), *source.imports.get("*", ())):
+            is_assigned |= self._visit_import(namespace, chain, origin)
+        if not issubclass(type(value), type) and not _has_function(value):
+            # A decorator has put something else in the function's place.
+            self._add(f"the function {name}", namespace, source.definitions(name))
         # What any other variable holds at this moment may depend on what the process has done.
-        if not is_assigned or callable(value) or issubclass(type(value), Composite):
-            self._todo.append(value)
+        if not is_assigned or callable(value) or issubclass(type(value), Composite | dict | list):
+            self._todo.append((value, False))
 
-    def _visit_assignments(self, namespace: Namespace, name: str, label: str) -> bool:
-        source = self._source(namespace)
-        found = source.of_name.get(name, []) if source else []
-        if found and self._is_new((id(namespace), name), namespace):
-            self._parts[f"the constant {label}"].add(digest([each.text for each in found]))
-            for each in found:
-                self._attributes |= each.attributes
-                for used in each.names - {name}:
-                    self._visit_global(namespace, used, each.attributes)
+    def _visit_import(self, namespace: Namespace, chain: Chain, origin: Import) -> bool:
+        """Follow a name to the module that it was imported from. Returns whether it is there."""
+        name = chain[0]
+        if name not in namespace and origin.name != "*":  # It is imported only for type checkers.
+            self._follow(origin, namespace, frozenset(chain[1:]))
+            return True
+        original = name if origin.name == "*" else origin.name
+        with suppress(ImportError, KeyError):
+            module = importlib.util.resolve_name(origin.module, namespace.get("__package__"))
+            if original in (home := vars(sys.modules[module])):
+                if self._project.has(home):
+                    self._visit_global(home, (original, *chain[1:]))
+                    return True
+                if original != name and _plain_text(home[original]):
+                    self._parts[f"the constant {name}"].add(f"{module}.{original}")
+        return False
+
+    def _visit_module(self, module: Any, chain: Chain) -> None:
+        if chain and issubclass(type(module), ModuleType) and self._project.has(vars(module)):
+            self._visit_global(vars(module), chain)
+
+    def _visit_hint(self, namespace: Namespace, chain: Chain) -> None:
+        """A hint names a class whose methods may be called. Fields of data are not constants."""
+        name, *rest = chain
+        value, source = namespace.get(name), self._project.source(namespace.get("__file__"))
+        if issubclass(type(value), ModuleType) and rest:
+            self._visit_hint(vars(value), tuple(rest))
+        elif issubclass(type(value), type):
+            self._add_class(value, has_constants=not _is_data(value))
+        elif source and name not in namespace:
+            for origin in source.imports.get(name, ()):
+                self._follow(origin, namespace, frozenset(rest))
+        elif (
+            source and self._project.has(namespace) and self._is_new((id(namespace), "hint", name))
+        ):
+            for alias in source.of_name.get(name, ()):
+                for each in alias.chains:
+                    self._visit_hint(namespace, each)
+
+    def _follow(self, origin: Import, namespace: Namespace, attributes: frozenset[str]) -> None:
+        for name, found in self._project.follow(origin, namespace.get("__package__"), attributes):
+            self._parts[f"the imported {name}"].add(found.text)
+
+    def _add(self, label: str, namespace: Namespace, statements: Iterable[Statement]) -> bool:
+        """Cover these statements, in their order, and what they name. Returns whether any exist."""
+        if found := list(statements):
+            self._parts[label].add(digest([each.text for each in found]))
+        for each in found:
+            self._attributes |= each.attributes
+            for chain in each.chains:
+                self._visit_global(namespace, chain)
         return bool(found)
 
-    def _visit_module(self, module: Any, attributes: frozenset[str]) -> None:
-        if issubclass(type(module), ModuleType) and self._is_project(vars(module)):
-            for name in attributes & vars(module).keys():
-                self._visit_global(vars(module), name, attributes)
+    # Classes
 
-    def _visit_members(self, cls: type, has_constants: bool) -> None:
-        for base in filter(self._is_project_class, cls.__mro__):
+    def _add_class(self, cls: Any, has_constants: bool = True) -> None:
+        self._classes[id(cls), has_constants] = cls
+
+    def _visit_class(self, cls: type) -> None:
+        """Code that names a class may make an instance, which runs what it does not name."""
+        self._add_class(cls)
+        for base in filter(self._project.has_class, cls.__mro__):
+            names = {
+                name for name, member in vars(base).items() if _is_called_unnamed(name, member)
+            }
+            source = self._project.source(getattr(sys.modules[base.__module__], "__file__", None))
+            if source and _is_data(base):
+                names.update(source.fields_of(base.__qualname__))
+            if decorators := vars(base).get("__pydantic_decorators__"):
+                kinds = ("field_validators", "model_validators", "field_serializers")
+                names.update(name for each in kinds for name in getattr(decorators, each))
+            self._visit_members(base, names, has_constants=True)
+
+    def _visit_members(self, cls: type, names: Iterable[str], has_constants: bool) -> None:
+        for base in filter(self._project.has_class, cls.__mro__):
             namespace = vars(sys.modules[base.__module__])
-            for name in list(self._attributes):
-                if not self._is_new((base, name, has_constants)):
+            source = self._project.source(namespace.get("__file__"))
+            for name in list(names):
+                if not self._is_new((id(base), name, has_constants), base):
                     continue
                 path, member = f"{base.__qualname__}.{name}", vars(base).get(name)
-                is_assigned = has_constants and self._visit_assignments(
-                    namespace, path, _short(path)
-                )
+                found = source.of_name.get(path, []) if source else []
+                for chain in (each for statement in found for each in statement.hints):
+                    self._visit_hint(namespace, chain)
+                if has_constants:
+                    self._add(f"the constant {_short(path)}", namespace, found)
                 if hasattr(type(member), "__get__") or callable(member):
-                    self._todo.append(member)
-                elif has_constants and not is_assigned and name in vars(base):
-                    self._visit_value(_short(path), member)
-
-    def _add_class(self, cls: type) -> None:
-        self._classes[cls] = True
-
-    def _source(self, namespace: Namespace) -> Assignments | None:
-        if id(namespace) not in self._sources:
-            self._sources[id(namespace)], file = None, namespace.get("__file__") or ""
-            with suppress(OSError, SyntaxError):
-                if os.stat(file).st_ctime <= self._loaded_by:
-                    linecache.checkcache(file)
-                    self._sources[id(namespace)] = assignments_in("".join(linecache.getlines(file)))
-        return self._sources[id(namespace)]
-
-    def _import(self, name: str, namespace: Namespace) -> ModuleType | None:
-        """Import a module of the project, since the version must not depend on whether it was."""
-        with suppress(Exception):
-            name = importlib.util.resolve_name(name, namespace.get("__package__"))
-            package = name.partition(".")[0]
-            spec = importlib.util.find_spec(package)
-            file = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
-            is_file = file and os.path.exists(file)  # A built-in module's origin is only a word.
-            if is_file and self._is_project({"__name__": package, "__file__": file}):
-                return importlib.import_module(name)
-        return None
-
-    def _is_project_class(self, cls: type) -> bool:
-        module = sys.modules.get(cls.__module__)
-        return module is not None and self._is_project(vars(module))
-
-    def _is_project(self, namespace: Namespace) -> bool:
-        """Whether a module is the tool's own package, or is neither installed nor Python's."""
-        package = str(namespace.get("__name__")).partition(".")[0]
-        file = namespace.get("__file__") or next(iter(namespace.get("__path__", ())), "")
-        if package == "exagent" or (file.startswith(STANDARD_LIBRARY) and "-packages" not in file):
-            return False
-        return package == self._package or bool(file and "-packages" + os.sep not in file)
+                    self._todo.append((member, False))
+                elif has_constants and source is None and name in vars(base):
+                    self._visit_value(_short(path), member, counts=True)
 
 
-def _is_special(name: str, member: object) -> bool:
-    """Whether Python calls this method without its name. Generated ones are left out."""
+def _has_function(value: object) -> bool:
+    """Whether the value is a function, or says which one it wraps."""
+    return type(value) is FunctionType or bool(inspect.getattr_static(value, "__wrapped__", None))
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _is_called_unnamed(name: str, member: object) -> bool:
+    """Whether Python calls this method by itself. Generated ones are left out."""
     is_written = type(member) is FunctionType and not member.__code__.co_filename.startswith("<")
-    return name.startswith("__") and name.endswith("__") and is_written
+    return is_written and (_is_special(name) or name == "model_post_init")
+
+
+def _is_data(cls: Any) -> bool:
+    has_fields = dataclasses.is_dataclass(cls) or attrs.has(cls) or hasattr(cls, "model_fields")
+    return has_fields or issubclass(cls, Enum | tuple | dict)
 
 
 def _plain_text(value: Any) -> str | None:
     """A text for an immutable plain value, which is the same in every process. Otherwise None."""
-    kind = type(value)
+    kind: Any = type(value)
+    if issubclass(kind, Enum):
+        return f"{kind.__name__}.{value.name}"
     if issubclass(kind, PLAIN):
         return ascii(value)
-    if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+    if getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
         value = tuple(getattr(value, field.name, None) for field in dataclasses.fields(kind))
+    elif hasattr(kind, "__pydantic_fields__") and getattr(kind, "model_config", {}).get("frozen"):
+        value = tuple(vars(value).values())
     elif not issubclass(kind, tuple | frozenset):
         return None
     texts = [text for each in value if (text := _plain_text(each)) is not None]

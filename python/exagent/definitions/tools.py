@@ -6,9 +6,8 @@ import math
 import operator
 import time
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
 from functools import cached_property, partial, update_wrapper
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import (
     Any,
     Concatenate,
@@ -29,12 +28,14 @@ from exagent.core import ToolPolicy
 from exagent.core.types.policy import fingerprints
 from exagent.definitions.context import Context
 from exagent.definitions.declared import Classes, classes_in
+from exagent.definitions.direct_calls import check_direct_call
 from exagent.definitions.mending import mend
 from exagent.definitions.reach import Composite, reached_from
 from exagent.definitions.signatures import Binder, Signature, binder, hints_of, label, layers
 from exagent.definitions.tool_options import Options, check_name, check_options, is_number
 from exagent.definitions.tool_protocols import Tool
 from exagent.definitions.typed_values import Declared
+from exagent.definitions.uses import may_look_outside, uses_of
 from exagent.definitions.versions import version_of
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import ToolSpec
@@ -49,12 +50,6 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 FUNCTION_PARTS = ("code", "name", "doc", "defaults", "kwdefaults", "annotations")
-
-
-ON_DIRECT_CALL: ContextVar["Callable[[FunctionTool[..., Any]], None] | None"] = ContextVar(
-    "ON_DIRECT_CALL", default=None
-)
-"""Inside a run, this raises for a tool that the present code may not call as a function."""
 
 
 class Reconciler(NamedTuple):
@@ -80,14 +75,21 @@ class FunctionTool(Generic[P, R]):
         if isinstance(self._inner, Composite):
             raise DefinitionError(f"Give the options of {self._inner.spec.name} to `as_tool`.")
         self.is_bare, self._has_own_version = not options, "version" in options
-        self.options: Options = {**(self._inner.options if self._inner else {}), **options}
+        inherited = self._inner.options.copy() if self._inner else Options()
+        if self._inner is None and (overridden := _overridden_by(function)):
+            self._inner, inherited = overridden, overridden.options.copy()
+            inherited.pop("version", None)
+        self.options: Options = {**inherited, **options}
         name = check_name("tool", self.options.get("name", label(function)))
         check_options(name, self.options)
         update_wrapper(self, function, updated=())
         signature = Signature(function)
         self.function, self._instance = function, signature.instance
         self._receiver, self._template = signature.receiver, self
-        self._arguments = Arguments(MethodType(function, self) if self._receiver else function)
+        is_compared = callable(self.options.get("approval"))
+        self._arguments = Arguments(
+            MethodType(function, self) if self._receiver else function, is_compared
+        )
         self._hints = hints_of(function)
 
         self.effect, self.timeout = (
@@ -118,8 +120,7 @@ class FunctionTool(Generic[P, R]):
         return f"<tool {self.spec.name}>"
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if check := ON_DIRECT_CALL.get():
-            check(self)
+        check_direct_call(self)
         return self.function(*args, **kwargs)
 
     def __copy__(self) -> Self:
@@ -164,6 +165,24 @@ class FunctionTool(Generic[P, R]):
     def wraps(self, other: "FunctionTool[..., Any]") -> bool:
         """Whether `other` is this tool, or one that it was made from."""
         return self._template is other._template or bool(self._inner and self._inner.wraps(other))
+
+    def overrides(self, other: "FunctionTool[..., Any]") -> bool:
+        """Whether this is a method that stands in for `other`, with all of its safeguards."""
+        if self._instance is None or other._instance is not self._instance:
+            return False
+        is_gated = self.approval is True or other.approval in (False, self.approval)
+        is_paid = self.max_picodollars >= other.max_picodollars
+        is_alike = label(self.function) == label(other.function) and self.effect == other.effect
+        return is_alike and is_gated and is_paid
+
+    def mentions(self, other: "FunctionTool[..., Any]") -> bool:
+        """Whether this tool's code reaches `other` by name."""
+        return any(each is other._template for each in self._mentioned)
+
+    @cached_property
+    def _mentioned(self) -> list[object]:
+        found = reached_from(self.function, loaded_by=self._defined_at).objects
+        return [each._template for each in found if type(each) is FunctionTool]
 
     def receiving(self, types: Types, declared: Declared) -> Self:
         """This tool, for arguments that came from the user's code with these types."""
@@ -267,17 +286,23 @@ class FunctionTool(Generic[P, R]):
             mend=partial(mend, self._arguments.guide),
             validate=self._validate if is_quick else None,
             gated=self.approval is True,
-            judges=self._predicate is not None,
+            judges=callable(self.approval) and may_look_outside(self.approval),
+            starts_writes=self.effect != "write" and self._may_use_ctx_run(),
         )
+
+    def _may_use_ctx_run(self) -> bool:
+        called = filter(inspect.iscoroutinefunction, layers(self.function))
+        functions = (each for each in called if isinstance(each, FunctionType))
+        return any("run" in uses_of(each).attributes for each in functions)
 
     def _reached(self) -> dict[str, str]:
         """What the version covers besides the function's own source."""
         if self._has_own_version:
             return {}
-        inner = self._inner
+        inner = self._inner if "version" in self.options else None
         while inner and not inner._has_own_version:
             inner = inner._inner
-        return reached_from(self.function, loaded_by=self._defined_at, stop_at=inner)
+        return reached_from(self.function, loaded_by=self._defined_at, stop_at=inner).parts
 
     def _validate(self, given: Json, types: Types = None) -> Json:
         args = self._arguments.shown(self._arguments.parse(given, types))
@@ -340,6 +365,13 @@ def as_tool(item: Tool | Callable[..., Any]) -> Tool:
     if isinstance(made, FunctionTool) and made._receiver:
         raise DefinitionError(f"Give the method of an instance, as in shop.{made.spec.name}.")
     return made
+
+
+def _overridden_by(function: Callable[..., Any]) -> FunctionTool[..., Any] | None:
+    """The tool of a base class that this undecorated method stands in for."""
+    bases = type(function.__self__).__mro__ if inspect.ismethod(function) else ()
+    found = (vars(base).get(label(function)) for base in bases)
+    return next((each for each in found if isinstance(each, FunctionTool)), None)
 
 
 def _method_of(instance: object, function: Callable[..., Any]) -> Any:

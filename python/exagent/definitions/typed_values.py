@@ -7,12 +7,13 @@ chooses no code: a note names one of a fixed set of kinds, or a class that today
 import base64
 import dataclasses
 import json
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 from uuid import UUID
@@ -21,12 +22,23 @@ from zoneinfo import ZoneInfo
 import attrs
 
 from exagent._native import canonical
+from exagent.definitions.unset_fields import UNSET, unset_in, with_unset
 from exagent.values.budget import MAX_SLOT
 from exagent.values.errors import ExAgentError, InvalidInput
 from exagent.values.files import MARK, File
 from exagent.values.foreign import conversion_of
-from exagent.values.normalise import Json, copy_json, normalise, omitted
-from exagent.values.type_notes import CLASS, KIND, RETURNS, SECRET, Types, of_part, of_parts
+from exagent.values.normalise import Json, as_text, copy_json, normalise, omitted
+from exagent.values.type_notes import (
+    CLASS,
+    KIND,
+    OMITTED,
+    RETURNS,
+    SECRET,
+    TEXT,
+    Types,
+    of_part,
+    of_parts,
+)
 
 Declared: TypeAlias = Callable[[str], Any]
 """Returns what today's hints declare under a name from a note, or None."""
@@ -35,6 +47,14 @@ Otherwise: TypeAlias = Literal["refuse", "plain", "stand_in"]
 
 HOW = "how"
 """How an instance is rebuilt: "validate", "never", or by default from its fields alone."""
+UNDECLARED = (
+    "no type hint declares it. Declare its type where it is returned or received, or convert it to "
+    "dicts and lists."
+)
+DOES_NOT_COME_BACK = (
+    "its JSON does not give the same value again, as with a table, a private attribute or a field "
+    "that holds a subclass of its type. Convert it to dicts and lists."
+)
 HAS_SECRET = (
     "it has a secret, which would turn into asterisks. Keep the secret in `deps`, or pass "
     "`get_secret_value()` to store it in the clear"
@@ -61,8 +81,14 @@ KINDS: dict[str, tuple[type, Callable[[Any], object]]] = {
     "tuple": (tuple, tuple),
     "frozenset": (frozenset, frozenset),
     "set": (Set, set),
+    "counter": (Counter, Counter),
+    "ordered": (OrderedDict, OrderedDict),
 }
 """The types that survive without being declared, and how each is read from its JSON."""
+
+
+FACTORIES = {each.__name__: each for each in (list, dict, set, int, float, str, Decimal)}
+"""What a `defaultdict` may make its defaults with."""
 
 
 class Typed(NamedTuple):
@@ -106,17 +132,22 @@ def types_of(value: Any, stored: Json) -> Types:
     if kind is list:
         return _of_items(value, stored)
     if type(stored) is dict and len(stored) == 1 and type(stored.get("omitted")) is str:
-        return None
+        return None if kind is dict and value.keys() == stored.keys() else OMITTED
     if isinstance(value, Mapping):
-        return _of_mapping(value, stored)
+        notes = _of_mapping(value, stored)
+        return notes if kind is dict else _of_special_mapping(value, notes or {})
     if hasattr(kind, "get_secret_value"):
         return SECRET
     name = _kind_of(kind)
     if name in ("set", "frozenset", "tuple"):
         items = value if name == "tuple" else sorted(value, key=lambda v: canonical(normalise(v)))
         return {KIND: name, **(_of_items(items, stored) or {})}
-    if name == "datetime" and isinstance(value.tzinfo, ZoneInfo):
+    if getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):  # Only pandas has them.
+        return {KIND: name, CLASS: _name_of(kind), HOW: "never"}
+    if name in ("datetime", "time") and isinstance(value.tzinfo, ZoneInfo):
         return {KIND: name, "zone": value.tzinfo.key}
+    if name in ("datetime", "time") and value.fold:
+        return {KIND: name, "fold": 1}
     if name:
         return name if type(stored) is str else None  # A finite float is plain.
     return _of_instance(value, stored)
@@ -166,9 +197,22 @@ def _of_mapping(value: Mapping[Any, object], stored: Json) -> Types:
     return notes or None
 
 
+def _of_special_mapping(value: Mapping[Any, object], notes: Types) -> Types:
+    kind: type = type(value)
+    if isinstance(value, defaultdict) and (factory := value.default_factory):
+        if FACTORIES.get(name := getattr(factory, "__name__", "")) is factory:
+            return notes | {"factory": name}
+        return notes | {CLASS: _name_of(kind), HOW: "never"}
+    return notes | {KIND: name} if (name := _kind_of(kind) or "") else notes or None
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
 def _of_instance(value: Any, stored: Json) -> Types:
     kind: type = type(value)
-    name = f"{kind.__module__}:{kind.__qualname__}"
+    name = _name_of(kind)
     least_size, simplify = conversion_of(kind)
     try:  # It may be that only some of its fields could be stored.
         if least_size and least_size(value) > MAX_SLOT:
@@ -182,6 +226,8 @@ def _of_instance(value: Any, stored: Json) -> Types:
         return inner
     notes = {KIND: inner} if type(inner) is str else dict(inner or {})
     how = _how_to_rebuild(value, stored, notes)
+    if hasattr(kind, "model_fields_set") and (unset := unset_in(value)):
+        notes[UNSET] = unset
     return notes | {CLASS: name} | ({HOW: how} if how else {})
 
 
@@ -213,7 +259,8 @@ def _field_names(kind: type) -> list[str] | None:
 
 def _own_attributes(value: object) -> set[str]:
     """The names in an instance's `__dict__`, apart from those that only cache a property."""
-    return {name for name in getattr(value, "__dict__", ()) if not hasattr(type(value), name)}
+    names, kind = getattr(value, "__dict__", ()), type(value)
+    return {name for name in names if not isinstance(getattr(kind, name, None), cached_property)}
 
 
 def _build(kind: Any, fields: Any, how: str | None) -> Any:
@@ -247,9 +294,13 @@ class _Restorer:
             return omitted(InvalidInput(HAS_SECRET))
         if types == SECRET:
             raise Unrebuilt(f"The value cannot be passed on: {HAS_SECRET}.")
+        if types == OMITTED:
+            return self._otherwise(stored, Unrebuilt(f"It cannot be passed on. {as_text(stored)}"))
         notes = {KIND: types} if type(types) is str else types
         if CLASS in notes:
             return self._instance(stored, notes)
+        if TEXT in notes:
+            return notes[TEXT]
         if RETURNS in notes:
             return self._as_returned(stored, notes[RETURNS])
         return self._without_class(stored, notes)
@@ -266,8 +317,15 @@ class _Restorer:
         with suppress(ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             if KIND in notes:
                 value = KINDS[notes[KIND]][1](value)
+            if "factory" in notes:
+                value = defaultdict(FACTORIES[notes["factory"]], value)
+            if "fold" in notes:
+                value = value.replace(fold=1)
             if "zone" in notes:
-                value = value.astimezone(ZoneInfo(notes["zone"]))
+                zone = ZoneInfo(notes["zone"])
+                value = (
+                    value.replace(tzinfo=zone) if type(value) is time else value.astimezone(zone)
+                )
         return value
 
     def _key(self, text: str, notes: Types) -> Any:
@@ -276,24 +334,29 @@ class _Restorer:
 
     def _instance(self, stored: Json, notes: Types) -> Any:
         name, how = notes[CLASS].partition(":")[2], notes.get(HOW)
-        kind, why = self.declared(notes[CLASS]), "no type hint declares it"
-        if kind and how != "never":
+        kind, why = self.declared(notes[CLASS]), UNDECLARED
+        if how == "never":
+            why = f"{HAS_SECRET}." if f'"{SECRET}"' in as_text(notes) else DOES_NOT_COME_BACK
+        elif kind:
             # A validator makes what it needs of the plain forms of an instance's fields.
             is_validated = how or _field_names(kind) is None
             inner = _Restorer(self.declared, "plain") if is_validated else self
             try:
-                return _build(kind, inner._without_class(stored, notes), how)
+                built = _build(kind, inner._without_class(stored, notes), how)
             except (ExAgentError, AttributeError, TypeError, ValueError) as error:
                 why = f"it no longer fits its class. {error}"
-        elif how == "never":
-            why = "its JSON does not give the same value again"
-        refusal = Unrebuilt(
-            f"A {name} cannot be passed on as it was, because {why}. Declare its type where it is "
-            "returned or received, or convert it to dicts and lists."
-        )
-        if self.otherwise == "refuse" or (kind and how and self.otherwise == "stand_in"):
+            else:
+                return with_unset(built, notes.get(UNSET))
+        refusal = Unrebuilt(f"A {name} cannot be passed on as it was, because {why}")
+        # A validator would make another such record of the plain form, without what was lost.
+        is_record = kind and (_field_names(kind) or hasattr(kind, "__pydantic_fields__"))
+        if is_record and how and self.otherwise == "stand_in":
             raise refusal
-        plain = self._without_class(stored, notes)
+        return self._otherwise(self._without_class(stored, notes), refusal)
+
+    def _otherwise(self, plain: Any, refusal: Unrebuilt) -> Any:
+        if self.otherwise == "refuse":
+            raise refusal
         if self.otherwise == "plain" or type(plain) not in (dict, list, str, int, float):
             return plain
         base: type = type(plain)

@@ -1,16 +1,19 @@
 """Reads from a function's code which names and attributes it uses."""
 
 import ast
+import builtins
 import dis
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from exagent.definitions.assignments import names_in
+from exagent.definitions.assignments import Chain, Import, chains_in, hints_in
 from exagent.definitions.versions import code_version, source_of
+
+READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+USES_ATTRIBUTE = (*READS_ATTRIBUTE, "LOAD_SUPER_ATTR", "STORE_ATTR")
 
 
 class Uses(NamedTuple):
@@ -18,13 +21,16 @@ class Uses(NamedTuple):
 
     code: CodeType
     version: str
-    names: frozenset[str]
+    globals: frozenset[Chain]
+    """What it reads from its module, also in its defaults and decorators."""
+    cells: frozenset[Chain]
+    """What it reads from its closure."""
     attributes: frozenset[str]
     rebinds: frozenset[str]
     """The outer names that it assigns to, which therefore are no constants."""
-    hinted: frozenset[str]
-    imports: frozenset[str]
-    """The modules that it imports when it runs."""
+    hints: frozenset[Chain]
+    imports: frozenset[Import]
+    """What it imports when it runs."""
 
 
 _uses: WeakKeyDictionary[FunctionType, Uses] = WeakKeyDictionary()
@@ -33,56 +39,83 @@ _uses: WeakKeyDictionary[FunctionType, Uses] = WeakKeyDictionary()
 def uses_of(function: FunctionType) -> Uses:
     if (known := _uses.get(function)) and known.code is function.__code__:
         return known
-    source, found = source_of(function), defaultdict[str, set[str]](set)
-    for code in _nested(function.__code__):
-        steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-        for index, step in enumerate(steps):
-            if step.opname == "IMPORT_NAME":
-                level, taken = steps[index - 2].argval, steps[index - 1].argval or ()
-                module = "." * level + step.argval
-                joint = "." * bool(step.argval)
-                found["imports"] |= {module, *(module + joint + each for each in taken)}
-            elif isinstance(step.argval, str):
-                found[step.opname].add(step.argval)
-    defaults: list[ast.expr] = []
-    hints: list[ast.expr] = []
-    for node in ast.walk(ast.parse(_parsable(source))):
-        if isinstance(node, ast.arguments):
-            defaults += filter(None, [*node.defaults, *node.kw_defaults])
-        elif isinstance(node, ast.arg) and node.annotation:
-            hints.append(node.annotation)
-    attributes = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+    source, steps = source_of(function), list(_steps(function.__code__))
+    # A function that had only a docstring has no body left.
+    nodes = list(
+        ast.walk(ast.parse(f"{source} ..." if (source or "").endswith(":") else source or ""))
+    )
+    heading = [each for node in nodes[1:] for each in _evaluated_at_definition(node)]
     _uses[function] = Uses(
         code=function.__code__,
         version=code_version(function, source),
-        names=names_in(*defaults) | found["LOAD_GLOBAL"] | found["LOAD_NAME"],
-        attributes=frozenset(name for each in attributes for name in found[each]),
-        rebinds=frozenset(found["STORE_GLOBAL"] | found["STORE_DEREF"]),
-        hinted=names_in(*hints),
-        imports=frozenset(found["imports"]),
+        globals=_chains(steps, "LOAD_GLOBAL", "LOAD_NAME") | chains_in(heading),
+        cells=_chains(steps, "LOAD_DEREF"),
+        attributes=_names(steps, *USES_ATTRIBUTE).union(*(c[1:] for c in chains_in(heading))),
+        rebinds=_names(steps, "STORE_GLOBAL", "STORE_DEREF"),
+        hints=chains_in(hints_in(nodes)),
+        imports=frozenset(_imports(steps)),
     )
     return _uses[function]
 
 
-def _parsable(source: str | None) -> str:
-    """A function that had only a docstring has no body left."""
-    return f"{source} ..." if source and source.endswith(":") else source or ""
+def may_look_outside(function: Callable[..., Any]) -> bool:
+    """False only if it is plain that the function's answer follows from its arguments alone."""
+    if type(function) is not FunctionType or function.__closure__ or function.__defaults__:
+        return True
+    uses, namespace = uses_of(function), function.__globals__
+    first = function.__code__.co_varnames[:1]
+    if uses.imports or "deps" in uses.attributes or first in (("self",), ("cls",)):
+        return True
 
+    def is_fixed(name: str) -> bool:
+        if name in namespace:
+            return name.isupper() and type(namespace[name]) in (str, int, float)
+        return hasattr(builtins, name) and name not in ("open", "input", "getattr", "print")
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _nested(each)
+    return bool(function.__kwdefaults__) or not all(is_fixed(chain[0]) for chain in uses.globals)
 
 
 def returns_only_none(function: FunctionType) -> bool:
     """Whether the function can return, and never does so with a value."""
-    steps, returned = list(dis.get_instructions(function)), set()
-    for before, step in itertools.pairwise(steps):
+    returned = set()
+    for before, step in itertools.pairwise(dis.get_instructions(function)):
         if step.opname == "RETURN_CONST":
             returned.add(step.argval is None)
         elif step.opname == "RETURN_VALUE":
             is_none = (before.opname, before.argval) == ("LOAD_CONST", None)
             returned.add(is_none and not step.is_jump_target)
     return returned == {True}
+
+
+def _steps(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _steps(each)
+
+
+def _names(steps: list[dis.Instruction], *kinds: str) -> frozenset[str]:
+    return frozenset(step.argval for step in steps if step.opname in kinds)
+
+
+def _chains(steps: list[dis.Instruction], *kinds: str) -> frozenset[Chain]:
+    found = set()
+    for index, step in enumerate(steps):
+        if step.opname in kinds:
+            after = map(steps.__getitem__, range(index + 1, len(steps)))
+            reads = itertools.takewhile(lambda each: each.opname in READS_ATTRIBUTE, after)
+            found.add((step.argval, *(each.argval for each in reads)))
+    return frozenset(found)
+
+
+def _imports(steps: list[dis.Instruction]) -> Iterator[Import]:
+    for index, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":  # The two steps before it give its level and its names.
+            module = "." * steps[index - 2].argval + step.argval
+            yield from (Import(module, name) for name in steps[index - 1].argval or [None])
+
+
+def _evaluated_at_definition(node: ast.AST) -> list[ast.expr]:
+    if isinstance(node, ast.arguments):
+        return [*node.defaults, *filter(None, node.kw_defaults)]
+    return getattr(node, "decorator_list", [])

@@ -67,7 +67,7 @@ class DefinitionRegistry:
         if run.status != "succeeded":
             return run
         if output := self._outputs.get((root.name, root.output_contract)):
-            return evolve(run, output=output.load(root.output, root.recipe))
+            return evolve(run, output=output.load(root.output, root.recipe, root.output_types))
         if not root.output_types:
             return run
         known = self._latest.get(root.definition)

@@ -8,8 +8,9 @@ MAX_NAME = 256
 HIDDEN = "***"
 # A password may have any character, since people do not always escape them.
 USER_INFO = re.compile(r"(?<=://)(?:[^\s/?#:]*:(?!\d+[/?#])\S*|[^\s/?#]*)@")
-# Some clients give only the path of a URL, so this does not look for a scheme.
-QUERY = re.compile(r"""(/[^\s/?#]*(?:\?|#(?=\S*=)))([^\s'"<>]+)""")
+# Some clients give only the end of a URL, and leave its spaces and quotes as they are.
+QUERY_VALUE = re.compile(r"""([?&;#][\w.%\[\]-]+=)[^&\s]*?(?=['")>,]{0,4}(?:[&\s]|$))""")
+BARE_QUERY = re.compile(r"(/[^\s/?#]*\?)[\w.~%+-]{8,}+(?!=)")
 
 
 def clip(text: str, size: int) -> str:
@@ -22,12 +23,8 @@ def clip(text: str, size: int) -> str:
 
 def without_credentials(text: str) -> str:
     """Hide the user, the password and the query's values in each URL of an error's text."""
-
-    def hide_values(found: re.Match[str]) -> str:
-        fields = (each.partition("=") for each in found[2].split("&"))
-        return found[1] + "&".join(f"{key}={HIDDEN}" if has else HIDDEN for key, has, _ in fields)
-
-    return QUERY.sub(hide_values, USER_INFO.sub(f"{HIDDEN}@", text))
+    text = USER_INFO.sub(f"{HIDDEN}@", text)
+    return BARE_QUERY.sub(rf"\1{HIDDEN}", QUERY_VALUE.sub(rf"\1{HIDDEN}", text))
 
 
 def name(what: str, text: object) -> str:

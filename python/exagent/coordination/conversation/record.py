@@ -1,8 +1,7 @@
 """Answers a conversation's messages, a turn at a time. Any number of processes may try at once."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,6 @@ from exagent.core.multi_run.conversation import (
 from exagent.core.multi_run.history import messages_of, recalls
 from exagent.core.multi_run.shared_budget import consumed
 from exagent.core.rules.repeats import unknown_writes
-from exagent.core.types.job import Write
 from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.typed_values import Typed
@@ -28,7 +26,6 @@ from exagent.journal.kinds import CONVERSATION
 from exagent.journal.store import Key
 from exagent.runtime.engine import DriveOptions, Engine
 from exagent.runtime.execute.stream_events import StreamEmitter
-from exagent.values.errors import NotFound
 from exagent.values.messages import Message
 from exagent.values.runs import FINAL
 
@@ -80,7 +77,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
 
     async def _take_result(self, run: State) -> None:
         event = consumed(run, len(messages := messages_of(run)))
-        earlier = await self._unknown_writes(self.state.doubtful)
+        earlier = await self.unknown_writes_of(self.state.doubtful)
 
         def decide(now: ConversationState) -> list[ConversationEvent]:
             doubtful = [id for id in now.doubtful if earlier.get(id, True)]
@@ -124,18 +121,10 @@ class ConversationRecord(TurnRecord[ConversationState]):
         """The agent's definitions, with the earlier messages that the open turn follows."""
         cache = await self._load_history(state, summarises=bool(agent.summarisers))
         catalog = Catalog(agent)
-        unknown = await self._unknown_writes(dict.fromkeys([*state.doubtful, *cache.doubtful]))
+        unknown = await self.unknown_writes_of(dict.fromkeys([*state.doubtful, *cache.doubtful]))
         writes = [job for jobs in unknown.values() for job in jobs]
         catalog.recall(agent.definition, cache.messages, cache.call_ids, writes)
         return catalog
-
-    async def _unknown_writes(self, runs: Iterable[str]) -> dict[str, list[Write]]:
-        """The calls of each of these runs that are unknown now."""
-        found: dict[str, list[Write]] = {id: [] for id in runs}
-        for id in found:
-            with suppress(NotFound):  # It was resolved, and then pruned.
-                found[id] = unknown_writes((await self.engine.load(self.run_key(id))).state)
-        return found
 
     async def _drive(
         self, agent: Agent[Any], state: ConversationState, options: DriveOptions, is_new: bool
@@ -167,7 +156,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
     ) -> HistoryCache:
         async with self._loading:
             if self._cache and (then := self._cache.doubtful):
-                now = await self._unknown_writes(then)
+                now = await self.unknown_writes_of(then)
                 if any(len(now[id]) != count for id, count in then.items()):
                     self._cache = None  # The history must now say what became of a write.
             self._cache = await load_history(

@@ -123,12 +123,14 @@ class AsyncSession(Generic[S]):
         self._participants[joined.name] = participant
         return info
 
-    async def leave(self, who: str) -> SessionInfo[S]:
+    async def leave(self, who: str, *, by: str | None = None) -> SessionInfo[S]:
         """Remove a participant.
 
         If it is their turn, the next begins and an agent's run is cancelled.
         """
-        left = Left(name("A participant", who))
+        left, assigned = Left(name("A participant", who)), (await self._open()).assigned
+        if by is not None or (assigned and assigned[0].name == left.name):
+            await self._open_for("user" if by is None else by, "leave")
         return await self._manage(lambda state: session_rules.leave(state, left, self._order))
 
     async def pause(self, *, by: str | None = None) -> SessionInfo[S]:
@@ -274,10 +276,12 @@ class AsyncSession(Generic[S]):
             input = checked_input(agent, await invoke(participant.prompt, self._info(state)))
             return self._record.start_of(state, agent.definition, input)
 
+        catalog, unknown = Catalog(agent), await self._record.unknown_writes_of(state.doubtful)
+        catalog.recall(agent.definition, (), (), [each for run in unknown.values() for each in run])
         return await self._record.drive_turn(
             state,
             make_start=make_start,
-            catalog=Catalog(agent),
+            catalog=catalog,
             options=DriveOptions(wait=True),
             take_result=partial(self._take_result, participant),
         )

@@ -12,7 +12,7 @@ from exagent._native import measure
 from exagent.definitions.declared import classes_in, look_up
 from exagent.definitions.typed_values import Typed, Unrebuilt, keep, restore
 from exagent.runtime.host.machine import invoke
-from exagent.values.errors import InvalidInput
+from exagent.values.errors import DefinitionChanged, InvalidInput
 from exagent.values.normalise import Json, normalise
 from exagent.values.type_notes import CLASS
 
@@ -39,10 +39,18 @@ class SharedState:
         """A copy of the state, which the caller may change."""
         if self._typed is None:
             return restore(*stored, otherwise="plain")
-        with suppress(Unrebuilt):  # The class has been renamed or changed, but its JSON may fit.
-            if CLASS in (stored.types or ()):
+        if not stored.types:
+            return self._typed.load(stored.json)
+        with suppress(Unrebuilt):
+            if CLASS in stored.types:
                 return restore(*stored, self._declared)
-        return self._typed.load(stored.json)
+        # The class has been renamed, or a handle that lacks it has made the last change.
+        try:
+            return self._typed.build(restore(*stored, self._declared, "plain"), checked=False)
+        except ValueError as error:
+            raise DefinitionChanged(
+                f"The stored state does not fit its type now: {error}"
+            ) from None
 
     def store(self, value: object) -> Typed:
         stored = keep(value)

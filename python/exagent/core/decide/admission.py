@@ -61,6 +61,11 @@ def compute(draft: Draft, computation: Computation) -> None:
         draft.agenda = draft.agenda.with_computation(computation.node)
 
 
+def queue_for_turn(draft: Draft) -> None:
+    """Have the node that is being visited wait for a call that runs alone."""
+    _exhaust(draft, ROOT, WaitReason.CAPACITY, "Another call that runs alone has its turn.")
+
+
 def taken_of(state: State, node: Node, dimension: str) -> int:
     """How much of a dimension the node has spent or reserved."""
     if dimension == "seconds":

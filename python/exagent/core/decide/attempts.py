@@ -17,11 +17,11 @@ from exagent.core.types.results import (
     Crashed,
     Diverged,
     Lost,
-    Refused,
     Suspended,
     Unavailable,
     error_of,
     is_refused,
+    is_unexpected,
 )
 from exagent.core.types.waits import WaitReason
 from exagent.values.messages import CallStatus, Effect
@@ -135,15 +135,12 @@ def abandon(draft: Draft, jobs: Sequence[Job], why: str) -> None:
 
 def _close(draft: Draft, job: Job, status: CallStatus, why: str = "") -> None:
     """A model reads an unexpected error only if its agent reports errors: it may hold secrets."""
-    node, last, is_delegated = draft.state.nodes[job.node], job.last, False
-    if isinstance(job, ToolJob) and job.children:
-        is_delegated = None in job.children and last is not None
-        if status != "unknown" and job.wrote:
-            why = f"{why} {PARTLY_DONE}".strip()
-    is_unexpected = type(last) is Crashed or (type(last) is Refused and last.unexpected)
+    node = draft.state.nodes[job.node]
+    if isinstance(job, ToolJob) and job.children and job.wrote and status != "unknown":
+        why = f"{why} {PARTLY_DONE}".strip()
     policy = draft.policy.get(node.definition)
     is_reported = node.kind != "agent" or (policy is not None and policy.reports_errors)
-    quiet = (is_unexpected or is_delegated) and not is_reported
+    quiet = is_unexpected(job.last) and not is_reported
     draft.emit(Closed(job.id, status, why, quiet=quiet or None))
 
 

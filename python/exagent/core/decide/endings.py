@@ -10,7 +10,7 @@ from exagent.core.rules.byte_budget import ERROR_TEXT
 from exagent.core.types.events import Computed, Draining, Failed, Source, Succeeded
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.node import Node
-from exagent.core.types.results import Refused, error_of, is_refused
+from exagent.core.types.results import Refused, error_of, is_refused, is_unexpected
 from exagent.values.text import clip
 
 
@@ -19,11 +19,11 @@ def succeed(draft: Draft, node: Node, source: Source | None = None) -> None:
         draft.emit(Succeeded(node.id, source))
 
 
-def fail(draft: Draft, node: Node, reason: str, detail: str) -> None:
+def fail(draft: Draft, node: Node, reason: str, detail: str, unexpected: bool = False) -> None:
     """Fail the node. If its children are still at work, a later visit does so again."""
     if wind_down(draft, node):
         abandon(draft, draft.state.batch(node), "Not run, because something else failed.")
-        draft.emit(Failed(node.id, reason, clip(detail, ERROR_TEXT)))
+        draft.emit(Failed(node.id, reason, clip(detail, ERROR_TEXT), unexpected=unexpected or None))
 
 
 def fail_for_job(draft: Draft, node: Node, job: Job, reason: str) -> None:
@@ -32,13 +32,25 @@ def fail_for_job(draft: Draft, node: Node, job: Job, reason: str) -> None:
     if isinstance(job, ToolJob):
         error = error or f"It failed {job.times_not_landed} times without landing."
         error = f"{job.call.name}: {error}"
-    fail(draft, node, "impossible" if is_refused(job.last, "impossible") else reason, error)
+    fail(
+        draft,
+        node,
+        "impossible" if is_refused(job.last, "impossible") else reason,
+        error,
+        is_unexpected(job.last),
+    )
 
 
 def fail_for_computation(draft: Draft, node: Node, refusal: Refused, reason: str) -> None:
     """Fail the node because of what a hook or another pure function has raised."""
     halt_if_unsafe(draft, refusal)
-    fail(draft, node, "impossible" if refusal.why == "impossible" else reason, refusal.error)
+    fail(
+        draft,
+        node,
+        "impossible" if refusal.why == "impossible" else reason,
+        refusal.error,
+        is_unexpected(refusal),
+    )
 
 
 def wind_down(draft: Draft, node: Node) -> bool:

@@ -71,7 +71,7 @@ def _changes(state: State, limits: Limits, path: str | None) -> dict[int, Limits
 
 def _additions(state: State, limits: Limits, path: str | None) -> dict[int, Limits]:
     """The totals for which the chosen nodes have no limit, and which therefore become one."""
-    if "steps" in limits and (has_spent_max_steps(state) or limits["steps"] == state.step_floor):
+    if "steps" in limits and _is_only_for_max_steps(state, limits["steps"]):
         limits = {name: total for name, total in limits.items() if name != "steps"}
     if path is not None:
         chosen = _open_nodes_at(state, path)
@@ -87,6 +87,16 @@ def _additions(state: State, limits: Limits, path: str | None) -> dict[int, Limi
         limits = {k: v for k, v in limits.items() if k not in stopper and (k, v) not in granted}
     new = ({k: v for k, v in limits.items() if k not in limits_on(state, node)} for node in chosen)
     return {node.id: totals for node, totals in zip(chosen, new, strict=True) if totals}
+
+
+def _is_only_for_max_steps(state: State, total: int) -> bool:
+    """A total that the tree has already spent cannot be meant as a limit on the tree."""
+    if has_spent_max_steps(state):
+        stopper = state.agent(state.stopped_at)
+        holder = f"{state.path(stopper)} in run {state.id!r}"
+        refuse_lower({"steps": stopper.steps}, {"steps": total}, holder=holder)
+        return total <= state.root.spent.steps
+    return total == state.step_floor
 
 
 def _open_nodes_at(state: State, path: str) -> list[Node]:

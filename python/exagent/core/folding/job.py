@@ -9,6 +9,7 @@ from attrs import evolve
 
 from exagent._native import canonical
 from exagent.core.rules.authority import with_changes
+from exagent.core.rules.reentry import SAME
 from exagent.core.types.events import (
     Checked,
     Closed,
@@ -23,6 +24,7 @@ from exagent.core.types.job import Approval, Doubt, Job, ModelJob, ToolJob, Veri
 from exagent.core.types.ledger import Amount
 from exagent.core.types.results import (
     SUCCESSES,
+    UNEXPECTED,
     Crashed,
     Diverged,
     NotFoundDone,
@@ -45,9 +47,8 @@ from exagent.core.types.verdicts import Answer, Approve, Deny, Landed, NotLanded
 from exagent.values.messages import CallStatus, ModelResponse, ToolResult
 from exagent.values.normalise import Json, as_text
 from exagent.values.text import clip
-from exagent.values.type_notes import RETURNS, Types
+from exagent.values.type_notes import FROM_MODEL, RETURNS, Types, overlaid
 
-UNEXPECTED = "It met an unexpected error."
 FIRST_RESULT = 10_000
 """The most bytes of a result that a model is shown again when it repeats the call."""
 
@@ -56,6 +57,8 @@ def after_check(state: State, job: ToolJob, event: Checked) -> None:
     if event.problem or job.failed_validation:
         job.last = event.problem
     job.checked, job.gated, job.judged_at = event, job.gated or event.gated, state.changes
+    if event.stale:
+        job.judged_at = -1
 
 
 def after_intent(state: State, job: Job, intent: Intent) -> None:
@@ -68,6 +71,8 @@ def after_intent(state: State, job: Job, intent: Intent) -> None:
         job.consulted = (state.fence, intent.trusted)
     elif intent.attempt > 1 and isinstance(job, ToolJob):
         job.caught_up = not job.children
+    if isinstance(job, ToolJob) and job.checked and job.checked.alone and type(intent) is Intent:
+        state.alone = job.id
 
 
 def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
@@ -153,7 +158,8 @@ def after_decision(job: Job, raised: Raised, event: Decided) -> None:
             else:
                 _finish(job, "denied", why)
         case Answer(value) if isinstance(job, ToolJob) and type(job.last) is Diverged:
-            job.rulings, job.last = job.rulings.insert(job.last.old, value), Suspended()
+            shown = job.last.new if value == SAME else None
+            job.rulings, job.last = job.rulings.insert(job.last.old, shown), Suspended()
         case Answer(value) if isinstance(job, VerifyJob):
             job.last, job.answers = None, (*job.answers, value)
         case Answer(value):
@@ -237,6 +243,10 @@ def _approve(job: ToolJob, raised: Raised, changes: Json, event: Decided) -> Non
             # that were shown will not do, because a validator may have masked or scaled them.
             edited, given = expected, with_changes(job.call.args, changes, raised.schema, shown)
             job.call, job.checked, job.last = evolve(job.call, args=given), None, None
+            if event.types:
+                job.types = overlaid(
+                    {FROM_MODEL: True} if job.types is None else job.types, event.types
+                )
             job.note = f"{event.by} changed the arguments of this call to {as_text(expected)}."
     job.approval = Approval(
         digest=raised.digest or "",

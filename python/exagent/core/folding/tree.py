@@ -98,6 +98,7 @@ def reduce_node(builder: StateBuilder, event: NodeEvent | AgentEvent) -> None:
             _close(builder, node)
         case Failed():
             node.status, node.reason, node.detail = "failed", event.reason, event.detail
+            node.unexpected = bool(event.unexpected)
             _close(builder, node)
         case Computed():
             node.computed = event
@@ -146,5 +147,5 @@ def _close(builder: StateBuilder, node: Node) -> None:
             if node.status == "succeeded":
                 jobs.succeed(job, Returned(node.output, types=node.output_types))
             else:
-                job.last = Refused("failed", node.detail)
+                job.last = Refused("failed", node.detail, unexpected=node.unexpected or None)
             after_change(builder, job, job.reserved_bytes, was_done=False)

@@ -12,6 +12,8 @@ from exagent.values.messages import Effect
 def after_write(builder: StateBuilder, job: ToolJob, effect: Effect) -> None:
     """An attempt that is no read has succeeded, or may have. Mark the job and all above it."""
     after_news(builder, job)
+    if job.checked and job.checked.alone:
+        builder.state.alone_at = builder.state.changes
     once = effect == "write" and not (job.checked and job.checked.repeatable)
     state, node = builder.state, builder.node(job.node)
     job.wrote, job.wrote_once, node.has_written = True, job.wrote_once or once, True

@@ -142,6 +142,8 @@ class SessionState:
     parked: Parked | None = None
     count: int = 0
     """How many runs the session has ever had."""
+    doubtful: tuple[str, ...] = ()
+    """The runs that ended with a write unknown."""
 
     def member(self, name: str) -> Member | None:
         return next((each for each in self.members if each.name == name), None)
@@ -175,7 +177,12 @@ def reduce(state: SessionState, event: SessionEvent) -> SessionState:
             )
         case Consumed() if event.run == state.run:
             return evolve(
-                state, budget=state.budget.after(event), run=None, assigned=None, parked=None
+                state,
+                budget=state.budget.after(event),
+                run=None,
+                assigned=None,
+                parked=None,
+                doubtful=tuple(event.doubtful or ()),
             )
         case Parked() if event.run == state.run:
             return evolve(state, parked=event)

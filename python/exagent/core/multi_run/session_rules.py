@@ -6,7 +6,7 @@ pure, so whoever loses a race for the commit simply asks again.
 
 from collections.abc import Callable, Sequence
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from exagent.core.multi_run.session import (
     Acted,
@@ -22,7 +22,8 @@ from exagent.core.multi_run.session import (
     Updated,
     reduce,
 )
-from exagent.core.multi_run.shared_budget import Funded, consumed, run_id
+from exagent.core.multi_run.shared_budget import Consumed, Funded, consumed, run_id
+from exagent.core.rules.repeats import unknown_writes
 from exagent.core.types.state import State
 from exagent.values.errors import DefinitionChanged, InvalidInput, OutOfTurn, RunConflict
 
@@ -127,7 +128,7 @@ def takes_effect(state: SessionState, run: State) -> bool:
 
 def discard(state: SessionState, run: State) -> list[SessionEvent]:
     """Count what a final run has cost, and take nothing else from it."""
-    return [consumed(run)] if state.run == run.id else []
+    return [_consumed(state, run)] if state.run == run.id else []
 
 
 def conclude(
@@ -148,7 +149,12 @@ def conclude(
         return []
     # A model may name somebody who is not there, and then the policy chooses.
     to = to if to and state.member(to) else None
-    return _and_pass_turn(state, [consumed(run), *changes], order, to)
+    return _and_pass_turn(state, [_consumed(state, run), *changes], order, to)
+
+
+def _consumed(state: SessionState, run: State) -> Consumed:
+    doubtful = [*state.doubtful, *([run.id] if unknown_writes(run) else [])]
+    return evolve(consumed(run), doubtful=doubtful or None)
 
 
 def _check_not_closed(state: SessionState) -> None:

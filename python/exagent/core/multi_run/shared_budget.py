@@ -45,7 +45,7 @@ class Consumed:
     heard: list[str] = Factory(list)
     """The ids of the steering messages that the run took in."""
     doubtful: list[str] | None = field(default=None, kw_only=True)
-    """The runs of a conversation, this one included, that have a write which is still unknown."""
+    """The runs so far, this one included, that may still have a write which is unknown."""
 
 
 @frozen
@@ -115,11 +115,11 @@ class SharedBudget:
     def extended(self, totals: Funded, run: State | None) -> list[Funded]:
         """Raise its limits to new totals, or add them. `run` is the open run."""
         old = self.funds
-        # Then a total of steps is for `max_steps`, and does not become a limit.
-        lifts = run is not None and (has_spent_max_steps(run) or run.step_floor > 0)
+        # A total of steps that is already spent can only be meant for `max_steps`.
+        spent = run.root.spent.steps if run and has_spent_max_steps(run) else 0
         default = {"bytes": DEFAULT_BYTES} if "bytes" in totals.turn_limits else {}
-        limits = _raised(old.limits, totals.limits, lifts)
-        turn_limits = _raised(default | old.turn_limits, totals.turn_limits, lifts)
+        limits = _raised(old.limits, totals.limits, spent and spent + self.spent.steps)
+        turn_limits = _raised(default | old.turn_limits, totals.turn_limits, spent)
         return self._if_changed(Funded(limits, turn_limits, by=totals.by))
 
     def _lowest(self, given: Funded) -> Funded:
@@ -190,7 +190,7 @@ def run_id(parent: str, lifetime: str, number: int) -> str:
     return f"{parent.encode()[:200].decode(errors='ignore')}/{lifetime[-12:]}/{number}"
 
 
-def _raised(limits: Limits, totals: Limits, lifts_max_steps: bool) -> Limits:
+def _raised(limits: Limits, totals: Limits, spent_steps: int) -> Limits:
     refuse_lower(limits, totals)
-    is_no_limit = lifts_max_steps and "steps" not in limits
+    is_no_limit = "steps" not in limits and 0 < totals.get("steps", 0) <= spent_steps
     return limits | {k: v for k, v in totals.items() if not (k == "steps" and is_no_limit)}

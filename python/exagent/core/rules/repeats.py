@@ -9,6 +9,8 @@ from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.policy import NodePolicy, Policy
 from exagent.core.types.state import State
 
+MASKED = b'"**********"'
+
 
 class Repeat(NamedTuple):
     """A finding that a model's call is identical to an earlier write."""
@@ -18,6 +20,7 @@ class Repeat(NamedTuple):
         "done",  # That is the model's previous write, and has succeeded.
         "insisted",  # So it is, and the model has already been told so.
         "unknown",
+        "partly",  # That is the model's previous write, which failed after a child of it wrote.
     ]
     earlier: Write
 
@@ -26,10 +29,14 @@ def find_repeat(state: State, node: AgentNode, job: ToolJob, policies: Policy) -
     """A call that has begun is never a repeat. Nor is one whose tool says that it may be one."""
     policy = policies[node.definition]
     tool = policy.tools[job.call.name]
-    if job.attempts or tool.repeatable or tool.effect == "idempotent":
+    if job.attempts or tool.repeatable:
         return None
-    # A read is a repeat only if its children wrote, as a delegate's may.
-    if tool.effect == "write" or (node.last_write and node.last_write.call.name == job.call.name):
+    # Whether a call's children write is known only once its twin has ended.
+    for id in reversed(range(node.jobs.start, job.id)) if tool.starts_writes else ():
+        if not (twin := state.tool_job(id)).done and _is_identical(twin, job):
+            return Repeat("unfinished", twin.as_write)
+    is_named_alike = node.last_write and node.last_write.call.name == job.call.name
+    if tool.effect == "write" or tool.starts_writes or is_named_alike:
         earlier = _previous_write(state, node, job, policy)
         if earlier and _is_identical(earlier, job):
             if earlier.result is None:
@@ -37,6 +44,8 @@ def find_repeat(state: State, node: AgentNode, job: ToolJob, policies: Policy) -
             if earlier.once and earlier.result.status == "succeeded":
                 is_warned = node.is_warned and earlier.job not in node.jobs
                 return Repeat("insisted" if is_warned else "done", earlier)
+            if earlier.once and earlier.has_children:
+                return Repeat("partly", earlier)
     of_earlier_turns = policies[state.root.definition].unknown_writes
     if tool.effect == "write" and (state.doubted or of_earlier_turns):
         for earlier in (*of_earlier_turns, *unknown_writes(state)):
@@ -50,7 +59,7 @@ def unknown_writes(state: State) -> list[Write]:
     return [job.as_write for job in jobs if isinstance(job, ToolJob) and job.unknown]
 
 
-def doubted_before(state: State, node: Node, job: ToolJob) -> Iterator[Job]:
+def doubted_before(state: State, node: Node, job: Job) -> Iterator[Job]:
     """The other jobs that this one follows, and of which an attempt may still be running.
 
     The branches of a fan are in no order, so they do not follow each other.
@@ -73,12 +82,15 @@ def _previous_write(
     return node.last_write
 
 
-def _is_identical(one: Write, other: ToolJob) -> bool:
+def _is_identical(one: Write | ToolJob, other: ToolJob) -> bool:
     """Validation may add a default that differs each time, so the model's own words count too."""
     if one.call.name != other.call.name:
         return False
-    pairs = (
-        (one.args, other.args),
-        ([one.call.args, one.call.digits], [other.call.args, other.call.digits]),
+    if one.call.args == other.call.args and canonical(one.call.args) == canonical(other.call.args):
+        return True
+    # Secrets all look the same once they are validated.
+    return (
+        one.args == other.args
+        and MASKED not in (text := canonical(one.args))
+        and text == canonical(other.args)
     )
-    return any(a == b and canonical(a) == canonical(b) for a, b in pairs)

@@ -2,10 +2,11 @@
 
 from exagent.core.types.events import Source
 from exagent.core.types.node import Node
+from exagent.core.types.results import UNEXPECTED
 from exagent.core.types.state import State
 from exagent.values.errors import IllegalEvent
 from exagent.values.normalise import Json
-from exagent.values.type_notes import Types, of_part, of_parts
+from exagent.values.type_notes import TEXT, Types, of_part, of_parts
 
 
 def value_from(state: State, node: Node, source: Source, job: int | None = None) -> Json:
@@ -49,7 +50,7 @@ def types_from(state: State, node: Node, source: Source, job: int | None = None)
             children = [state.nodes[id] for id in node.children]
             notes = [child.output_types for child in children]
             if source == "outcomes":
-                notes = [of_parts([("output", each)]) for each in notes]
+                notes = [*map(_types_of_outcome, children)]
             keys = range(len(notes)) if node.kind == "map" else [c.key for c in children]
             return of_parts(zip(keys, notes, strict=True))
 
@@ -57,4 +58,14 @@ def types_from(state: State, node: Node, source: Source, job: int | None = None)
 def _outcome(node: Node) -> Json:
     if node.status == "succeeded":
         return {"status": "succeeded", "output": node.output}
-    return {"status": node.status, "reason": node.reason, "error": node.detail}
+    return {
+        "status": node.status,
+        "reason": node.reason,
+        "error": UNEXPECTED if node.unexpected else node.detail,
+    }
+
+
+def _types_of_outcome(node: Node) -> Types:
+    """The user's code reads an unexpected error, although a model does not."""
+    error = {TEXT: node.detail} if node.unexpected else None
+    return of_parts([("output", node.output_types), ("error", error)])

@@ -36,6 +36,8 @@ class Agenda(NamedTuple):
     """For each node with a limit: the nodes that wait under it, and the index of the first."""
     queued: "HashTrieSet[tuple[int, int]]" = HashTrieSet()
     """Every pair of a waiting node and a limiting node that is in `queues`."""
+    judging: int | None = None
+    """The node that last asked about a call that runs alone."""
     ready_calls: "HashTrieMap[int, ReadyCalls]" = HashTrieMap()
     """The ready calls of each node. See `decide/tools/ready_calls.py`."""
 

@@ -223,6 +223,8 @@ class Failed:
     node: int
     reason: str
     detail: str
+    unexpected: bool | None = field(default=None, kw_only=True)
+    """`detail` has the text of an exception that was not written for a model to read."""
 
 
 # Agents
@@ -331,7 +333,13 @@ class Checked:
     """What replaces the model's arguments, if they were repaired or a hook has changed them."""
     types: Types = field(default=None, kw_only=True)
     """The types of a delegate's input, as it was validated."""
+    given_types: Types = field(default=None, kw_only=True)
+    """The types of `given`, if a hook has put values there that are not JSON."""
     repeatable: bool | None = field(default=None, kw_only=True)
+    alone: bool | None = field(default=None, kw_only=True)
+    """Whether the call waits for all others of the run that have this too."""
+    stale: bool | None = field(default=None, kw_only=True)
+    """Whether such a call has ended since this judgement was asked for."""
 
 
 @frozen

@@ -59,6 +59,7 @@ class Write(NamedTuple):
     """None until the call is done."""
     once: bool
     """Whether it has made a change that must not be repeated unasked."""
+    has_children: bool
     request: str | None
 
 
@@ -194,8 +195,9 @@ class ToolJob(Job):
     open_children: int = 0
     caught_up: bool = True
     """False while this attempt may not have asked again for the children of earlier ones."""
-    rulings: "HashTrieMap[str, str]" = HashTrieMap()
-    """For a child that the tool diverged from: whether the one in its place is "same" or "new"."""
+    rulings: "HashTrieMap[str, Json]" = HashTrieMap()
+    """For a child that the tool diverged from: the one that a person has called the same, or None
+    if it need not be asked for."""
 
     @property
     def phase(self) -> JobPhase:
@@ -211,7 +213,15 @@ class ToolJob(Job):
 
     @property
     def as_write(self) -> Write:
-        return Write(self.id, self.call, self.args, self.result, self.wrote_once, self.request)
+        return Write(
+            self.id,
+            self.call,
+            self.args,
+            self.result,
+            self.wrote_once,
+            bool(self.children),
+            self.request,
+        )
 
     @property
     def is_shared(self) -> bool:
@@ -229,6 +239,10 @@ class ToolJob(Job):
         """The call after any hook has changed it, and before validation."""
         given = self.checked.given if self.checked else None
         return self.call if given is None else evolve(self.call, args=given)
+
+    @property
+    def given_types(self) -> Types:
+        return (self.checked and self.checked.given_types) or self.types
 
     @property
     def args(self) -> Json:

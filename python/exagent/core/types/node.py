@@ -78,6 +78,8 @@ class Node(Editable):
     evidence: Json = None
     reason: str | None = None
     detail: str = ""
+    unexpected: bool = False
+    """Whether `detail` has the text of an exception, which a model is not to read."""
 
     # Its present batch of jobs, which a flow does not have
     jobs: range = range(0)

@@ -10,6 +10,7 @@ from exagent.core.types.events import Compacted, NodeKind, Recalled
 from exagent.core.types.ledger import Amount, Limits
 from exagent.core.types.results import Refused, Responded, Result, Returned
 from exagent.core.types.verdicts import Verdict
+from exagent.core.types.work import Asking
 from exagent.values.normalise import Json
 from exagent.values.type_notes import Types
 
@@ -102,6 +103,7 @@ class Validation:
     """What stands in place of `given`, if that was repaired or a hook has changed it."""
     types: Types = None
     """For a delegation: the types of the delegate's input."""
+    replacement_types: Types = None
 
 
 @frozen
@@ -110,7 +112,7 @@ class Validated:
 
     at: Time
     node: int
-    token: int
+    token: Asking
     """The token of that work."""
     calls: tuple[Validation, ...]
 

@@ -50,6 +50,8 @@ class ToolPolicy:
     `Validate`, and says whether each call is gated."""
     gated: bool = False
     """Whether every call needs approval."""
+    starts_writes: bool = False
+    """Whether it is no write but its children may write, as a delegate's may."""
     judges: bool = False
     """Whether `Validate` looks at the world, as a predicate or a hook may. It is then asked for
     again when a call is due, if a write has landed or the run has stopped since."""
@@ -63,6 +65,18 @@ class ToolPolicy:
     def _reservation(self) -> Amount:
         effects = int(self.effect != "read")
         return Amount(slots=1, tool_calls=1, effects=effects, picodollars=self.max_picodollars)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether a call may run at the same time as its neighbours in a batch."""
+        return self.concurrent or (
+            self.effect == "read" and not (self.judges and self.starts_writes)
+        )
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether a call waits for all others like it in the run, so as to be judged by them."""
+        return self.judges and self.effect != "read" and not self.concurrent
 
     def mended(self, call: ToolCall) -> Json:
         """The call's arguments after `mend`. They are the same object if nothing was changed."""

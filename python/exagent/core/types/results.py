@@ -159,6 +159,14 @@ def error_of(result: Result | None) -> str:
     return "It was interrupted before it returned." if is_cut_short else ""
 
 
+UNEXPECTED = "It met an unexpected error."
+"""What a model reads in place of an error that `is_unexpected`."""
+
+
+def is_unexpected(result: Result | None) -> bool:
+    return type(result) is Crashed or (type(result) is Refused and bool(result.unexpected))
+
+
 def is_refused(result: Result | None, *whys: str) -> bool:
     """Whether the result is a `Refused`, for one of these causes."""
     return type(result) is Refused and result.why in whys

@@ -94,6 +94,10 @@ class State(Editable):
     changes: int = 0
     """How often a write may have landed, or the run has changed owners. What a predicate or a hook
     said of a call holds only while this stays the same."""
+    alone: int | None = None
+    """The latest job to have started among those that run alone."""
+    alone_at: int = 0
+    """What `changes` was when such a job last ended."""
     doubted: "HashTrieSet[int]" = HashTrieSet()
     """The jobs that have doubts, or that are done while a retry is still in flight."""
 

@@ -75,6 +75,13 @@ class CallVerifier(Attempt):
     """What people have replied to the verifier's earlier questions."""
 
 
+class Asking(NamedTuple):
+    """When and why a `Validate` was asked for."""
+
+    changes: int
+    again: bool
+
+
 class ToValidate(NamedTuple):
     """One call in a `Validate`."""
 
@@ -91,7 +98,7 @@ class Validate:
 
     definition: Definition
     node: int
-    token: int
+    token: Asking
     """Give this back in `Validated`."""
     calls: tuple[ToValidate, ...]
 

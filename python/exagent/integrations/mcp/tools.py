@@ -82,6 +82,9 @@ class Server:
 class RemoteTool:
     """A `Tool` that calls one tool of an MCP server."""
 
+    is_remote = True
+    """A server may go on with a call that is cancelled, so a call that is no read never is."""
+
     def __init__(
         self, config: ServerConfig, server: ServerConnection, listed: types.Tool, name: str
     ) -> None:

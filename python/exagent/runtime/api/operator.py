@@ -126,9 +126,9 @@ class Operator:
 
     async def approve(self, id: str, *, by: str, args: dict[str, Any] | None = None) -> Run[Any]:
         """Let exactly the call that was shown run. `args` changes what it names, at any depth."""
-        edit = None if args is None else checked_changes(args)
+        edit, types = (None, None) if args is None else checked_changes(args)
         id, record = await self._open_request(id, by, "approve", edit)
-        return await self._decide(record, id, Approve(edit), by)
+        return await self._decide(record, id, Approve(edit), by, types)
 
     async def deny(self, id: str, *, by: str, reason: str = "", stop: bool = False) -> Run[Any]:
         """The call never runs, and the model is told `reason`. `stop` also cancels the run."""
@@ -216,16 +216,20 @@ class Operator:
         if not isinstance(older_than, timedelta):
             raise InvalidInput(f"older_than must be a timedelta, not {older_than!r}.")
         client = self._engine.client
-        head = None if run_id is NOT_GIVEN else await self._head(run_id)
         newest = await self._ask(client.store.now) - math.ceil(older_than.total_seconds() * 1000)
         check = partial(self._check_prune, by) if self._is_guarded else None
         pruner = Pruner(client, newest, forget, check, dry_run)
-        pruned = await pruner.one(head) if head else []
-        if not head:
+        pruned: list[str] = []
+        if run_id is NOT_GIVEN:
             async for ids in pruner.all(self.namespace):
                 pruned += ids
                 if progress:
                     progress(len(pruned))
+        elif head := await self._engine.head(self._key(run_id)):
+            pruned = await pruner.one(head)
+        else:  # An earlier call may have removed it, and then have met a reader.
+            await pruner.finish()
+            raise NotFound(f"There is no run {run_id!r}.")
         await pruner.finish()
         return pruned
 

@@ -40,7 +40,7 @@ from exagent.values.errors import InvalidInput
 from exagent.values.messages import ModelRequest, ModelResponse, ToolCall, ToolResult
 from exagent.values.normalise import Json, copy_json, normalise
 from exagent.values.tool_outcomes import ModelRetry
-from exagent.values.type_notes import of_part
+from exagent.values.type_notes import FROM_MODEL, of_part, overlaid
 
 CALLBACK_SECONDS = 300
 
@@ -93,24 +93,33 @@ async def _check(work: Validate, asked: ToValidate, env: ExecutionEnv) -> Valida
     agent = env.catalog.agents.get(work.definition)
 
     async def check() -> Validation:
-        given = tool.policy.mended(call)
+        given, added = tool.policy.mended(call), None
         for hook in agent.chains.before_tool if agent and isinstance(given, dict) else ():
-            shown = evolve(call, args=copy_json(given))
+            shown = evolve(call, args=restore(given, added, env.catalog.declared, "plain"))
             returned = await invoke(hook(env.ctx(), {"call": shown}))
             if not isinstance(returned, dict | None):
                 raise TypeError(
                     f"before_tool returns a dict or None, not {type(returned).__name__}"
                 )
-            given = normalise(shown.args if returned is None else returned)
-        given = given if fixed is None else fixed
+            given, added = keep(shown.args if returned is None else returned)
+        given, added = (given, added) if fixed is None else (fixed, None)
+        given_types = added and overlaid({FROM_MODEL: True} if types is None else types, added)
+        receiver = env.tool(work.definition, call.name, given_types) if added else tool
         try:
-            args, gated = await invoke(tool.check, env.ctx(), given)
+            args, gated = await invoke(receiver.check, env.ctx(), given)
         except InvalidInput as error:
             raise ModelRetry(str(error)) from None
         gated = await gated if isawaitable(gated) else gated
         gated = True if gated is None else gated  # The predicate has forgotten its `return`.
         hooked = None if canonical(given) == canonical(call.args) else given
-        found = Validation(job, call.args, args, gated=bool(gated), replacement=hooked)
+        found = Validation(
+            job,
+            call.args,
+            args,
+            gated=bool(gated),
+            replacement=hooked,
+            replacement_types=given_types,
+        )
         if isinstance(tool, Delegation):
             found = evolve(found, types=await invoke(tool.input_types, given, args))
         return found

@@ -96,7 +96,7 @@ class ChildWaits:
             except _Redirected as redirect:
                 key = key if redirect.args[0] in waits.asked else redirect.args[0]
         if isinstance(runnable, Agent) and runnable.typed and node.kind == "agent":
-            return runnable.typed.load(node.output, node.recipe)
+            return runnable.typed.load(node.output, node.recipe, node.output_types)
 
         def declared(name: str) -> Any:
             below = definitions_in(runnable).values()

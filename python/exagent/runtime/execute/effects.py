@@ -32,6 +32,7 @@ from exagent.definitions.catalog import Catalog
 from exagent.definitions.context import Context
 from exagent.definitions.signatures import was_not_entered
 from exagent.definitions.tool_protocols import Tool
+from exagent.definitions.typed_values import Unrebuilt
 from exagent.models import Model
 from exagent.models.metering import Metered
 from exagent.runtime.execute import lazy, results
@@ -192,7 +193,7 @@ async def _call(
         return await _verify(work, ctx, env, ticket)
     tool, is_for_code = (
         env.tool(work.definition, work.call.name, work.types),
-        work.types is not None,
+        work.types is not None and work.definition[0] == "tool",
     )
     if isinstance(work, CallTool):
         returned = await _enter(tool, ctx, work, ticket)
@@ -244,7 +245,11 @@ async def _enter(tool: Tool, ctx: Context, work: CallTool, ticket: Ticket) -> ob
 
 def _not_called(error: Exception, work: CallTool) -> NotCalled:
     logger.error("The tool %s could not be called", work.call.name, exc_info=error)
-    return NotCalled(f"Not called, because of a {type(error).__name__}: {error}")
+    return NotCalled(
+        f"Not called. {error}"
+        if isinstance(error, Unrebuilt)
+        else f"Not called, because of a {type(error).__name__}: {error}"
+    )
 
 
 def _failure(error: BaseException, work: EffectWork, env: ExecutionEnv) -> Result:

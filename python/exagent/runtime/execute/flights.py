@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections.abc import Callable
 from contextvars import copy_context
-from functools import partial
 from typing import Any
 
 from attrs import define
@@ -21,8 +20,7 @@ from exagent.core import (
 )
 from exagent.core.types.results import NotStarted, Refused, Result
 from exagent.core.types.state import State
-from exagent.definitions.tools import ON_DIRECT_CALL
-from exagent.runtime.execute.direct_calls import check_direct_call
+from exagent.definitions.direct_calls import Caller
 from exagent.runtime.execute.effects import execute, timeout_of
 from exagent.runtime.execute.env import ExecutionEnv, WorkResult
 from exagent.runtime.execute.tickets import Ticket
@@ -97,9 +95,9 @@ class Flights:
         return list(self._tasks.values())
 
     async def _fly(self, flight: Flight) -> None:
-        ON_DIRECT_CALL.set(partial(check_direct_call, flight.work, self._env.catalog, self._state))
         coming, trace = execute(flight.work, self._env, flight.ticket), self._env.trace
-        answer = await (trace.follow(flight.work, coming) if trace else coming)
+        with Caller(flight.work, self._env.catalog, self._state):
+            answer = await (trace.follow(flight.work, coming) if trace else coming)
         if task := self._tasks.pop(flight, None):
             self._env.interrupted.pop(task, None)
         if type(flight.work) is CallTool:
@@ -137,9 +135,8 @@ class Flights:
         elif waited > flight.waited and task not in self._env.interrupted:
             flight.deadline += max(waited - flight.waited, 0.01)
             flight.waited = waited
-        elif work.effect == "write" or task in self._env.interrupted or waits_for_thread(task):
-            # Cancelling a write would not stop a thread that it waits for, and would hide it.
-            # So the attempt goes on, and what it comes to is delivered as a second answer.
+        elif self._goes_on(work) or task in self._env.interrupted or waits_for_thread(task):
+            # What the attempt comes to is delivered as a second answer.
             flight.deadline, now = math.inf, self._env.host.time()
             self._deliver(Finished(now, work.job, work.attempt, result=Crashed(error, ended=False)))
         else:
@@ -147,6 +144,14 @@ class Flights:
             outage = Unavailable(error, transient=True, retry_after_ms=0, sent=True)
             crash = Crashed(error, ended=True)
             self._interrupt(task, outage if isinstance(work, CallModel) else crash)
+
+    def _goes_on(self, work: Attempt) -> bool:
+        """Cancelling would not stop a thread or a server that a write waits for, only hide it."""
+        if type(work) is CallTool and work.effect == "idempotent":
+            return getattr(
+                self._env.catalog.tools[work.definition][work.call.name], "is_remote", False
+            )
+        return work.effect == "write"
 
     def _interrupt(self, task: asyncio.Task[Any], result: Result) -> None:
         self._env.interrupted[task] = result

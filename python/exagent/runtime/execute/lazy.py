@@ -2,11 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import dataclasses
 import inspect
 import io
 import itertools
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, ValuesView
 from typing import Any
+
+import attrs
 
 from exagent.runtime.host.machine import invoke
 from exagent.values.budget import MAX_SLOT
@@ -18,7 +21,7 @@ HAVE_NO_WORK_LEFT = (io.IOBase, itertools.count, itertools.cycle, itertools.repe
 
 
 async def finished(value: object, *, must_end: bool) -> object:
-    """The value, with what is lazy in it awaited or drained, also inside lists and dicts.
+    """The value, with what is lazy in it awaited or drained, also inside lists, dicts and records.
 
     An iterator that is too long to store raises if it `must_end`, and is otherwise left out.
     """
@@ -41,7 +44,9 @@ async def finished(value: object, *, must_end: bool) -> object:
             return await finish(await _drain_async(part, must_end), depth)
         if _is_lazy_iterator(part):
             return await finish(await invoke(drained, part, must_end), depth)
-        if not isinstance(part, dict | list | tuple):
+        if fields := _fields_of(part):
+            return part if (after := await finish(fields, depth)) is fields else after
+        if not isinstance(part, dict | list | tuple | set | ValuesView):
             return part
         before = list(part.values() if isinstance(part, dict) else part)
         after = [await finish(each, depth) for each in before]
@@ -66,6 +71,19 @@ async def _drain_async(iterator: AsyncIterator[object], must_end: bool) -> objec
         if not items.add(item):
             return _too_long(must_end)
     return items.found
+
+
+def _fields_of(value: Any) -> dict[str, object] | None:
+    if hasattr(type(value), "model_fields_set"):
+        return dict(value)
+    if attrs.has(type(value)):
+        return attrs.asdict(value, recurse=False)
+    names = (
+        [each.name for each in dataclasses.fields(value)]
+        if dataclasses.is_dataclass(type(value))
+        else ()
+    )
+    return {name: getattr(value, name, None) for name in names}
 
 
 def _is_lazy_iterator(value: object) -> bool:

@@ -3,10 +3,11 @@
 from exagent.core.decide import attempts, endings
 from exagent.core.decide.admission import compute, emit_or_stall
 from exagent.core.decide.draft import Draft
+from exagent.core.decide.tools import overdue
 from exagent.core.types.events import Computed, Intent, Objected
 from exagent.core.types.job import VerifyJob
 from exagent.core.types.ledger import ONE_IN_FLIGHT
-from exagent.core.types.node import AgentNode
+from exagent.core.types.node import ROOT, AgentNode
 from exagent.core.types.policy import NodePolicy
 from exagent.core.types.results import Accepted, Refused, error_of
 from exagent.core.types.work import CallVerifier, Parse
@@ -23,7 +24,10 @@ def advance(draft: Draft, node: AgentNode, job: VerifyJob, policy: NodePolicy) -
         parse = Parse(definition=node.definition, node=node.id, token=job.id, answer=call or text)
         compute(draft, parse)
     elif job.done or not (policy.verifies or job.attempts):
-        endings.succeed(draft, node)
+        # The next turn of a conversation could not wait for what this one has left running.
+        ends_turn = draft.state.parent and node.id == ROOT and draft.state.doubted
+        if not (ends_turn and overdue.must_wait(draft, node, job)):
+            endings.succeed(draft, node)
     else:
         _verify(draft, node, job, policy, node.computed.value if node.computed else text)
 

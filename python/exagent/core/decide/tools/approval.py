@@ -17,6 +17,7 @@ ALREADY_DONE = (
     "Not run: this same call has just succeeded. Call it again only to do it a second time, which "
     "a person must approve. Its result was:"
 )
+FAILED_PARTLY = "An identical call has failed after it wrote. Approving this may write that twice."
 INSISTED = (
     "An identical call has just succeeded, and the model insists. Approving this does it twice."
 )
@@ -81,6 +82,8 @@ def _stop_repeat(draft: Draft, job: ToolJob, tool: ToolPolicy, repeat: Repeat) -
         draft.emit(Closed(job.id, "not_executed", ALREADY_DONE, repeats=repeat.earlier.job))
     elif repeat.standing == "insisted":
         ask_approval(draft, job, tool, INSISTED, repeats=True)
+    elif repeat.standing == "partly":
+        ask_approval(draft, job, tool, FAILED_PARTLY, repeats=True)
     elif repeat.standing == "unknown":
         see = f" (request {repeat.earlier.request})" if repeat.earlier.request else ""
         detail = f"An identical call may have taken effect{see}. Approving this may do it twice."

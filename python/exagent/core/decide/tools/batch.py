@@ -138,6 +138,8 @@ def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
     """
     if draft.state.doubted and tool.effect != "read" and overdue.must_wait(draft, node, job):
         return True
+    if tool.judges and tool.runs_alone and validation.must_queue(draft, node):
+        return True
     is_stale = tool.judges and validation.is_stale(draft.state, job, tool)
     if tool.delegate and is_stale:
         validation.judge_again(draft, node, job)
@@ -165,7 +167,14 @@ def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
     key, call = draft.state.key(job), job.given_call
     draft.work.append(
         CallTool(
-            node.definition, job.id, intent.attempt, tool.effect, key, call, job.args, job.types
+            node.definition,
+            job.id,
+            intent.attempt,
+            tool.effect,
+            key,
+            call,
+            job.args,
+            job.given_types,
         )
     )
     return True

@@ -10,8 +10,8 @@ PATIENCE_MS = 10_000
 """How long after its timeout the owner waits for such an attempt, before it asks a person."""
 
 
-def must_wait(draft: Draft, node: Node, job: ToolJob) -> bool:
-    """Whether this write must wait. If so, its node is visited again when that may be over."""
+def must_wait(draft: Draft, node: Node, job: Job) -> bool:
+    """Whether this write, or the end of a turn, must wait. If so, it is looked at again later."""
     for other in doubted_before(draft.state, node, job):
         if other.done and other.intent and other.intent.effect != "read":
             return True  # A late result has finished that job while its retry is in flight.
@@ -22,14 +22,15 @@ def must_wait(draft: Draft, node: Node, job: ToolJob) -> bool:
     return False
 
 
-def _wait_for(draft: Draft, other: Job, doubt: Doubt, job: ToolJob) -> None:
+def _wait_for(draft: Draft, other: Job, doubt: Doubt, job: Job) -> None:
     """An attempt that is still unknown already has a request, or will be retried."""
     since, is_settled = doubt.overdue_since or 0, other.done and doubt.resolution != "open"
     if is_settled and since <= draft.state.now < since + PATIENCE_MS:
         draft.wake_at(since + PATIENCE_MS, backs_off=True)
         return
     what = other.call.name if isinstance(other, ToolJob) else "A model request"
-    detail = f"{what} timed out and may still be running, so {job.call.name} has not started."
+    waiting = job.call.name if isinstance(job, ToolJob) else "the end of the turn"
+    detail = f"{what} timed out and may still be running, so {waiting} waits."
     if is_settled:
         _ask_about(draft, other, doubt, detail)
     draft.stall(WaitReason.UNKNOWN_OUTCOME, detail)

@@ -41,7 +41,7 @@ def reconcile(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
                 key=state.key(job),
                 call=job.given_call,
                 args=job.args,
-                types=job.types,
+                types=job.given_types,
             )
             draft.work.append(work)
             return

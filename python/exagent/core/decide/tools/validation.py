@@ -1,14 +1,16 @@
 """Arguments are validated before any effect, and again whenever their tool has changed.
 
 A predicate or a hook may look at the world, so its call is also judged again when it is due, if the
-world may have changed since. That can refuse or gate the call, but never lets it off.
+world may have changed since. That can refuse or gate the call, but never lets it off. Such calls
+write one at a time in a run, unless they are `concurrent`, so that each is judged by all that came
+before it.
 """
 
 from attrs import evolve
 
 from exagent._native import canonical, measure
 from exagent.core.decide import attempts
-from exagent.core.decide.admission import compute, emit_or_stall
+from exagent.core.decide.admission import compute, emit_or_stall, queue_for_turn
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.outcomes import halt_if_unsafe
 from exagent.core.rules.authority import is_approved, permission
@@ -21,7 +23,7 @@ from exagent.core.types.observations import Validation
 from exagent.core.types.policy import NO_TOOL, NodePolicy, ToolPolicy
 from exagent.core.types.results import Refused
 from exagent.core.types.state import State
-from exagent.core.types.work import ToValidate, Validate
+from exagent.core.types.work import Asking, ToValidate, Validate
 from exagent.values.errors import InvalidInput
 from exagent.values.normalise import Json
 from exagent.values.text import clip
@@ -42,14 +44,22 @@ def check_batch(draft: Draft, node: Node, jobs: list[ToolJob], policy: NodePolic
             continue
         if permission(draft.state, node, draft.policy, job.call.name) == "deny":
             continue
-        if tool.judges and node.in_flight and not _is_shared(tool):
+        if tool.judges and node.in_flight and not tool.is_shared:
             is_put_off = True  # What is in flight could land while this is being judged.
         elif tool.validate is None and tool is not NO_TOOL:
             asked.append(ToValidate(job.id, job.call, job.types))
         elif not _record(draft, job, tool, _validate(job, tool, policy)):
             return False
     if asked:
-        compute(draft, Validate(node.definition, node.id, token=0, calls=tuple(asked)))
+        compute(
+            draft,
+            Validate(
+                node.definition,
+                node.id,
+                token=Asking(draft.state.changes, again=False),
+                calls=tuple(asked),
+            ),
+        )
     return not (asked or is_put_off)
 
 
@@ -64,19 +74,37 @@ def is_stale(state: State, job: ToolJob, tool: ToolPolicy) -> bool:
     return is_cleared and attempts.next_action(job, tool.effect, tool.retries) == "attempt"
 
 
+def must_queue(draft: Draft, node: Node) -> bool:
+    """Whether a call that runs alone must wait for another, which is in flight or being judged."""
+    judging = draft.agenda.judging
+    is_being_judged = (
+        judging is not None and judging != node.id and judging in draft.agenda.computing
+    )
+    if is_taken := is_being_judged or _is_one_alone_in_flight(draft.state):
+        queue_for_turn(draft)
+    return is_taken
+
+
 def judge_again(draft: Draft, node: Node, first: ToolJob) -> None:
     """Ask about a stale call that is due, and about those that may run beside it."""
     state, tools = draft.state, draft.policy[node.definition].tools
+    if tools[first.call.name].runs_alone:
+        draft.agenda = draft.agenda._replace(judging=node.id)
     jobs = map(state.tool_job, range(first.id, node.jobs.stop))
     calls = tuple(
-        ToValidate(job.id, job.call, job.types, job.given_call.args if _is_fixed(job) else None)
+        ToValidate(job.id, job.call, job.given_types, job.given_call.args)
+        if _is_fixed(job)
+        else ToValidate(job.id, job.call, job.types)
         for job in in_turn(jobs)
         if is_stale(state, job, tools.get(job.call.name, NO_TOOL))
     )
-    compute(draft, Validate(node.definition, node.id, token=state.changes, calls=calls))
+    compute(
+        draft,
+        Validate(node.definition, node.id, token=Asking(state.changes, again=True), calls=calls),
+    )
 
 
-def record_validation(draft: Draft, validation: Validation, token: int) -> None:
+def record_validation(draft: Draft, validation: Validation, token: Asking) -> None:
     """Record one answer to `Validate`, unless the call has moved on since it was asked for."""
     state = draft.state
     job = state.jobs.get(validation.job)
@@ -86,12 +114,16 @@ def record_validation(draft: Draft, validation: Validation, token: int) -> None:
         return
     tool = draft.policy[state.nodes[job.node].definition].tools.get(job.call.name, NO_TOOL)
     draft.visited = job.node
-    if not token:
+    is_overtaken = tool.runs_alone and token.changes < state.alone_at
+    if not token.again:
         if _needs_check(job, tool):
-            _record(draft, job, tool, validation)
-    elif token > job.judged_at and is_stale(state, job, tool):
+            _record(draft, job, tool, validation, stale=is_overtaken)
+    elif token.changes > job.judged_at and is_stale(state, job, tool) and not is_overtaken:
         if job.checked and _is_fixed(job):
-            _emit(draft, evolve(job.checked, gated=validation.gated, problem=validation.problem))
+            _emit(
+                draft,
+                evolve(job.checked, gated=validation.gated, problem=validation.problem, stale=None),
+            )
         else:
             _record(draft, job, tool, validation)
 
@@ -106,8 +138,9 @@ def _is_fixed(job: ToolJob) -> bool:
     return job.gated or job.attempts > 0
 
 
-def _is_shared(tool: ToolPolicy) -> bool:
-    return tool.concurrent or tool.effect == "read"
+def _is_one_alone_in_flight(state: State) -> bool:
+    job = None if state.alone is None else state.jobs.get(state.alone)
+    return job is not None and job.intent is not None and not job.waiting
 
 
 def _needs_check(job: ToolJob, tool: ToolPolicy) -> bool:
@@ -136,7 +169,9 @@ def _validate(job: ToolJob, tool: ToolPolicy, policy: NodePolicy) -> Validation:
     return Validation(job=job.id, given=call.args, gated=False, problem=refusal)
 
 
-def _record(draft: Draft, job: ToolJob, tool: ToolPolicy, found: Validation) -> bool:
+def _record(
+    draft: Draft, job: ToolJob, tool: ToolPolicy, found: Validation, stale: bool = False
+) -> bool:
     """Emit `Checked`. Returns False if that does not fit the byte budget for now."""
     given = found.given if found.replacement is None else found.replacement
     event = Checked(
@@ -144,16 +179,21 @@ def _record(draft: Draft, job: ToolJob, tool: ToolPolicy, found: Validation) -> 
         contract=tool.contract,
         args=None if found.problem else _changes(given, found.args),
         gated=found.gated,
-        shared=_is_shared(tool),
+        shared=tool.is_shared,
         problem=found.problem,
         given=found.replacement,
         types=found.types,
+        given_types=found.replacement_types,
         repeatable=tool.repeatable or None,
+        alone=tool.runs_alone or None,
+        stale=stale or None,
     )
     has_values = event.args or event.given or event.problem or event.types
     if has_values and (size := measure(event)) > (room := largest_value(draft.state)):
         problem = Refused("retry", f"The arguments take {size} bytes, and the limit is {room}.")
-        event = evolve(event, args=None, gated=False, problem=problem, given=None, types=None)
+        event = evolve(
+            event, args=None, gated=False, problem=problem, given=None, types=None, given_types=None
+        )
     return _emit(draft, event)
 
 

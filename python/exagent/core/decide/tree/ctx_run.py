@@ -15,7 +15,13 @@ from exagent.core.rules import byte_budget
 from exagent.core.rules.blocked import blocked_by
 from exagent.core.rules.compatibility import check_output, check_prices, check_shapes
 from exagent.core.rules.limits import has_cost_limit, why_no_child
-from exagent.core.rules.reentry import NEW, SAME, divergence, has_definition, is_same_child, owed
+from exagent.core.rules.reentry import (
+    divergence,
+    is_released,
+    is_ruled_same,
+    is_same_child,
+    owed,
+)
 from exagent.core.types.events import Event, Resumed, Waited
 from exagent.core.types.job import ToolJob
 from exagent.core.types.node import Node
@@ -78,12 +84,9 @@ def stall_for_children(draft: Draft, job: ToolJob) -> bool:
 
 def _ruled_key(job: ToolJob, child: Child, unasked: list[Node]) -> str | None:
     """The key that a child which is not known is to have, if a person has said what it is."""
-    if job.rulings.get(child.key) == NEW:
+    if is_released(job, child.key):
         return f"{child.key[:200]}+{digest(child.key)[:4]}"
-    twins = (
-        n for n in unasked if job.rulings.get(n.key or "") == SAME and has_definition(n, child)
-    )
-    return next((node.key for node in twins), None)
+    return next((node.key for node in unasked if is_ruled_same(job, node, child)), None)
 
 
 def _attach(draft: Draft, node: Node, job: ToolJob, child: Child, stored: Node | None) -> None:

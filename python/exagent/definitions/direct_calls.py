@@ -1,0 +1,95 @@
+"""Inside a run, calling a tool as a function must not get round its approval, cost or effect."""
+
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+from exagent.core.rules.authority import is_restricted, permission
+from exagent.core.types.node import ROOT
+from exagent.core.types.state import State
+from exagent.core.types.work import Attempt, CallTool, Computation, EffectWork
+from exagent.values.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from exagent.definitions.catalog import Catalog
+    from exagent.definitions.tools import FunctionTool
+
+AnyTool: TypeAlias = "FunctionTool[..., Any]"
+
+_current: ContextVar["Caller | None"] = ContextVar("caller", default=None)
+_in_flight: set["Caller"] = set()
+
+
+class Caller:
+    """The user's code that does one piece of work. Enter it in that work's own task."""
+
+    __slots__ = ("_catalog", "_state", "_work")
+
+    def __init__(
+        self, work: EffectWork | Computation, catalog: "Catalog", state: Callable[[], State]
+    ) -> None:
+        self._work, self._catalog, self._state = work, catalog, state
+
+    def __enter__(self) -> None:
+        _current.set(self)
+        _in_flight.add(self)
+
+    def __exit__(self, *_: object) -> None:
+        _in_flight.discard(self)
+
+    @property
+    def tool(self) -> "AnyTool | None":
+        """The tool that is running, if this is a call of one."""
+        if not isinstance(work := self._work, CallTool):
+            return None
+        tool = self._catalog.tools.get(work.definition, {}).get(work.call.name)
+        return cast(AnyTool, tool) if hasattr(tool, "wraps") else None
+
+    def may_have_sent(self, callee: AnyTool) -> bool:
+        """Whether this may be what has called the tool on a thread that has no context."""
+        job = self._state().jobs.get(self._work.job) if isinstance(self._work, CallTool) else None
+        return bool(job and not job.waiting and self.tool and self.tool.mentions(callee))
+
+    def check(self, callee: AnyTool) -> None:
+        """Raise unless this code may call the tool. Only a tool's code may write."""
+        name, caller, effect = callee.spec.name, "A hook or another function of a run", "read"
+        if running := self.tool:
+            if running.wraps(callee) or running.overrides(callee):
+                return
+            caller, effect = f"The tool {running.spec.name}", running.effect
+        if callee.approval:
+            why = "needs approval"
+        elif callee.max_picodollars:
+            why = "costs money"
+        elif effect == "read" and callee.effect != "read":
+            why = "is no read"
+        elif self._is_restricted(name):
+            why = "is restricted by a permission"
+        else:
+            return
+        raise DefinitionError(
+            f"{caller} cannot call {name} directly, because {name} {why}. Use `await ctx.run({name}"
+            ", {...})` in a read or an idempotent tool, or make it a step. To wrap it, use "
+            "`functools.wraps` or `partial`. To share its code, move that to a plain function."
+        )
+
+    def _is_restricted(self, name: str) -> bool:
+        """A tool that the run lacks is merely a helper, unless a rule names it."""
+        work, state, catalog = self._work, self._state(), self._catalog
+        job = state.jobs.get(work.job) if isinstance(work, Attempt) else None
+        node = state.nodes[job.node if job else getattr(work, "node", ROOT)]
+        if any(name in tools for tools in list(catalog.tools.values())):
+            return permission(state, node, catalog.policy, name) != "allow"
+        return is_restricted(state, node, catalog.policy, name)
+
+
+def check_direct_call(callee: AnyTool) -> None:
+    """On a pool's thread, which has no context, the caller is a running tool that names
+    `callee`."""
+    if caller := _current.get():
+        caller.check(callee)
+    elif threading.current_thread() is not threading.main_thread():
+        suspects = [each for each in list(_in_flight) if each.may_have_sent(callee)]
+        if suspects and not any(each.tool and each.tool.wraps(callee) for each in suspects):
+            suspects[0].check(callee)
