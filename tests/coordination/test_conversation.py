@@ -257,11 +257,12 @@ def test_extending_a_turns_run_cannot_pass_the_lifetimes_budget(rt):
     assert chat.resume().status == "succeeded"
 
 
-def test_extending_steps_lifts_max_steps_and_sets_no_limit(rt):
+@pytest.mark.parametrize(("which", "then"), [("turn_budget", "succeeded"), ("budget", "exhausted")])
+def test_extending_steps_lifts_max_steps_and_is_a_limit_too(rt, which, then):
     chat = rt.conversation(talker(tools=[tool(lambda: None, name="work")], max_steps=1))
     assert chat.chat("work").reason == "step_budget"
-    chat.extend(Budget(steps=2), by="ops")
-    assert [chat.resume().status, chat.chat("Hello").status] == ["succeeded"] * 2
+    chat.extend(**{which: Budget(steps=2)}, by="ops")
+    assert [chat.resume().status, chat.chat("Hello").status] == ["succeeded", then]
 
 
 def test_extending_one_limit_leaves_the_agents_others(rt):

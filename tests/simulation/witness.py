@@ -10,6 +10,7 @@ from exagent.core.types import events, results
 from exagent.journal.audit import audit_record
 from exagent.primitives import CLAIM, OWNER
 from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.runtime.registry import DefinitionRegistry
 from exagent.values.errors import InvariantViolated
 from exagent.values.stream import ModelReplied, ToolFinished
 
@@ -98,7 +99,8 @@ class Witness:
         return job.checked.contract if job.kind == "tool" and job.checked else None
 
     def was_returned(self, run):
-        assert any(view(state) == run for state in reversed(self.states[1:])), "replay"
+        shown = map(DefinitionRegistry(()).view, reversed(self.states[1:]))
+        assert run in shown, "replay"
 
     def check(self):
         assert not self._violations, self._violations[0]

@@ -409,7 +409,7 @@ class Engine:
         return self._toolboxes[toolset]
 
     async def discover(self, catalog: Catalog) -> None:
-        await catalog.discover(catalog.agents, self._toolbox)
+        await catalog.discover(catalog.policy, self._toolbox)
 
     async def _deps_for(self, context: Typed) -> object:
         deps: Any = self._deps
