@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 MACHINES = "tests/simulation/test_machines.py"
 SIMULATION = f"{MACHINES} -k 'not postgres'"
 TALK = "tests/simulation/test_talk.py -k 'not postgres'"
+TRACES = "tests/simulation/test_traces.py -k 'accepts and {}'"
 BUILDING = threading.Lock()
 
 
@@ -134,6 +135,48 @@ MUTANTS = [
         [("core/rules/authority.py", "approval.digest == call_digest(state, job)", "True")],
     ),
     Mutant(
+        "judged",
+        "a call is judged again when it is due",
+        TRACES.format("repeat"),
+        [("core/decide/tools/batch.py", "is_stale = tool.judges and", "is_stale = False and")],
+    ),
+    Mutant(
+        "judged",
+        "writes that are judged go one at a time",
+        "tests/runtime/test_judging.py",
+        [("core/decide/tools/batch.py", "if tool.judges and tool.runs_alone", "if False")],
+    ),
+    Mutant(
+        "unrepeated",
+        "a call that is identical to the previous write is not run",
+        TRACES.format("repeat"),
+        [("core/rules/repeats.py", "if earlier and _is_identical(earlier, job):", "if False:")],
+    ),
+    Mutant(
+        "unrepeated",
+        "a call that is identical to an unknown write waits",
+        "tests/runtime/test_repeats.py",
+        [("core/rules/repeats.py", 'return Repeat("unknown", earlier)', "return None")],
+    ),
+    Mutant(
+        "unrepeated",
+        "a tool that is entered again must ask for its children",
+        TRACES.format("reentry"),
+        [("core/rules/reentry.py", "in () if job.caught_up else", "in () if job else")],
+    ),
+    Mutant(
+        "ordered",
+        "a write waits for an attempt that has timed out",
+        TRACES.format("overdue"),
+        [("core/decide/tools/overdue.py", "doubt.overdue_since is not None and", "False and")],
+    ),
+    Mutant(
+        "narrowing",
+        "a redelivery does not undo an extension",
+        TRACES.format("budget"),
+        [("core/decide/limits.py", "state.asked if by is None else ", "")],
+    ),
+    Mutant(
         "ceiling",
         "admission counts open reservations",
         "tests/core/test_every_state.py -k budget",
@@ -173,7 +216,13 @@ MUTANTS = [
         "narrowing",
         "the original permissions still apply",
         "tests/runtime/test_authority.py",
-        [("core/rules/authority.py", "for rules in (node.rules, ", "for rules in ([], ")],
+        [
+            (
+                "core/rules/authority.py",
+                "(node.rules, policy[node.definition].rules):\n            if rules:",
+                "[policy[node.definition].rules]:\n            if rules:",
+            )
+        ],
     ),
     Mutant(
         "closable",
@@ -349,7 +398,7 @@ def is_killed(mutant: Mutant) -> bool:
     done = run_tests(mutant.tests, mutant.edits)
     errors = [line[1:].strip() for line in done.stdout.splitlines() if line.startswith("E ")]
     # The simulation names what it finds, and must not merely stumble over the mutant.
-    named = mutant.invariant if mutant.tests.startswith("tests/simulation") else ""
+    named = mutant.invariant if mutant.tests.startswith((MACHINES, TALK)) else ""
     cause = next((error for error in errors if named in error), "")
     killed = done.returncode == 1 and "\nFAILED" in done.stdout and bool(cause)
     print(f"{'killed' if killed else 'SURVIVED':8} {mutant.invariant}: {mutant.guard}")
