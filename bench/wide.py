@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -141,7 +142,7 @@ CASES: dict[str, tuple[int, Callable[[Bench, int], Timed]]] = {
         100,
         partial(on_many_runs, lambda rt: (rt.runs(limit=None), rt.pending())),
     ),
-    "`prune`, {} runs": (100, partial(on_many_runs, Runtime.prune)),
+    "`prune`, {} runs": (100, partial(on_many_runs, lambda rt: rt.prune(older_than=timedelta(0)))),
     **{
         f"`exagent {line}`, {{}} turns": (100, partial(on_a_long_run, command(line)))
         for line in ("show r", "show r --all", "show r --events", "watch r")

@@ -20,14 +20,14 @@ def agent(work: Workload, fetch) -> Agent:
 
 
 @contextmanager
-def _on_async_runtime(work: Workload, database: str | Path | None) -> Iterator[Batch]:
+def _on_async_runtime(work: Workload, *store: str | Path) -> Iterator[Batch]:
     async def fetch(run: str, turn: int) -> str:
         return work.tool(run, turn)
 
     async def one(run: str) -> str:
         return (await runtime.run(looping, run, id=run)).output
 
-    looping, runtime = agent(work, fetch), AsyncRuntime(database)
+    looping, runtime = agent(work, fetch), AsyncRuntime(*store)
     with asyncio.Runner() as runner:
         yield on_loop(runner, one)
         runner.run(runtime.close())
@@ -38,7 +38,7 @@ def asynchronous(work: Workload):
 
 
 def in_memory(work: Workload):
-    return _on_async_runtime(work, None)
+    return _on_async_runtime(work)
 
 
 @contextmanager

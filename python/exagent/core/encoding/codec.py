@@ -95,6 +95,8 @@ def _packer(cls: type, positional: dict[str, _Form], added: dict[str, _Form]) ->
     # place for the name.
     read = attrgetter("__class__", *positional) if positional else lambda _: [None]
     name = NAMES[cls]
+    read_added = attrgetter(*added) if added else None
+    unset = (None,) * len(added) if len(added) > 1 else None
     packers = [(n, form.pack) for n, form in enumerate(positional.values(), 1) if form.pack]
 
     def pack_one(item: Any) -> Json:
@@ -103,8 +105,8 @@ def _packer(cls: type, positional: dict[str, _Form], added: dict[str, _Form]) ->
         for index, convert in packers:
             if value := row[index]:  # None and an empty sequence are stored as they are.
                 row[index] = convert(value)
-        if added and (extra := _pack_added(item, added)):
-            row.append(extra)
+        if read_added and read_added(item) != unset:
+            row.append(_pack_added(item, added))
         return row
 
     return pack_one
