@@ -333,10 +333,9 @@ class AsyncRuntime(Operator):
             raise InvalidInput("A worker drives the runtime's `agents`, and this one has none.")
         if not (type(concurrency) is int and concurrency > 0 and poll > 0):
             raise InvalidInput("A worker's concurrency and poll must be above 0.")
+        # This reads the tools' versions, before a deploy can replace their files.
         for root in self._engine.registry.given.values():
-            Catalog(
-                root
-            )  # This reads the tools' versions, before a deploy can replace their files.
+            Catalog(root)
         worker = Worker(
             self._engine, WorkQuery(self.namespace, names, concurrency, HOLD_MS), self._attend
         )

@@ -45,14 +45,23 @@ fn object_size(value: &Bound<PyAny>, depth: usize) -> PyResult<u64> {
     // A keyword-only field was added later, and takes nothing unless it is set. So adding one
     // does not change how many bytes a stored run is counted to have used.
     let fields = value.getattr(intern!(py, "__attrs_attrs__"))?;
-    if fields.len()? > positional.len() {
-        let mut added = 0;
-        for field in fields.try_iter()? {
-            let name = field?.getattr(intern!(py, "name"))?;
+    let fields = fields.cast::<PyTuple>()?;
+    if fields.len() > positional.len() {
+        let (mut unseen, mut added) = (fields.len() - positional.len(), 0);
+        // They tend to come last.
+        for field in fields.iter_borrowed().rev() {
+            if !field.getattr(intern!(py, "kw_only"))?.is_truthy()? {
+                continue;
+            }
+            let name = field.getattr(intern!(py, "name"))?;
             let item = value.getattr(name.cast::<PyString>()?)?;
-            if !item.is_none() && !positional.contains(&name)? {
+            if !item.is_none() {
                 sum += size(&name, depth)? + size(&item, depth)?;
                 added += 1;
+            }
+            unseen -= 1;
+            if unseen == 0 {
+                break;
             }
         }
         if added > 0 {

@@ -194,7 +194,9 @@ def test_what_cannot_arrive_as_it_was_is_refused(value, why):
     got = []
     make, take = tool(lambda: value, name="make"), tool(lambda x: got.append(x), name="take")
     with Runtime() as rt:
-        for step in (take, Step(take, input=lambda _, done: got.append(done["make"]))):
+        reads = (lambda done: done["make"], lambda done: [*done.values()], lambda done: {**done})
+        mapped = (Step(take, input=lambda _, done, r=read: got.append(r(done))) for read in reads)
+        for step in (take, *mapped):
             assert why in rt.run(Pipeline("p", [make, step]), "Go").detail
         for enter in (
             lambda: rt.call(make, context={"x": value}),

@@ -32,8 +32,7 @@ def agree(
     state: ConversationState | SessionState, options: SharedOptions, funds: Funded
 ) -> list[Funded]:
     """The events that bring a stored record in line with a new handle's options."""
-    if "context" in options and canonical(checked_context(options["context"]).json) != canonical(
-        state.context
-    ):
+    context = checked_context(options["context"]).json if "context" in options else state.context
+    if context is not state.context and canonical(context) != canonical(state.context):
         raise RunConflict(f"{state.id!r} already exists with another context. Use a new id.")
     return state.budget.lowered_by_handle(funds)

@@ -83,6 +83,7 @@ from exagent.core.types.state import EMPTY, Pending, State
 from exagent.core.types.verdicts import Answer, Approve, Deny, Landed, NotLanded, Verdict
 from exagent.core.types.waits import WaitReason
 from exagent.core.types.work import (
+    Asking,
     Attempt,
     CallModel,
     CallReconciler,
@@ -121,6 +122,7 @@ __all__ = [
     "Answer",
     "Approve",
     "Asked",
+    "Asking",
     "Attempt",
     "Auditor",
     "CallModel",

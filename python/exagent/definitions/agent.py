@@ -264,7 +264,9 @@ class Agent(AgentOrFlow[T_co]):
             rules=self.rules,
             prepares_requests=callable(self.instructions) or bool(chains.before_model),
             hooked=Hooking(
-                bool(chains.after_model), bool(chains.after_tool), bool(chains.after_tool)
+                responses=bool(chains.after_model),
+                results=bool(chains.after_tool),
+                all_statuses=bool(chains.after_tool),
             ),
             output=self.typed.contract if self.typed else "",
             compaction=None

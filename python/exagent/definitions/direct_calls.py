@@ -85,8 +85,7 @@ class Caller:
 
 
 def check_direct_call(callee: AnyTool) -> None:
-    """On a pool's thread, which has no context, the caller is a running tool that names
-    `callee`."""
+    """A pool's thread has no context, so there any running tool that names `callee` is suspect."""
     if caller := _current.get():
         caller.check(callee)
     elif threading.current_thread() is not threading.main_thread():

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, TypeAlias, TypedDict, Unpack
@@ -56,8 +56,11 @@ class Outputs(dict[str, Any]):
             raise output
         return output
 
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+    def __iter__(self) -> Iterator[str]:
+        """Overriding this makes `dict(outputs)` and `**outputs` read each by its key."""
+        return super().__iter__()
+
+    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
 
     def __missing__(self, key: object) -> Any:
         if not isinstance(key, int):

@@ -155,17 +155,14 @@ class _Search:
                         self._visit_module(cell.cell_contents, chain[1:])
         # A default may hold what a closure would. The tool's own defaults are in its schema.
         if function is not self._own and "<locals>" in uses.code.co_qualname:
-            for default in (
-                *(function.__defaults__ or ()),
-                *(function.__kwdefaults__ or {}).values(),
-            ):
+            by_name = function.__kwdefaults__ or {}
+            for default in (*(function.__defaults__ or ()), *by_name.values()):
                 self._visit_value(f"a default of {uses.code.co_name}", default, with_values)
 
     def _visit_partial(self, bound: "partial[Any]", with_values: bool) -> None:
         # `version_of` already has the texts and numbers of the tool's own partials.
-        is_known = any(bound is it for it in self._own_partials) and not hasattr(
-            bound, "__wrapped__"
-        )
+        is_own = any(bound is each for each in self._own_partials)
+        is_known = is_own and not hasattr(bound, "__wrapped__")
         for name, value in [*enumerate(bound.args, 1), *bound.keywords.items()]:
             if not (is_known and issubclass(type(value), str | int | float)):
                 label = name if type(name) is str else f"argument {name}"

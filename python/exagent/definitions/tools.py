@@ -92,10 +92,8 @@ class FunctionTool(Generic[P, R]):
         )
         self._hints = hints_of(function)
 
-        self.effect, self.timeout = (
-            self.options.get("effect", "write"),
-            self.options.get("timeout", 300),
-        )
+        self.effect = self.options.get("effect", "write")
+        self.timeout = self.options.get("timeout", 300)
         self.max_picodollars = to_pico(dollars(self.options.get("max_usd", 0)))
         self.approval = self.options.get("approval", False)
         self.takes_bytes = self._arguments.takes_bytes

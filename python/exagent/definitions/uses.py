@@ -41,9 +41,8 @@ def uses_of(function: FunctionType) -> Uses:
         return known
     source, steps = source_of(function), list(_steps(function.__code__))
     # A function that had only a docstring has no body left.
-    nodes = list(
-        ast.walk(ast.parse(f"{source} ..." if (source or "").endswith(":") else source or ""))
-    )
+    text = f"{source} ..." if source and source.endswith(":") else source or ""
+    nodes = list(ast.walk(ast.parse(text)))
     heading = [each for node in nodes[1:] for each in _evaluated_at_definition(node)]
     _uses[function] = Uses(
         code=function.__code__,

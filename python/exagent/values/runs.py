@@ -138,9 +138,8 @@ class Run(Generic[T_co]):
     def _advice(self) -> str:
         if self.pending:
             request = self.pending[0]
-            verb = {"approval": "Approve or deny", "uncertain": "Resolve"}.get(
-                request.kind, "Answer"
-            )
+            verbs = {"approval": "Approve or deny", "uncertain": "Resolve"}
+            verb = verbs.get(request.kind, "Answer")
             then = "." if self.status in FINAL else ", then resume the run."
             return f"{verb} request {request.id}{then}"
         if self.status in FINAL:

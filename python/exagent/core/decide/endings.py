@@ -32,25 +32,15 @@ def fail_for_job(draft: Draft, node: Node, job: Job, reason: str) -> None:
     if isinstance(job, ToolJob):
         error = error or f"It failed {job.times_not_landed} times without landing."
         error = f"{job.call.name}: {error}"
-    fail(
-        draft,
-        node,
-        "impossible" if is_refused(job.last, "impossible") else reason,
-        error,
-        is_unexpected(job.last),
-    )
+    reason = "impossible" if is_refused(job.last, "impossible") else reason
+    fail(draft, node, reason, error, is_unexpected(job.last))
 
 
 def fail_for_computation(draft: Draft, node: Node, refusal: Refused, reason: str) -> None:
     """Fail the node because of what a hook or another pure function has raised."""
     halt_if_unsafe(draft, refusal)
-    fail(
-        draft,
-        node,
-        "impossible" if refusal.why == "impossible" else reason,
-        refusal.error,
-        is_unexpected(refusal),
-    )
+    reason = "impossible" if refusal.why == "impossible" else reason
+    fail(draft, node, reason, refusal.error, is_unexpected(refusal))
 
 
 def wind_down(draft: Draft, node: Node) -> bool:

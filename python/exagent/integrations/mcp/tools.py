@@ -51,12 +51,8 @@ class Server:
             config = self._config
         wanted = {each.name: each for each in listed if config.matches(each.name, config.include)}
         # Refuse a glob that matches nothing: a typo in `approval` would let a write run unapproved.
-        for glob in {
-            *config.approval,
-            *config.include,
-            *config.repeatable,
-            *config.trust_errors,
-        } - {"*"}:
+        globs = {*config.approval, *config.include, *config.repeatable, *config.trust_errors}
+        for glob in globs - {"*"}:
             if not any(config.matches(each.name, [glob]) for each in listed):
                 available = clip(", ".join(each.name for each in listed), 500)
                 raise DefinitionError(f"{glob!r} matches no tool of {config.label}: {available}.")

@@ -132,11 +132,8 @@ class ChildWaits:
     def _send(self, job: int, attempt: int, waits: Waits, is_idle: bool = False) -> None:
         if waits.idle_timer:
             waits.idle_timer.cancel()
-        held = (
-            [c for c, f in waits.futures if c.key in waits.held and not f.done()]
-            if waits.held
-            else []
-        )
+        waiting = waits.futures if waits.held else ()
+        held = [child for child, future in waiting if child.key in waits.held and not future.done()]
         children, waits.unsent, waits.held = (*waits.unsent, *held), [], set()
         if self.deliver and children:
             self.deliver(Spawn(self._host.time(), job, attempt, children, waits.asked, is_idle))

@@ -191,16 +191,13 @@ async def _call(
 ) -> Result:
     if isinstance(work, CallVerifier):
         return await _verify(work, ctx, env, ticket)
-    tool, is_for_code = (
-        env.tool(work.definition, work.call.name, work.types),
-        work.types is not None and work.definition[0] == "tool",
-    )
+    tool = env.tool(work.definition, work.call.name, work.types)
+    is_for_code = work.types is not None and work.definition[0] == "tool"
     if isinstance(work, CallTool):
         returned = await _enter(tool, ctx, work, ticket)
-        if not isawaitable(returned) and (
-            result := results.whole_value(returned, is_for_code=is_for_code)
-        ):
-            return result
+        whole = results.whole_value(returned, is_for_code=is_for_code)
+        if whole and not isawaitable(returned):
+            return whole
         returned = await lazy.finished(returned, must_end=work.effect != "read")
         return results.value(returned, is_for_code=is_for_code)
     finding = await ticket.call(tool.bind_reconciler(ctx, work.call.args, work.args))

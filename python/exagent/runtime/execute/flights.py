@@ -68,9 +68,8 @@ class Flights:
 
     def start(self, work: EffectWork | Computation) -> None:
         seconds = timeout_of(work, self._env.catalog) or math.inf
-        flight = Flight(
-            work, seconds, self._loop.time() + seconds, Ticket(self._loop.time, self._may_start)
-        )
+        ticket = Ticket(self._loop.time, self._may_start)
+        flight = Flight(work, seconds, self._loop.time() + seconds, ticket)
         self._tasks[flight] = self._loop.create_task(
             self._fly(flight), context=self._context.copy()
         )
@@ -124,10 +123,8 @@ class Flights:
         waited = self._env.child_waits.seconds_waited(work)
         begun_at = flight.ticket.begun_at
         if flight.ticket.withdraw():
-            flight.deadline, why = (
-                math.inf,
-                f"Not called: no thread was free for {flight.seconds:g} s.",
-            )
+            flight.deadline = math.inf
+            why = f"Not called: no thread was free for {flight.seconds:g} s."
             outage = Unavailable(why, transient=True, retry_after_ms=0, sent=False)
             self._interrupt(task, outage if isinstance(work, CallModel) else Refused("failed", why))
         elif begun_at is not None and begun_at + flight.seconds > flight.deadline:
@@ -148,9 +145,8 @@ class Flights:
     def _goes_on(self, work: Attempt) -> bool:
         """Cancelling would not stop a thread or a server that a write waits for, only hide it."""
         if type(work) is CallTool and work.effect == "idempotent":
-            return getattr(
-                self._env.catalog.tools[work.definition][work.call.name], "is_remote", False
-            )
+            tool = self._env.catalog.tools[work.definition][work.call.name]
+            return getattr(tool, "is_remote", False)
         return work.effect == "write"
 
     def _interrupt(self, task: asyncio.Task[Any], result: Result) -> None:

@@ -78,12 +78,8 @@ def _fields_of(value: Any) -> dict[str, object] | None:
         return dict(value)
     if attrs.has(type(value)):
         return attrs.asdict(value, recurse=False)
-    names = (
-        [each.name for each in dataclasses.fields(value)]
-        if dataclasses.is_dataclass(type(value))
-        else ()
-    )
-    return {name: getattr(value, name, None) for name in names}
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ()
+    return {each.name: getattr(value, each.name, None) for each in fields}
 
 
 def _is_lazy_iterator(value: object) -> bool:

@@ -185,10 +185,8 @@ def _stored(item: object) -> Json:
 
 def _text(error: BaseException) -> str:
     try:
-        return (
-            clip(without_credentials(str(error)[: 4 * ERROR_TEXT]), ERROR_TEXT)
-            or type(error).__name__
-        )
+        text = without_credentials(str(error)[: 4 * ERROR_TEXT])
+        return clip(text, ERROR_TEXT) or type(error).__name__
     except Exception:
         return type(error).__name__
 
