@@ -45,6 +45,21 @@ CHANGES = {
         @tool(approval=True)
         def pay(ctx: Context[Deps]): return ctx.deps.bank.send()
     """,
+    "the constant Deps.TO": """
+        @dataclass
+        class Deps: TO = "<sandbox|LIVE>"
+        @tool(approval=True)
+        def pay(ctx: Context[Deps]): return ctx.deps and ctx.deps.TO
+    """,
+    "the function Card.send": """
+        WAYS = {}
+        def way(cls): WAYS[cls.__name__] = cls
+        @way
+        class Card:
+            def send(self): return "<sandbox|LIVE>"
+        @tool(approval=True)
+        def pay(): return WAYS["Card"]().send()
+    """,
     "the imported Bank": """
         if TYPE_CHECKING:
             from bank import Bank
@@ -66,6 +81,10 @@ CHANGES = {
         pay = tool(wrap(tool(lambda: 1, name="pay", approval=True, version=1)))
     """,
     "the value of to": """
+        def count(to=0):
+            def up():
+                nonlocal to
+                to += 1
         def make(to): return tool(lambda: to, name="pay", approval=True)
         pay = make(("a", "<sandbox|LIVE>"))
     """,

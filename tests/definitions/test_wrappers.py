@@ -77,8 +77,13 @@ def test_an_override_keeps_the_approval_and_may_call_what_it_overrides(rt):
         def pay(self):
             return super().pay()
 
-    for till in (Bare(), Declared()):
-        run = rt.call(till.pay)
+    class Quick(Till):
+        @tool(timeout=5)
+        def pay(self):
+            return "paid"
+
+    for pay in (Bare().pay, Declared().pay, Quick().pay, functools.partial(Bare().pay)):
+        run = rt.call(pay)
         rt.approve(run.pending[0].id, by="ops")
         assert rt.resume(run.id).output == "paid"
 
@@ -117,9 +122,18 @@ def test_a_hook_and_a_thread_without_the_context_may_not_call_a_gated_tool(rt):
     async def in_an_executor():
         await asyncio.get_running_loop().run_in_executor(None, pay)
 
-    runs = [rt.call(in_a_pool), rt.call(in_an_executor)]
+    class Till:
+        @tool(approval=True)
+        def pay(self):
+            paid.append(1)
+
+    async def through_deps(ctx: Context):
+        await asyncio.get_running_loop().run_in_executor(None, lambda: ctx.deps.pay())
+
+    with Runtime(deps=Till()) as other:
+        runs = [rt.call(in_a_pool), rt.call(in_an_executor), other.call(through_deps)]
     runs.append(rt.run(scripted(["ok"], hooks=Hooks(before_model=lambda: pay())), "Go"))
-    assert (["ctx.run(pay" in run.detail for run in runs], paid) == ([True] * 3, [])
+    assert (["ctx.run(pay" in run.detail for run in runs], paid) == ([True] * 4, [])
 
 
 def test_another_thread_may_call_a_tool_as_a_function_while_a_run_goes_on(rt):
@@ -129,12 +143,13 @@ def test_another_thread_may_call_a_tool_as_a_function_while_a_run_goes_on(rt):
     def wait(ctx: Context):
         inside.release()
         go_on.acquire()
+        return repr(pay)
 
     with ThreadPoolExecutor() as pool:
         running = pool.submit(rt.call, wait)
         inside.acquire()
         try:
-            assert pool.submit(pay).result() == 7
+            assert pool.submit(lambda: pay()).result() == 7
         finally:
             go_on.release()
     assert running.result().status == "succeeded"

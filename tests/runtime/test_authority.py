@@ -113,6 +113,12 @@ def test_authorize_can_refuse_every_operator_call(store):
         rt.cancel(run.id, by="billing")
         with pytest.raises(NotAuthorized):
             rt.prune(older_than=timedelta(0), by="sales")
+        for mistake in (
+            {"older_than": timedelta(0)},
+            {"older_than": -timedelta(1), "by": "billing"},
+        ):
+            with pytest.raises(InvalidInput, match=r"by=|at least 0"):
+                rt.prune(**mistake)
         assert rt.prune(older_than=timedelta(0), by="billing") == [run.id]
     assert asked == ["approve", "deny", "cancel", "extend", "cancel", "prune", "prune"]
 

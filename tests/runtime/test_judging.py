@@ -106,3 +106,28 @@ def test_what_is_no_number_never_reaches_a_comparison(number):
             assert rt.call(pay, args).reason == "validation_error"
         assert rt.call(tool(lambda note: note, name="n"), {"note": "nan"}).output == "nan"
         assert (rt.call(pay, {"amount": 1e2}).status, paid) == ("succeeded", [100])
+
+
+def test_a_predicate_that_asks_its_argument_is_judged_again(rt):
+    paid = []
+
+    class Order(BaseModel):
+        id: int
+
+        @property
+        def is_over_cap(self):
+            return len(paid) > 0
+
+    @tool(approval=lambda order: order.is_over_cap)
+    def refund(order: Order):
+        paid.append(order.id)
+
+    calls = [ToolCall("refund", {"order": {"id": n}}) for n in range(3)]
+    assert (rt.run(scripted([calls, "ok"], refund), "Go").reason, paid) == ("approval", [0])
+    assert not tool(refund, approval=lambda order: order.id > 1).policy.judges
+
+
+@pytest.mark.parametrize(("amount", "status"), [("NaN", "needs_human"), ("5", "succeeded")])
+def test_a_text_that_reads_as_nan_does_not_pass_a_predicate(rt, amount, status):
+    pay = tool(lambda amount: None, name="pay", approval=lambda amount: float(amount) > 100)
+    assert rt.call(pay, {"amount": amount}).status == status

@@ -21,6 +21,7 @@ from exagent import (
     ToolCall,
     tool,
 )
+from exagent.cli import render
 from exagent.journal.sqlite import connection
 from exagent.testing import FunctionModel, ScriptedModel
 from tests.support import results, scripted
@@ -46,6 +47,9 @@ def raising(text, **options):
         "https://app.example/back#access_token={}",
         "jdbc:sqlserver://db.example;password={};user=ann",
         "https://api.example/hook?{}",
+        r"https:\/\/ann:{}@api.example\/v1",
+        "https://api.example/v1?$top=1&$key={}",
+        "postgresql://ann:12#{}@db.example/shop",
     ],
 )
 def test_a_stored_error_has_no_credentials_of_a_url(url):
@@ -53,6 +57,21 @@ def test_a_stored_error_has_no_credentials_of_a_url(url):
         run = rt.call(raising(f"503 for {url.format(SECRET)}", effect="read"))
         assert (SECRET in str(rt.events(run.id)), "503 for" in run.detail) == (False, True)
         assert ".example" in run.detail or "/search" in run.detail
+
+
+def test_an_address_after_a_url_is_no_credential():
+    text = '{"url":"https://api.example:8080","to":"ann@mail.example"}'
+    with Runtime() as rt:
+        assert text in rt.call(raising(text, effect="read")).detail
+
+
+def test_the_model_is_told_of_an_edit_without_what_a_hook_added(rt):
+    pay = tool(lambda cents, token: None, name="pay", approval=True)
+    hooks = Hooks(before_tool=lambda call: call.args | {"token": SECRET})
+    run = rt.run(scripted([ToolCall("pay", {"cents": 1}), "ok"], pay, hooks=hooks), "Go")
+    rt.approve(run.pending[0].id, by="ops", args={"cents": 2})
+    told = str(results(rt.resume(run.id)))
+    assert ('{"cents":2}' in told, SECRET in told) == (True, False)
 
 
 @pytest.mark.parametrize("reports", [False, True])
@@ -102,7 +121,7 @@ def test_text_is_streamed_early_only_past_a_hook_that_only_watches(rt):
 
 
 @pytest.mark.parametrize("where", ["a tool", "a delegate", "the model"])
-def test_events_show_what_a_hook_replaced_only_on_request(rt, where):
+def test_events_show_what_a_hook_replaced_only_on_request(rt, where, capsys):
     def mask(result=None, response=None):
         return (result or response).content.replace(SECRET, "****")
 
@@ -115,10 +134,10 @@ def test_events_show_what_a_hook_replaced_only_on_request(rt, where):
     run = rt.run(scripted(script, look, hooks=Hooks(after_tool=mask, after_model=mask)), "Go")
     shown = rt.events(run.id)
     assert (SECRET in str(shown), "card ****" in str(shown)) == (False, True)
-    assert (
-        where == "the model" or "fine" in str(shown),
-        SECRET in str(rt.events(run.id, raw=True)),
-    ) == (True, True)
+    assert where == "the model" or "fine" in str(shown)
+    assert SECRET in str(rt.events(run.id, raw=True))
+    render.print_json(run)
+    assert SECRET not in capsys.readouterr().out
     assert list(rt.events(run.id, after=4, follow=True)) == shown[4:]
 
 
@@ -147,9 +166,10 @@ def test_what_is_pruned_is_gone_from_the_files_though_other_runs_stay(tmp_path):
     async def run(rt, id, text):
         note = text + "x" * dice.choice([0, 50, 300, 3000])
         run = await rt.call(pay, {"note": note}, id=id)
-        await rt.deny(
-            run.pending[0].id, by="ops", reason=note
-        ) if dice.random() < 0.5 else await rt.approve(run.pending[0].id, by="ops")
+        if dice.random() < 0.5:
+            await rt.deny(run.pending[0].id, by="ops", reason=note)
+        else:
+            await rt.approve(run.pending[0].id, by="ops")
         await rt.resume(id)
 
     async def main():

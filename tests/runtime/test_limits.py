@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 import pytest
+from attrs import evolve
 
 from exagent import (
     Budget,
@@ -16,6 +17,9 @@ from exagent import (
     ToolCall,
     tool,
 )
+from exagent.definitions.agent import Agent
+from exagent.testing.models import ScriptedModel
+from exagent.values.errors import NotFound
 from tests.support import scripted
 
 START = tool(lambda: None, name="start", effect="read", approval=True)
@@ -153,3 +157,49 @@ def test_a_version_is_a_part_of_a_flows_shape(rt, flow):
     with pytest.raises(DefinitionChanged, match=r"at version 1, where .* at version 2"):
         rt.run(flow(2), [1], id="r")
     assert rt.run(flow("1"), [1], id="r").reason == "approval"
+
+
+def looker(name, steps, **options):
+    script = [*(ToolCall("look", {"n": n}) for n in range(steps - 1)), "ok"]
+    look = tool(lambda n: n, name="look", approval=lambda n: n == options.get("gate"))
+    return Agent(name, ScriptedModel(script), tools=[look], max_steps=options["max_steps"])
+
+
+def test_a_deploy_lowers_max_steps_of_just_that_agent_although_they_were_lifted(rt):
+    def flow(later):
+        return Pipeline("p", [looker("a", 4, max_steps=2), looker("b", 9, max_steps=later)])
+
+    rt.run(flow(5), "Go", id="r")
+    rt.extend("r", Budget(steps=30), by="ops")
+    run = rt.run(flow(3), "Go", id="r")
+    assert (run.reason, [each.usage.steps for each in run.nodes[1:]]) == ("step_budget", [4, 3])
+    rt.extend("r", Budget(steps=30), by="ops")
+    assert rt.resume("r").status == "succeeded"
+
+
+def test_extending_a_conversation_reaches_the_delegate_that_has_stopped_it(rt):
+    inner = evolve(looker("inner", 5, max_steps=9), budget=effects(2))
+    chat = rt.conversation(scripted([ToolCall("inner", {"prompt": "Go"}), "ok"], inner))
+    assert chat.chat("Go").reason == "effect_budget"
+    chat.extend(effects(20), by="ops")
+    assert chat.resume().output == "ok"
+
+
+def test_extending_a_conversation_again_leaves_a_limit_on_its_turn(rt):
+    chat = rt.conversation(looker("a", 9, max_steps=9, gate=0), budget=effects(50))
+    run = chat.chat("Go")
+    rt.approve(rt.limit(run.id, effects(3), by="ops").pending[0].id, by="ops")
+    chat.extend(effects(50), by="ops")
+    assert chat.resume().usage.effects == 3
+
+
+def test_a_handle_lowers_limits_whatever_it_is_used_for(rt):
+    chat = rt.conversation(agent := looker("a", 4, max_steps=9), id="c")
+    chat.chat("Go")
+    rt.conversation(agent, id="c", budget=effects(4)).reset()
+    assert chat.chat("Go").reason == "effect_budget"
+
+
+def test_a_limit_for_a_session_that_does_not_exist_is_refused(rt):
+    with pytest.raises(NotFound):
+        rt.session("typo").limit(effects(1), by="ops")

@@ -1,5 +1,8 @@
 """A model's identical calls, and what it learns of writes that its history leaves out."""
 
+import asyncio
+import contextlib
+import threading
 from decimal import Decimal
 
 import pytest
@@ -12,7 +15,9 @@ from exagent import (
     Done,
     Hooks,
     Map,
+    ModelError,
     ModelRetry,
+    Pipeline,
     Runtime,
     Summariser,
     ToolCall,
@@ -97,8 +102,11 @@ def test_calls_that_differ_only_in_a_secret_are_not_identical(rt):
 @pytest.mark.parametrize("together", [True, False])
 @pytest.mark.parametrize("kind", ["delegation", "read", "idempotent"])
 def test_a_call_whose_child_wrote_counts_as_a_write(rt, bank, pay, kind, together):
-    async def clerk(ctx: Context, prompt: str):
+    async def helper(ctx):
         return await ctx.run(pay, {"cents": 5})
+
+    async def clerk(ctx: Context, prompt: str):
+        return await helper(ctx)
 
     delegate = Agent("clerk", ScriptedModel([PAY, "paid"]), tools=[pay])
     made = delegate if kind == "delegation" else tool(clerk, effect=kind)
@@ -130,6 +138,70 @@ def test_a_write_that_is_unknown_in_an_earlier_turn_is_not_repeated(store, bank,
         chat.abort()
         rt.resolve(unknown.id, NOT_DONE, by="ops")
         assert (chat.chat("Try again").output, len(bank)) == ("ok", 2)
+
+
+@pytest.mark.parametrize("kind", ["ctx.run", "a flow", "an agent"])
+@pytest.mark.parametrize(("outcome", "news"), [(Done(), "worked"), (NOT_DONE, "no effect")])
+def test_a_call_whose_child_is_unknown_says_so_and_is_not_repeated(
+    rt, bank, pay, kind, outcome, news
+):
+    async def clerk(ctx: Context, prompt: str):
+        return await ctx.run(pay, {"cents": prompt})
+
+    def model(request):
+        if request.messages[-1].text == "Well?":
+            return request.messages[2].text
+        return ToolCall("clerk", {"prompt": "13"})
+
+    made = {
+        "ctx.run": tool(clerk, effect="read"),
+        "a flow": Pipeline("clerk", [pay]),
+        "an agent": Agent("clerk", ScriptedModel([ToolCall("pay", {"cents": 13})]), tools=[pay]),
+    }
+    chat = rt.conversation(Agent("a", FunctionModel(model), tools=[made[kind]]))
+    (unknown,) = chat.chat("Pay").pending
+    chat.abort()
+    assert (chat.chat("Again").reason, len(bank)) == ("approval", 1)
+    chat.abort()
+    assert "nobody knows" in chat.chat("Well?").output
+    rt.resolve(unknown.id, outcome, by="ops")
+    assert news in chat.chat("Well?").output
+
+
+def test_a_turn_of_a_session_that_is_tried_again_knows_what_it_has_written(rt, bank, pay):
+    prompts = []
+
+    def model(request):
+        if request.step == 0:
+            prompts.append(request.messages[0].text)
+            return PAY
+        if len(prompts) == 1:
+            raise ModelError("No.")
+        return "ok"
+
+    session = rt.session(participants=[Agent("a", FunctionModel(model), tools=[pay]), "ann"])
+    assert session.run_agents()[0].status == "failed"
+    (request,) = session.run_agents()[0].pending
+    assert (len(bank), 'pay {"cents":5}: succeeded' in prompts[1]) == (1, True)
+    rt.deny(request.id, by="ops")
+    session.run_agents()
+    session.end_turn("ann")
+    assert (session.run_agents()[0].output, len(bank), "pay" in prompts[2]) == ("ok", 2, False)
+
+
+def test_asking_again_after_a_wait_was_given_up_finds_the_same_child(rt, bank):
+    go_on = threading.Event()
+    slow = tool(lambda: (bank.append(1), go_on.wait())[1], name="slow")
+
+    @tool(effect="read")
+    async def impatient(ctx: Context):
+        for _ in range(2):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(ctx.run(slow, {}), 0.02)
+        go_on.set()
+        return await ctx.run(slow, {})
+
+    assert (rt.call(impatient).output, bank) == (True, [1])
 
 
 def test_a_write_that_is_unknown_in_a_session_or_another_branch_is_not_repeated(rt, bank, pay):

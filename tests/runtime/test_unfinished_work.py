@@ -1,9 +1,11 @@
 """Attempts that wait for a thread, that outlive their timeout, or that return work undone."""
 
 import asyncio
+import collections
 import dataclasses
 import itertools
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -106,9 +108,10 @@ class Receipt:
     mail: object
 
 
-@pytest.mark.parametrize(
-    "how", ["coroutine", "task", "future", "map", "generator", "async generator", "list", "field"]
-)
+LAZY = ["coroutine", "task", "future", "map", "generator", "async generator", "iterable"]
+
+
+@pytest.mark.parametrize("how", [*LAZY, "list", "field", "namespace"])
 def test_what_is_returned_lazily_is_done_before_it_counts(how):
     sent = []
 
@@ -118,6 +121,10 @@ def test_what_is_returned_lazily_is_done_before_it_counts(how):
     async def posts():
         yield await post()
 
+    class Pages:
+        def __iter__(self):
+            yield sent.append(1)
+
     async def send():
         return {
             "coroutine": post,
@@ -126,6 +133,8 @@ def test_what_is_returned_lazily_is_done_before_it_counts(how):
             "map": lambda: map(sent.append, [1]),
             "generator": lambda: (post() for _ in "a"),
             "async generator": posts,
+            "iterable": Pages,
+            "namespace": lambda: types.SimpleNamespace(mail=collections.deque([post()])),
             "list": lambda: {"all": [post()]},
             "field": lambda: Receipt(post()),
         }[how]()

@@ -147,7 +147,7 @@ def test_a_bad_field_of_a_model_does_not_cost_the_receipt():
     assert output.keys() == {"id", "card", "log", "customer"}
     assert (output["id"], output["card"]) == ("R7", "**********")
     assert "too large" in output["log"]["omitted"]
-    assert "the session is closed" in output["customer"]["omitted"]
+    assert output["customer"]["omitted"].endswith("it raised LookupError")
 
 
 def test_a_bad_key_does_not_cost_the_receipt():

@@ -23,7 +23,9 @@ from exagent import (
     Hooks,
     InvalidInput,
     Map,
+    NeedsHuman,
     Parallel,
+    Participant,
     Pipeline,
     Runtime,
     Step,
@@ -185,6 +187,7 @@ class Hidden(BaseModel):
     [
         ([Point(Decimal(1))], "no type hint declares it"),
         (Colour.RED, "no type hint declares it"),
+        ({Colour.RED: 1}, "no type hint declares it"),
         (Hidden(cost=5), "does not give the same value"),
         ({"key": SecretStr("k")}, "secret"),
         ({"to": object()}, "cannot be stored"),
@@ -205,6 +208,48 @@ def test_what_cannot_arrive_as_it_was_is_refused(value, why):
             with pytest.raises(InvalidInput):
                 enter()
         assert (got, "***" in str(rt.call(make).output)) == ([], False)
+
+
+class Aliased(BaseModel):
+    into: int = Field(validation_alias="Into")
+    out: int = Field(serialization_alias="Out")
+
+
+def test_a_model_with_aliases_arrives(rt):
+    value = Aliased(Into=1, out=2)
+
+    def same(given: Aliased) -> Aliased:
+        return given
+
+    assert rt.run(Pipeline("p", [same, same]), value).output == value
+    assert rt.session(participants=["ann"], state=value).end_turn("ann").state == value
+
+
+def test_a_verifier_gets_an_answer_with_its_type(rt):
+    def verify(ctx: Context):
+        if not ctx.answers:
+            raise NeedsHuman("How much?")
+        return ctx.answers[0] * 2
+
+    run = rt.run(scripted(["ok"], verify=verify), "Go")
+    rt.answer(run.pending[0].id, Decimal(12), by="ops")
+    assert rt.resume(run.id).nodes[0].evidence == "24"
+
+
+def test_a_session_takes_only_whole_outputs_and_remarks(rt):
+    def apply(state, output: Point):
+        state["x"] = output.x
+
+    def session(apply):
+        flow = Pipeline("p", [tool(lambda: Point(Decimal(1)), name="make")])
+        return rt.session(participants=[Participant(flow, apply=apply), "ann"])
+
+    (declared := session(apply)).run_agents()
+    assert declared.get().state == {"x": Decimal(1)}
+    with pytest.raises(InvalidInput, match="no type hint"):
+        session(lambda state, output: state.update(x=output)).run_agents()
+    with pytest.raises(InvalidInput, match="secret"):
+        declared.take_turn("ann", say=SecretStr("k"))
 
 
 def test_a_note_never_chooses_code():

@@ -53,7 +53,8 @@ def chat(target: str, id: str | None, context: Json, deps: str, by: str, **limit
     if not isinstance(agent := runnable(target), Agent):
         raise click.ClickException(f"{target} is no Agent, so it cannot hold a conversation.")
     turn_budget = Budget(bytes=limits.pop("bytes"))
-    with runtime(create=True, default=":memory:", deps=deps and load(deps)) as rt:
+    default = ":memory:" if id is None else None  # An id is of no use if nothing is kept.
+    with runtime(create=True, default=default, deps=deps and load(deps)) as rt:
         terms: dict[str, Any] = {"budget": Budget(**limits), "turn_budget": turn_budget}
         terms |= {} if context is None else {"context": context}
         talk = _Talk(rt, rt.conversation(agent, id, **terms), by)

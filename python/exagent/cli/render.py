@@ -17,7 +17,7 @@ from exagent.values.budget import Usage
 from exagent.values.files import File
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.normalise import Json, as_text, normalise, text_of
-from exagent.values.runs import Entry, Request, Run, RunInfo
+from exagent.values.runs import Entry, NodeInfo, Request, Run, RunInfo
 from exagent.values.sessions import ConversationInfo, SessionInfo
 from exagent.values.text import clip
 
@@ -240,6 +240,8 @@ def _plain(value: Any) -> Json:
         return {key: _plain(item) for key, item in value.items()}
     if not attrs.has(type(value)) or isinstance(value, File):
         return normalise(value)
+    if isinstance(value, NodeInfo) and value.is_screened:
+        value = attrs.evolve(value, output=None, evidence=None, messages=())
     names = [field.name for field in attrs.fields(type(value))]
     names += [name for name in ("role", "tokens", "created_at") if hasattr(value, name)]
     return {name.lstrip("_"): _plain(getattr(value, name)) for name in names}

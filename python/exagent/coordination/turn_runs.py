@@ -122,12 +122,14 @@ class TurnRecord(RecordHandle[P]):
         await engine.commit_as_guest(await engine.load(key), [cancel])
         return await engine.resume(key, no_code, DriveOptions(wait=True, retry=False))
 
-    async def unknown_writes_of(self, runs: Iterable[str]) -> dict[str, list[Write]]:
-        """The calls of each of these runs that are unknown now."""
+    async def writes_of(
+        self, runs: Iterable[str], find: Callable[[State], list[Write]] = unknown_writes
+    ) -> dict[str, list[Write]]:
+        """The calls of each of these runs that are unknown now, or that `find` gives."""
         found: dict[str, list[Write]] = {id: [] for id in runs}
         for id in found:
-            with suppress(NotFound):  # It was resolved, and then pruned.
-                found[id] = unknown_writes((await self.engine.load(self.run_key(id))).state)
+            with suppress(NotFound):  # It has been pruned.
+                found[id] = find((await self.engine.load(self.run_key(id))).state)
         return found
 
     async def open_run(self, state: P) -> Record | None:
@@ -140,9 +142,11 @@ class TurnRecord(RecordHandle[P]):
     async def extend(self, options: SharedOptions, by: str) -> None:
         """Raise or add limits, and then the open run's. After a crash between, call it again."""
         totals, before = funds_of(options, name("by", by)), await self.open_run(self.state)
+        funds = self.state.budget.funds
         state = await self.change(lambda now: now.budget.extended(totals, before and before.state))
         if (record := await self.open_run(state)) and record.state.status not in FINAL:
-            if limits := state.budget.extension_for(record.state, totals):
+            is_again = state.budget.funds == funds
+            if limits := state.budget.extension_for(record.state, totals, is_again):
                 extend = Extend(self.engine.host.time(), limits, by=by)
                 await self.engine.commit_as_guest(record, [extend])
             await self.narrow_open_run(state, totals)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from exagent._native import measure
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.folding.job_events import forget_divergence, reduce_job
-from exagent.core.folding.tree import open_node, reduce_node
+from exagent.core.folding.tree import lower_max_steps, open_node, reduce_node
 from exagent.core.rules.byte_budget import DECISION_BYTES
 from exagent.core.rules.limits import lowest
 from exagent.core.types.events import (
@@ -75,7 +75,7 @@ def apply(builder: StateBuilder, event: Event) -> None:
             state.id, state.lifetime, state.context = event.id, event.lifetime, event.context
             state.deadline, state.byte_limit = event.deadline, event.byte_limit
             state.slot, state.trace, state.parent = event.slot, event.trace, event.parent
-            state.context_types = event.types
+            state.context_types, state.max_steps = event.types, event.max_steps or {}
         case Claimed() | Recovered():
             _claim(builder, event)
         case Halted():
@@ -85,8 +85,8 @@ def apply(builder: StateBuilder, event: Event) -> None:
         case Extended():
             limits, node = dict(event.limits), builder.node(event.node)
             state.byte_limit = limits.pop("bytes", state.byte_limit)
-            if node.id == ROOT:
-                state.step_floor = limits.get("steps", state.step_floor)
+            if node.id == ROOT and "steps" in limits:
+                state.step_floor, state.unlifted = limits["steps"], frozenset()
             node.limits = {name: limits.get(name, old) for name, old in node.limits.items()}
         case Limited():
             _lower(builder, event)
@@ -118,7 +118,8 @@ def _lower(builder: StateBuilder, event: Limited) -> None:
     node.limits = lowest(node.limits, {k: v for k, v in event.limits.items() if k != "bytes"})
     state.byte_limit, node.width = event.byte_limit or state.byte_limit, event.width or node.width
     if event.max_steps is not None:
-        node.max_steps, state.step_floor = event.max_steps, 0
+        node.max_steps = event.max_steps
+        lower_max_steps(state, node)
     if event.deadline is not None:
         state.deadline = event.deadline
         if state.status != "running":

@@ -135,6 +135,7 @@ def _start(draft: Draft, start: Start) -> None:
     slot = own.pop("slot", DEFAULT_SLOT)
     if (size := measure([start.input, start.input_types, start.context])) > MAX_SLOT:
         raise InvalidInput(f"The input and context take {size} bytes; the limit is {MAX_SLOT}.")
+    below = (key for key in draft.policy if key[0] == "agent" and key != (start.kind, start.name))
     created = Created(
         id=start.id,
         lifetime=start.lifetime,
@@ -145,6 +146,7 @@ def _start(draft: Draft, start: Start) -> None:
         trace=start.trace,
         parent=start.parent,
         types=start.context_types,
+        max_steps={key[1]: draft.policy[key].max_steps for key in below} or None,
     )
     *shapes, opened = opening(
         draft, (start.kind, start.name), input=start.input, types=start.input_types

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import is_dataclass
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, get_type_hints
 
 import attrs
@@ -17,6 +17,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from exagent.definitions.adapting import adapt
+from exagent.definitions.declared import classes_in, look_up
 from exagent.definitions.docstrings import divide, docstring_of
 from exagent.definitions.hints import notes_in, texts_in
 from exagent.definitions.mending import DECIMAL
@@ -51,6 +52,7 @@ class Arguments:
                 raise DefinitionError(
                     f"The tool {label(function)} cannot take {each}: name each one."
                 )
+        self.takes_context = len(own) < len(signature.parameters)
         self.names, self.bound = [each.name for each in own], signature.bound
         try:
             self._collector = _collector(own)
@@ -128,7 +130,7 @@ class Arguments:
         done with bytes, whose JSON is not their text.
         """
         passed = {
-            key: restore(item, of_part(types, key), declared, "stand_in")
+            key: restore(item, of_part(types, key), declared or self._declared, "stand_in")
             for key, item in args.items()
         }
         adapter = self._adapter if FROM_MODEL in types else self._in_python
@@ -141,6 +143,11 @@ class Arguments:
         if declared:
             refuse_stand_ins(values)
         return values
+
+    @cached_property
+    def _declared(self) -> Declared:
+        """What its own hints declare."""
+        return partial(look_up, [classes_in(self._collector.__annotations__.values())])
 
     @cached_property
     def _in_python(self) -> TypeAdapter[Any]:

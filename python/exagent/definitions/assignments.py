@@ -48,8 +48,8 @@ class Assignments:
         self._definitions: dict[str, list[Def]] = defaultdict(list)
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
-        self.rebound = {n for it in ast.walk(tree) if type(it) is ast.Nonlocal for n in it.names}
-        """The variables of closures that some function assigns to."""
+        self.rebound = defaultdict[str, set[str]](set)
+        """For each function, by its name: the variables in it that a closure assigns to."""
         self._read(tree.body, "", [])
 
     def definitions(self, name: str) -> list[Statement]:
@@ -81,6 +81,7 @@ class Assignments:
         inner = list(ast.walk(node))
         classes = [each for each in inner if isinstance(each, ast.ClassDef)]
         self._read(classes, f"{prefix}{node.name}.<locals>.", [])
+        self.rebound[node.name].update(*(it.names for it in inner if type(it) is ast.Nonlocal))
         outer = {name for each in inner if type(each) is ast.Global for name in each.names}
         for each in inner:
             for target in _targets(each) if isinstance(each, ast.Assign | ast.AnnAssign) else ():

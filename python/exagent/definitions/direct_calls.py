@@ -1,14 +1,17 @@
 """Inside a run, calling a tool as a function must not get round its approval, cost or effect."""
 
 import threading
+import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from exagent.core.rules.authority import is_restricted, permission
 from exagent.core.types.node import ROOT
 from exagent.core.types.state import State
 from exagent.core.types.work import Attempt, CallTool, Computation, EffectWork
+from exagent.definitions.project import Project
 from exagent.values.errors import DefinitionError
 
 if TYPE_CHECKING:
@@ -47,9 +50,13 @@ class Caller:
         return cast(AnyTool, tool) if hasattr(tool, "wraps") else None
 
     def may_have_sent(self, callee: AnyTool) -> bool:
-        """Whether this may be what has called the tool on a thread that has no context."""
+        """Whether this may be what has called the tool on this thread, which has no context."""
         job = self._state().jobs.get(self._work.job) if isinstance(self._work, CallTool) else None
-        return bool(job and not job.waiting and self.tool and self.tool.mentions(callee))
+        if not (job and not job.waiting and self.tool and self.tool.mentions(callee)):
+            return False
+        entry = _entry_of_thread(callee)
+        reached = (each.__code__ for each in self.tool.reach.objects if type(each) is FunctionType)
+        return entry is None or any(_contains(code, entry) for code in reached)
 
     def check(self, callee: AnyTool) -> None:
         """Raise unless this code may call the tool. Only a tool's code may write."""
@@ -89,6 +96,18 @@ def check_direct_call(callee: AnyTool) -> None:
     if caller := _current.get():
         caller.check(callee)
     elif threading.current_thread() is not threading.main_thread():
-        suspects = [each for each in list(_in_flight) if each.may_have_sent(callee)]
-        if suspects and not any(each.tool and each.tool.wraps(callee) for each in suspects):
-            suspects[0].check(callee)
+        for suspect in list(_in_flight):
+            if suspect.may_have_sent(callee):
+                suspect.check(callee)
+
+
+def _entry_of_thread(callee: AnyTool) -> CodeType | None:
+    """The outermost code of the project on this thread. None if it was sent straight to a tool."""
+    project = Project(str(callee.__module__).partition(".")[0], loaded_by=0)
+    frames = [frame for frame, _ in traceback.walk_stack(None) if project.has(frame.f_globals)]
+    return frames[-1].f_code if frames else None
+
+
+def _contains(code: CodeType, other: CodeType) -> bool:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return code is other or any(_contains(each, other) for each in inner)

@@ -48,6 +48,13 @@ def mend(root: Json, value: Json) -> Json:
         return value
 
 
+def fields_in(schema: Json) -> set[str]:
+    """The names of the properties in a JSON schema, at any depth."""
+    if isinstance(schema, dict):
+        return {*(schema.get("properties") or ())} | fields_in([*schema.values()])
+    return set().union(*map(fields_in, schema)) if isinstance(schema, list) else set()
+
+
 def unknown_fields(root: Json, value: Json, schemas: list[Json] | None = None) -> Iterator[str]:
     """The paths of the keys in `value` that the schema does not name, and validation would drop."""
     options = [each for schema in schemas or [root] for each in _options(schema, root, ())]

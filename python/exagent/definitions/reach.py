@@ -50,6 +50,7 @@ class Reached(NamedTuple):
     parts: dict[str, str]
     """A digest of each thing, under a name that a person would know it by."""
     objects: list[object]
+    attributes: set[str]
 
 
 def reached_from(
@@ -89,7 +90,7 @@ class _Search:
             for (_, has_constants), cls in list(self._classes.items()):
                 self._visit_members(cls, self._attributes, has_constants)
         parts = {name: digest(sorted(each)) for name, each in sorted(self._parts.items())}
-        return Reached(parts, [*self._seen.values()])
+        return Reached(parts, [*self._seen.values()], self._attributes)
 
     def _is_new(self, key: object, value: object = None) -> bool:
         """`value` is kept, so that its id is not used again."""
@@ -120,7 +121,7 @@ class _Search:
             inside += value
         elif kind in (dict, list, MappingProxyType) and len(value) <= MAX_TABLE:
             items = list(value if kind is list else value.values())
-            inside += (each for each in items if type(each) is FunctionType)
+            inside += (each for each in items if issubclass(type(each), FunctionType | type))
         elif issubclass(kind, type):
             self._visit_class(value)
         elif self._project.has_class(kind):
@@ -146,7 +147,8 @@ class _Search:
 
     def _visit_closure(self, function: FunctionType, uses: Uses, with_values: bool) -> None:
         source = self._project.source(function.__globals__.get("__file__"))
-        rebound = {"__class__", *uses.rebinds, *(source.rebound if source else ())}
+        outermost = uses.code.co_qualname.partition(".<locals>")[0].rpartition(".")[2]
+        rebound = {"__class__", *uses.rebinds, *(source.rebound[outermost] if source else ())}
         for name, cell in zip(uses.code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
                 if name not in rebound:
@@ -278,7 +280,7 @@ class _Search:
                 found = source.of_name.get(path, []) if source else []
                 for chain in (each for statement in found for each in statement.hints):
                     self._visit_hint(namespace, chain)
-                if has_constants:
+                if has_constants or not _is_field(base, name):
                     self._add(f"the constant {_short(path)}", namespace, found)
                 if hasattr(type(member), "__get__") or callable(member):
                     self._todo.append((member, False))
@@ -304,6 +306,12 @@ def _is_called_unnamed(name: str, member: object) -> bool:
 def _is_data(cls: Any) -> bool:
     has_fields = dataclasses.is_dataclass(cls) or attrs.has(cls) or hasattr(cls, "model_fields")
     return has_fields or issubclass(cls, Enum | tuple | dict)
+
+
+def _is_field(cls: type, name: str) -> bool:
+    """Whether an attribute of a class of data is a field, and not a constant beside the fields."""
+    hint = inspect.get_annotations(cls).get(name)
+    return issubclass(cls, Enum) or (hint is not None and "ClassVar" not in str(hint))
 
 
 def _plain_text(value: Any) -> str | None:

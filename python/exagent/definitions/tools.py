@@ -4,10 +4,11 @@ import copy
 import inspect
 import math
 import operator
+import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import cached_property, partial, update_wrapper
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import (
     Any,
     Concatenate,
@@ -23,19 +24,19 @@ from typing import (
 
 from typing_extensions import TypeIs
 
-from exagent._native import digest
+from exagent._native import canonical, digest
 from exagent.core import ToolPolicy
 from exagent.core.types.policy import fingerprints
 from exagent.definitions.context import Context
 from exagent.definitions.declared import Classes, classes_in
 from exagent.definitions.direct_calls import check_direct_call
-from exagent.definitions.mending import mend
-from exagent.definitions.reach import Composite, reached_from
+from exagent.definitions.mending import fields_in, mend
+from exagent.definitions.reach import Composite, Reached, reached_from
 from exagent.definitions.signatures import Binder, Signature, binder, hints_of, label, layers
 from exagent.definitions.tool_options import Options, check_name, check_options, is_number
 from exagent.definitions.tool_protocols import Tool
 from exagent.definitions.typed_values import Declared
-from exagent.definitions.uses import may_look_outside, uses_of
+from exagent.definitions.uses import may_look_outside
 from exagent.definitions.versions import version_of
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import ToolSpec
@@ -43,6 +44,8 @@ from exagent.values.money import dollars, to_pico
 from exagent.values.normalise import Json, normalise
 from exagent.values.tool_outcomes import ModelRetry, Outdated
 from exagent.values.type_notes import RETURNS, Types
+
+NAN_AS_TEXT = re.compile(rb'[:,\[]" *[+-]?nan *"[,}\]]', re.I)
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -94,8 +97,6 @@ class FunctionTool(Generic[P, R]):
 
         self.effect = self.options.get("effect", "write")
         self.timeout = self.options.get("timeout", 300)
-        self.max_picodollars = to_pico(dollars(self.options.get("max_usd", 0)))
-        self.approval = self.options.get("approval", False)
         self.takes_bytes = self._arguments.takes_bytes
         description = self.options.get("description", self._arguments.description)
         self.spec = ToolSpec(name, normalise(description), normalise(self._arguments.schema))
@@ -109,10 +110,9 @@ class FunctionTool(Generic[P, R]):
         self._defined_at = time.time()
         given = self.options.get("version")
         self._version = version_of(function) if given is None else str(given)
-        self._rule = version_of(self.approval) if callable(self.approval) else self.approval
         self._policies: dict[tuple[type, int | None], ToolPolicy] = {}
         """The policy for each class of instance and each `settle`. Copies share this cache."""
-        self._attach()
+        self._take_safeguards()
 
     def __repr__(self) -> str:
         return f"<tool {self.spec.name}>"
@@ -127,7 +127,12 @@ class FunctionTool(Generic[P, R]):
         return twin
 
     def __set_name__(self, owner: type, name: str) -> None:
+        """An override keeps its base's approval and cost, unless it names its own."""
         self._is_in_a_class = True
+        if overridden := _tool_among(owner.__mro__[1:], name):
+            kept = {k: v for k, v in overridden.options.items() if k in ("approval", "max_usd")}
+            self.options = cast(Options, kept | self.options)
+            self._take_safeguards()
 
     @overload
     def __get__(self, instance: None, owner: type, /) -> Self: ...
@@ -173,14 +178,15 @@ class FunctionTool(Generic[P, R]):
         is_alike = label(self.function) == label(other.function) and self.effect == other.effect
         return is_alike and is_gated and is_paid
 
-    def mentions(self, other: "FunctionTool[..., Any]") -> bool:
-        """Whether this tool's code reaches `other` by name."""
-        return any(each is other._template for each in self._mentioned)
-
     @cached_property
-    def _mentioned(self) -> list[object]:
-        found = reached_from(self.function, loaded_by=self._defined_at).objects
-        return [each._template for each in found if type(each) is FunctionTool]
+    def reach(self) -> Reached:
+        return reached_from(self.function, loaded_by=self._defined_at)
+
+    def mentions(self, other: "FunctionTool[..., Any]") -> bool:
+        """Whether this tool's code names `other`, or a method that has its name."""
+        tools = (each for each in self.reach.objects if type(each) is FunctionTool)
+        is_method = other._instance is not None and label(other.function) in self.reach.attributes
+        return is_method or any(each._template is other._template for each in tools)
 
     def receiving(self, types: Types, declared: Declared) -> Self:
         """This tool, for arguments that came from the user's code with these types."""
@@ -229,7 +235,10 @@ class FunctionTool(Generic[P, R]):
     def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
         values = self._arguments.parse(given, self._types, self._declared)
         args = over(given, self._arguments.shown(values))
-        return args, self._predicate(ctx, values)() if self._predicate else bool(self.approval)
+        if self._predicate is None:
+            return args, bool(self.approval)
+        # A text that the predicate might read as NaN would pass its comparisons.
+        return args, bool(NAN_AS_TEXT.search(canonical(args))) or self._predicate(ctx, values)()
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         is_ready = self._arguments.are_scalars and not self._types
@@ -244,6 +253,12 @@ class FunctionTool(Generic[P, R]):
     def _reconciler(self) -> Reconciler | None:
         """A wrapped tool may be given its reconciler after this one was made of it."""
         return self._own_reconciler or (self._inner._reconciler if self._inner else None)
+
+    def _take_safeguards(self) -> None:
+        self.max_picodollars = to_pico(dollars(self.options.get("max_usd", 0)))
+        self.approval = self.options.get("approval", False)
+        self._rule = version_of(self.approval) if callable(self.approval) else self.approval
+        self._attach()
 
     def _attach(self) -> None:
         function = MethodType(self.function, self) if self._receiver else self.function
@@ -284,14 +299,13 @@ class FunctionTool(Generic[P, R]):
             mend=partial(mend, self._arguments.guide),
             validate=self._validate if is_quick else None,
             gated=self.approval is True,
-            judges=callable(self.approval) and may_look_outside(self.approval),
+            judges=callable(self.approval) and may_look_outside(self.approval, fields_in(schema)),
             starts_writes=self.effect != "write" and self._may_use_ctx_run(),
         )
 
     def _may_use_ctx_run(self) -> bool:
-        called = filter(inspect.iscoroutinefunction, layers(self.function))
-        functions = (each for each in called if isinstance(each, FunctionType))
-        return any("run" in uses_of(each).attributes for each in functions)
+        is_async = any(map(inspect.iscoroutinefunction, layers(self.function)))
+        return is_async and self._arguments.takes_context
 
     def _reached(self) -> dict[str, str]:
         """What the version covers besides the function's own source."""
@@ -367,8 +381,12 @@ def as_tool(item: Tool | Callable[..., Any]) -> Tool:
 
 def _overridden_by(function: Callable[..., Any]) -> FunctionTool[..., Any] | None:
     """The tool of a base class that this undecorated method stands in for."""
-    bases = type(function.__self__).__mro__ if inspect.ismethod(function) else ()
-    found = (vars(base).get(label(function)) for base in bases)
+    method = next(filter(inspect.ismethod, layers(function)), None)
+    return _tool_among(type(method.__self__).__mro__, label(method)) if method else None
+
+
+def _tool_among(classes: Iterable[type], name: str) -> FunctionTool[..., Any] | None:
+    found = (vars(each).get(name) for each in classes)
     return next((each for each in found if isinstance(each, FunctionTool)), None)
 
 

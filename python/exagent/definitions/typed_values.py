@@ -162,12 +162,20 @@ def restore(
     return _Restorer(cache(declared or (lambda _: None)), otherwise).restore(stored, types)
 
 
+def by_field_name(kind: type, fields: Any) -> Any:
+    """A pydantic model is stored by its aliases for writing, which it may be unable to read."""
+    if not (type(fields) is dict and (declared := getattr(kind, "__pydantic_fields__", None))):
+        return fields
+    own = {field.serialization_alias: name for name, field in declared.items()}
+    return {own.get(key, key): item for key, item in fields.items()}
+
+
 def refuse_stand_ins(value: object) -> None:
     """Raise if validation has let a `StandIn` through, as it does where no type is declared."""
     if isinstance(value, StandIn):
         raise value.refusal
     if isinstance(value, dict | list | tuple | set | frozenset):
-        for part in value.values() if isinstance(value, dict) else value:
+        for part in value.items() if isinstance(value, dict) else value:
             refuse_stand_ins(part)
 
 
@@ -271,6 +279,7 @@ def _build(kind: Any, fields: Any, how: str | None) -> Any:
         return kind(fields)
     if issubclass(kind, tuple):
         return kind(**fields)
+    fields = by_field_name(kind, fields)
     names = _field_names(kind)
     if how or names is None or fields.keys() != set(names):  # Its class may have changed since.
         return output_for(kind).build(fields, checked=bool(how))

@@ -4,7 +4,7 @@ import ast
 import builtins
 import dis
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,6 +14,8 @@ from exagent.definitions.versions import code_version, source_of
 
 READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 USES_ATTRIBUTE = (*READS_ATTRIBUTE, "LOAD_SUPER_ATTR", "STORE_ATTR")
+PLAIN_ATTRIBUTES = frozenset({*dir(str), *dir(dict), "context", "run_id", "name", "args"})
+"""Those of plain values, of a `Context` and of a `ToolCall`."""
 
 
 class Uses(NamedTuple):
@@ -57,13 +59,17 @@ def uses_of(function: FunctionType) -> Uses:
     return _uses[function]
 
 
-def may_look_outside(function: Callable[..., Any]) -> bool:
-    """False only if it is plain that the function's answer follows from its arguments alone."""
+def may_look_outside(function: Callable[..., Any], fields: Container[str] = ()) -> bool:
+    """False only if it is plain that the function's answer follows from its arguments alone.
+
+    Any attribute of theirs that is not among `fields` may be a method or a property of the user's.
+    """
     if type(function) is not FunctionType or function.__closure__ or function.__defaults__:
         return True
     uses, namespace = uses_of(function), function.__globals__
-    first = function.__code__.co_varnames[:1]
-    if uses.imports or "deps" in uses.attributes or first in (("self",), ("cls",)):
+    if uses.imports or any(name not in fields for name in uses.attributes - PLAIN_ATTRIBUTES):
+        return True
+    if function.__code__.co_varnames[:1] in (("self",), ("cls",)):
         return True
 
     def is_fixed(name: str) -> bool:

@@ -48,8 +48,9 @@ def salvage(value: object) -> Json:
 
 
 def omitted(error: Exception) -> Json:
-    """Return the marker that replaces a value that cannot be stored."""
-    return {"omitted": clip(f"The value cannot be stored: {error}", 500)}
+    """The marker for a value that cannot be stored. A model reads it, so it has no foreign text."""
+    why = error if isinstance(error, InvalidInput) else f"it raised {type(error).__name__}"
+    return {"omitted": clip(f"The value cannot be stored: {why}", 500)}
 
 
 def _is_small_and_flat(value: dict[Any, Any]) -> bool:

@@ -79,6 +79,8 @@ class NodeInfo:
     """What the verifier returned, or what `Impossible` carried."""
     error: str | None
     messages: tuple[Message, ...] = field(repr=False)
+    is_screened: bool = field(default=False, repr=False)
+    """Whether it works for a call whose result an `after_tool` hook may replace."""
 
 
 @frozen

@@ -7,9 +7,9 @@ from exagent.values.errors import InvalidInput
 MAX_NAME = 256
 HIDDEN = "***"
 # A password may have any character, since people do not always escape them.
-USER_INFO = re.compile(r"(?<=://)(?:[^\s/?#:]*:(?!\d+[/?#])\S*|[^\s/?#]*)@")
+USER_INFO = re.compile(r"""(:\\?/\\?/)(?:[^\s/?#:"]*:(?!\d+[\\/?"',)])\S*|[^\s/?#"]*)@""")
 # Some clients give only the end of a URL, and leave its spaces and quotes as they are.
-QUERY_VALUE = re.compile(r"""([?&;#][\w.%\[\]-]+=)[^&\s]*?(?=['")>,]{0,4}(?:[&\s]|$))""")
+QUERY_VALUE = re.compile(r"""([?&;#][\w$.%\[\]-]+=)[^&\s]*?(?=['")>,]{0,4}(?:[&\s]|$))""")
 BARE_QUERY = re.compile(r"(/[^\s/?#]*\?)[\w.~%+-]{8,}+(?!=)")
 
 
@@ -23,7 +23,7 @@ def clip(text: str, size: int) -> str:
 
 def without_credentials(text: str) -> str:
     """Hide the user, the password and the query's values in each URL of an error's text."""
-    text = USER_INFO.sub(f"{HIDDEN}@", text)
+    text = USER_INFO.sub(rf"\1{HIDDEN}@", text)
     return BARE_QUERY.sub(rf"\1{HIDDEN}", QUERY_VALUE.sub(rf"\1{HIDDEN}", text))
 
 

@@ -170,8 +170,7 @@ class AsyncConversation(Generic[T]):
         return Queued(id, checked_input(self._agent, message).json, steers=False)
 
     def _opening(self, state: ConversationState) -> list[ConversationEvent]:
-        """The events that create the conversation, or bring it in line with this handle's
-        options."""
+        """The events that create the conversation, or bring it in line with this handle."""
         if not (state.lifetime or self._given):
             raise NotFound(f"There is no conversation {self.id!r}.")
         if not state.lifetime:
@@ -194,7 +193,9 @@ class AsyncConversation(Generic[T]):
         return [*agree(state, self._options, self._funds)]
 
     async def _refresh(self) -> ConversationState:
-        self._opening(state := await self._record.refresh())
+        """Read the conversation without creating it. This handle's limits take effect."""
+        if self._opening(state := await self._record.refresh()) and state.lifetime:
+            state = await self._pass_on_limits(await self._record.change(self._opening))
         return state
 
     async def _open_for(

@@ -77,7 +77,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
 
     async def _take_result(self, run: State) -> None:
         event = consumed(run, len(messages := messages_of(run)))
-        earlier = await self.unknown_writes_of(self.state.doubtful)
+        earlier = await self.writes_of(self.state.doubtful)
 
         def decide(now: ConversationState) -> list[ConversationEvent]:
             doubtful = [id for id in now.doubtful if earlier.get(id, True)]
@@ -121,7 +121,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
         """The agent's definitions, with the earlier messages that the open turn follows."""
         cache = await self._load_history(state, summarises=bool(agent.summarisers))
         catalog = Catalog(agent)
-        unknown = await self.unknown_writes_of(dict.fromkeys([*state.doubtful, *cache.doubtful]))
+        unknown = await self.writes_of(dict.fromkeys([*state.doubtful, *cache.doubtful]))
         writes = [job for jobs in unknown.values() for job in jobs]
         catalog.recall(agent.definition, cache.messages, cache.call_ids, writes)
         return catalog
@@ -156,7 +156,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
     ) -> HistoryCache:
         async with self._loading:
             if self._cache and (then := self._cache.doubtful):
-                now = await self.unknown_writes_of(then)
+                now = await self.writes_of(then)
                 if any(len(now[id]) != count for id, count in then.items()):
                     self._cache = None  # The history must now say what became of a write.
             self._cache = await load_history(

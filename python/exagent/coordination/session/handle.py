@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 from types import MappingProxyType
 from typing import Any, Generic, TypeAlias, TypeVar, Unpack, cast
 
@@ -23,9 +24,10 @@ from exagent.core.multi_run.session import (
     Updated,
 )
 from exagent.core.multi_run.session_rules import MAX_PARTICIPANTS, Action, TurnOrder
+from exagent.core.rules.repeats import all_writes
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import AgentOrFlow
-from exagent.definitions.typed_values import Typed
+from exagent.definitions.typed_values import Typed, keep
 from exagent.journal.kinds import SESSION
 from exagent.runtime.api.authorizer import Authorizer
 from exagent.runtime.api.inputs import check_keys, checked_context, checked_input, new_lifetime
@@ -33,7 +35,6 @@ from exagent.runtime.engine import DriveOptions
 from exagent.runtime.host.machine import invoke
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionChanged, InvalidInput, NotFound
-from exagent.values.normalise import normalise
 from exagent.values.runs import Run
 from exagent.values.sessions import Member, SessionInfo, SessionStatus
 from exagent.values.text import name
@@ -205,7 +206,7 @@ class AsyncSession(Generic[S]):
 
     async def _open_for(self, by: str, action: str) -> None:
         """Open the session for an operator's action, if that is authorised."""
-        state = await self._open()
+        state = await self._open(may_create=self._is_described)
         await self._authorizer.check(by, action, self._record.key, state)
         await self._cancel_orphan_run(state)
 
@@ -222,7 +223,7 @@ class AsyncSession(Generic[S]):
         acted = Acted(name("A participant", by), None if id is None else name("An id", id))
         changes: list[Said | Updated] = []
         if say is not None:
-            changes.append(Said(acted.by, check_size("A remark", normalise(say))))
+            changes.append(Said(acted.by, check_size("A remark", keep(say).json)))
         seen = await self._open()
         if not session_rules.may_act(seen, acted):
             return self._info(seen)
@@ -272,12 +273,18 @@ class AsyncSession(Generic[S]):
         agent = cast(AgentOrFlow[Any], participant.who)
         self._engine.registry.learn_output_type(agent)
 
+        failed = await self._record.writes_of(state.failed, all_writes)
+        made = [write for writes in failed.values() for write in writes]
+
         async def make_start() -> Start:
-            input = checked_input(agent, await invoke(participant.prompt, self._info(state)))
+            prompt = await invoke(participant.prompt, self._info(state))
+            input = checked_input(agent, participant.told_of(made, prompt))
             return self._record.start_of(state, agent.definition, input)
 
-        catalog, unknown = Catalog(agent), await self._record.unknown_writes_of(state.doubtful)
-        catalog.recall(agent.definition, (), (), [each for run in unknown.values() for each in run])
+        unknown = (await self._record.writes_of(state.doubtful)).values()
+        landed = [each for each in made if each.result and each.result.status != "unknown"]
+        catalog = Catalog(agent)
+        catalog.recall(agent.definition, (), (), [*chain.from_iterable(unknown), *landed])
         return await self._record.drive_turn(
             state,
             make_start=make_start,
@@ -294,7 +301,7 @@ class AsyncSession(Generic[S]):
             return
         if seen.status == "paused":  # The result is taken when the session is resumed.
             return
-        output = self._engine.registry.view(run).output
+        output = participant.output_of(run, self._engine.registry.view(run).output)
         changes: list[Said | Updated] = [Said(by, run.root.output)]
         if participant.apply:
             changes.append(await self._updated(seen, by, participant.apply, output))

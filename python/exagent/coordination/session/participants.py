@@ -7,13 +7,23 @@ from typing import Any
 from attrs import field, frozen
 
 from exagent.core.multi_run.session import Joined
+from exagent.core.rules.left_out import note_about, rows_for
+from exagent.core.types.job import Write
+from exagent.core.types.state import State
+from exagent.definitions.agent import Agent
+from exagent.definitions.catalog import declared_by
+from exagent.definitions.declared import classes_in, look_up
 from exagent.definitions.delegation import AgentOrFlow
+from exagent.definitions.signatures import hints_of
+from exagent.definitions.tree import definitions_in
+from exagent.definitions.typed_values import restore
 from exagent.values.errors import InvalidInput
 from exagent.values.normalise import as_text, normalise, text_of
 from exagent.values.sessions import SessionInfo
 from exagent.values.text import name
 
 REMARKS_SHOWN = 50
+FAILED_BEFORE = "An earlier try at this turn has failed, after these calls had changed something:"
 
 
 def default_prompt(session: SessionInfo[Any]) -> str:
@@ -55,6 +65,27 @@ class Participant:
             raise InvalidInput(f"An initiative is a number, not {self.initiative!r}.")
         agent = None if isinstance(self.who, str) else self.who.definition[1]
         return Joined(name("A participant", self.name), agent, self.initiative)
+
+    def told_of(self, writes: list[Write], prompt: object) -> object:
+        """An agent's prompt, with a note of the writes of its runs that have failed."""
+        if not (writes and isinstance(self.who, Agent)):
+            return prompt
+        rows = rows_for((each.call, each.result) for each in writes if each.result)
+        parts = prompt if isinstance(prompt, list | tuple) else [prompt]
+        return [*parts, note_about(rows, FAILED_BEFORE)]
+
+    def output_of(self, run: State, shown: object) -> object:
+        """What `apply` and `handoff` get. Unlike `run.output`, it is whole or else refused."""
+        functions = [each for each in (self.apply, self.handoff) if each]
+        if isinstance(self.who, str | Agent) or not functions:
+            return shown
+        hints = (hint for each in functions for hint in hints_of(each)().values())
+        own, below = classes_in(hints), definitions_in(self.who).values()
+
+        def declared(name: str) -> Any:
+            return declared_by(below, name) or look_up([own], name)
+
+        return restore(run.root.output, run.root.output_types, declared)
 
 
 def as_participant(who: Participant | str | AgentOrFlow[Any]) -> Participant:

@@ -10,7 +10,7 @@ import attrs
 
 from exagent._native import measure
 from exagent.definitions.declared import classes_in, look_up
-from exagent.definitions.typed_values import Typed, Unrebuilt, keep, restore
+from exagent.definitions.typed_values import Typed, Unrebuilt, by_field_name, keep, restore
 from exagent.runtime.host.machine import invoke
 from exagent.values.errors import DefinitionChanged, InvalidInput
 from exagent.values.normalise import Json, normalise
@@ -24,6 +24,7 @@ class SharedState:
 
     def __init__(self, first: object) -> None:
         kind: Any = type(first)
+        self._kind = kind
         self._typed, self._declared = None, partial(look_up, [classes_in([kind])])
         if (
             dataclasses.is_dataclass(kind)
@@ -55,7 +56,7 @@ class SharedState:
     def store(self, value: object) -> Typed:
         stored = keep(value)
         if self._typed:
-            self._typed.check(stored.json)
+            self._typed.check(by_field_name(self._kind, stored.json))
         if stored.types:
             restore(*stored, self._declared)  # This raises if it would not come back as it is.
         check_size("The state", stored.json)

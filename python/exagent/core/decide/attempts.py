@@ -7,8 +7,9 @@ from exagent._native import digest
 from exagent.core.decide.admission import admit
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.outcomes import ask_about_doubts, suspend
-from exagent.core.rules.left_out import OUTCOMES, PARTLY_DONE
+from exagent.core.rules.left_out import OUTCOMES, PARTLY_DONE, PARTLY_UNKNOWN
 from exagent.core.rules.reentry import question_about
+from exagent.core.rules.repeats import has_unknown_below
 from exagent.core.types.events import Closed, Intent
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.node import Node
@@ -137,7 +138,8 @@ def _close(draft: Draft, job: Job, status: CallStatus, why: str = "") -> None:
     """A model reads an unexpected error only if its agent reports errors: it may hold secrets."""
     node = draft.state.nodes[job.node]
     if isinstance(job, ToolJob) and job.children and job.wrote and status != "unknown":
-        why = f"{why} {PARTLY_DONE}".strip()
+        is_unknown = has_unknown_below(draft.state, job.node, job.call)
+        why = f"{why} {PARTLY_UNKNOWN if is_unknown else PARTLY_DONE}".strip()
     policy = draft.policy.get(node.definition)
     is_reported = node.kind != "agent" or (policy is not None and policy.reports_errors)
     quiet = is_unexpected(job.last) and not is_reported

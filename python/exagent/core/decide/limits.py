@@ -110,7 +110,8 @@ def _open_nodes_at(state: State, path: str) -> list[Node]:
 def _is_new(state: State, node: Node, field: str, total: int) -> bool:
     limits, totals = limits_on(state, node), {field: total}
     refuse_lower(limits, totals, holder=f"{state.path(node)} in run {state.id!r}")
-    lifts_max_steps = field == "steps" and node.id == ROOT and total > state.step_floor
+    is_higher = total > state.step_floor or (total == state.step_floor and bool(state.unlifted))
+    lifts_max_steps = field == "steps" and node.id == ROOT and is_higher
     return lifts_max_steps or bool(raised_limits(limits, totals))
 
 

@@ -161,7 +161,7 @@ def after_decision(job: Job, raised: Raised, event: Decided) -> None:
             shown = job.last.new if value == SAME else None
             job.rulings, job.last = job.rulings.insert(job.last.old, shown), Suspended()
         case Answer(value) if isinstance(job, VerifyJob):
-            job.last, job.answers = None, (*job.answers, value)
+            job.last, job.answers = None, (*job.answers, (value, event.types))
         case Answer(value):
             succeed(job, _given_by_a_person(job, value, event.types))
         case Landed(value):
@@ -247,7 +247,8 @@ def _approve(job: ToolJob, raised: Raised, changes: Json, event: Decided) -> Non
                 job.types = overlaid(
                     {FROM_MODEL: True} if job.types is None else job.types, event.types
                 )
-            job.note = f"{event.by} changed the arguments of this call to {as_text(expected)}."
+            told = given if event.deep else expected  # A hook may have added a secret.
+            job.note = f"{event.by} changed the arguments of this call to {as_text(told)}."
     job.approval = Approval(
         digest=raised.digest or "",
         contract=contract,

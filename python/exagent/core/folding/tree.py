@@ -1,5 +1,7 @@
 """Folds the events that open, pause and end nodes, and passes their ends on to their parents."""
 
+import math
+
 from exagent.core.folding import agent as agents
 from exagent.core.folding import batches
 from exagent.core.folding import job as jobs
@@ -47,7 +49,7 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         job = builder.tool_job(event.job)
         job.children = job.children.insert(event.key, event.node)
         job.open_children, job.caught_up = job.open_children + 1, True
-    declared = event.limits
+    declared, is_for_a_model = event.limits, isinstance(parent, AgentNode)
     if parent is None:
         declared, state.asked = event.given or [{**declared, "bytes": state.byte_limit}] * 2
     node = (AgentNode if event.kind == "agent" else Node).Thawed(
@@ -58,6 +60,7 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         definition=(event.kind, scope + event.name),
         input=input,
         input_types=types,
+        call=state.tool_job(event.job).call if is_for_a_model and event.job is not None else None,
         key=event.key,
         job=event.job,
         scope=scope,
@@ -71,9 +74,17 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
     builder.add_node(node)
     state.reserved_bytes += NODE_RESERVE
     if isinstance(node, AgentNode):
+        if (node.max_steps or math.inf) < (state.max_steps.get(node.definition[1], 1) or math.inf):
+            lower_max_steps(state, node)
         agents.begin(builder, node)
     elif node.kind in ("tool", "gate"):
         _begin_call(builder, node, event.parameter)
+
+
+def lower_max_steps(state: State, node: Node) -> None:
+    """A deploy has given this agent fewer steps, which an earlier `extend` must not lift."""
+    state.max_steps = state.max_steps | {node.definition[1]: node.max_steps}
+    state.unlifted |= {node.definition[1]}
 
 
 def _begin_call(builder: StateBuilder, node: Node, parameter: str | None) -> None:

@@ -1,6 +1,7 @@
 """Keeps track of what calls have done outside, for the rules against repeating a write."""
 
 from exagent.core.folding.builder import StateBuilder
+from exagent.core.rules.repeats import calls_above, has_unknown_below
 from exagent.core.types.events import Decided, Late
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.node import AgentNode
@@ -35,10 +36,17 @@ def after_news(builder: StateBuilder, job: Job) -> None:
 
 def after_finding_out(builder: StateBuilder, job: Job, event: Late | Decided) -> None:
     """Note what became of a call that had ended as unknown, for a conversation's later turns."""
-    is_agents = isinstance(builder.state.nodes[job.node], AgentNode)
-    if not (is_agents and isinstance(job, ToolJob) and job.result) or job.unknown:
+    state = builder.state
+    if not (isinstance(job, ToolJob) and job.result and job.result.status == "unknown"):
         return
-    if job.result.status == "unknown" and not (type(event) is Late and inconclusive(event.result)):
-        news = event.result if isinstance(event, Late) else event.verdict
+    if job.unknown or (type(event) is Late and inconclusive(event.result)):
+        return
+    news = event.result if isinstance(event, Late) else event.verdict
+    landed = isinstance(news, (Landed, *SUCCESSES))
+    if isinstance(state.nodes[job.node], AgentNode):
         node = builder.agent(job.node)
-        node.found_out = node.found_out.insert(job.call.id, isinstance(news, (Landed, *SUCCESSES)))
+        node.found_out = node.found_out.insert(job.call.id, landed)
+    for id, call in calls_above(state, job):
+        node = builder.agent(id)
+        if landed or not (call.id in node.found_out_below or has_unknown_below(state, id, call)):
+            node.found_out_below = node.found_out_below.insert(call.id, landed)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from attrs import evolve
 
 from exagent.core.rules.call_results import open_results, shown_result
-from exagent.core.rules.left_out import note_about
+from exagent.core.rules.left_out import PARTLY_UNKNOWN, note_about
 from exagent.core.rules.tokens import message_bound, token_bound
 from exagent.core.types.events import Compacted, Recalled
 from exagent.core.types.node import ROOT, AgentNode
@@ -23,7 +23,7 @@ def messages_of(run: State) -> list[Message]:
     if run.status not in FINAL:
         return [*root.history, *_results_so_far(run)]
     messages = [*root.history, *open_results(run, root)]
-    if root.found_out:
+    if root.found_out or root.found_out_below:
         messages = [_as_found_out(root, each) for each in messages]
     if type(messages[-1]) is not ModelResponse:
         ending = "Done." if run.status == "succeeded" else f"This turn ended early: {run.reason}."
@@ -75,7 +75,13 @@ def first_needed(last: State, *, summarises: bool) -> int:
 
 def _as_found_out(root: AgentNode, message: Message) -> Message:
     """An unknown result as it has since been resolved. The text is no longer than it was."""
-    if type(message) is not ToolResult or message.call_id not in root.found_out:
+    if type(message) is not ToolResult:
+        return message
+    if message.call_id in root.found_out_below and PARTLY_UNKNOWN in message.text:
+        news = "worked" if root.found_out_below[message.call_id] else "no effect"
+        found = f"It had begun a write, which was later found to have {news}."
+        return evolve(message, content=message.text.replace(PARTLY_UNKNOWN, found))
+    if message.call_id not in root.found_out:
         return message
     if root.found_out[message.call_id]:
         return evolve(message, status="succeeded", content="This was later found to have worked.")

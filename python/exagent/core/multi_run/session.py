@@ -144,6 +144,8 @@ class SessionState:
     """How many runs the session has ever had."""
     doubtful: tuple[str, ...] = ()
     """The runs that ended with a write unknown."""
+    failed: tuple[str, ...] = ()
+    """The runs of the present turn that wrote, and then failed."""
 
     def member(self, name: str) -> Member | None:
         return next((each for each in self.members if each.name == name), None)
@@ -183,6 +185,7 @@ def reduce(state: SessionState, event: SessionEvent) -> SessionState:
                 assigned=None,
                 parked=None,
                 doubtful=tuple(event.doubtful or ()),
+                failed=(*state.failed, event.run) if event.wrote_in_vain else state.failed,
             )
         case Parked() if event.run == state.run:
             return evolve(state, parked=event)
@@ -200,7 +203,7 @@ def reduce(state: SessionState, event: SessionEvent) -> SessionState:
             return evolve(state, members=tuple(each for each in state.members if each.name != name))
         case Passed(to) if state.member(to) if to else not state.members:
             current, previous = state.member(to or ""), state.current or state.previous
-            return evolve(state, current=current, previous=previous, turn=state.turn + 1)
+            return evolve(state, current=current, previous=previous, turn=state.turn + 1, failed=())
         case Switched(status):
             return evolve(state, status=status)
         case _ if state.status != "open" or state.current not in state.members:

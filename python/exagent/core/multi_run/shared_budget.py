@@ -46,6 +46,8 @@ class Consumed:
     """The ids of the steering messages that the run took in."""
     doubtful: list[str] | None = field(default=None, kw_only=True)
     """The runs so far, this one included, that may still have a write which is unknown."""
+    wrote_in_vain: bool | None = field(default=None, kw_only=True)
+    """The run has written and then failed, so a session's turn will be tried again."""
 
 
 @frozen
@@ -136,11 +138,20 @@ class SharedBudget:
         """What the open run must be lowered to, to keep within what is left and these limits."""
         return lowered_limits(limits_on(run, run.root), lowest(self.left, turn_limits))
 
-    def extension_for(self, run: State, totals: Funded) -> Limits:
-        """What the open run must be extended by, after this budget was extended to `totals`."""
+    def extension_for(self, run: State, totals: Funded, is_again: bool) -> Limits:
+        """What the open run must be extended by, after this budget was extended to `totals`.
+
+        If that `is_again`, and so has changed nothing here, a limit that was lowered there stays.
+        """
         limits, named = limits_on(run, run.root), totals.limits | totals.turn_limits
+        if is_again:
+            lowered = lowered_limits(lowest(run.root.declared, run.asked), run.root.limits)
+            named = {name: total for name, total in named.items() if name not in lowered}
         share = {name: limit for name, limit in self.next_limits.items() if name in named}
         raised = raised_limits(limits, share)
+        if run.status == "exhausted":  # A child's limit may be what has stopped it.
+            for name, total in raised_limits(run.nodes[run.stopped_at].limits, share).items():
+                raised.setdefault(name, total)
         if steps := max(each.get("steps", 0) for each in (totals.limits, totals.turn_limits)):
             raised.setdefault("steps", limits.get("steps", steps))  # This lifts `max_steps`.
         return raised

@@ -193,8 +193,8 @@ def _check_books(before: State, event: Intent | Outcome | Late, after: State) ->
 
 
 def _check_ceiling(state: State, node: Node, hold: Amount) -> None:
-    if hold.steps and node.max_steps is not None and isinstance(node, AgentNode):
-        allowed = node.steps < max(node.max_steps, state.step_floor)
+    if hold.steps and isinstance(node, AgentNode):
+        allowed = node.steps < state.steps_allowed(node)
         require(allowed, "ceiling", state, f"node {node.id} went past max_steps")
     for child, parent in pairwise(state.lineage(node)):
         require(not parent.draining, "final", state, f"node {parent.id} admitted while it drained")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, overload
 
-from exagent.core.rules.call_results import open_results, shown_result
+from exagent.core.rules.call_results import open_results, shown_result, works_for_hooked_call
 from exagent.core.rules.left_out import OUTCOMES
 from exagent.core.terminal import node_status
 from exagent.core.types.job import ToolJob
@@ -85,6 +85,7 @@ def _node(state: State, node: Node) -> NodeInfo:
         evidence=node.evidence,
         error=node.detail or None,
         messages=_messages(state, node),
+        is_screened=works_for_hooked_call(state, node.id),
     )
 
 

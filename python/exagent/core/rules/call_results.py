@@ -37,3 +37,8 @@ def output_results(node: AgentNode, status: CallStatus, text: str) -> list[ToolR
         else ToolResult(call_id=call.id, name=call.name, status="not_executed", content=skipped)
         for call in response.calls
     ]
+
+
+def works_for_hooked_call(state: State, node: int) -> bool:
+    """What a delegate comes to is its call's result, which the hooks above may replace."""
+    return any(each.hooked.results for each in state.lineage(state.nodes[node])[1:])

@@ -5,11 +5,11 @@ and a count. Only the latest have rows of their own, so the list does not grow w
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from attrs import evolve
 
-from exagent.values.messages import CallStatus, Message, ModelResponse, ToolResult
+from exagent.values.messages import CallStatus, Message, ModelResponse, ToolCall, ToolResult
 from exagent.values.normalise import Json, as_text
 from exagent.values.text import clip
 
@@ -23,22 +23,35 @@ OUTCOMES: dict[CallStatus, str] = {
     "denied": "The call was denied.",
 }
 PARTLY_DONE = "It had already made writes, which stand."
+PARTLY_UNKNOWN = "It had begun a write, and nobody knows whether that has taken effect."
 
 
 def with_other_content(result: ToolResult, text: str) -> ToolResult:
     """The result with this text in place of its content, after what became of the call."""
     outcome = OUTCOMES.get(result.status) or (PARTLY_DONE if result.wrote else "")
+    if PARTLY_UNKNOWN in result.text:
+        outcome = PARTLY_UNKNOWN
     return evolve(result, content=f"{outcome} {text}".strip())
 
 
-def writes_in(messages: Iterable[Message]) -> Json:
-    rows, calls = [], {}
+def calls_that_wrote(messages: Iterable[Message]) -> Iterator[tuple[ToolCall, ToolResult]]:
+    calls = {}
     for message in messages:
         if type(message) is ModelResponse:
             calls = {call.id: call for call in message.calls}
         elif type(message) is ToolResult and message.wrote:
-            args = clip(as_text(calls[message.call_id].args), SHOWN_ARGUMENTS)
-            rows.append([message.name, message.status, args, 1])
+            yield calls[message.call_id], message
+
+
+def writes_in(messages: Iterable[Message]) -> Json:
+    return rows_for(calls_that_wrote(messages))
+
+
+def rows_for(writes: Iterable[tuple[ToolCall, ToolResult]]) -> Json:
+    rows = [
+        [result.name, result.status, clip(as_text(call.args), SHOWN_ARGUMENTS), 1]
+        for call, result in writes
+    ]
     return condensed(rows)
 
 
@@ -50,9 +63,9 @@ def condensed(rows: Json) -> Json:
     return [*([*key, "", count] for key, count in older.items()), *rows[-MAX_LISTED:]]
 
 
-def note_about(rows: Json) -> str:
+def note_about(rows: Json, heading: str = HEADING) -> str:
     lines = (
         f"- {name} {args or f'({count} earlier calls)'}: {status}"
         for name, status, args, count in rows
     )
-    return "\n".join([HEADING, *lines]) if rows else ""
+    return "\n".join([heading, *lines]) if rows else ""

@@ -1,13 +1,17 @@
 """Whether a call would repeat a write, or could overtake one that still runs."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from exagent._native import canonical
+from exagent.core.rules.call_results import open_results
+from exagent.core.rules.left_out import calls_that_wrote
 from exagent.core.types.job import Job, ToolJob, Write
 from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.policy import NodePolicy, Policy
 from exagent.core.types.state import State
+from exagent.values.messages import ToolCall
 
 MASKED = b'"**********"'
 
@@ -47,16 +51,45 @@ def find_repeat(state: State, node: AgentNode, job: ToolJob, policies: Policy) -
             if earlier.once and earlier.has_children:
                 return Repeat("partly", earlier)
     of_earlier_turns = policies[state.root.definition].unknown_writes
-    if tool.effect == "write" and (state.doubted or of_earlier_turns):
+    if state.doubted or of_earlier_turns:
         for earlier in (*of_earlier_turns, *unknown_writes(state)):
-            if _is_identical(earlier, job):
+            may_write = tool.effect == "write" or (tool.starts_writes and earlier.once)
+            if may_write and _is_identical(earlier, job):
                 return Repeat("unknown", earlier)
     return None
 
 
 def unknown_writes(state: State) -> list[Write]:
-    jobs = (state.jobs[id] for id in sorted(state.doubted))
-    return [job.as_write for job in jobs if isinstance(job, ToolJob) and job.unknown]
+    """The calls that are unknown. For one that code made, also the model's call that led to it."""
+    found = []
+    for job in (state.jobs[id] for id in sorted(state.doubted)):
+        if isinstance(job, ToolJob) and job.unknown:
+            found.append(job.as_write)
+            if not isinstance(state.nodes[job.node], AgentNode):
+                for _, call in calls_above(state, job)[:1]:
+                    found.append(Write(0, call, call.args, None, once=True, request=job.request))
+    return found
+
+
+def calls_above(state: State, job: Job) -> list[tuple[int, ToolCall]]:
+    """The calls of models that this job works for, nearest first, each after its agent's id."""
+    lineage = state.lineage(state.nodes[job.node])
+    return [(parent.id, node.call) for node, parent in pairwise(lineage) if node.call]
+
+
+def has_unknown_below(state: State, agent: int, call: ToolCall) -> bool:
+    unknown = (job for id in state.doubted if (job := state.jobs[id]).unknown)
+    return any((agent, call) in calls_above(state, job) for job in unknown)
+
+
+def all_writes(run: State) -> list[Write]:
+    """Every call of a run's models that wrote, or may have."""
+    found = []
+    for node in (run.nodes[id] for id in range(len(run.nodes))):
+        if isinstance(node, AgentNode):
+            for call, result in calls_that_wrote([*node.history, *open_results(run, node)]):
+                found.append(Write(job=0, call=call, args=call.args, result=result, once=True))
+    return found
 
 
 def doubted_before(state: State, node: Node, job: Job) -> Iterator[Job]:

@@ -69,6 +69,8 @@ class Created:
     """The conversation or session that the run is a turn of."""
     types: Types = field(default=None, kw_only=True)
     """The types of the context."""
+    max_steps: dict[str, int | None] | None = field(default=None, kw_only=True)
+    """Those of the agents below the root, to tell later whether a deploy has lowered one."""
 
 
 @frozen

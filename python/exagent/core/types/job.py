@@ -59,8 +59,8 @@ class Write(NamedTuple):
     """None until the call is done."""
     once: bool
     """Whether it has made a change that must not be repeated unasked."""
-    has_children: bool
-    request: str | None
+    has_children: bool = False
+    request: str | None = None
 
 
 @editable
@@ -259,5 +259,5 @@ class VerifyJob(Job):
 
     kind = "verify"
 
-    answers: tuple[Json, ...] = ()
+    answers: tuple[tuple[Json, Types], ...] = ()
     """What people have replied to the verifier's questions."""

@@ -41,6 +41,9 @@ class Node(Editable):
     input: Json
     input_types: Types = None
 
+    call: ToolCall | None = None
+    """The call of a model that it was opened for, which may since have left the state."""
+
     # Its place in the tree
     key: str | None = None
     """What its parent calls it, such as the name of a step. A delegate has none."""
@@ -143,6 +146,8 @@ class AgentNode(Node):
     """Whether the model has been told that it was repeating `last_write`."""
     found_out: "HashTrieMap[str, bool]" = HashTrieMap()
     """For each call that ended as unknown and was resolved later, by its id: whether it landed."""
+    found_out_below: "HashTrieMap[str, bool]" = HashTrieMap()
+    """The same for the calls whose children ended as unknown: whether any of those landed."""
 
     # Its model requests
     steps: int = 0

@@ -205,7 +205,8 @@ class NodePolicy:
     past: Sequence[Message] = ()
     """The earlier messages of the conversation that the run is a turn of."""
     unknown_writes: Sequence[Write] = ()
-    """The calls of that conversation's earlier turns whose outcome is still unknown."""
+    """The calls of earlier runs that a model may not repeat unasked: those that are still unknown,
+    and the writes of a session's failed tries at this turn."""
     verifies: bool = False
     reports_errors: bool = False
     """Whether a tool's failure is told to the model, and does not fail the agent."""

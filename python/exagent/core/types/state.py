@@ -5,6 +5,7 @@ calls of one response, or one verification. A job is carried out by attempts, ea
 intent and an outcome, or else by a child node. A flow has only children.
 """
 
+import math
 from itertools import islice
 from typing import Any
 
@@ -86,6 +87,10 @@ class State(Editable):
     """The bytes that open nodes and jobs have set aside."""
     step_floor: int = 0
     """The steps that `extend` has granted. No agent's `max_steps` counts as lower than this."""
+    max_steps: dict[str, int | None] = Factory(dict)
+    """The lowest `max_steps` that code has given each agent below the root, by name."""
+    unlifted: frozenset[str] = frozenset()
+    """The agents to which `step_floor` does not apply, because a deploy has since lowered them."""
 
     asked: Limits = Factory(dict)
     """The lowest limits that its callers have given. Only lower ones change anything."""
@@ -132,6 +137,11 @@ class State(Editable):
         if not isinstance(job := self.jobs[id], ToolJob):
             raise IllegalEvent(f"job {id} of run {self.id!r} is not a tool call")
         return job
+
+    def steps_allowed(self, node: Node) -> float:
+        """An agent's `max_steps`, as `extend` has lifted it."""
+        floor = 0 if node.definition[1] in self.unlifted else self.step_floor
+        return math.inf if node.max_steps is None else max(node.max_steps, floor)
 
     def lineage(self, node: Node) -> list[Node]:
         """The node, and then each of its ancestors."""

@@ -213,8 +213,10 @@ class Operator:
         if run_id is NOT_GIVEN and older_than is NOT_GIVEN:
             raise InvalidInput("Give an id, or older_than. For all, give older_than=timedelta(0).")
         older_than = timedelta(0) if older_than is NOT_GIVEN else older_than
-        if not isinstance(older_than, timedelta):
-            raise InvalidInput(f"older_than must be a timedelta, not {older_than!r}.")
+        if not isinstance(older_than, timedelta) or older_than < timedelta(0):
+            raise InvalidInput(f"older_than must be a timedelta of at least 0, not {older_than!r}.")
+        if self._is_guarded and not by:
+            raise InvalidInput("Say who prunes with by=, since this runtime has `authorize`.")
         client = self._engine.client
         newest = await self._ask(client.store.now) - math.ceil(older_than.total_seconds() * 1000)
         check = partial(self._check_prune, by) if self._is_guarded else None

@@ -2,6 +2,7 @@
 
 from exagent.core.encoding import codec
 from exagent.core.reduce import reduce
+from exagent.core.rules.call_results import works_for_hooked_call
 from exagent.core.types.events import Computed, Decided, Event, Late, Outcome, Reviewed
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.results import Crashed, Omitted, Refused, Responded, Returned
@@ -33,12 +34,12 @@ class Screen:
                 data[field] = {"type": data[field]["type"], **WITHHELD}
         elif isinstance(event, Reviewed):
             job = state.jobs[event.job]
-            if _works_for_hooked_call(state, job.node):
+            if works_for_hooked_call(state, job.node):
                 data.pop("instead", None)
             elif event.instead is None:
                 result = job.result if isinstance(job, ToolJob) else None
                 data["passed"] = result.content if result else codec.describe(job.last)
-        elif isinstance(event, Computed) and _works_for_hooked_call(state, event.node):
+        elif isinstance(event, Computed) and works_for_hooked_call(state, event.node):
             data = {"type": data["type"], "node": event.node, **WITHHELD}
         return data
 
@@ -46,9 +47,4 @@ class Screen:
 def _is_for_hooks(state: State, job: Job) -> bool:
     hooked = state.nodes[job.node].hooked
     is_own = hooked.responses if job.kind == "model" else hooked.results and job.kind == "tool"
-    return is_own or _works_for_hooked_call(state, job.node)
-
-
-def _works_for_hooked_call(state: State, node: int) -> bool:
-    """What a delegate comes to is its call's result, which the hooks above may replace."""
-    return any(each.hooked.results for each in state.lineage(state.nodes[node])[1:])
+    return is_own or works_for_hooked_call(state, job.node)

@@ -61,10 +61,19 @@ class Waits:
     idle_timer: asyncio.TimerHandle | None = None
     uses: Counter[str] = Factory(Counter)
     """How often it has asked for each child with no key of its own."""
+    given_up: dict[str, list[str]] = Factory(dict)
+    """For each such child: the keys under which it was asked for, and then no longer awaited."""
     seconds: float = 0
     """How long it has waited, not counting the wait that began at `since`."""
     since: float = 0
     suspended: bool = False
+
+    def key_for(self, child: str) -> str:
+        """Asking again for the same thing runs it again, unless a wait for it was given up."""
+        if keys := self.given_up.get(child):
+            return keys.pop(0)
+        self.uses[child] += 1
+        return child if self.uses[child] == 1 else f"{child}#{self.uses[child]}"
 
 
 class ChildWaits:
@@ -86,15 +95,16 @@ class ChildWaits:
             )
         runnable, stored = as_runnable(child), keep(input)
         waits = self._waits.setdefault((work.job, work.attempt), Waits())
-        if key is None:  # Asking again for the same thing runs it again.
-            waits.uses[key := digest([identify(runnable), stored.json])[:8]] += 1
-            key += f"#{waits.uses[key]}" if waits.uses[key] > 1 else ""
-        key, node = name("The key", str(key)), None
+        same = digest([identify(runnable), stored.json])[:8] if key is None else ""
+        key, node = name("The key", waits.key_for(same) if same else str(key)), None
         while node is None:
             try:
                 node = await self._wait_for(work, waits, runnable, stored, key)
             except _Redirected as redirect:
                 key = key if redirect.args[0] in waits.asked else redirect.args[0]
+            except asyncio.CancelledError:
+                waits.given_up.setdefault(same, []).append(key)
+                raise
         if isinstance(runnable, Agent) and runnable.typed and node.kind == "agent":
             return runnable.typed.load(node.output, node.recipe, node.output_types)
 

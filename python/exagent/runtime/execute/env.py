@@ -80,9 +80,13 @@ class ExecutionEnv:
         """The `Context` that the user's function gets for this work."""
         context = restore(*self.context) if self.context.json else {}
         key = work.key if isinstance(work, Attempt) else ""
-        answers = work.answers if type(work) is CallVerifier else ()
+        answers = self._answers(work) if type(work) is CallVerifier else ()
         spawn = partial(self.child_waits.run, work) if type(work) is CallTool else None
         return Context(self.run_id, context, self.deps, key, answers, spawn)
+
+    def _answers(self, work: CallVerifier) -> tuple[object, ...]:
+        given = zip(work.answers, work.answer_types, strict=True)
+        return tuple(restore(*each, self.catalog.declared, "plain") for each in given)
 
     def tool(self, definition: Definition, name: str, types: Types) -> Tool:
         """The tool for a call whose arguments have these types."""

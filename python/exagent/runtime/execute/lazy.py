@@ -6,7 +6,9 @@ import dataclasses
 import inspect
 import io
 import itertools
-from collections.abc import AsyncIterator, Iterator, ValuesView
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Sized, ValuesView
+from types import SimpleNamespace
 from typing import Any
 
 import attrs
@@ -46,7 +48,10 @@ async def finished(value: object, *, must_end: bool) -> object:
             return await finish(await invoke(drained, part, must_end), depth)
         if fields := _fields_of(part):
             return part if (after := await finish(fields, depth)) is fields else after
-        if not isinstance(part, dict | list | tuple | set | ValuesView):
+        walks = inspect.isgeneratorfunction(getattr(type(part), "__iter__", None))
+        if walks and not isinstance(part, Sized | Iterator):
+            return await finish(iter(part), depth)
+        if not isinstance(part, dict | list | tuple | set | deque | ValuesView):
             return part
         before = list(part.values() if isinstance(part, dict) else part)
         after = [await finish(each, depth) for each in before]
@@ -76,6 +81,8 @@ async def _drain_async(iterator: AsyncIterator[object], must_end: bool) -> objec
 def _fields_of(value: Any) -> dict[str, object] | None:
     if hasattr(type(value), "model_fields_set"):
         return dict(value)
+    if type(value) is SimpleNamespace:
+        return dict(vars(value))
     if attrs.has(type(value)):
         return attrs.asdict(value, recurse=False)
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ()

@@ -62,7 +62,8 @@ def _verify(
                     key=draft.state.key(job),
                     output=output,
                     recipe=node.recipe,
-                    answers=job.answers,
+                    answers=tuple(answer for answer, _ in job.answers),
+                    answer_types=tuple(types for _, types in job.answers),
                 )
                 draft.work.append(work)
         case "wait":

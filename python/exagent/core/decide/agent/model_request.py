@@ -116,7 +116,7 @@ def _stop_if_stuck(draft: Draft, node: AgentNode, policy: NodePolicy) -> bool:
         detail = f"The same calls gave the same results {node.repeats} turns running."
         draft.stall(WaitReason.NO_PROGRESS, detail)
         return True
-    if node.max_steps is not None and node.steps >= max(node.max_steps, draft.state.step_floor):
+    if node.steps >= draft.state.steps_allowed(node):
         detail = f"{draft.state.path(node)} has used {node.steps} steps, which is its max_steps."
         draft.stall(WaitReason.STEPS, detail)
         return True

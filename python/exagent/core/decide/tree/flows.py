@@ -151,13 +151,8 @@ def _evaluate(draft: Draft, node: Node, *sources: Source) -> None:
 
 def _fail_for_child(draft: Draft, node: Node, child_id: int) -> None:
     child = draft.state.nodes[child_id]
-    endings.fail(
-        draft,
-        node,
-        child.reason or "flow_error",
-        f"{child.label}: {child.detail}",
-        child.unexpected,
-    )
+    detail = f"{child.label}: {child.detail.removeprefix(f'{child.label}: ')}"
+    endings.fail(draft, node, child.reason or "flow_error", detail, child.unexpected)
 
 
 def _drain_ancestors(draft: Draft, node: Node) -> None:
