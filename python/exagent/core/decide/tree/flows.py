@@ -151,7 +151,7 @@ def _evaluate(draft: Draft, node: Node, *sources: Source) -> None:
 
 def _fail_for_child(draft: Draft, node: Node, child_id: int) -> None:
     child = draft.state.nodes[child_id]
-    detail = f"{child.label}: {child.detail.removeprefix(f'{child.label}: ')}"
+    detail = f"{child.label}: {child.detail}"
     endings.fail(draft, node, child.reason or "flow_error", detail, child.unexpected)
 
 
