@@ -61,7 +61,7 @@ MUTANTS = [
     Mutant(
         "one-owner",
         "an owner commits under its own fence, and leaves when it is deposed",
-        SIMULATION,
+        f"{MACHINES} -k successor",
         [
             ("journal/record.py", "fence or after.fence", "after.fence"),
             (
@@ -270,6 +270,7 @@ MUTANTS = [
                 "    if not state.halt:\n",
                 "    if draft.policy:\n",
             ),
+            ("core/folding/tree.py", " and not state.halt if parent", " if parent"),
             NO_RECHECK,
         ],
     ),

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+from exagent import tool
 from tests.simulation.bank import TIMEOUT
 from tests.simulation.machine import LEASE
 from tests.simulation.traced_write import WriteWorld, write
@@ -95,6 +96,21 @@ def an_owner_is_deposed_between_an_intent_and_its_acknowledgement(world):
     world.freeze(0, False)
     world.flush()
     assert (world.state.status, world.calls()) == ("ready", [])
+
+
+@STORIES.append
+def a_deposed_owner_is_ready_to_write_before_its_successor(world):
+    """Reaches: LeaseLost."""
+    world.tool = tool(world.tool, approval=lambda: False)  # Each owner first runs the predicate.
+    start(world)
+    world.freeze(0, True)
+    world.wait(LEASE + 1)
+    world.drive(1)
+    world.flush()
+    assert world.state.status == "running"
+    world.freeze(0, False)
+    world.step(0)
+    world.flush()
 
 
 @STORIES.append
