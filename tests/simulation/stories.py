@@ -102,6 +102,7 @@ def an_owner_is_deposed_between_an_intent_and_its_acknowledgement(world):
 def a_deposed_owner_is_ready_to_write_before_its_successor(world):
     """Reaches: LeaseLost."""
     world.tool = tool(world.tool, approval=lambda: False)  # Each owner first runs the predicate.
+    world.note = lambda *_, **__: None  # The model has no predicates, so there is no trace.
     start(world)
     world.freeze(0, True)
     world.wait(LEASE + 1)
