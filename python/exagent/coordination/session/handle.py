@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain
 from types import MappingProxyType
 from typing import Any, Generic, TypeAlias, TypeVar, Unpack, cast
 
@@ -281,10 +280,11 @@ class AsyncSession(Generic[S]):
             input = checked_input(agent, participant.told_of(made, prompt))
             return self._record.start_of(state, agent.definition, input)
 
-        unknown = (await self._record.writes_of(state.doubtful)).values()
+        doubtful = await self._record.writes_of(state.doubtful)
+        unknown = [write for writes in doubtful.values() for write in writes]
         landed = [each for each in made if each.result and each.result.status != "unknown"]
         catalog = Catalog(agent)
-        catalog.recall(agent.definition, (), (), [*chain.from_iterable(unknown), *landed])
+        catalog.recall(agent.definition, (), (), unknown + landed)
         return await self._record.drive_turn(
             state,
             make_start=make_start,

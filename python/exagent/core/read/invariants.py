@@ -193,8 +193,9 @@ def _check_books(before: State, event: Intent | Outcome | Late, after: State) ->
 
 
 def _check_ceiling(state: State, node: Node, hold: Amount) -> None:
-    if hold.steps and isinstance(node, AgentNode):
-        allowed = node.steps < state.steps_allowed(node)
+    if hold.steps and node.max_steps is not None and isinstance(node, AgentNode):
+        is_lifted = node.definition[1] not in state.unlifted and node.steps < state.step_floor
+        allowed = node.steps < node.max_steps or is_lifted
         require(allowed, "ceiling", state, f"node {node.id} went past max_steps")
     for child, parent in pairwise(state.lineage(node)):
         require(not parent.draining, "final", state, f"node {parent.id} admitted while it drained")

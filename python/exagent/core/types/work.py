@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from attrs import field, frozen
+from attrs import frozen
 
 from exagent.core.types.events import Event, RequestPrepared
 from exagent.core.types.policy import Definition
@@ -72,8 +72,8 @@ class CallVerifier(Attempt):
     output: Json
     recipe: Json
     answers: tuple[Json, ...]
-    answer_types: tuple[Types, ...] = field(default=(), kw_only=True)
     """What people have replied to the verifier's earlier questions."""
+    answer_types: tuple[Types, ...]
 
 
 class Asking(NamedTuple):

@@ -103,7 +103,8 @@ class ChildWaits:
             except _Redirected as redirect:
                 key = key if redirect.args[0] in waits.asked else redirect.args[0]
             except asyncio.CancelledError:
-                waits.given_up.setdefault(same, []).append(key)
+                if same:
+                    waits.given_up.setdefault(same, []).append(key)
                 raise
         if isinstance(runnable, Agent) and runnable.typed and node.kind == "agent":
             return runnable.typed.load(node.output, node.recipe, node.output_types)
