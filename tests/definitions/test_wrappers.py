@@ -133,7 +133,9 @@ def test_a_hook_and_a_thread_without_the_context_may_not_call_a_gated_tool(rt):
     with Runtime(deps=Till()) as other:
         runs = [rt.call(in_a_pool), rt.call(in_an_executor), other.call(through_deps)]
     runs.append(rt.run(scripted(["ok"], hooks=Hooks(before_model=lambda: pay())), "Go"))
-    assert (["ctx.run(pay" in run.detail for run in runs], paid) == ([True] * 4, [])
+    runs.append(rt.run(scripted(["ok"], hooks=Hooks(before_model=in_a_pool)), "Go"))
+    runs.append(rt.run(scripted(["ok"], verify=lambda: in_a_pool() or True), "Go"))
+    assert (["ctx.run(pay" in run.detail for run in runs], paid) == ([True] * 6, [])
 
 
 def test_another_thread_may_call_a_tool_as_a_function_while_a_run_goes_on(rt):

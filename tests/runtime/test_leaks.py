@@ -50,6 +50,7 @@ def raising(text, **options):
         r"https:\/\/ann:{}@api.example\/v1",
         "https://api.example/v1?$top=1&$key={}",
         "postgresql://ann:12#{}@db.example/shop",
+        "postgresql://ann:12,{}@db.example/shop",
     ],
 )
 def test_a_stored_error_has_no_credentials_of_a_url(url):

@@ -17,6 +17,7 @@ from exagent import (
     ToolCall,
     tool,
 )
+from exagent.blocking import Runtime
 from exagent.definitions.agent import Agent
 from exagent.testing.models import ScriptedModel
 from exagent.values.errors import NotFound
@@ -203,3 +204,14 @@ def test_a_handle_lowers_limits_whatever_it_is_used_for(rt):
 def test_a_limit_for_a_session_that_does_not_exist_is_refused(rt):
     with pytest.raises(NotFound):
         rt.session("typo").limit(effects(1), by="ops")
+
+
+def test_a_lower_definition_that_is_only_submitted_holds_for_an_older_worker(store):
+    old = looker("a", 9, max_steps=9)
+    with Runtime(store) as rt, Runtime(store, agents=[old]) as worker:
+        for agent in (old, evolve(old, budget=effects(2))):
+            rt.submit(agent, "Go", id="r")
+        assert worker.resume("r").usage.effects == 2
+        rt.extend("r", effects(4), by="ops")
+        rt.submit(agent, "Go", id="r")
+        assert worker.resume("r").usage.effects == 4

@@ -17,6 +17,7 @@ from exagent import (
     Map,
     ModelError,
     ModelRetry,
+    Participant,
     Pipeline,
     Runtime,
     Summariser,
@@ -187,6 +188,17 @@ def test_a_turn_of_a_session_that_is_tried_again_knows_what_it_has_written(rt, b
     session.run_agents()
     session.end_turn("ann")
     assert (session.run_agents()[0].output, len(bank), "pay" in prompts[2]) == ("ok", 2, False)
+
+
+def test_a_flow_that_a_session_tries_again_asks_before_it_repeats_a_write(rt, bank, pay):
+    mail = tool(lambda receipt: 1 / (len(bank) - 1), name="mail", effect="read", retries=0)
+    flow = Participant(Pipeline("p", [pay, mail]), prompt=lambda _: 5)
+    session = rt.session(participants=[flow, "ann"])
+    assert session.run_agents()[0].status == "failed"
+    (request,) = session.run_agents()[0].pending
+    assert (request.tool, len(bank)) == ("pay", 1)
+    rt.approve(request.id, by="ops")
+    assert (session.run_agents()[0].status, len(bank)) == ("succeeded", 2)
 
 
 def test_asking_again_after_a_wait_was_given_up_finds_the_same_child(rt, bank):

@@ -252,6 +252,18 @@ def test_a_session_takes_only_whole_outputs_and_remarks(rt):
         declared.take_turn("ann", say=SecretStr("k"))
 
 
+def test_a_model_that_pydantic_cannot_dump_is_refused():
+    @dataclasses.dataclass(frozen=True)
+    class Money:
+        cents: int
+
+    class Purse(BaseModel):
+        coins: frozenset[Money]
+
+    with pytest.raises(InvalidInput, match="A Purse cannot be stored"):
+        keep(Purse(coins={Money(1)}))
+
+
 def test_a_note_never_chooses_code():
     with pytest.raises(InvalidInput, match="no type hint declares it"):
         restore("touch x", {"class": "os:system"})

@@ -1,6 +1,7 @@
 """`Agent`: a model, its instructions and its tools."""
 
 import inspect
+import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -25,8 +26,9 @@ from exagent.definitions.compaction import Compaction
 from exagent.definitions.context import Context
 from exagent.definitions.declared import Classes, classes_in
 from exagent.definitions.delegation import AgentOrFlow, Delegation, Runnable, may_write
-from exagent.definitions.hooks import Chains, Hooks, as_hooks
+from exagent.definitions.hooks import TAKES, Chains, Hooks, as_hooks
 from exagent.definitions.permissions import check_rules, read_rules
+from exagent.definitions.reach import Reached, reached_from
 from exagent.definitions.signatures import Binder, binder, layers
 from exagent.definitions.tool_options import check_name
 from exagent.definitions.tool_protocols import Tool, Toolset
@@ -177,6 +179,13 @@ class Agent(AgentOrFlow[T_co]):
                 "answer. End it with `return True`, or return its evidence."
             )
         return binder(self.verify, ["output"])
+
+    @cached_property
+    def reach_of_callbacks(self) -> list[Reached]:
+        """What its instructions, its verifier and its hooks reach."""
+        hooks = (getattr(each, point) for each in self.hooks for point in TAKES)
+        callbacks = filter(callable, (self.instructions, self.verify, *hooks))
+        return [reached_from(each, loaded_by=math.inf) for each in callbacks]
 
     @cached_property
     def classes(self) -> Classes:

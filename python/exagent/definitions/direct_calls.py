@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 from exagent.core.rules.authority import is_restricted, permission
 from exagent.core.types.node import ROOT
 from exagent.core.types.state import State
-from exagent.core.types.work import Attempt, CallTool, Computation, EffectWork
+from exagent.core.types.work import Attempt, CallModel, CallTool, Computation, EffectWork
 from exagent.definitions.project import Project
+from exagent.definitions.reach import Reached
 from exagent.values.errors import DefinitionError
 
 if TYPE_CHECKING:
@@ -51,12 +52,22 @@ class Caller:
 
     def may_have_sent(self, callee: AnyTool) -> bool:
         """Whether this may be what has called the tool on this thread, which has no context."""
-        job = self._state().jobs.get(self._work.job) if isinstance(self._work, CallTool) else None
-        if not (job and not job.waiting and self.tool and self.tool.mentions(callee)):
+        objects = [
+            it for each in self._reaches() if callee.is_named_in(each) for it in each.objects
+        ]
+        if not objects:
             return False
         entry = _entry_of_thread(callee)
-        reached = (each.__code__ for each in self.tool.reach.objects if type(each) is FunctionType)
+        reached = (each.__code__ for each in objects if type(each) is FunctionType)
         return entry is None or any(_contains(code, entry) for code in reached)
+
+    def _reaches(self) -> list[Reached]:
+        """What the code that may be running for this work reaches."""
+        if isinstance(work := self._work, CallTool):
+            job = self._state().jobs.get(work.job)
+            return [self.tool.reach] if self.tool and job and not job.waiting else []
+        agent = None if isinstance(work, CallModel) else self._catalog.agents.get(work.definition)
+        return agent.reach_of_callbacks if agent else []
 
     def check(self, callee: AnyTool) -> None:
         """Raise unless this code may call the tool. Only a tool's code may write."""
@@ -92,7 +103,7 @@ class Caller:
 
 
 def check_direct_call(callee: AnyTool) -> None:
-    """A pool's thread has no context, so there any running tool that names `callee` is suspect."""
+    """A pool's thread has no context, so there any running code that names `callee` is suspect."""
     if caller := _current.get():
         caller.check(callee)
     elif threading.current_thread() is not threading.main_thread():

@@ -182,11 +182,11 @@ class FunctionTool(Generic[P, R]):
     def reach(self) -> Reached:
         return reached_from(self.function, loaded_by=self._defined_at)
 
-    def mentions(self, other: "FunctionTool[..., Any]") -> bool:
-        """Whether this tool's code names `other`, or a method that has its name."""
-        tools = (each for each in self.reach.objects if type(each) is FunctionTool)
-        is_method = other._instance is not None and label(other.function) in self.reach.attributes
-        return is_method or any(each._template is other._template for each in tools)
+    def is_named_in(self, reach: Reached) -> bool:
+        """Whether that code names this tool, or a method that has its name."""
+        tools = (each for each in reach.objects if type(each) is FunctionTool)
+        is_method = self._instance is not None and label(self.function) in reach.attributes
+        return is_method or any(each._template is self._template for each in tools)
 
     def receiving(self, types: Types, declared: Declared) -> Self:
         """This tool, for arguments that came from the user's code with these types."""

@@ -110,7 +110,10 @@ class StandIn:
 
 def keep(value: object) -> Typed:
     """The value as it is stored. Raises `InvalidInput` if it cannot be."""
-    stored = normalise(value)
+    try:
+        stored = normalise(value)
+    except TypeError as error:  # pydantic raises this for a set of records.
+        raise InvalidInput(f"A {type(value).__name__} cannot be stored: {error}") from error
     return Typed(stored, without_secrets(types_of(value, stored)))
 
 

@@ -148,14 +148,18 @@ class Engine:
             check_same(state, start)
             return catalog
 
-        return await self.resume(key, same_run, options, await self.redeliver(key, start))
-
-    async def redeliver(self, key: Key, start: Start) -> Record:
-        """Read the run that has the id of this start, and give it any limits that are lower."""
         record = await self.load(key)
+        # If this process can claim the run, its definitions lower the limits then.
+        policy = catalog.policy if record.state.status == "running" else {}
+        record = await self.redeliver(record, start, policy)
+        return await self.resume(key, same_run, options, record)
+
+    async def redeliver(self, record: Record, start: Start, policy: Policy) -> Record:
+        """Give the run that has the id of this start any limits that are lower."""
         check_same(record.state, start)
-        limit = Limit(self.host.time(), start.limits, by=None, deadline=start.deadline)
-        if not (start.limits or start.deadline) or not decide(record.state, [limit], {})[0]:
+        limit = Limit(self.host.time(), start.limits, None, start.deadline, policy)
+        may_lower = start.limits or start.deadline or policy
+        if not (may_lower and decide(record.state, [limit], {})[0]):
             return record
         await self.commit_as_guest(record, [limit])
         return (await self.client.read(record))[1]

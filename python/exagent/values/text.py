@@ -7,7 +7,7 @@ from exagent.values.errors import InvalidInput
 MAX_NAME = 256
 HIDDEN = "***"
 # A password may have any character, since people do not always escape them.
-USER_INFO = re.compile(r"""(:\\?/\\?/)(?:[^\s/?#:"]*:(?!\d+[\\/?"',)])\S*|[^\s/?#"]*)@""")
+USER_INFO = re.compile(r"""(:\\?/\\?/)(?:[^\s/?#:"]*:(?!\d+[\\/?"])\S*|[^\s/?#"]*)@""")
 # Some clients give only the end of a URL, and leave its spaces and quotes as they are.
 QUERY_VALUE = re.compile(r"""([?&;#][\w$.%\[\]-]+=)[^&\s]*?(?=['")>,]{0,4}(?:[&\s]|$))""")
 BARE_QUERY = re.compile(r"(/[^\s/?#]*\?)[\w.~%+-]{8,}+(?!=)")

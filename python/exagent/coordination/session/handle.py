@@ -282,7 +282,7 @@ class AsyncSession(Generic[S]):
 
         doubtful = await self._record.writes_of(state.doubtful)
         unknown = [write for writes in doubtful.values() for write in writes]
-        landed = [each for each in made if each.result and each.result.status != "unknown"]
+        landed = [each for each in made if not (each.result and each.result.status == "unknown")]
         catalog = Catalog(agent)
         catalog.recall(agent.definition, (), (), unknown + landed)
         return await self._record.drive_turn(

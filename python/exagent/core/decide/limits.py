@@ -117,6 +117,9 @@ def _is_new(state: State, node: Node, field: str, total: int) -> bool:
 
 def limit(draft: Draft, observation: Limit) -> None:
     state, by, deadline = draft.state, observation.by, observation.deadline
+    if observation.policy and state.status not in FINAL:
+        nodes = state.open_subtree(state.root)
+        emit_if_fits(draft, *lowered_by_deploy(state, nodes, observation.policy))
     present = state.asked if by is None else limits_on(state, state.root)
     if by is not None:
         if not observation.limits or observation.limits.get("slot", state.slot) != state.slot:

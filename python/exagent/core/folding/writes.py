@@ -18,6 +18,8 @@ def after_write(builder: StateBuilder, job: ToolJob, effect: Effect) -> None:
     once = effect == "write" and not (job.checked and job.checked.repeatable)
     state, node = builder.state, builder.node(job.node)
     job.wrote, job.wrote_once, node.has_written = True, job.wrote_once or once, True
+    if node.kind == "tool" and once:
+        node.last_write = job.as_write
     while node.parent is not None:
         if node.job is not None and node.job in state.jobs:
             above = builder.tool_job(node.job)

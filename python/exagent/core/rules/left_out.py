@@ -29,7 +29,7 @@ PARTLY_UNKNOWN = "It had begun a write, and nobody knows whether that has taken 
 def with_other_content(result: ToolResult, text: str) -> ToolResult:
     """The result with this text in place of its content, after what became of the call."""
     outcome = OUTCOMES.get(result.status) or (PARTLY_DONE if result.wrote else "")
-    if PARTLY_UNKNOWN in result.text:
+    if result.wrote and result.status != "succeeded" and PARTLY_UNKNOWN in result.text:
         outcome = PARTLY_UNKNOWN
     return evolve(result, content=f"{outcome} {text}".strip())
 

@@ -1,6 +1,6 @@
 """Whether a call would repeat a write, or could overtake one that still runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -9,7 +9,7 @@ from exagent.core.rules.call_results import open_results
 from exagent.core.rules.left_out import calls_that_wrote
 from exagent.core.types.job import Job, ToolJob, Write
 from exagent.core.types.node import AgentNode, Node
-from exagent.core.types.policy import NodePolicy, Policy
+from exagent.core.types.policy import NodePolicy, Policy, ToolPolicy
 from exagent.core.types.state import State
 from exagent.values.messages import ToolCall
 
@@ -29,12 +29,15 @@ class Repeat(NamedTuple):
     earlier: Write
 
 
-def find_repeat(state: State, node: AgentNode, job: ToolJob, policies: Policy) -> Repeat | None:
+def find_repeat(state: State, node: Node, job: ToolJob, policies: Policy) -> Repeat | None:
     """A call that has begun is never a repeat. Nor is one whose tool says that it may be one."""
     policy = policies[node.definition]
     tool = policy.tools[job.call.name]
     if job.attempts or tool.repeatable:
         return None
+    of_earlier_runs = policies[state.root.definition].unknown_writes
+    if not isinstance(node, AgentNode):  # A step repeats itself if a session tries its flow again.
+        return None if state.root.kind == "agent" else _among(of_earlier_runs, job, tool)
     # Whether a call's children write is known only once its twin has ended.
     for id in reversed(range(node.jobs.start, job.id)) if tool.starts_writes else ():
         if not (twin := state.tool_job(id)).done and _is_identical(twin, job):
@@ -50,12 +53,16 @@ def find_repeat(state: State, node: AgentNode, job: ToolJob, policies: Policy) -
                 return Repeat("insisted" if is_warned else "done", earlier)
             if earlier.once and earlier.has_children:
                 return Repeat("partly", earlier)
-    of_earlier_turns = policies[state.root.definition].unknown_writes
-    if state.doubted or of_earlier_turns:
-        for earlier in (*of_earlier_turns, *unknown_writes(state)):
-            may_write = tool.effect == "write" or (tool.starts_writes and earlier.once)
-            if may_write and _is_identical(earlier, job):
-                return Repeat("unknown", earlier)
+    if state.doubted or of_earlier_runs:
+        return _among([*of_earlier_runs, *unknown_writes(state)], job, tool)
+    return None
+
+
+def _among(writes: Iterable[Write], job: ToolJob, tool: ToolPolicy) -> Repeat | None:
+    for earlier in writes:
+        may_write = tool.effect == "write" or (tool.starts_writes and earlier.once)
+        if may_write and _is_identical(earlier, job):
+            return Repeat("unknown", earlier)
     return None
 
 
@@ -83,12 +90,14 @@ def has_unknown_below(state: State, agent: int, call: ToolCall) -> bool:
 
 
 def all_writes(run: State) -> list[Write]:
-    """Every call of a run's models that wrote, or may have."""
+    """Every call of a run's models and steps that wrote, or may have."""
     found = []
     for node in (run.nodes[id] for id in range(len(run.nodes))):
         if isinstance(node, AgentNode):
             for call, result in calls_that_wrote([*node.history, *open_results(run, node)]):
                 found.append(Write(job=0, call=call, args=call.args, result=result, once=True))
+        elif node.last_write and run.root.kind != "agent":
+            found.append(node.last_write)
     return found
 
 

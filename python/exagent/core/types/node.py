@@ -69,6 +69,9 @@ class Node(Editable):
 
     has_written: bool = False
     """Whether a call at or below it has changed the outside world, or may have."""
+    last_write: Write | None = None
+    """A tool's own call, if that wrote. For an agent, the latest call of an earlier batch that
+    wrote, unless the user has spoken since."""
 
     # Its end
     status: Literal["open", "succeeded", "failed"] = "open"
@@ -140,8 +143,6 @@ class AgentNode(Node):
     """The ids of the steering messages that have joined the history."""
 
     # Its writes
-    last_write: Write | None = None
-    """The latest call of an earlier batch that wrote, unless the user has spoken since."""
     is_warned: bool = False
     """Whether the model has been told that it was repeating `last_write`."""
     found_out: "HashTrieMap[str, bool]" = HashTrieMap()

@@ -8,6 +8,7 @@ from rpds import HashTrieMap
 
 from exagent.core.types.events import Compacted, NodeKind, Recalled
 from exagent.core.types.ledger import Amount, Limits
+from exagent.core.types.policy import Policy
 from exagent.core.types.results import Refused, Responded, Result, Returned
 from exagent.core.types.verdicts import Verdict
 from exagent.core.types.work import Asking
@@ -220,6 +221,8 @@ class Limit:
     limits: Limits
     by: str | None
     deadline: int | None = None
+    policy: Policy = Factory(dict)
+    """The caller's definitions, whose limits count although other code may drive the run."""
 
 
 @frozen

@@ -69,8 +69,6 @@ def is_outdated_by_new_code(job: ToolJob) -> bool:
 
 
 def _unapproved_repeat(draft: Draft, node: Node, job: ToolJob) -> Repeat | None:
-    if not isinstance(node, AgentNode):
-        return None
     if job.approval and job.approval.repeats and is_approved(draft.state, job):
         return None
     return find_repeat(draft.state, node, job, draft.policy)
