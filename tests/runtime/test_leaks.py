@@ -3,6 +3,8 @@
 import asyncio
 import os
 import random
+import subprocess
+import sys
 from contextlib import closing
 from datetime import timedelta
 
@@ -184,6 +186,23 @@ def test_what_is_pruned_is_gone_from_the_files_though_other_runs_stay(tmp_path):
             assert (copies(tmp_path), len(await rt.runs(limit=None))) == (0, 200)
 
     asyncio.run(main())
+
+
+def test_prune_waits_for_a_checkpoint_of_another_process(tmp_path):
+    # SQLite's checkpoint lock is byte 121 of the log's index.
+    holder = """
+import fcntl, sys, time
+index = open(sys.argv[1], "r+b")
+fcntl.lockf(index, fcntl.LOCK_EX, 1, 121)
+print(flush=True)
+time.sleep(0.2)
+"""
+    with Runtime(tmp_path / "runs.db") as rt:
+        rt.run(scripted(["ok"]), SECRET, id="r")
+        command = [sys.executable, "-c", holder, tmp_path / "runs.db-shm"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as other:
+            assert other.stdout.readline()
+            assert (rt.prune("r"), copies(tmp_path)) == (["r"], 0)
 
 
 def test_prune_says_that_a_reader_is_in_the_way_and_finishes_later(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -64,7 +65,7 @@ class Database:
             _keep_trying(self._guard.try_to_write)
             try:
                 writer.set_busy_timeout(READER_SECONDS * 1000)
-                writer.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
+                _keep_trying(partial(_try_to_empty_log, writer), READER_SECONDS)
             except apsw.BusyError:
                 raise StoreError(
                     f"The records are removed, but a reader of {self._path} is in the way, so "
@@ -287,8 +288,16 @@ def _use_wal(db: apsw.Connection) -> bool:
     return True
 
 
-def _keep_trying(attempt: Callable[[], bool]) -> None:
-    give_up, pause = time.monotonic() + BUSY_SECONDS, 0.0005
+def _try_to_empty_log(db: apsw.Connection) -> bool:
+    """SQLite waits for readers, but gives up at once if another process is checkpointing."""
+    with suppress(apsw.BusyError):
+        db.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
+        return True
+    return False
+
+
+def _keep_trying(attempt: Callable[[], bool], seconds: float | None = None) -> None:
+    give_up, pause = time.monotonic() + (BUSY_SECONDS if seconds is None else seconds), 0.0005
     while not attempt():
         if time.monotonic() > give_up:
             raise apsw.BusyError
