@@ -34,6 +34,13 @@ def no_free_thread(monkeypatch, release):
     return pool
 
 
+def test_a_short_timeout_does_not_count_a_brief_wait_for_a_thread(rt, no_free_thread, release):
+    threading.Timer(0.2, release.set).start()
+    started = threading.Event()
+    rt.call(tool(lambda: started.set(), name="pay", timeout=0.05))
+    assert started.wait(10)
+
+
 def test_a_write_that_gets_no_thread_fails_and_never_begins(rt, no_free_thread, release):
     paid = []
     run = rt.call(tool(lambda: paid.append(1), name="pay", timeout=0.05))

@@ -28,6 +28,8 @@ from exagent.runtime.host.machine import waits_for_thread
 
 GRACE_SECONDS = 1
 """How long a cancelled coroutine may take to end before it counts as still running."""
+LEAST_THREAD_WAIT = 2
+"""However short a timeout is, a call may wait this long for a thread, as on a busy machine."""
 
 
 @define(eq=False)
@@ -121,10 +123,13 @@ class Flights:
     def _time_out(self, flight: Flight, work: Attempt, task: asyncio.Task[Any]) -> None:
         error = f"TimeoutError: no result after {flight.seconds:g} s"
         waited = self._env.child_waits.seconds_waited(work)
-        begun_at = flight.ticket.begun_at
-        if flight.ticket.withdraw():
+        queued_at, begun_at = flight.ticket.waits_since(), flight.ticket.begun_at
+        clock, patience = self._loop.time(), max(flight.seconds, LEAST_THREAD_WAIT)
+        if queued_at is not None and clock < queued_at + LEAST_THREAD_WAIT:
+            flight.deadline = min(queued_at + LEAST_THREAD_WAIT, clock + flight.seconds)
+        elif flight.ticket.withdraw():
             flight.deadline = math.inf
-            why = f"Not called: no thread was free for {flight.seconds:g} s."
+            why = f"Not called: no thread was free for {patience:g} s."
             outage = Unavailable(why, transient=True, retry_after_ms=0, sent=False)
             self._interrupt(task, outage if isinstance(work, CallModel) else Refused("failed", why))
         elif begun_at is not None and begun_at + flight.seconds > flight.deadline:

@@ -17,7 +17,7 @@ class Withdrawn(Exception):
 class Ticket:
     """One attempt's place in the queue for a thread. It either begins or is withdrawn."""
 
-    __slots__ = ("_claim", "_is_wanted", "_now", "begun_at")
+    __slots__ = ("_claim", "_is_wanted", "_now", "_queued_at", "begun_at")
 
     def __init__(self, now: Callable[[], float], is_wanted: Callable[[], bool]) -> None:
         """Both functions are called on the thread, and `is_wanted` may block."""
@@ -32,16 +32,20 @@ class Ticket:
         """Call the attempt's function. If that takes a thread, `then` gets its value there."""
         if is_async(function):
             return function()  # type: ignore[no-any-return]
-        self._claim, queued_at = (claim := threading.Lock()), self._now()
+        self._claim, self._queued_at = (claim := threading.Lock()), self._now()
 
         def begin() -> Any:
-            is_stale = self._now() - queued_at > STALE_SECONDS and not claim.locked()
+            is_stale = self._now() - self._queued_at > STALE_SECONDS and not claim.locked()
             if (is_stale and not self._is_wanted()) or not claim.acquire(blocking=False):
                 raise Withdrawn
             self.begun_at = self._now()
             return then(function())
 
         return invoke(begin)
+
+    def waits_since(self) -> float | None:
+        """When it joined the queue, if it is still there."""
+        return self._queued_at if self._claim and not self._claim.locked() else None
 
     def withdraw(self) -> bool:
         """Returns whether the attempt was still waiting. If so, it will never begin."""
