@@ -7,6 +7,7 @@ from exagent.values.budget import Budget, Usage
 from exagent.values.errors import (
     AlreadyDecided,
     CorruptJournal,
+    DeclaredDead,
     DefinitionChanged,
     DefinitionError,
     ExAgentError,
@@ -24,6 +25,7 @@ from exagent.values.errors import (
     RunBusy,
     RunConflict,
     RunError,
+    StillAlive,
     StoreBusy,
     StoreError,
     StoreUnavailable,
@@ -31,6 +33,7 @@ from exagent.values.errors import (
     UnknownPrice,
 )
 from exagent.values.files import File
+from exagent.values.fleet import Attention, ProcessInfo
 from exagent.values.messages import (
     ModelRequest,
     ModelResponse,
@@ -139,12 +142,14 @@ __all__ = [
     "AsyncConversation",
     "AsyncRuntime",
     "AsyncSession",
+    "Attention",
     "Budget",
     "Compaction",
     "Context",
     "ContextOverflow",
     "Conversation",
     "CorruptJournal",
+    "DeclaredDead",
     "DefinitionChanged",
     "DefinitionError",
     "Done",
@@ -180,6 +185,7 @@ __all__ = [
     "Participant",
     "Pipeline",
     "Price",
+    "ProcessInfo",
     "Pruned",
     "PubSub",
     "QueueFull",
@@ -196,6 +202,7 @@ __all__ = [
     "SafetyViolation",
     "Session",
     "Step",
+    "StillAlive",
     "Store",
     "StoreBusy",
     "StoreError",

@@ -48,7 +48,7 @@ from exagent.runtime.host.os_signals import stop_signals
 from exagent.runtime.registry import DefinitionRegistry
 from exagent.runtime.storage.client import StoreClient
 from exagent.runtime.storage.open import IN_MEMORY, Location, open_store
-from exagent.runtime.worker import HOLD_MS, Flag, Worker
+from exagent.runtime.worker.loop import HOLD_MS, Flag, Worker
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionChanged, InvalidInput
 from exagent.values.feed import Feed
@@ -179,7 +179,7 @@ class AsyncRuntime(Operator):
         record = await engine.submit(key, start, policy := Catalog(root).policy)
         record = record or await engine.redeliver(await engine.load(key), start, policy)
         engine.registry.learn_output_type(root)
-        engine.registry.remember_definition(key, None if record.state.status in FINAL else root)
+        engine.registry.remember_definition(key, None if record.state.is_over else root)
         return engine.registry.view(record.state)
 
     async def resume(self, run_id: str, *, wait: bool = False) -> Run[Any]:
@@ -197,12 +197,9 @@ class AsyncRuntime(Operator):
         return await self._authorizer.as_a_run(head.key, handle._record.state)
 
     async def advance(self, run_id: str) -> Run[Any]:
-        """`resume` for a scheduler. It waits for a live owner, and like a worker it tries a stopped
-        run again only at its alarm, so it may be called any number of times."""
-        head = await self._head(run_id)
-        alarm, now = head.listing.alarm, self._engine.host.time().wall
-        is_due = head.listing.status != "ready" and alarm is not None and alarm <= now
-        return await self._resume(head.key, DriveOptions(wait=True, retry=is_due))
+        """`resume` for a scheduler. It waits for a live owner, and like a worker it tries an outage
+        again only when that is due, so it may be called any number of times."""
+        return await self._resume(self._key(run_id), DriveOptions(wait=True, retry=False))
 
     async def work(self, **options: Unpack[WorkOptions]) -> int:
         """Drive the ready, due and abandoned runs of `agents`, and their conversations' queues.
@@ -210,18 +207,20 @@ class AsyncRuntime(Operator):
         When it is stopped it records what is in flight, and leaves each run `ready`. Gives how many
         times it moved a run or a conversation on.
         """
-        with stop_signals(signal.SIGTERM) as signalled:
+        with stop_signals(signal.SIGTERM, grace=grace_in(options)) as signalled:
             return await self._work(signalled, options)
 
     async def check(self, run_id: str) -> list[Finding]:
         """What `resume` would refuse, deny or ask about again. This changes nothing."""
         key = self._key(run_id)
-        state = (await self._engine.load(key)).state
-        if state.status in FINAL:
-            return []
-        catalog = await self._catalog_for(key, state)
-        await self._engine.discover(catalog)
-        return list(check_deploy(state, catalog.policy))
+        while (record := await self._engine.load(key)).state.status not in FINAL:
+            catalog = await self._catalog_for(key, record.state)
+            await self._engine.discover(catalog)
+            findings = list(check_deploy(record.state, catalog.policy))
+            # A turn that ends while its history is looked up has no history any more.
+            if not findings or (await self._head(run_id)).listing.status not in FINAL:
+                return findings
+        return []
 
     def conversation(
         self,
@@ -301,7 +300,7 @@ class AsyncRuntime(Operator):
         """Resume a run. A turn of a conversation gets its history, and gives its result back."""
         state = await self._engine.resume(key, partial(self._catalog_for, key), how)
         if record := await self._conversation_of(key, state):
-            await record.conclude(state)
+            state = await record.conclude(state)
         return self._engine.registry.view(state)
 
     async def _catalog_for(self, key: Key, state: State) -> Catalog:
@@ -341,7 +340,7 @@ class AsyncRuntime(Operator):
         )
         stops = [signalled, *filter(None, [options.get("stop")])]
         await worker.run(
-            stops, poll, options.get("grace", 30), until_idle=options.get("until_idle", False)
+            stops, poll, grace_in(options), until_idle=options.get("until_idle", False)
         )
         return worker.driven
 
@@ -355,7 +354,13 @@ class AsyncRuntime(Operator):
             raise DefinitionChanged(
                 f"Conversation {head.key.id!r} needs the agent {head.listing.name!r}."
             )
-        await record.answer(agent, how)
+        await record.answer(agent, how, once=True)
+
+
+def grace_in(options: WorkOptions) -> float:
+    if type(grace := options.get("grace", 30)) not in (int, float) or not grace >= 0:
+        raise InvalidInput(f"grace is a number of seconds, not {grace!r}.")
+    return grace
 
 
 def _agent_or_flow(root: object) -> AgentOrFlow[Any]:

@@ -21,7 +21,7 @@ from typing import (
     overload,
 )
 
-from exagent.async_runtime import AsyncRuntime, RuntimeOptions, WorkOptions
+from exagent.async_runtime import AsyncRuntime, RuntimeOptions, WorkOptions, grace_in
 from exagent.coordination.conversation.handle import AsyncConversation, ConversationOptions
 from exagent.coordination.session.handle import NO_STATE, AsyncSession, SessionOptions
 from exagent.definitions.agent import Agent
@@ -134,6 +134,10 @@ class Runtime(_Front[AsyncRuntime]):
     get = _blocking(AsyncRuntime.get)
     runs = _blocking(AsyncRuntime.runs)
     pending = _blocking(AsyncRuntime.pending)
+    attention = _blocking(AsyncRuntime.attention)
+    processes = _blocking(AsyncRuntime.processes)
+    declare_dead = _blocking(AsyncRuntime.declare_dead)
+    retry = _blocking(AsyncRuntime.retry)
     approve = _blocking(AsyncRuntime.approve)
     deny = _blocking(AsyncRuntime.deny)
     answer = _blocking(AsyncRuntime.answer)
@@ -180,7 +184,7 @@ class Runtime(_Front[AsyncRuntime]):
 
     def work(self, **options: Unpack[WorkOptions]) -> int:
         """Do what `AsyncRuntime.work` does. On the main thread, Ctrl-C also drains the worker."""
-        with stop_signals(signal.SIGTERM, signal.SIGINT) as signalled:
+        with stop_signals(signal.SIGTERM, signal.SIGINT, grace=grace_in(options)) as signalled:
             return self._thread.wait_for(lambda: self._inner._work(signalled, options))
 
     def conversation(

@@ -130,7 +130,7 @@ class Process(Host):
     def user_thread(self, function, then):
         self._submit(Call(self, "user", function, then))
 
-    def store_thread(self, function, then):
+    def store_thread(self, function, then, seconds=None):
         self._submit(Call(self, "store", function, then))
 
     def repeat(self, seconds, function):

@@ -75,7 +75,7 @@ class RepeatWorld(World):
             case events.Raised(repeats=True):
                 self._step("Insist")
             case events.Decided(verdict=verdicts.Approve()):
-                self._approved[event.job] = 1 + now.approval.repeats
+                self._approved[event.job] = 1 + now.approvals[-1].repeats
                 self.trace.append(Step("Approve", call, self._approved[event.job]))
             case events.Decided(verdict=verdicts.Deny()):
                 pass  # The halt follows.

@@ -78,11 +78,31 @@ def resolve(request_id: str, done: Done | None, not_done: bool, force: bool, by:
 @click.option("--reason", default="")
 @by_option
 def cancel(run_id: str, reason: str, by: str) -> None:
-    """Stop a run for good. What is in flight is still recorded."""
+    """Stop a run for good. Writes in flight are still recorded."""
     with runtime() as rt:
         run = rt.cancel(run_id, by=by, reason=reason)
     done = {"cancelled": "Cancelled.", "running": "It will stop when what is in flight has ended."}
+    done["failed"] = "It had already failed, and cannot be retried now."
     _report(done.get(run.status, "It had already ended."), run)
+
+
+@command
+@click.argument("run_id")
+@by_option
+def retry(run_id: str, by: str) -> None:
+    """Make a failed run ready again. Nothing that it has done is repeated."""
+    with runtime() as rt:
+        _report("Retried.", rt.retry(run_id, by=by))
+
+
+@command
+@click.argument("process")
+@by_option
+def declare_dead(process: str, by: str) -> None:
+    """Vouch that a process has ended, so that reconcilers can settle its writes."""
+    with runtime() as rt:
+        info = rt.declare_dead(process, by=by)
+    render.print_json(info) if setting("json") else render.print_processes([info])
 
 
 @command
@@ -125,4 +145,4 @@ def _report(done: str, run: Run[Any]) -> None:
 # Let `answer` take a value such as -5, which click would read as an option.
 answer.context_settings["ignore_unknown_options"] = True
 
-COMMANDS = [approve, deny, answer, resolve, cancel, extend, limit]
+COMMANDS = [approve, deny, answer, resolve, cancel, retry, declare_dead, extend, limit]

@@ -12,10 +12,11 @@ from exagent.cli import render
 from exagent.cli.common import command, handle, raw_option, runtime, setting, store
 from exagent.cli.tree import tree_rows
 from exagent.journal.audit import audit_store
-from exagent.values.errors import NotFound
+from exagent.values.errors import MigrationNeeded, NotFound
+from exagent.values.fleet import Attention, ProcessInfo
 from exagent.values.runs import Request, RequestKind, Run, RunInfo, Status
 
-Row = TypeVar("Row", RunInfo, Request)
+Row = TypeVar("Row", RunInfo, Request, Attention, ProcessInfo)
 
 limit_option = click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
 after_option = click.option("--after", metavar="ID", help="The last id of the previous page.")
@@ -65,11 +66,30 @@ def show(run_id: str, events: bool, everything: bool, raw: bool) -> None:
 @click.option("--tool", metavar="NAME")
 @limit_option
 @after_option
-def pending(limit: int, **filters: Any) -> None:
-    """List what waits for a decision."""
+def pending(run_id: str | None, limit: int, after: str | None, **filters: Any) -> None:
+    """List what will not move by itself, with why and what to do.
+
+    With --kind or --tool, list only such requests.
+    """
     with runtime() as rt:
-        found = rt.pending(limit=limit + 1, **filters)
+        if not any(filters.values()):
+            try:
+                items = rt.attention(run_id, after=after, limit=limit + 1)
+            except MigrationNeeded as error:
+                click.echo(render.safe(f"Only requests are listed: {error}"), err=True)
+            else:
+                _print_page(items, limit, render.print_attention, "Nothing is pending.")
+                return
+        found = rt.pending(run_id, after=after, limit=limit + 1, **filters)
     _print_page(found, limit, render.print_requests, "Nothing is pending.")
+
+
+@command
+def processes() -> None:
+    """List the processes that drive runs, with their hosts and when each was last seen."""
+    with runtime() as rt:
+        found = rt.processes()
+    _print_page(found, len(found), render.print_processes, "No process drives runs.")
 
 
 @command
@@ -105,4 +125,4 @@ def _print_page(
         click.echo(f"There are more: add --after {render.safe(found[limit - 1].id)}", err=True)
 
 
-COMMANDS = [runs, show, pending, verify]
+COMMANDS = [runs, show, pending, processes, verify]

@@ -15,19 +15,15 @@ from rich.text import Text
 
 from exagent.values.budget import Usage
 from exagent.values.files import File
+from exagent.values.fleet import Attention, ProcessInfo
 from exagent.values.messages import Message, ModelResponse, ToolResult
+from exagent.values.next_steps import FOR_REQUESTS, for_run
 from exagent.values.normalise import Json, as_text, normalise, text_of
 from exagent.values.runs import Entry, NodeInfo, Request, Run, RunInfo
 from exagent.values.sessions import ConversationInfo, SessionInfo
 from exagent.values.text import clip
 
 COLOURS = {"succeeded": "green", "failed": "red", "cancelled": "red", "running": "cyan"}
-NEXT = {
-    "approval": "exagent approve {0}   or   exagent deny {0}",
-    "question": "exagent answer {0} VALUE",
-    "diverged": "exagent answer {0} same   or   new   (or mend the code, and resume)",
-    "uncertain": "exagent resolve {0} --done VALUE   or   --not-done",
-}
 RUN_HEADERS = ["run", "agent", "status", "reason", "pending", "updated"]
 TREE_HEADERS = ["node", "status", "time", "tokens", "cost", ""]
 PREVIEW_BYTES = 400
@@ -86,7 +82,9 @@ def run_rows(runs: Sequence[RunInfo]) -> Rows:
     ]
 
 
-def print_requests(requests: Iterable[Request], *, advise: bool = True) -> None:
+def print_requests(
+    requests: Iterable[Request], *, advise: bool = True, next_step: str = ""
+) -> None:
     """Print the requests in full, because an approver must see the whole call."""
     for request in requests:
         question = attrs.asdict(request.question) if request.question else {}
@@ -98,11 +96,46 @@ def print_requests(requests: Iterable[Request], *, advise: bool = True) -> None:
             "question" if question else "note": question.pop("text", request.detail),
             **{name: _json(value) for name, value in question.items() if value not in (None, [])},
             "key": request.idempotency_key if request.kind == "uncertain" else None,
-            "next": advise and NEXT[request.kind].format(request.id),
+            "next": advise and (next_step or FOR_REQUESTS[request.kind].format(request.id)),
         }
         rows = [[name, value] for name, value in fields.items() if value]
         print_table([], [[Text(request.kind, "bold yellow"), Text(request.id, "bold")], *rows])
         click.echo()
+
+
+def print_attention(items: Iterable[Attention]) -> None:
+    for item in items:
+        if item.request:
+            print_requests([item.request], next_step=item.next_step)
+            continue
+        why = f" ({item.reason})" if item.reason else ""
+        fields = {
+            "run": f"{item.run_id}  ({item.name}, since {_when(item.since)})",
+            "turn of": item.parent,
+            "status": item.status + why,
+            "why": item.detail,
+            "due": item.due_at and _when(item.due_at),
+            "next": item.next_step,
+        }
+        rows = [[name, value] for name, value in fields.items() if value]
+        print_table([], [[Text(item.kind, "bold yellow"), Text(item.id, "bold")], *rows])
+        click.echo()
+
+
+def print_processes(processes: Iterable[ProcessInfo]) -> None:
+    rows = [
+        [
+            each.id,
+            each.host,
+            str(each.pid),
+            each.status + (f" (says {each.declared_dead_by})" if each.declared_dead_by else ""),
+            _when(each.last_seen),
+            ", ".join(each.serves),
+            clip(", ".join(each.runs), PREVIEW_BYTES),
+        ]
+        for each in processes
+    ]
+    print_table(["process", "host", "pid", "status", "last seen", "serves", "runs"], rows)
 
 
 def print_run(run: Run[Any], tree: Rows, *, messages: bool = False) -> None:
@@ -114,6 +147,8 @@ def print_run(run: Run[Any], tree: Rows, *, messages: bool = False) -> None:
     ]
     rows += [["detail", run.nodes[0].error or run.detail]] if run.detail else []
     rows.append(["usage", _usage(run.usage)])
+    if run.may_retry:
+        rows.append(["next", for_run("failed", run.id, run.name)])
     if run.status == "succeeded":
         rows.append(["output", Text(safe(text_of(normalise(run.output)), keep="\n"))])
     print_table([], rows)
@@ -233,7 +268,10 @@ def _fields(data: dict[str, Json]) -> str:
 
 
 def _plain(value: Any) -> Json:
-    """Convert a value to JSON, adding the properties `role`, `tokens` and `created_at` if any."""
+    """Convert a value to JSON, adding the properties `role`, `tokens` and `created_at` if any.
+
+    An item that needs attention gets the fields of its request among its own.
+    """
     if isinstance(value, Sequence) and not isinstance(value, str):
         return [_plain(item) for item in value]
     if isinstance(value, dict):
@@ -244,4 +282,6 @@ def _plain(value: Any) -> Json:
         value = attrs.evolve(value, output=None, evidence=None, messages=())
     names = [field.name for field in attrs.fields(type(value))]
     names += [name for name in ("role", "tokens", "created_at") if hasattr(value, name)]
-    return {name.lstrip("_"): _plain(getattr(value, name)) for name in names}
+    fields = {name.lstrip("_"): _plain(getattr(value, name)) for name in names}
+    request = fields.pop("request") if isinstance(value, Attention) else None
+    return fields | (request or {})

@@ -34,5 +34,5 @@ def agree(
     """The events that bring a stored record in line with a new handle's options."""
     context = checked_context(options["context"]).json if "context" in options else state.context
     if context is not state.context and canonical(context) != canonical(state.context):
-        raise RunConflict(f"{state.id!r} already exists with another context. Use a new id.")
+        raise RunConflict(f"{state.id!r} already exists with another context.")
     return state.budget.lowered_by_handle(funds)

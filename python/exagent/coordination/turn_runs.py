@@ -19,7 +19,7 @@ from exagent.core.multi_run.session import SessionState
 from exagent.core.multi_run.shared_budget import Funded, parked
 from exagent.core.rules.repeats import unknown_writes
 from exagent.core.types.job import Write
-from exagent.core.types.observations import Limit
+from exagent.core.types.observations import Limit, Seal
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.typed_values import Typed
 from exagent.journal.record import Record
@@ -28,7 +28,6 @@ from exagent.runtime.api.inputs import new_lifetime
 from exagent.runtime.engine import DriveOptions, Engine
 from exagent.values.errors import InvalidInput, NotFound, RunConflict
 from exagent.values.messages import Message
-from exagent.values.runs import FINAL
 from exagent.values.text import name
 
 P = TypeVar("P", ConversationState, SessionState)
@@ -39,6 +38,9 @@ TakeResult: TypeAlias = Callable[[State], Awaitable[object]]
 
 class TurnRecord(RecordHandle[P]):
     """A record that has one open run at a time."""
+
+    keeps_failed_turns = False
+    """Whether a run that has failed stays the open one, so that it can be retried."""
 
     def __init__(self, engine: Engine, key: Key) -> None:
         super().__init__(engine, key)
@@ -90,18 +92,22 @@ class TurnRecord(RecordHandle[P]):
         if is_new or await self.engine.head(key) is None:
             run = await self.engine.create(key, await make_start(), catalog, options)
         run = run or await self.engine.resume(key, catalog_for, options)
-        await self.conclude_turn(run, take_result)
-        return run
+        return await self.conclude_turn(run, take_result)
 
-    async def conclude_turn(self, run: State, take_result: TakeResult) -> None:
-        """Take a final run's result, or else tell those who follow the record that it waits."""
-        if run.status in FINAL:
+    async def conclude_turn(self, run: State, take_result: TakeResult) -> State:
+        """Take the result of a run that is over, or tell the record's followers that it waits."""
+        if run.may_retry and not self.keeps_failed_turns:
+            # The run's own journal decides between this and a retry.
+            record = await self.engine.load(self.run_key(run.id))
+            run = await self.engine.commit_as_guest(record, [Seal(self.engine.host.time())])
+        if run.is_over:
             await take_result(run)
         elif run.status not in ("ready", "running"):
             event = parked(run)
             await self.change(
                 lambda now: [event] if now.run == run.id and now.parked != event else []
             )
+        return run
 
     async def cancel_turn(
         self, start: Start, *, by: str, reason: str, past: Sequence[Message] = ()
@@ -144,7 +150,7 @@ class TurnRecord(RecordHandle[P]):
         totals, before = funds_of(options, name("by", by)), await self.open_run(self.state)
         funds = self.state.budget.funds
         state = await self.change(lambda now: now.budget.extended(totals, before and before.state))
-        if (record := await self.open_run(state)) and record.state.status not in FINAL:
+        if (record := await self.open_run(state)) and not record.state.is_over:
             is_again = state.budget.funds == funds
             if limits := state.budget.extension_for(record.state, totals, is_again):
                 extend = Extend(self.engine.host.time(), limits, by=by)
@@ -162,7 +168,7 @@ class TurnRecord(RecordHandle[P]):
     async def narrow_open_run(self, state: P, given: Funded) -> None:
         """Hold the open run to what is left, and to the limits for a turn that were just given."""
         record = await self.open_run(state)
-        if record is None or record.state.status in FINAL:
+        if record is None or record.state.is_over:
             return
         now, by, turn = self.engine.host.time(), given.by, state.budget.funds.turn_limits
         named = {name: turn[name] for name in given.turn_limits.keys() & turn.keys()}

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from exagent._native import measure
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.folding.job_events import forget_divergence, reduce_job
+from exagent.core.folding.retry import undo_failure
 from exagent.core.folding.tree import lower_max_steps, open_node, reduce_node
 from exagent.core.rules.byte_budget import DECISION_BYTES
 from exagent.core.rules.limits import lowest
@@ -25,6 +26,8 @@ from exagent.core.types.events import (
     Opened,
     Raised,
     Recovered,
+    Retried,
+    Sealed,
     Shaped,
     Stopped,
     Tick,
@@ -57,7 +60,7 @@ def apply(builder: StateBuilder, event: Event) -> None:
     if isinstance(event, Tick):
         _tick(state, event)
         return
-    if state.status in FINAL and not isinstance(event, Late | Raised | Decided):
+    if state.status in FINAL and not _may_follow_the_end(state, event):
         raise IllegalEvent(f"run {state.id!r} is {state.status}, so it cannot accept {event}")
     size = measure(event)
     state.bytes += size
@@ -92,13 +95,25 @@ def apply(builder: StateBuilder, event: Event) -> None:
             _lower(builder, event)
         case Stopped():
             _stop(state, event)
+        case Retried() | Sealed() if not state.may_retry:
+            raise IllegalEvent(f"run {state.id!r} is {state.status}, so it cannot accept {event}")
+        case Retried():
+            undo_failure(builder)
+        case Sealed():
+            state.sealed = event
         case _:
             reduce_node(builder, event)
 
 
+def _may_follow_the_end(state: State, event: Event) -> bool:
+    if state.may_retry and isinstance(event, Retried | Sealed | Extended | Limited):
+        return True
+    return isinstance(event, Late | Raised | Decided)
+
+
 def _tick(state: State, tick: Tick) -> None:
     state.bytes += DECISION_BYTES
-    state.now = tick.wall
+    state.now, state.decisions = tick.wall, state.decisions + 1
     if tick.steady is None:
         return
     if state.status != "running":
@@ -122,7 +137,7 @@ def _lower(builder: StateBuilder, event: Limited) -> None:
         lower_max_steps(state, node)
     if event.deadline is not None:
         state.deadline = event.deadline
-        if state.status != "running":
+        if state.status not in ("running", "failed"):
             state.alarm = min(state.alarm or event.deadline, event.deadline)
 
 
@@ -150,7 +165,7 @@ def _give_another_chance(builder: StateBuilder) -> None:
             job = builder.job(job.id)
             job.last, job.failures = None, 0
             if isinstance(job, ModelJob):
-                job.last_intent, job.had_outage = None, False
+                job.last_intent = None
         if isinstance(job, ModelJob) and builder.state.status == "needs_human":
             builder.agent(job.node).repeats = 0
 
@@ -160,5 +175,5 @@ def _stop(state: State, event: Stopped) -> None:
         raise IllegalEvent(f"run {state.id!r} cannot stop as {event.status} now")
     if event.status == "succeeded" and (state.halt or state.root.status != "succeeded"):
         raise IllegalEvent(f"run {state.id!r} has not succeeded")
-    state.status, state.reason = event.status, event.reason
+    state.status, state.reason, state.stopped_ms = event.status, event.reason, state.now
     state.detail, state.alarm, state.stopped_at = event.detail, event.alarm, event.node

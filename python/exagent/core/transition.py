@@ -11,6 +11,7 @@ from attrs import evolve
 
 from exagent._native import measure
 from exagent.core.decide import attempts, guests, hooks, limits, outcomes, schedule
+from exagent.core.decide.admission import emit_if_fits
 from exagent.core.decide.agent import model_request
 from exagent.core.decide.agent.advance import record_agent_evaluation
 from exagent.core.decide.draft import Draft
@@ -24,6 +25,7 @@ from exagent.core.rules.compatibility import check_definitions
 from exagent.core.rules.limits import lowest
 from exagent.core.terminal import stop_after_guest, stop_reason
 from exagent.core.types.events import Claimed, Created, Opened, Recovered, Stopped, Tick
+from exagent.core.types.job import ToolJob
 from exagent.core.types.node import ROOT, AgentNode
 from exagent.core.types.observations import (
     Cancel,
@@ -40,6 +42,8 @@ from exagent.core.types.observations import (
     OwnersDied,
     Release,
     Report,
+    Retry,
+    Seal,
     Spawn,
     Start,
     Steer,
@@ -181,7 +185,8 @@ def _claim(draft: Draft, claim: Claim) -> Decision:
     after = decision.state
     match decision.events:
         case [Tick(), Claimed(), Stopped()] if after.status == before.status:
-            if after.reason == before.reason or not byte_budget.has_free(after):
+            is_same = (after.reason, after.alarm) == (before.reason, before.alarm)
+            if is_same or not byte_budget.has_free(after):
                 return _no_change(before)  # Polling a stopped run stores nothing.
     return decision
 
@@ -205,6 +210,10 @@ def _record_guest(draft: Draft, observation: GuestObservation) -> Decision:
             guests.decide(draft, observation)
         case Cancel():
             guests.cancel(draft, observation)
+        case Retry():
+            guests.retry(draft, observation)
+        case Seal():
+            guests.seal(draft)
         case Extend():
             limits.extend(draft, observation)
         case Limit():
@@ -228,7 +237,17 @@ def _record_guest(draft: Draft, observation: GuestObservation) -> Decision:
             stop = stop_after_guest(state)
             if (stop.status, stop.reason) != (state.status, state.reason):
                 draft.emit(stop)
+            elif isinstance(observation, Report | OwnersDied) and _has_reconciler_to_ask(state):
+                emit_if_fits(draft, evolve(stop, detail=state.detail, alarm=state.now))
     return draft.decision(as_owner=False)
+
+
+def _has_reconciler_to_ask(state: State) -> bool:
+    """Whether an attempt that a reconciler has looked for has just ended, so `settle` has begun."""
+    calls = (job for id in state.doubted if isinstance(job := state.jobs[id], ToolJob))
+    return any(
+        job.consulted and not job.done and job.unknown_ended_at == state.now for job in calls
+    )
 
 
 def _no_change(state: State) -> Decision:

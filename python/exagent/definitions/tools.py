@@ -26,7 +26,7 @@ from typing_extensions import TypeIs
 
 from exagent._native import canonical, digest
 from exagent.core import ToolPolicy
-from exagent.core.types.policy import fingerprints
+from exagent.core.types.policy import fingerprints, last_wait_ms
 from exagent.definitions.context import Context
 from exagent.definitions.declared import Classes, classes_in
 from exagent.definitions.direct_calls import check_direct_call
@@ -292,6 +292,7 @@ class FunctionTool(Generic[P, R]):
             schema=schema,
             effect=self.effect,
             retries=self.options.get("retries", 2),
+            last_wait_ms=last_wait_ms(self.effect, self.options.get("retries")),
             concurrent=self.options.get("concurrent", False),
             repeatable=self.options.get("repeatable", False),
             max_picodollars=self.max_picodollars,

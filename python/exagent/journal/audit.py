@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from exagent.core import Auditor, State
 from exagent.journal import cas
-from exagent.journal.indexes import entries_of
+from exagent.journal.indexes import UNMOVED, entries_of
 from exagent.journal.kinds import RUN, AnyState
 from exagent.journal.record import (
     damaged,
@@ -72,6 +72,7 @@ def _wrong_index(store: Store, key: Key, state: State) -> str | None:
     if store.requests(RequestQuery(key.namespace, key.id)) != request_rows(state):
         return "the index of requests"
     with suppress(MigrationNeeded):  # A database of format 1 has no entries yet.
-        if store.entries(EntryQuery(record=key)) != entries_of(key, state):
+        stored = store.entries(EntryQuery(record=key))
+        if [each for each in stored if not each.key.startswith(UNMOVED)] != entries_of(key, state):
             return "the index of entries"
     return None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import cast
 
 from exagent._native import CommitRejected, admit
-from exagent.journal.store import PRUNED, Append, Head, Lease, Reply, process_of
+from exagent.journal.store import PRUNED, Append, Head, Lease, ProcessRow, Reply, process_of
 from exagent.values.runs import FINAL
 
 TURN_GRACE_MS = 2000
@@ -44,6 +44,8 @@ def append(
             lease_until = head.lease_until
         elif now < head.guest_until and fence == head.fence:
             return "yield", None
+    if listing.status == "ready" and not (head and head.listing.status == "ready"):
+        lease_until = now
     created_at = head.created_at if head else now
     return "committed", Head(
         append.key,
@@ -82,12 +84,34 @@ def tombstone(head: Head) -> Head:
 
 
 def is_due(head: Head, linked: Head | None, now: int, *, owner_is_dead: bool) -> bool:
-    """Whether a worker should look at it. `linked` is a conversation's open run, if that exists."""
+    """Whether a worker should look at it. `linked` is a conversation's open run, if that exists.
+
+    A store also leaves out a record until its `taken_until`.
+    """
     listing = head.listing
-    if now < head.taken_until:
-        return False
     if listing.status == "running":
         return owner_is_dead or head.lease_until <= now
     if listing.status == "busy":  # Its run is yet to be created, or to be consumed.
         return linked.listing.status in FINAL if linked else head.updated_at + TURN_GRACE_MS <= now
     return listing.status == "ready" or (listing.alarm is not None and listing.alarm <= now)
+
+
+def due_since(head: Head) -> int:
+    """When a record that is due became so."""
+    if head.listing.status == "ready":
+        return head.lease_until
+    return head.listing.alarm or head.updated_at
+
+
+def announce(stored: ProcessRow | None, process: ProcessRow, now: int) -> ProcessRow | None:
+    """The row of a process that has just been seen, or None if it is recorded as dead."""
+    if stored and stored.dead_at is not None:
+        return None
+    return process._replace(started_at=stored.started_at if stored else now, seen_at=now)
+
+
+def declare_dead(stored: ProcessRow, by: str, now: int) -> ProcessRow:
+    """The row after the decision. One that was seen within its lease is left as it is."""
+    if stored.dead_at is not None or now < stored.seen_at + stored.lease_ms:
+        return stored
+    return stored._replace(dead_at=now, declared_by=by)

@@ -1,8 +1,8 @@
 """The indexes that are derived from journals. They all share the store's one table of entries.
 
 A key begins with the name of its index and the namespace, so each index of each namespace is one
-range of keys. To add an index, give it entries here and have the format's migration fill it. No
-store need change.
+range of keys. The rest is its place there, which `attention` gives as an item's id. To add an
+index, give it entries here and have the format's migration fill it. No store need change.
 """
 
 from exagent._native import canonical
@@ -11,18 +11,40 @@ from exagent.journal.kinds import AnyState
 from exagent.journal.store import EntryQuery, IndexEntry, Key
 
 STOPPED = "stopped"
-"""The runs that wait for somebody or have failed, oldest first, each with its id and the cause."""
+"""The runs that wait for something other than a request, oldest first."""
+FAILED = "failed"
+"""The runs that have failed and were not cancelled since, in the order in which they failed."""
+UNMOVED = "unmoved"
+"""Workers' notes on records that they have taken in vain. These alone follow from no journal."""
 
 INDEXED_STATUSES = (*dict.fromkeys(each.status for each in WaitReason), "failed")
 """Only records with these statuses have entries, so a migration folds no others."""
+_WITH_A_REQUEST = {each.reason for each in WaitReason if each.request}
 
 
 def entries_of(key: Key, state: AnyState) -> list[IndexEntry]:
     """All the entries that a record has in this state, in order."""
     if not (isinstance(state, State) and state.status in INDEXED_STATUSES):
         return []
-    value = {"id": key.id, "status": state.status, "reason": state.reason, "detail": state.detail}
-    return [IndexEntry(_prefix(STOPPED, key.namespace) + state.lifetime, canonical(value))]
+    if state.status != "failed":
+        if state.reason in _WITH_A_REQUEST and state.pending:
+            return []
+        entry_key = key_in(STOPPED, key.namespace, f"{state.lifetime}-{STOPPED}")
+    elif state.sealed and state.sealed.by:
+        return []
+    else:
+        entry_key = key_in(
+            FAILED, key.namespace, f"{FAILED}-{state.stopped_ms:012x}-{state.lifetime}"
+        )
+    value = {
+        "id": key.id,
+        "status": state.status,
+        "reason": state.reason,
+        "detail": state.detail,
+        "since": state.stopped_ms,
+        "may_retry": state.may_retry,
+    }
+    return [IndexEntry(entry_key, canonical(value))]
 
 
 def changed_entries(key: Key, before: AnyState, after: AnyState) -> tuple[IndexEntry, ...]:
@@ -33,11 +55,17 @@ def changed_entries(key: Key, before: AnyState, after: AnyState) -> tuple[IndexE
     return tuple(IndexEntry(each, new.get(each)) for each in changed)
 
 
-def range_of(index: str, namespace: str) -> EntryQuery:
-    """The query for all the entries of one index in one namespace."""
-    prefix = _prefix(index, namespace)
-    return EntryQuery(after=prefix, before=prefix + EntryQuery().before)
+def range_of(index: str, namespace: str, after: str = "") -> EntryQuery:
+    """The query for the entries of one index in one namespace."""
+    return EntryQuery(
+        key_in(index, namespace, after), key_in(index, namespace, EntryQuery().before)
+    )
 
 
-def _prefix(index: str, namespace: str) -> str:
-    return f"{index}\n{namespace}\n"  # No namespace has a line break in it.
+def key_in(index: str, namespace: str, place: str) -> str:
+    return f"{index}\n{namespace}\n{place}"  # No namespace has a line break in it.
+
+
+def index_and_place(entry: IndexEntry) -> tuple[str, str]:
+    index, _, place = entry.key.split("\n", 2)
+    return index, place

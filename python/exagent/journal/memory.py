@@ -15,6 +15,7 @@ from exagent.journal.store import (
     IndexEntry,
     Key,
     Lease,
+    ProcessRow,
     Reply,
     RequestQuery,
     RequestRow,
@@ -41,6 +42,7 @@ class MemoryStore:
         self._requests: dict[str, tuple[Key, RequestRow]] = {}
         self._entries: dict[Key, dict[str, bytes]] = {}
         self._alive: dict[str, bool] = {}
+        self._processes: dict[str, ProcessRow] = {}
 
     def append(self, appends: Sequence[Append]) -> list[Reply]:
         with self._lock:
@@ -134,16 +136,18 @@ class MemoryStore:
             key, listing = head.key, head.listing
             if key.namespace != query.namespace or listing.name not in query.names:
                 return False
+            if now < head.taken_until and not query.ignores_holds:
+                return False
             linked = self._heads.get(Key(key.namespace, listing.link or ""))
             is_dead = self.is_dead(process_of(listing.owner))
             return key.id not in query.skip and cas.is_due(head, linked, now, owner_is_dead=is_dead)
 
         with self._lock:
             now = self._clock()
-            due = islice(filter(is_wanted, self._heads.values()), query.limit)
-            heads = [head._replace(taken_until=now + query.hold_ms) for head in due]
-            self._heads.update((head.key, head) for head in heads)
-            return heads
+            due = sorted(filter(is_wanted, self._heads.values()), key=cas.due_since)[: query.limit]
+            for head in due:
+                self._heads[head.key] = head._replace(taken_until=now + query.hold_ms)
+            return due
 
     def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
         with self._lock:
@@ -190,9 +194,27 @@ class MemoryStore:
 
     def leave(self, process: str, *, cleanly: bool = False) -> None:
         self._alive[process] = False
+        if cleanly:
+            self._processes.pop(process, None)
 
     def is_dead(self, process: str) -> bool:
-        return not self._alive.get(process, True)
+        row = self._processes.get(process)
+        return not self._alive.get(process, True) or (row is not None and row.dead_at is not None)
+
+    def announce(self, process: ProcessRow) -> bool:
+        with self._lock:
+            if row := cas.announce(self._processes.get(process.name), process, self._clock()):
+                self._processes[row.name] = row
+            return row is not None
+
+    def processes(self) -> list[ProcessRow]:
+        return list(self._processes.values())
+
+    def declare_dead(self, process: str, by: str) -> ProcessRow | None:
+        with self._lock:
+            if row := self._processes.get(process):
+                row = self._processes[process] = cas.declare_dead(row, by, self._clock())
+            return row
 
     def close(self) -> None:
         """There is nothing to release."""
@@ -204,5 +226,7 @@ def _matches(head: Head, query: RunQuery) -> bool:
         head.key.namespace == query.namespace
         and query.kind in (None, head.listing.kind)
         and query.name in (None, head.listing.name)
+        and head.listing.name not in query.other_than
+        and head.lease_until <= query.lease_ended_by
         and (status in query.statuses if query.statuses else status != PRUNED)
     )

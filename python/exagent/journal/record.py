@@ -129,7 +129,7 @@ def read(
     """The events of each commit after `tip`. The whole chain is verified before any is decoded."""
     if head.listing.status == PRUNED or lifetime not in ("", head.listing.lifetime):
         what = head.listing.kind.capitalize()
-        raise Pruned(f"{what} {key.id!r} was pruned. Use a new id to run it again.")
+        raise Pruned(f"{what} {key.id!r} was pruned, and its id cannot be used again.")
     try:
         tip, bodies = _native.verify(tip or _native.origin(head.listing.lifetime), commits)
     except _native.CommitRejected as refusal:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast, runtime_checkable
 
 from exagent.journal.pubsub import PubSub
 
@@ -66,6 +66,7 @@ class Head(NamedTuple):
     revision: int
     fence: int
     lease_until: int
+    """When its owner's lease ends. For a record that is `ready`, when it became so."""
     guest_until: int
     """Until this time, the owner must let a guest commit first."""
     updated_at: int
@@ -136,6 +137,10 @@ class RunQuery(NamedTuple):
     """The id of the last run of the previous page."""
     limit: int | None = None
     kind: str | None = "run"
+    other_than: tuple[str, ...] = ()
+    """Names of agents to leave out."""
+    lease_ended_by: int = 2**62
+    """Selects only the heads whose `lease_until` is no later."""
 
 
 class WorkQuery(NamedTuple):
@@ -148,6 +153,25 @@ class WorkQuery(NamedTuple):
     """How long no other worker is to be given them."""
     skip: tuple[str, ...] = ()
     """The ids that the worker has already, or cannot drive."""
+    ignores_holds: bool = False
+    """Whether to give even those that another worker has been given, since it may have died."""
+
+
+class ProcessRow(NamedTuple):
+    """A process that may drive runs. Times are ms on the store's clock."""
+
+    name: str
+    host: str
+    pid: int
+    lease_ms: int
+    serves: str
+    """As JSON: for each namespace in which it is a worker, the names of its agents."""
+    started_at: int = 0
+    seen_at: int = 0
+    dead_at: int | None = None
+    """When it was recorded as dead."""
+    declared_by: str | None = None
+    """Who said so, if there was no proof."""
 
 
 class ExportedRecord(NamedTuple):
@@ -211,6 +235,25 @@ class Erases(Protocol):
         """Raises `StoreError` if something is in the way. Calling it again finishes the work."""
 
 
+class Roster(Protocol):
+    """What a store adds if it lists its processes. `is_dead` then covers those declared dead."""
+
+    def announce(self, process: ProcessRow) -> bool:
+        """Store what `cas.announce` makes of its row. Returns False if it is recorded as dead.
+
+        `leave` deletes the row of a process that leaves cleanly.
+        """
+
+    def processes(self) -> list[ProcessRow]: ...
+
+    def declare_dead(self, process: str, by: str) -> ProcessRow | None:
+        """Apply `cas.declare_dead`, and return the row as it then is, if there is one."""
+
+
+def roster_of(store: "Store") -> Roster | None:
+    return cast(Roster, store) if hasattr(store, "announce") else None
+
+
 class Store(Protocol):
     """Where journals are kept.
 
@@ -250,7 +293,10 @@ class Store(Protocol):
         """Change each record's entries with no commit, if `cas.is_unchanged` since this head."""
 
     def take(self, query: WorkQuery) -> list[Head]:
-        """Up to `limit` records that `cas.is_due`, oldest first, each marked as taken."""
+        """Mark as taken up to `limit` records that `cas.is_due`, in order of `cas.due_since`.
+
+        Returns their heads as they were before, so that a worker can tell if one was taken in vain.
+        """
 
     def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
         """Store each as it is, in order, unless its key is in use."""

@@ -37,9 +37,17 @@ from exagent.runtime.host.machine import Host, invoke
 from exagent.runtime.ownership.guests import LateOutcomeSender, commit_as_guest, decide
 from exagent.runtime.ownership.leases import Leases
 from exagent.runtime.ownership.owner import Contended, Owner
+from exagent.runtime.ownership.presence import Presence
 from exagent.runtime.registry import DefinitionRegistry
 from exagent.runtime.storage.client import StoreClient
-from exagent.values.errors import DefinitionChanged, ExAgentError, Pruned, RunBusy, RunConflict
+from exagent.values.errors import (
+    DefinitionChanged,
+    ExAgentError,
+    Pruned,
+    RunBusy,
+    RunConflict,
+    StoreUnavailable,
+)
 from exagent.values.runs import FINAL
 
 T = TypeVar("T")
@@ -55,7 +63,7 @@ class DriveOptions:
     """Whether to wait for a live owner, instead of raising `RunBusy`."""
     emitter: StreamEmitter | None = None
     retry: bool = True
-    """Whether to try again what had stopped the run, such as an outage."""
+    """Whether a person asks for another try at what had stopped the run, such as a crash loop."""
     draining: asyncio.Event | None = None
     """Once this is set, the run is left `ready` as soon as nothing is in flight."""
 
@@ -78,11 +86,11 @@ class Engine:
     ) -> None:
         store = client.store
         self.client, self.store, self.host, self.registry = client, store, host, registry
-        self._lease_ms, self._deps, self._tracing = lease_ms, deps, tracing
+        self.lease_ms, self._deps, self._tracing = lease_ms, deps, tracing
         self._toolboxes: dict[Toolset, Toolbox] = {}
-        self._leases = Leases(store, host, lease_ms)
+        self.presence = Presence(client, host, lease_ms)
+        self._leases = Leases(store, host, lease_ms, self.presence)
         self._late_outcomes = LateOutcomeSender(self.client, host)
-        self._process: str | None = None
         self._drivers: set[asyncio.Task[Any]] = set()
         self._stragglers: dict[asyncio.Task[Any], Key] = {}
         """The writes that still run after their owner has left."""
@@ -119,13 +127,18 @@ class Engine:
 
     async def load_all(self, keys: Sequence[Key]) -> list[State]:
         return await self.client.ask(
-            lambda: [self.client.read_now(Record(key))[1].state for key in keys]
+            lambda: [self.client.read_now(Record(key))[1].state for key in keys], is_long=True
         )
 
     def root_of(self, key: Key, state: State) -> Runnable | None:
         """Today's definition of the run's root, if this runtime has one."""
         owner = self._owners.get(key)
         return (owner and owner.root) or self.registry.root(key, state.root.definition)
+
+    def is_making_progress(self, key: Key) -> bool:
+        """Whether the run is driven here, and has finished a call since its last owner died."""
+        owner = self._owners.get(key)
+        return owner is not None and owner.held_lease.is_claimed and not owner.record.state.crashes
 
     async def start(
         self,
@@ -204,7 +217,7 @@ class Engine:
         record = known or Record(key)
         if options.wait and (writes := [t for t, run in self._stragglers.items() if run == key]):
             # An earlier caller here has given up. Its write will soon say by itself what it did.
-            await asyncio.wait(writes, timeout=self._lease_ms / 1000)
+            await asyncio.wait(writes, timeout=self.lease_ms / 1000)
         while True:
             self.check_open()
             await self._late_outcomes.deliver(key)
@@ -275,9 +288,13 @@ class Engine:
         try:
             await asyncio.gather(*(box.close() for box in self._toolboxes.values()))
             # A straggler that was cancelled may have left its thread at work.
-            if self._process and not any(task.cancelled() for task in self._stragglers):
-                self.store.leave(self._process, cleanly=self._late_outcomes.is_idle)
+            if self.presence.name and not any(task.cancelled() for task in self._stragglers):
+                with suppress(StoreUnavailable):
+                    await self.client.ask(
+                        partial(self.presence.leave, cleanly=self._late_outcomes.is_idle)
+                    )
         finally:
+            self.presence.fall_silent()
             release()
 
     async def _finish_deliveries(self) -> None:
@@ -332,8 +349,9 @@ class Engine:
         if not record.state.halt:
             await self.discover(catalog)
         self.check_open()
-        self._process = self._process or self.store.enter()
-        name, key = f"{self._process}/{self.host.random(6).hex()}", record.key
+        process = await self.presence.confirm()
+        self.check_open()
+        name, key = f"{process}/{self.host.random(6).hex()}", record.key
         opening = evolve(opening, at=self.host.time(), owner=name)
         trace = self._tracing.begin(key.id, catalog, run.trace) if self._tracing else None
         if trace and isinstance(opening, Start):
@@ -349,8 +367,10 @@ class Engine:
             emitter=options.emitter,
             trace=trace,
         )
-        lease = Lease(key=key, lifetime=run.lifetime, owner=name, lease_ms=self._lease_ms)
-        owner = Owner(self.client, env, record, lease, partial(self._report, key, name))
+        lease = Lease(key=key, lifetime=run.lifetime, owner=name, lease_ms=self.lease_ms)
+        owner = Owner(
+            self.client, env, record, lease, self.presence, partial(self._report, key, name)
+        )
         # The owner has a task of its own, so that closing the runtime cancels none of the user's.
         driver = self.spawn(self._drive(owner, opening, options, expired_lease))
         if trace:
@@ -392,7 +412,7 @@ class Engine:
             if self._owners.get(owner.record.key) is owner:
                 del self._owners[owner.record.key]
             if owner.held_lease.is_claimed or accepted:
-                is_over = owner.record.state.status in FINAL
+                is_over = owner.record.state.is_over
                 self.registry.remember_definition(owner.record.key, None if is_over else owner.root)
             for task in owner.leave():
                 self._stragglers[task] = owner.record.key
@@ -434,5 +454,5 @@ def check_same(state: State, start: Start) -> None:
     ):
         if canonical(stored) != canonical(given):
             raise RunConflict(
-                f"Run {state.id!r} already exists with another {what}. Use a new id, or resume it."
+                f"Run {state.id!r} already exists with another {what}. It is {state.status}."
             )

@@ -45,6 +45,14 @@ class LeaseLost(RunBusy):
     """Another owner took the run over while this one was driving it."""
 
 
+class StillAlive(ExAgentError):
+    """A process cannot be declared dead, because it was seen within its lease."""
+
+
+class DeclaredDead(ExAgentError):
+    """This process has been declared dead, so it starts nothing more. Start another."""
+
+
 class QueueFull(ExAgentError):
     """A conversation has as many messages waiting as it may. This one was not taken."""
 

@@ -17,6 +17,7 @@ Status: TypeAlias = Literal[
 RequestKind: TypeAlias = Literal["approval", "question", "uncertain", "diverged"]
 
 FINAL: frozenset[Status] = frozenset({"succeeded", "failed", "cancelled"})
+"""A run with one of these has ended. Only a retry moves one again, and only if it has failed."""
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -118,6 +119,9 @@ class Run(Generic[T_co]):
     status: Status
     reason: str | None
     detail: str
+    next_step: str = field(default="", repr=False)
+    """What to do about it, in words. It is empty if the run has succeeded."""
+    may_retry: bool = field(default=False, repr=False)
     usage: Usage
     pending: tuple[Request, ...]
     context: Json = field(repr=False)
@@ -134,20 +138,5 @@ class Run(Generic[T_co]):
         raise RunError(
             f"Run {self.id!r} has no output: its status is {self.status}{cause}{self.detail}\n"
             f"So far it made {self.usage.steps} model requests and {self.usage.tool_calls} tool "
-            f"calls. {self._advice()}"
+            f"calls. {self.next_step}"
         )
-
-    def _advice(self) -> str:
-        if self.pending:
-            request = self.pending[0]
-            verbs = {"approval": "Approve or deny", "uncertain": "Resolve"}
-            verb = verbs.get(request.kind, "Answer")
-            then = "." if self.status in FINAL else ", then resume the run."
-            return f"{verb} request {request.id}{then}"
-        if self.status in FINAL:
-            return "It is final: fix the cause and start a run with a new id."
-        if self.status == "running":
-            return "Wait for its owner with resume(wait=True)."
-        if self.status == "exhausted":
-            return "Extend its budget, then resume it."
-        return "Resume it." if self.status == "ready" else "Fix the cause, then resume it."

@@ -188,7 +188,7 @@ class AsyncConversation(Generic[T]):
             ]
         if self._given:
             if state.agent != self._given.name:
-                raise RunConflict(f"Conversation {self.id!r} is with {state.agent}. Use a new id.")
+                raise RunConflict(f"Conversation {self.id!r} is with another agent, {state.agent}.")
             self._engine.registry.remember_definition(self._record.key, self._given)
         return [*agree(state, self._options, self._funds)]
 

@@ -49,10 +49,12 @@ class ConversationRecord(TurnRecord[ConversationState]):
         *,
         until: str | None = None,
         is_new: bool = False,
+        once: bool = False,
     ) -> State | None:
         """Drive turns until the message `until` is answered, none is left, or one has to wait.
 
-        Returns the last run. `is_new` guesses that the open turn has no run yet.
+        Returns the last run. `is_new` guesses that the open turn has no run yet. `once`
+        stops after one turn.
         """
         run = None
         while not options.is_draining:
@@ -67,13 +69,13 @@ class ConversationRecord(TurnRecord[ConversationState]):
                     if state.run is None:
                         break
                 run = await self._drive(agent, state, options, is_new)
-            if run.status not in FINAL or (until and self.state.run_of(until) == run.id):
+            if once or run.status not in FINAL or (until and self.state.run_of(until) == run.id):
                 break
             is_new = False
         return run
 
-    async def conclude(self, run: State) -> None:
-        await self.conclude_turn(run, self._take_result)
+    async def conclude(self, run: State) -> State:
+        return await self.conclude_turn(run, self._take_result)
 
     async def _take_result(self, run: State) -> None:
         event = consumed(run, len(messages := messages_of(run)))

@@ -24,6 +24,7 @@ from exagent.core.multi_run.session import (
 )
 from exagent.core.multi_run.session_rules import MAX_PARTICIPANTS, Action, TurnOrder
 from exagent.core.rules.repeats import all_writes
+from exagent.core.types.observations import Retry
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import AgentOrFlow
 from exagent.definitions.typed_values import Typed, keep
@@ -59,6 +60,7 @@ class SessionRecord(TurnRecord[SessionState]):
     """This process's copy of one session."""
 
     kind = SESSION
+    keeps_failed_turns = True
 
 
 class AsyncSession(Generic[S]):
@@ -164,7 +166,7 @@ class AsyncSession(Generic[S]):
         """Take agents' turns until a person's comes. Gives their runs.
 
         It also stops at a run that has not succeeded. That agent keeps the turn: the next call goes
-        on with a run that waits, and starts another after one that failed.
+        on with a run that waits, and retries one that has failed.
         """
         runs: list[Run[Any]] = []
         async with self._record.driving:
@@ -283,6 +285,8 @@ class AsyncSession(Generic[S]):
         doubtful = await self._record.writes_of(state.doubtful)
         unknown = [write for writes in doubtful.values() for write in writes]
         landed = [each for each in made if not (each.result and each.result.status == "unknown")]
+        if (record := await self._record.open_run(state)) and record.state.may_retry:
+            await self._engine.commit_as_guest(record, [Retry(self._engine.host.time(), "session")])
         catalog = Catalog(agent)
         catalog.recall(agent.definition, (), (), unknown + landed)
         return await self._record.drive_turn(

@@ -6,15 +6,13 @@ flight, so until then the work simply waits for open reservations to settle.
 
 from exagent.core.decide.draft import Draft
 from exagent.core.rules import byte_budget
+from exagent.core.rules.limits import MAX_CRASHES
 from exagent.core.types.events import Event, Intent, Resumed
 from exagent.core.types.ledger import DIMENSIONS, ONE_IN_FLIGHT, in_units
 from exagent.core.types.node import ROOT, Node
 from exagent.core.types.state import State
 from exagent.core.types.waits import WaitReason
 from exagent.core.types.work import Computation
-
-MAX_CRASHES = 5
-"""A run whose owners have died this often in a row starts nothing until a person resumes it."""
 
 
 def admit(draft: Draft, node: Node, event: Intent | Resumed, more_bytes: int = 0) -> bool:

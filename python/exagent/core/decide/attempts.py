@@ -45,6 +45,8 @@ MAX_NOT_LANDED = 3
 LONGEST_WAIT_MS = 60_000
 """If a provider asks for a longer wait than this, the run stops instead of waiting."""
 FIRST_BACKOFF_MS = {"model": 500, "tool": 100, "verify": 100}
+LONGEST_ABSENCE_MS = 900_000
+"""A run that waits for something that time can mend is looked at again at least this often."""
 
 
 def next_action(job: Job, effect: Effect, retries: int) -> NextAction:
@@ -72,18 +74,26 @@ def next_action(job: Job, effect: Effect, retries: int) -> NextAction:
 
 def begin(draft: Draft, node: Node, job: Job, intent: Intent, *, at_once: bool = False) -> bool:
     """Emit the intent if it `may_begin`."""
-    if admitted := may_begin(draft, node, job, intent, at_once):
+    if admitted := may_begin(draft, node, job, intent, at_once=at_once):
         draft.emit(intent)
     return admitted
 
 
-def may_begin(draft: Draft, node: Node, job: Job, intent: Intent, at_once: bool = False) -> bool:
+def may_begin(
+    draft: Draft,
+    node: Node,
+    job: Job,
+    intent: Intent,
+    *,
+    at_once: bool = False,
+    least_wait: int = 0,
+) -> bool:
     """Whether the attempt fits the budget and, unless `at_once`, the job's backoff is over."""
     more_bytes = job.last.wants_bytes if type(job.last) is Suspended else 0
     if not admit(draft, node, intent, more_bytes):
         return False
     if job.failures and isinstance(job.last, Crashed | Unavailable) and not at_once:
-        wait = FIRST_BACKOFF_MS[job.kind] << min(job.failures - 1, 6)
+        wait = max(FIRST_BACKOFF_MS[job.kind] << min(job.failures - 1, 6), least_wait)
         if isinstance(job.last, Unavailable):
             # Up to a quarter is added, so that runs that were refused together come back apart.
             spread = int(digest(draft.state.key(job))[:2], 16)
@@ -93,6 +103,11 @@ def may_begin(draft: Draft, node: Node, job: Job, intent: Intent, at_once: bool 
             draft.wake_at(job.failed_at + wait, backs_off=True)
             return False
     return True
+
+
+def absence(first_ms: int, times: int) -> int:
+    """How long to leave something that time can mend, when it has been left so many times."""
+    return min(first_ms << min(times, 16), LONGEST_ABSENCE_MS)
 
 
 def ask(draft: Draft, job: Job) -> None:

@@ -3,11 +3,12 @@
 from exagent._native import canonical, measure
 from exagent.core.decide.admission import emit_if_fits
 from exagent.core.decide.draft import Draft
+from exagent.core.read.advice import about_starting_again, next_step
 from exagent.core.rules import byte_budget
 from exagent.core.rules.byte_budget import DETAIL_TEXT
-from exagent.core.types.events import Decided, Halted, Steered
+from exagent.core.types.events import Decided, Halted, Retried, Sealed, Steered, Stopped
 from exagent.core.types.node import ROOT
-from exagent.core.types.observations import Cancel, Decide, Steer
+from exagent.core.types.observations import Cancel, Decide, Retry, Steer
 from exagent.core.types.state import Pending, State
 from exagent.core.types.verdicts import Answer, Approve, Deny, Landed, NotLanded, Verdict
 from exagent.values.errors import (
@@ -65,7 +66,34 @@ def decide(draft: Draft, observation: Decide) -> None:
 
 
 def cancel(draft: Draft, observation: Cancel) -> None:
+    """A run that has failed stays failed, but nobody can retry it after its cancel."""
+    if draft.state.may_retry:
+        draft.emit(Sealed(observation.by, clip(observation.reason, DETAIL_TEXT)))
     halt(draft, "cancelled", f"Cancelled by {observation.by}. {observation.reason}", observation.by)
+
+
+def seal(draft: Draft) -> None:
+    if draft.state.may_retry:
+        draft.emit(Sealed(by=None))
+
+
+def retry(draft: Draft, observation: Retry) -> None:
+    """Sending a retry again is harmless, while the run has not ended."""
+    state, before = draft.state, draft.before
+    if state.retries and state.status not in FINAL:
+        return
+    if not state.may_retry:
+        what = f"is {state.status}" + (f" ({state.reason})" if state.reason else "")
+        raise InvalidInput(
+            f"Run {state.id!r} {what}, and cannot be retried. {next_step(before)}".strip()
+        )
+    if state.deadline is not None and state.now >= state.deadline:
+        raise InvalidInput(f"Run {state.id!r} is past its deadline. {about_starting_again(before)}")
+    draft.emit(Retried(observation.by))
+    draft.emit(Stopped("ready", alarm=state.deadline))
+    if not byte_budget.has_free(state):
+        least = byte_budget.least_limit(state, 4 * byte_budget.SMALL_EVENT)
+        raise InvalidInput(f"Run {state.id!r} is out of bytes: extend them to {least} or more.")
 
 
 def steer(draft: Draft, observation: Steer) -> None:

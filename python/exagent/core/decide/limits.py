@@ -36,7 +36,7 @@ def extend(draft: Draft, observation: Extend) -> None:
         raise InvalidInput("Give at least one new total. The slot is fixed when a run starts.")
     changes = _changes(state, limits, observation.path)
     added = _additions(state, limits, observation.path)
-    if (changes or added) and state.status in FINAL:
+    if (changes or added) and state.is_over:
         raise InvalidInput(f"Run {state.id!r} is {state.status}, so it cannot be extended.")
     for id, totals in changes.items():
         draft.emit(Extended(limits=totals, by=observation.by, node=id))
@@ -128,9 +128,9 @@ def limit(draft: Draft, observation: Limit) -> None:
     lowered = lowered_limits(present, observation.limits)
     if deadline is not None and state.deadline is not None and deadline >= state.deadline:
         deadline = None
-    if (not lowered and deadline is None) or (by is None and state.status in FINAL):
+    if (not lowered and deadline is None) or (by is None and state.is_over):
         return
-    if state.status in FINAL:
+    if state.is_over:
         raise InvalidInput(f"Run {state.id!r} is {state.status}, so it has no use for a limit.")
     event = Limited(
         node=ROOT,

@@ -2,6 +2,7 @@
 
 from attrs import evolve
 
+from exagent._native import measure
 from exagent.core.decide.draft import Draft
 from exagent.core.rules import byte_budget
 from exagent.core.rules.byte_budget import DETAIL_TEXT
@@ -51,6 +52,9 @@ def record_outcome(draft: Draft, finished: Finished, owner: str) -> int | None:
             if is_tool and (children := owed(state, job, finished.asked, draft.policy)):
                 result = divergence(state, children, instead=None)
         outcome = _outcome(job, intent, result, finished.used)
+        if causes := [*finished.causes]:
+            has_room = measure(result) + measure(causes) <= state.slot
+            outcome = evolve(outcome, causes=causes if has_room else causes[:1])
         # A tool that ends while it waits in `ctx.run` has no bytes reserved for its result. Such
         # a tool is no write, so it can safely be entered again when there is room.
         if job.waiting and not byte_budget.fits(state, outcome):

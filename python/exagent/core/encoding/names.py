@@ -18,6 +18,8 @@ EVENTS: dict[str, type] = {
     "extend": events.Extended,
     "limit": events.Limited,
     "stop": events.Stopped,
+    "retry": events.Retried,
+    "seal": events.Sealed,
     "open": events.Opened,
     "shape": events.Shaped,
     "compute": events.Computed,
@@ -44,6 +46,7 @@ EVENTS: dict[str, type] = {
     "close": events.Closed,
     "raise": events.Raised,
     "decide": events.Decided,
+    "retract": events.Retracted,
 }
 _SHARED: dict[str, type] = {
     "tick": events.Tick,

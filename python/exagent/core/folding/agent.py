@@ -102,6 +102,12 @@ def after_job(builder: StateBuilder, job: Job) -> None:
         else:
             _take_response(builder, node, last.response)
     elif isinstance(job, ToolJob) and not node.unfinished:
+        # An agent closes its calls just before it fails, and a retry must find them again.
+        state = builder.state
+        if job.closed_in and any(
+            each.closed_in == state.decisions and each.was_given_up for each in state.calls(node)
+        ):
+            batches.remember(state, node)
         _take_results(builder, node)
 
 

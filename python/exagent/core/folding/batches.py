@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.rules.byte_budget import SMALL_EVENT
 from exagent.core.types.job import ModelJob, ToolJob, VerifyJob
-from exagent.core.types.node import Node
+from exagent.core.types.node import AgentNode, Node, Rewind
+from exagent.core.types.state import State
 from exagent.values.errors import IllegalEvent
+from exagent.values.log import Log
 from exagent.values.messages import ToolCall
 
 
@@ -21,6 +23,19 @@ def begin_calls(builder: StateBuilder, node: Node, calls: Sequence[ToolCall]) ->
     for id, call in enumerate(calls, _begin(builder, node, size=len(calls)).start):
         builder.add_job(ToolJob.Thawed(id, node.id, SMALL_EVENT, call=call))
         builder.state.reserved_bytes += SMALL_EVENT
+
+
+def remember(state: State, node: Node) -> None:
+    """Note where the node stands, since its batch is about to be given up."""
+    agent = node if isinstance(node, AgentNode) else None
+    node.rewind = Rewind(
+        decision=state.decisions,
+        batch=node.jobs,
+        history=agent.history if agent else Log(),
+        history_tokens=agent.history_tokens if agent else 0,
+        last_write=node.last_write,
+        is_warned=bool(agent and agent.is_warned),
+    )
 
 
 def end(builder: StateBuilder, node: Node) -> None:

@@ -46,6 +46,10 @@ class StateBuilder:
         self._jobs.pop(job.id, None)
         self.state.jobs = self.state.jobs.remove(job.id)
         self.state.reserved_bytes -= job.reserved_bytes
+        if (rewind := self.state.nodes[job.node].rewind) and job.id in rewind.batch:
+            kept = job.thaw()
+            kept.reserved_bytes, kept.__class__ = 0, job.Frozen
+            self.node(job.node).rewind = rewind._replace(jobs=rewind.jobs.insert(job.id, kept))
 
     def set_paused(self, node: Node, paused: bool) -> None:
         """Pause or unpause a node, and keep the counts of its ancestors true."""

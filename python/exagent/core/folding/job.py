@@ -64,9 +64,9 @@ def after_check(state: State, job: ToolJob, event: Checked) -> None:
 def after_intent(state: State, job: Job, intent: Intent) -> None:
     job.intent, job.attempts, job.started_by = intent, intent.attempt, state.owner
     if type(intent) is ModelIntent and isinstance(job, ModelJob):
-        if job.last_intent and job.last_intent.choice != intent.choice:
+        if intent.anew or (job.last_intent and job.last_intent.choice != intent.choice):
             job.failures = 0  # A fallback has its own retries.
-        job.last_intent = intent
+        job.last_intent, job.outages = intent, job.outages + bool(intent.anew)
     elif type(intent) is ReconcileIntent and isinstance(job, ToolJob):
         job.consulted = (state.fence, intent.trusted)
     elif intent.attempt > 1 and isinstance(job, ToolJob):
@@ -82,13 +82,13 @@ def after_outcome(state: State, job: Job, intent: Intent, outcome: Outcome) -> N
     if job.done or type(result) is NotStarted:
         return
     if type(intent) is ReconcileIntent and isinstance(job, ToolJob):
-        _reconciled(job, intent, result)
+        _reconciled(state, job, intent, result)
     elif type(result) is Responded and isinstance(job, ModelJob) and not result.response.is_whole:
         _cut_off(job, result, outcome.cost)
     elif isinstance(result, SUCCESSES):
         succeed(job, result)
     elif isinstance(job, ToolJob) and job.gated and is_refused(result, "outdated"):
-        job.checked = job.approval = None  # The call is validated, and shown, again.
+        job.checked, job.approvals = None, ()  # The call is validated, and shown, again.
     else:
         _failed(state, job, intent, outcome)
 
@@ -100,7 +100,7 @@ def after_late(state: State, job: Job, doubt: Doubt, result: Result) -> None:
     elif doubt.resolution == ("not_landed" if landed else "landed"):
         _replace(job, doubt, evolve(doubt, ended_at=state.now, resolution="disputed"))
         # If the call has not been attempted again yet, there is still time to prevent that.
-        if landed and not (job.done or job.intent or job.unknown):
+        if landed and not (job.intent or job.unknown):
             succeed(job, landed)
     else:
         _replace(job, doubt, None)
@@ -119,6 +119,7 @@ def after_close(state: State, job: Job, event: Closed) -> None:
         first = state.tool_job(event.repeats) if event.repeats in node.jobs else node.last_write
         if first and first.result:
             job.was_repeat, more = True, clip(first.result.text, FIRST_RESULT)
+    job.closed_in = state.decisions
     _finish(job, event.status, " ".join(filter(None, [event.why, more])))
 
 
@@ -136,7 +137,9 @@ def after_raise(job: Job, event: Raised) -> None:
     if not event.disputed:
         job.request = event.request
     if event.kind == "approval" and isinstance(job, ToolJob):
-        job.gated, job.approval = True, None
+        job.gated = True
+        if event.repeats:  # Whoever approved it without that warning has not approved a repeat.
+            job.approvals = tuple(each for each in job.approvals if each.repeats)
         job.shown = job.checked.contract if job.checked else "", event.parts
 
 
@@ -153,6 +156,8 @@ def after_decision(job: Job, raised: Raised, event: Decided) -> None:
                 _approve(job, raised, args, event)
         case Deny(reason):
             why = f"{event.by} denied this call" + (f": {reason}" if reason else ".")
+            if isinstance(job, ToolJob):
+                job.approvals = ()
             if job.unknown:
                 job.last = Refused("failed", why)
             else:
@@ -177,6 +182,7 @@ def succeed(job: Job, result: Success) -> None:
         for doubt in job.unknown:
             _replace(job, doubt, evolve(doubt, resolution="superseded"))
     if job.done:
+        job.found = result if job.closed_in else None
         return
     job.last = result
     if isinstance(result, Responded):
@@ -201,12 +207,13 @@ def _failed(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
     job.failed_at = state.now
     job.failures += isinstance(result, Crashed | Unavailable)
     if isinstance(job, ModelJob):
-        job.had_outage |= type(result) is Unavailable and result.transient
         job.overflows += is_refused(result, "overflow")
+    elif isinstance(job, ToolJob):
+        job.causes = tuple(outcome.causes or ())
     if intent.effect != "read" and inconclusive(result):
         job.doubts += (_doubt(state, job, intent, outcome),)
         if isinstance(job, ToolJob):
-            job.consulted = job.finding = None
+            job.consulted, job.finding, job.findings = None, None, 0
 
 
 def _doubt(state: State, job: Job, intent: Intent, outcome: Outcome) -> Doubt:
@@ -243,22 +250,24 @@ def _approve(job: ToolJob, raised: Raised, changes: Json, event: Decided) -> Non
             # that were shown will not do, because a validator may have masked or scaled them.
             edited, given = expected, with_changes(job.call.args, changes, raised.schema, shown)
             job.call, job.checked, job.last = evolve(job.call, args=given), None, None
+            job.approvals = ()
             if event.types:
                 job.types = overlaid(
                     {FROM_MODEL: True} if job.types is None else job.types, event.types
                 )
             told = given if event.deep else expected  # A hook may have added a secret.
             job.note = f"{event.by} changed the arguments of this call to {as_text(told)}."
-    job.approval = Approval(
+    approval = Approval(
         digest=raised.digest or "",
         contract=contract,
         edited=edited,
         repeats=bool(raised.repeats),
         is_deep=bool(event.deep),
     )
+    job.approvals += (approval,)
 
 
-def _reconciled(job: ToolJob, intent: ReconcileIntent, result: Result) -> None:
+def _reconciled(state: State, job: ToolJob, intent: ReconcileIntent, result: Result) -> None:
     if isinstance(result, Returned | Omitted):
         _resolve(job, landed=True)
         succeed(job, result)
@@ -266,7 +275,7 @@ def _reconciled(job: ToolJob, intent: ReconcileIntent, result: Result) -> None:
         job.times_not_landed += job.failures > 0
         _resolve(job, landed=False)
     else:
-        job.finding = result
+        job.finding, job.found_at, job.findings = result, state.now, job.findings + 1
 
 
 def _resolve(job: Job, *, landed: bool) -> None:

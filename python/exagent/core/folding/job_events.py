@@ -8,7 +8,7 @@ from exagent.core.folding import agent as agents
 from exagent.core.folding import job as jobs
 from exagent.core.folding import writes
 from exagent.core.folding.builder import StateBuilder
-from exagent.core.rules.authority import is_approved
+from exagent.core.rules.authority import awaits_needless_approval, is_approved
 from exagent.core.rules.byte_budget import (
     DECISION_BYTES,
     SMALL_EVENT,
@@ -29,6 +29,7 @@ from exagent.core.types.events import (
     Raised,
     ReconcileIntent,
     Resumed,
+    Retracted,
     Reviewed,
     Waited,
 )
@@ -128,6 +129,8 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
             if asked.raised.kind == "uncertain" and not asked.raised.disputed:
                 writes.after_news(builder, job)
                 writes.after_finding_out(builder, job, event)
+        case Retracted() if isinstance(job, ToolJob) and awaits_needless_approval(state, job):
+            job.request, reserve = None, job.reserved_bytes
         case _:
             raise _illegal(state, event)
 

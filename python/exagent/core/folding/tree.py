@@ -63,6 +63,7 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         call=state.tool_job(event.job).call if is_for_a_model and event.job is not None else None,
         key=event.key,
         job=event.job,
+        source=event.source,
         scope=scope,
         limits=event.limits,
         declared=declared,
@@ -110,6 +111,8 @@ def reduce_node(builder: StateBuilder, event: NodeEvent | AgentEvent) -> None:
         case Failed():
             node.status, node.reason, node.detail = "failed", event.reason, event.detail
             node.unexpected = bool(event.unexpected)
+            if not _has_just_given_up_calls(state, node):
+                batches.remember(state, node)
             _close(builder, node)
         case Computed():
             node.computed = event
@@ -121,6 +124,12 @@ def reduce_node(builder: StateBuilder, event: NodeEvent | AgentEvent) -> None:
             agents.reduce_agent(builder, node, event)
         case _:
             raise IllegalEvent(f"node {node.id} of run {state.id!r} cannot accept {event}")
+
+
+def _has_just_given_up_calls(state: State, node: Node) -> bool:
+    """An agent that fails for too many wrong calls has taken their results in, and keeps them."""
+    is_recent = node.rewind is not None and node.rewind.decision == state.decisions
+    return is_recent and node.reason != "validation_error"
 
 
 def _output(state: State, node: Node, source: Source | None) -> tuple[Json, Types]:

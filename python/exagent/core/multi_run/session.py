@@ -145,7 +145,7 @@ class SessionState:
     doubtful: tuple[str, ...] = ()
     """The runs that ended with a write unknown."""
     failed: tuple[str, ...] = ()
-    """The runs of the present turn that wrote, and then failed."""
+    """The runs of the present turn that wrote, and then ended for good without success."""
 
     def member(self, name: str) -> Member | None:
         return next((each for each in self.members if each.name == name), None)

@@ -23,6 +23,7 @@ from exagent.core.types.events import (
     Opened,
     Outcome,
     Resumed,
+    Retried,
     Waited,
 )
 from exagent.core.types.job import Job, ToolJob
@@ -45,7 +46,9 @@ def require(holds: object, name: str, state: State, statement: str) -> None:
 
 def check_event(before: State, event: Event, after: State) -> None:
     """Check the invariants final, narrowing, ceiling, approved and counted-once over one event."""
-    if before.status in FINAL:
+    if isinstance(event, Retried):
+        _check_retry(before, after)
+    elif before.status in FINAL:
         unchanged = after.status == before.status and not isinstance(event, Intent)
         require(unchanged, "final", after, f"{event} came after the end")
     for node in _touched(before, event):
@@ -148,6 +151,8 @@ class Auditor:
     def event(self, event: Event) -> None:
         before, self.state = self.state, reduce(self.state, event)
         check_event(before, event, self.state)
+        if isinstance(event, Retried):  # Histories have been rewound.
+            self._paired.clear()
         if isinstance(event, Outcome | Late):
             id = before.jobs[event.job].node
             self._own[id] = self._own.get(id, ZERO).plus(event.cost)
@@ -182,6 +187,22 @@ def _check_node(state: State, node: Node, event: Event, later: Node) -> None:
         require(kept, "counted-once", state, f"{event} changed the totals of node {node.id}")
     if node.status != "open":
         require(later.status == node.status, "final", state, f"node {node.id} was reopened")
+
+
+def _check_retry(before: State, after: State) -> None:
+    is_allowed = before.status == "failed" and before.halt is None and before.sealed is None
+    require(is_allowed, "final", after, "a retry reopened a run that had ended for good")
+    for id, node in before.nodes.items():
+        later = after.nodes[id]
+        require(later.spent == node.spent, "counted-once", after, f"a retry refunded node {id}")
+        is_kept = node.status == "failed" or (later.status, later.output) == (
+            node.status,
+            node.output,
+        )
+        require(is_kept, "final", after, f"a retry reopened node {id}, which had not failed")
+    for job in before.jobs.values():
+        is_kept = not job.unknown or after.jobs[job.id].unknown == job.unknown
+        require(is_kept, "no-invention", after, f"a retry forgot that job {job.id} is unknown")
 
 
 def _check_books(before: State, event: Intent | Outcome | Late, after: State) -> None:

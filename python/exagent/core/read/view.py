@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, overload
 
+from exagent.core.read.advice import next_step
 from exagent.core.rules.call_results import open_results, shown_result, works_for_hooked_call
 from exagent.core.rules.left_out import OUTCOMES
 from exagent.core.terminal import node_status
@@ -28,6 +29,8 @@ def view(state: State) -> Run[Any]:
         status=state.status,
         reason=state.reason,
         detail=state.detail,
+        next_step=next_step(state),
+        may_retry=state.may_retry,
         usage=_usage(state, root),
         pending=pending(state),
         context=copy_json(state.context),

@@ -10,7 +10,7 @@ from functools import partial
 
 from exagent._native import digest
 from exagent.core.types.events import Rules
-from exagent.core.types.job import ToolJob
+from exagent.core.types.job import Approval, ToolJob
 from exagent.core.types.node import Node
 from exagent.core.types.policy import Policy, ToolPolicy
 from exagent.core.types.state import State
@@ -76,12 +76,24 @@ def call_digest(state: State, job: ToolJob) -> str:
     return digest([state.key(job), job.checked and job.checked.contract, job.args])
 
 
-def is_approved(state: State, job: ToolJob) -> bool:
-    """Whether the call has an approval that covers exactly what would now run."""
-    approval, checked = job.approval, job.checked
-    if approval is None or checked is None:
+def is_approved(state: State, job: ToolJob, *, to_repeat: bool = False) -> bool:
+    """Whether the call has an approval that covers exactly what would now run.
+
+    With `to_repeat`, its approver must also have been told that it would repeat a write.
+    """
+    return any(_covers(state, job, each) for each in job.approvals if each.repeats or not to_repeat)
+
+
+def awaits_needless_approval(state: State, job: ToolJob) -> bool:
+    """Whether another version of the tool has asked about a call that is approved for this one."""
+    is_asking = job.request is not None and state.pending[job.request].raised.kind == "approval"
+    return is_asking and is_approved(state, job)
+
+
+def _covers(state: State, job: ToolJob, approval: Approval) -> bool:
+    if job.checked is None:
         return False
-    if approval.edited is not None and approval.contract == checked.contract:
+    if approval.edited is not None and approval.contract == job.checked.contract:
         # An approver has only the schema, so the edit is validated after it was approved.
         return _same_but_for_defaults(approval.edited, job.args, approval.is_deep)
     return approval.digest == call_digest(state, job)

@@ -1,5 +1,7 @@
 """The rules for raising and lowering limits, and the fixed limits on the size of a run's tree."""
 
+import math
+
 from exagent.core.types.ledger import Limits, in_units
 from exagent.core.types.node import Node
 from exagent.core.types.state import State
@@ -8,6 +10,8 @@ from exagent.values.errors import InvalidInput
 
 MAX_DEPTH = 16
 MAX_NODES = 100_000
+MAX_CRASHES = 5
+"""A run whose owners have died this often in a row starts nothing until a person resumes it."""
 
 
 def raised_limits(limits: Limits, totals: Limits) -> Limits:
@@ -68,6 +72,12 @@ def why_no_child(state: State, parent: Node) -> str | None:
     if len(state.lineage(parent)) >= MAX_DEPTH:
         return f"A run may be {MAX_DEPTH} nodes deep, and {state.path(parent)} already is."
     return None
+
+
+def time_left(state: State, node: Node) -> float:
+    """The milliseconds that the node may yet work for, as of the owner's latest decision."""
+    limited = (each for each in state.lineage(node) if "seconds" in each.limits)
+    return min((each.limits["seconds"] - state.elapsed(each) for each in limited), default=math.inf)
 
 
 def has_cost_limit(state: State, node: Node) -> bool:

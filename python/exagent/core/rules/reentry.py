@@ -94,7 +94,7 @@ def question_about(state: State, job: ToolJob, diverged: Diverged) -> Question:
 
 
 def _has_approval(state: State, node: Node) -> bool:
-    return any(job.approval for each in state.open_subtree(node) for job in state.calls(each))
+    return any(job.approvals for each in state.open_subtree(node) for job in state.calls(each))
 
 
 def _differences(old: Json, new: Json) -> set[int]:

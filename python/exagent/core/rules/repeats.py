@@ -101,6 +101,21 @@ def all_writes(run: State) -> list[Write]:
     return found
 
 
+def writes_made(run: State) -> list[ToolCall]:
+    """Every call that wrote or may have, by a model or by code, in the order of their nodes."""
+    found: list[ToolCall] = []
+    for node in (run.nodes[id] for id in range(len(run.nodes)) if run.nodes[id].has_written):
+        if isinstance(node, AgentNode):
+            found += (
+                call for call, _ in calls_that_wrote([*node.history, *open_results(run, node)])
+            )
+        elif node.kind == "tool":
+            found.append(
+                node.last_write.call if node.last_write else ToolCall(node.name, node.input)
+            )
+    return found
+
+
 def doubted_before(state: State, node: Node, job: Job) -> Iterator[Job]:
     """The other jobs that this one follows, and of which an attempt may still be running.
 

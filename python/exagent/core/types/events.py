@@ -141,6 +141,22 @@ class Stopped:
 
 
 @frozen
+class Retried:
+    """A failed run is ready again. `folding/retry.py` says which failures this undoes."""
+
+    by: str
+
+
+@frozen
+class Sealed:
+    """A failed run can no longer be retried."""
+
+    by: str | None
+    """Who has cancelled it. None if its conversation has gone on to the next turn."""
+    reason: str = ""
+
+
+@frozen
 class Shaped:
     """The steps of a flow are fixed, so that no later code may change them under this run."""
 
@@ -368,6 +384,8 @@ class ModelIntent(Intent):
     choice: int = 0
     """0 is the agent's own model, and 1 its first fallback."""
     summarises: bool = False
+    anew: bool | None = field(default=None, kw_only=True)
+    """An outage has been waited out, so every model has its retries again."""
 
 
 @frozen
@@ -388,6 +406,8 @@ class Outcome:
     cost: Amount
     overdue: bool | None = field(default=None, kw_only=True)
     """The attempt is no read, has timed out and still runs. Later writes must wait for it."""
+    causes: list[int] | None = field(default=None, kw_only=True)
+    """The failed children of `ctx.run` whose errors the tool did not catch."""
 
 
 @frozen
@@ -472,12 +492,39 @@ class Decided:
     """An edit is merged into the arguments at every depth, and not only at the top."""
 
 
+@frozen
+class Retracted:
+    """The job's request for approval is withdrawn, since an earlier approval covers the call."""
+
+    job: int
+
+
 RunEvent: TypeAlias = (
-    Tick | Created | Claimed | Recovered | Halted | Extended | Limited | Stopped | Shaped
+    Tick
+    | Created
+    | Claimed
+    | Recovered
+    | Halted
+    | Extended
+    | Limited
+    | Stopped
+    | Retried
+    | Sealed
+    | Shaped
 )
 NodeEvent: TypeAlias = Opened | Computed | Paused | Draining | Succeeded | Failed
 AgentEvent: TypeAlias = Recalled | Steered | Heard | RequestPrepared | Hooked | Compacted | Objected
 JobEvent: TypeAlias = (
-    Outcome | Intent | Checked | Waited | Resumed | Late | Closed | Reviewed | Raised | Decided
+    Outcome
+    | Intent
+    | Checked
+    | Waited
+    | Resumed
+    | Late
+    | Closed
+    | Reviewed
+    | Raised
+    | Decided
+    | Retracted
 )
 Event: TypeAlias = RunEvent | NodeEvent | AgentEvent | JobEvent

@@ -8,7 +8,7 @@ from rpds import HashTrieMap
 from exagent.core.types.copy_on_write import Editable, editable
 from exagent.core.types.events import Checked, Intent, ModelIntent
 from exagent.core.types.phases import JobPhase
-from exagent.core.types.results import Refused, Result
+from exagent.core.types.results import Refused, Result, Success
 from exagent.values.messages import Effect, ToolCall, ToolResult
 from exagent.values.normalise import Json
 from exagent.values.type_notes import Types
@@ -98,6 +98,10 @@ class Job(Editable):
     """The job is done, but its result may not join the history until the hooks have seen it."""
     veto: Refused | None = None
     """What a hook raised on seeing the result. The result then never joins the history."""
+    closed_in: int = 0
+    """The number of the decision that closed it with no known success, if one has."""
+    found: Success | None = None
+    """The success that it was found to have had, after it was closed."""
 
     @property
     def phase(self) -> JobPhase:
@@ -140,8 +144,8 @@ class ModelJob(Job):
     """The output cap at which the latest reply was cut off, or 0 if it was not."""
     overflows: int = 0
     """How often the provider has found this request too long."""
-    had_outage: bool = False
-    """Whether some model was down in a way that may pass by itself."""
+    outages: int = 0
+    """How often an outage has been waited out. Each wait is longer than the last."""
 
     @property
     def summarises(self) -> bool:
@@ -169,7 +173,8 @@ class ToolJob(Job):
     """What `State.changes` was when the call was last validated."""
     shown: tuple[str, Json] | None = None
     """The contract, and its parts, that the latest request for approval was about."""
-    approval: Approval | None = None
+    approvals: tuple[Approval, ...] = ()
+    """Those since the latest edit or denial, oldest first. Any of them may cover the call."""
     note: str = ""
     """What the model must be told beside the result, such as that an approver edited the call."""
 
@@ -186,6 +191,10 @@ class ToolJob(Job):
     """The fence under which the reconciler was last asked, and whether `NOT_DONE` would count."""
     finding: Result | None = None
     """The reconciler's last answer, if that settled nothing."""
+    found_at: int = 0
+    """When it gave that answer."""
+    findings: int = 0
+    """How many of its answers have settled nothing. Each makes the wait for the next longer."""
     times_not_landed: int = 0
     """How often an attempt has failed and the reconciler then found that nothing had landed."""
 
@@ -193,6 +202,8 @@ class ToolJob(Job):
     children: "HashTrieMap[str | None, int]" = HashTrieMap()
     """The nodes that work for this call, by their key in `ctx.run`. A delegate's key is None."""
     open_children: int = 0
+    causes: tuple[int, ...] = ()
+    """The failed children whose errors ended the latest attempt."""
     caught_up: bool = True
     """False while this attempt may not have asked again for the children of earlier ones."""
     rulings: "HashTrieMap[str, Json]" = HashTrieMap()
@@ -222,6 +233,12 @@ class ToolJob(Job):
             bool(self.children),
             self.request,
         )
+
+    @property
+    def was_given_up(self) -> bool:
+        """Whether it has ended for a failure, and not as a wrong, denied or repeated call."""
+        status = self.result and self.result.status
+        return status in ("failed", "not_executed", "unknown") and not self.was_repeat
 
     @property
     def is_shared(self) -> bool:

@@ -1,7 +1,7 @@
 """A node is one agent, tool or flow in the tree of a run."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from attrs import Factory
 from rpds import HashTrieMap, HashTrieSet
@@ -15,9 +15,10 @@ from exagent.core.types.events import (
     NodeKind,
     RequestPrepared,
     Rules,
+    Source,
     Steered,
 )
-from exagent.core.types.job import Write
+from exagent.core.types.job import Job, Write
 from exagent.core.types.ledger import ZERO, Amount, Limits
 from exagent.values.log import Log
 from exagent.values.messages import OUTPUT_TOOL, CallStatus, History, ModelResponse, ToolCall
@@ -26,6 +27,20 @@ from exagent.values.type_notes import Types
 
 ROOT = 0
 """The id of a run's first node."""
+
+
+class Rewind(NamedTuple):
+    """Where a node stood before it gave up a batch, so that a retry can put it back there."""
+
+    decision: int
+    """The number of the decision in which it did so."""
+    batch: range
+    history: History
+    history_tokens: int
+    last_write: Write | None
+    is_warned: bool
+    jobs: "HashTrieMap[int, Job]" = HashTrieMap()
+    """The jobs of that batch which have left the state, as they last were."""
 
 
 @editable
@@ -49,6 +64,8 @@ class Node(Editable):
     """What its parent calls it, such as the name of a step. A delegate has none."""
     job: int | None = None
     """The tool call that it works for, if it is a delegate or a child of `ctx.run`."""
+    source: Source | None = None
+    """Where its input came from, if the journal already held that."""
     scope: str = ""
     """The prefix of its name in the policy, if a `ctx.run` brought its definition."""
 
@@ -86,6 +103,7 @@ class Node(Editable):
     detail: str = ""
     unexpected: bool = False
     """Whether `detail` has the text of an exception, which a model is not to read."""
+    rewind: Rewind | None = None
 
     # Its present batch of jobs, which a flow does not have
     jobs: range = range(0)

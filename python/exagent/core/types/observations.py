@@ -59,7 +59,7 @@ class Claim:
     at: Time
     owner: str
     retry: bool = True
-    """Whether to try again what had stopped the run, such as an outage."""
+    """Whether a person asks for another try at what had stopped the run, such as a crash loop."""
     lease_end: int = 0
     """When the last owner's lease ended. Time up to then counts against `seconds`."""
     dead: frozenset[str] = frozenset()
@@ -87,6 +87,8 @@ class Finished:
     """The model that the provider says has answered. It is only for tracing, and is not stored."""
     asked: "Mapping[str, Child]" = HashTrieMap()
     """For a tool that was entered again: as in `Spawn`."""
+    causes: tuple[int, ...] = ()
+    """The failed children of `ctx.run` whose errors the tool did not catch."""
 
 
 @frozen
@@ -203,6 +205,21 @@ class Cancel:
 
 
 @frozen
+class Retry:
+    """A person has a failed run tried again."""
+
+    at: Time
+    by: str
+
+
+@frozen
+class Seal:
+    """The run's result is about to be taken. If it has failed, it must stay so."""
+
+    at: Time
+
+
+@frozen
 class Extend:
     """A person raises limits to new totals, or adds them."""
 
@@ -262,6 +279,6 @@ class OwnersDied:
 Answered: TypeAlias = Validated | Instructed | Inspected | Evaluated
 OwnerObservation: TypeAlias = Start | Claim | Wake | Finished | Answered | Spawn
 GuestObservation: TypeAlias = (
-    Decide | Cancel | Extend | Limit | Steer | Report | Release | OwnersDied
+    Decide | Cancel | Retry | Seal | Extend | Limit | Steer | Report | Release | OwnersDied
 )
 Observation: TypeAlias = OwnerObservation | GuestObservation

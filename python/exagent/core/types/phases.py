@@ -19,6 +19,7 @@ from exagent.core.types.events import (
     Raised,
     ReconcileIntent,
     Resumed,
+    Retracted,
     Reviewed,
     Succeeded,
     Waited,
@@ -52,6 +53,7 @@ MOVES: dict[JobPhase, dict[type, tuple[JobPhase, ...]]] = {
         Checked: ("asking",),
         Raised: ("asking",),
         Decided: ("unchecked", "idle", *_ENDED),
+        Retracted: ("idle",),
         Closed: _ENDED,
     },
     "in_flight": {
@@ -69,6 +71,7 @@ MOVES: dict[JobPhase, dict[type, tuple[JobPhase, ...]]] = {
         Checked: ("unknown",),
         Raised: ("unknown",),
         Decided: ("unchecked", "idle", "unknown", *_ENDED),
+        Retracted: ("unknown",),
         ReconcileIntent: ("in_flight",),
         # Only an idempotent job is attempted again, or given to a child, while it is unknown.
         Intent: ("in_flight",),
@@ -83,7 +86,7 @@ MOVES: dict[JobPhase, dict[type, tuple[JobPhase, ...]]] = {
 """For each phase: its legal events, and the phases that each can lead to.
 
 `Opened` is about a child of the job, and `Succeeded` and `Failed` about the child that it was
-delegated to.
+delegated to. `Retried` is about the whole run, and takes the jobs that it undoes out of `done`.
 """
 
 IN_ANY_PHASE = (Late, Raised, Decided)

@@ -17,6 +17,8 @@ from exagent.values.text import clip
 Definition: TypeAlias = tuple[NodeKind, str]
 """The kind and the name of an agent, tool or flow, by which a stored node finds today's code."""
 
+COLLECTS = "on_error=collect"
+"""The line in the shape of a flow that collects its children's failures."""
 MAX_PARTS = 100
 DEFAULT_CAP = 8192
 """The output tokens that are reserved when the agent's settings give no `max_tokens`."""
@@ -33,6 +35,8 @@ class ToolPolicy:
     schema: Json = None
     effect: Effect = "write"
     retries: int = 2
+    last_wait_ms: int = 0
+    """The least wait before the last of those retries."""
     concurrent: bool = False
     repeatable: bool = False
     """Whether a model may make the same write again unasked."""
@@ -84,6 +88,11 @@ class ToolPolicy:
             return self.mend(call.args)
         exact = normalise(self.mend(with_digits(call.args, call.digits)))
         return call.args if exact == call.args else exact
+
+
+def last_wait_ms(effect: Effect, retries: int | None = None) -> int:
+    """A read that has the default retries outlasts a blip of two seconds."""
+    return 2500 if effect == "read" and retries is None else 0
 
 
 def fingerprints(parts: Mapping[str, Json]) -> dict[str, str]:

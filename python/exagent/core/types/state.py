@@ -14,13 +14,13 @@ from rpds import HashTrieMap, HashTrieSet
 
 from exagent.core.types.agenda import Agenda
 from exagent.core.types.copy_on_write import Editable, editable
-from exagent.core.types.events import Decided, Halted, Raised
+from exagent.core.types.events import Decided, Halted, Raised, Sealed
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.ledger import Limits
 from exagent.core.types.node import ROOT, AgentNode, Node
 from exagent.values.errors import IllegalEvent
 from exagent.values.normalise import Json
-from exagent.values.runs import Request, Status
+from exagent.values.runs import FINAL, Request, Status
 from exagent.values.type_notes import Types
 
 
@@ -55,10 +55,15 @@ class State(Editable):
     detail: str = ""
     alarm: int | None = None
     """When resuming would help, even if nobody has acted."""
+    stopped_ms: int = 0
+    """When it last stopped, on the wall clock."""
     stopped_at: int = ROOT
     """The node that the run waits for, or whose limit is in the way."""
     halt: Halted | None = None
     """A cancel, a deadline or a safety violation. It ends the run once nothing is in flight."""
+    retries: int = 0
+    """How often it has failed and been retried."""
+    sealed: Sealed | None = None
 
     # Its owner
     owner: str = ""
@@ -107,6 +112,8 @@ class State(Editable):
     """The jobs that have doubts, or that are done while a retry is still in flight."""
 
     # Its tree
+    decisions: int = 0
+    """How many decisions have been stored."""
     nodes: "HashTrieMap[int, Node]" = HashTrieMap()
     jobs: "HashTrieMap[int, Job]" = HashTrieMap()
     """The jobs of the present batches, and older ones with an attempt in flight or in doubt."""
@@ -125,6 +132,15 @@ class State(Editable):
     @property
     def root(self) -> Node:
         return self.nodes[ROOT]
+
+    @property
+    def may_retry(self) -> bool:
+        return self.status == "failed" and not (self.halt or self.sealed)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it has ended for good, so that not even a retry can move it."""
+        return self.status in FINAL and not self.may_retry
 
     def agent(self, id: int) -> AgentNode:
         """The node with this id, which must be an agent."""

@@ -14,7 +14,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 
 from exagent._native import digest
 from exagent.core import ToolPolicy
-from exagent.core.types.policy import fingerprints
+from exagent.core.types.policy import fingerprints, last_wait_ms
 from exagent.definitions.context import Context
 from exagent.definitions.mending import mend
 from exagent.definitions.schemas import SchemaCheck
@@ -111,6 +111,7 @@ class RemoteTool:
             parts=fingerprints(parts),
             schema=schema,
             effect=effect,
+            last_wait_ms=last_wait_ms(effect),
             repeatable=bool(config.matches(listed.name, config.repeatable)),
             mend=partial(mend, schema),
             validate=self._validate,

@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 import psycopg
 from psycopg import pq
 
+from exagent.journal.postgres import deadline
+
 FORMATS = (pq.Format.TEXT, pq.Format.BINARY, pq.Format.TEXT, pq.Format.TEXT)
 """How each argument of the swap function is sent."""
 
@@ -75,6 +77,7 @@ class _Exchange:
         self._connection, self._then, self._socket = connection, then, connection.socket
         self._loop, self._is_sending = asyncio.get_running_loop(), bool(connection.flush())
         self._value: bytes | None = None
+        self._timer = self._loop.call_later(deadline.SILENCE_SECONDS, self._end, None)
         self._loop.add_reader(self._socket, self._step)
         if self._is_sending:
             self._loop.add_writer(self._socket, self._step)
@@ -95,7 +98,11 @@ class _Exchange:
                 return
         except psycopg.Error:
             self._value = None
+        self._end(self._value)
+
+    def _end(self, value: bytes | None) -> None:
+        self._timer.cancel()
         self._loop.remove_reader(self._socket)
         if self._is_sending:
             self._loop.remove_writer(self._socket)
-        self._then(self._value)
+        self._then(value)

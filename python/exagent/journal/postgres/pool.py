@@ -1,5 +1,6 @@
 """Connections to PostgreSQL, and the errors that they can give."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import psycopg
 from psycopg_pool import ConnectionPool, PoolTimeout
 
 from exagent.journal.postgres import sql
-from exagent.journal.postgres.loop_connection import FORMATS
+from exagent.journal.postgres.deadline import Connection
 from exagent.journal.postgres.url import read_url
 from exagent.values.errors import (
     CorruptJournal,
@@ -24,9 +25,11 @@ from exagent.values.errors import (
 T = TypeVar("T")
 
 WAIT_SECONDS = 5
+BULK_SECONDS = 30
+"""The patience with a statement about many records."""
 DEFAULTS = {
     "application_name": "exagent",
-    "connect_timeout": 10,
+    "connect_timeout": 7,
     # So that a server that has vanished is noticed within about the default lease.
     "keepalives_idle": 10,
     "keepalives_interval": 5,
@@ -44,10 +47,13 @@ class Pool:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,62}", self.schema):
             raise InvalidInput(f"A schema's name is letters, digits and _, not {self.schema!r}.")
         self._options = DEFAULTS | options | {"client_encoding": "utf8"}
+        if "," in f"{options.get('host', os.environ.get('PGHOST'))} {options.get('hostaddr')}":
+            self._options.setdefault("target_session_attrs", "read-write")
         where = (self._options.get(part, "") for part in ("host", "port", "dbname"))
         self.label = "PostgreSQL at {}:{}/{}".format(*where)
         self.in_schema = cache(lambda text: text.replace("$.", f'"{self.schema}".').encode())
         self._connections = ConnectionPool(
+            connection_class=Connection,
             kwargs=self._arguments,
             min_size=1,
             max_size=connections,
@@ -61,7 +67,7 @@ class Pool:
         self._connections.open()
 
     @contextmanager
-    def own_connection(self) -> Iterator[psycopg.Connection[Any]]:
+    def own_connection(self) -> Iterator[Connection]:
         """A connection outside the pool, for work that may take long or that comes before it."""
         with self._named_errors(), self.connect() as db:
             yield db
@@ -71,56 +77,54 @@ class Pool:
         """Statements are never prepared, because a pooler in transaction mode would lose them."""
         return {**self._options, "autocommit": True, "prepare_threshold": None}
 
-    def connect(self) -> psycopg.Connection[Any]:
-        return psycopg.connect(**self._arguments)
+    def connect(self) -> Connection:
+        return Connection.connect(**self._arguments)
 
-    def rows(self, statement: str, values: Any = None) -> list[Any]:
+    def rows(
+        self, statement: str, values: Any = None, *, patience: float | None = None
+    ) -> list[Any]:
+        """`patience` is for a statement that may keep a healthy server silent for long."""
         text = self.in_schema(statement)
-        return self.use(lambda db: db.execute(text, values, binary=True).fetchall())
+        return self.use(lambda db: db.execute(text, values, binary=True).fetchall(), patience)
 
-    def swap(self, arguments: Sequence[bytes | None]) -> bytes | None:
-        def run(db: psycopg.Connection[Any]) -> bytes | None:
-            statement = self.in_schema(sql.SWAP)
-            result = db.pgconn.exec_params(statement, arguments, None, FORMATS)
-            if result.status != psycopg.pq.ExecStatus.TUPLES_OK:
-                if result.error_field(psycopg.pq.DiagnosticField.SQLSTATE) is None:
-                    raise psycopg.OperationalError(result.get_error_message())
-                raise psycopg.errors.error_from_result(result)
-            return result.get_value(0, 0)
-
-        return self.use(run)
+    def swap(self, arguments: Sequence[bytes | None]) -> bytes:
+        statement = self.in_schema(sql.SWAP_AS_TEXT)
+        values = [each if n == 1 else each and each.decode() for n, each in enumerate(arguments)]
+        ((heads,),) = self.use(lambda db: db.execute(statement, values).fetchall())
+        return str(heads).encode()
 
     def many(self, statement: str, each: list[Any]) -> list[Any]:
         """Run the statement for each set of values, in one transaction. Returns the first rows."""
 
-        def run(db: psycopg.Connection[Any]) -> list[Any]:
+        def run(db: Connection) -> list[Any]:
             cursor = db.cursor()
             with db.transaction():
                 db.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
                 cursor.executemany(self.in_schema(statement), each, returning=True)
             return [cursor.fetchone() for _ in cursor.results()]
 
-        return self.use(run) if each else []
+        return self.use(run, BULK_SECONDS) if each else []
 
-    def use(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
-        """Do the work, and again on a new connection if one has broken.
+    def use(self, work: Callable[[Connection], T], patience: float | None = None) -> T:
+        """Do the work, and again on a new connection if one has broken or leads to a standby.
 
         It must be safe to repeat.
         """
         with self._named_errors():
             try:
-                return self._use(work)
-            except psycopg.OperationalError as error:
+                return self._use(work, patience)
+            except (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction) as error:
                 if isinstance(error, PoolTimeout | psycopg.errors.LockNotAvailable):
                     raise
             self._connections.drain()
-            return self._use(work)
+            return self._use(work, patience)
 
     def close(self) -> None:
         self._connections.close()
 
-    def _use(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
+    def _use(self, work: Callable[[Connection], T], patience: float | None) -> T:
         db = self._connections.getconn()
+        db.patience = patience
         try:
             return work(db)
         finally:

@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 
@@ -17,6 +18,8 @@ PAYLOAD_BYTES = 7900
 """PostgreSQL takes under 8,000. A larger message reaches only its own process."""
 PAUSE_SECONDS = 0.05
 """Notifying takes a lock that the whole server shares, so it is done in batches."""
+PROBE_SECONDS = 30
+"""LISTEN is sent again this often, which finds out a connection that has fallen silent."""
 NOTIFY = """
 SELECT count(pg_notify(%s, payload)), set_config('synchronous_commit', 'off', true)
 FROM unnest(%s::text[]) AS payload
@@ -49,7 +52,7 @@ class PostgresPubSub(MemoryPubSub):
             self._has_news.set()
 
     def subscribe(self, topic: str, *, buffer: int = BUFFER) -> Subscription:
-        with self._lock:
+        with self._lock, suppress(RuntimeError):  # With no thread to spare, readers only poll.
             if self._listener.ident is None:
                 self._listener.start()
         return super().subscribe(topic, buffer=buffer)
@@ -89,10 +92,16 @@ class PostgresPubSub(MemoryPubSub):
     def _listen(self) -> None:
         while not self._closed.is_set():
             with suppress(psycopg.Error), self._pool.connect() as db:
-                db.execute(f'LISTEN "{self._channel}"'.encode())
+                # A pooler makes up the process id that it reports. A LISTEN would stay behind in
+                # its connection to the server, and other clients would get the notifications.
+                if db.execute("SELECT pg_backend_pid()").fetchall() != [(db.info.backend_pid,)]:
+                    return
                 while not self._closed.is_set():
-                    for notification in db.notifies(timeout=0.2):
-                        self._hear(notification.payload)
+                    db.execute(f'LISTEN "{self._channel}"'.encode())
+                    probe_at = time.monotonic() + PROBE_SECONDS
+                    while not self._closed.is_set() and time.monotonic() < probe_at:
+                        for notification in db.notifies(timeout=0.2):
+                            self._hear(notification.payload)
             self._closed.wait(1)
 
     def _hear(self, payload: str) -> None:

@@ -1,7 +1,7 @@
 """The tables and functions of the PostgreSQL store, as the steps from each format to the next."""
 
 from exagent._native import FORMAT
-from exagent.journal.postgres.sql import COMMITS, HEAD, NOW, REQUEST, SWAP_NAME
+from exagent.journal.postgres.sql import COMMITS, HEAD, NOW, REQUEST, SWAP_NAME, SYNCHRONOUS
 from exagent.journal.store import Listing
 
 FORMAT_1 = """
@@ -62,6 +62,26 @@ CREATE TABLE $.exagent_entries (
 );
 CREATE INDEX ON $.exagent_entries (head);
 
+-- This is the lease_until of a record that is ready. An index on that column itself would have to
+-- be updated by every commit.
+ALTER TABLE $.exagent_heads ADD COLUMN ready_at bigint;
+UPDATE $.exagent_heads SET ready_at = lease_until WHERE status = 'ready';
+CREATE INDEX ON $.exagent_heads (namespace, ready_at, number) WHERE ready_at IS NOT NULL;
+
+CREATE TABLE $.exagent_processes (
+    name text COLLATE "C" PRIMARY KEY,
+    host text NOT NULL,
+    pid bigint NOT NULL,
+    lease_ms bigint NOT NULL,
+    serves text NOT NULL,
+    started_at bigint NOT NULL,
+    seen_at bigint NOT NULL,
+    dead_at bigint,
+    declared_by text,
+    boot text,
+    lock_file text
+);
+
 -- A record's entries go with its commits, even if it is an older process that prunes it.
 CREATE FUNCTION $.exagent_drop_entries() RETURNS trigger LANGUAGE plpgsql AS $body$
 BEGIN
@@ -95,16 +115,17 @@ $body$;
 ALTER TABLE $.exagent_commits ADD COLUMN knows_format_2 boolean;
 ALTER TABLE $.exagent_commits ALTER COLUMN knows_format_2 SET DEFAULT $.exagent_refuse_older();
 
--- Whoever migrates, the new table has the owner and the grants of the old ones.
+-- Whoever migrates, the new tables have the owner and the grants of the old ones.
 DO $body$
 DECLARE
     model pg_class := (SELECT c FROM pg_class AS c WHERE oid = '$.exagent_requests'::regclass);
     given record;
 BEGIN
     EXECUTE format('ALTER TABLE $.exagent_entries OWNER TO %s', model.relowner::regrole);
+    EXECUTE format('ALTER TABLE $.exagent_processes OWNER TO %s', model.relowner::regrole);
     FOR given IN SELECT * FROM aclexplode(model.relacl) LOOP
         EXECUTE format(
-            'GRANT %s ON $.exagent_entries TO %s',
+            'GRANT %s ON $.exagent_entries, $.exagent_processes TO %s',
             given.privilege_type, coalesce(nullif(given.grantee, 0)::regrole::text, 'PUBLIC')
         );
     END LOOP;
@@ -139,8 +160,8 @@ DECLARE
     f bigint[];
     extra jsonb;
 BEGIN
-    IF current_setting('synchronous_commit') = 'off' THEN
-        PERFORM set_config('synchronous_commit', 'on', true);
+    IF current_setting('synchronous_commit') <> 'on' THEN
+        PERFORM {SYNCHRONOUS};
     END IF;
     FOREACH f SLICE 1 IN ARRAY facts LOOP
         IF extras IS NOT NULL THEN
@@ -148,10 +169,11 @@ BEGIN
         END IF;
         IF {HEAD_NUMBER} = 0 THEN
             WITH made AS (
-                INSERT INTO $.exagent_heads ({HEAD}) SELECT
+                INSERT INTO $.exagent_heads ({HEAD}, ready_at) SELECT
                     {", ".join(["namespace", "id", *Listing._fields])},
                     {UPDATED}, substr(bytes, {START}::int + tips, tips),
-                    {REVISION}, {FENCE}, {LEASE}, 0, {UPDATED}, 0
+                    {REVISION}, {FENCE}, {LEASE}, 0, {UPDATED}, 0,
+                    CASE status WHEN 'ready' THEN {LEASE} END
                 FROM jsonb_populate_record(NULL::$.exagent_heads, extra -> 'listing')
                 ON CONFLICT DO NOTHING RETURNING number
             ) {_COMMIT} FROM made RETURNING head INTO n;
@@ -171,7 +193,8 @@ BEGIN
         IF extra IS NOT NULL THEN
             IF {HEAD_NUMBER} > 0 AND extra ? 'listing' THEN
                 UPDATE $.exagent_heads AS h
-                SET {", ".join(f"{field} = l.{field}" for field in Listing._fields[3:])}
+                SET {", ".join(f"{field} = l.{field}" for field in Listing._fields[3:])},
+                    ready_at = CASE l.status WHEN 'ready' THEN {LEASE} END
                 FROM jsonb_populate_record(NULL::$.exagent_heads, extra -> 'listing') AS l
                 WHERE h.number = n;
             END IF;

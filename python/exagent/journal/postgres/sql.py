@@ -10,8 +10,11 @@ from exagent.journal.store import Head, Listing
 
 NOW = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
 HEAD = ", ".join(["namespace", "id", *Listing._fields, *Head._fields[2:]])
-IMPATIENT = "set_config('lock_timeout', '5s', true)"
-"""Sets a lock timeout. A statement selects its keys from this, so that it runs before any lock."""
+SYNCHRONOUS = """set_config('synchronous_commit', CASE current_setting('synchronous_commit')
+    WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true)"""
+"""Overrides, for one transaction, every setting that is weaker than `on`."""
+FOR_A_WRITE = f"concat(set_config('lock_timeout', '5s', true), {SYNCHRONOUS})"
+"""The settings for a write. A statement selects its keys from this, so it runs before any lock."""
 
 COMMITS = "$.exagent_commits (head, revision, bytes, knows_format_2)"
 REQUEST = "r ->> 0, r ->> 1, r ->> 2, decode(r ->> 3, 'hex')"
@@ -19,6 +22,7 @@ REQUEST = "r ->> 0, r ->> 1, r ->> 2, decode(r ->> 3, 'hex')"
 
 SWAP_NAME = f"exagent_swap_{FORMAT}"
 SWAP = f"SELECT $.{SWAP_NAME}($1, $2, $3, $4)"
+SWAP_AS_TEXT = f"SELECT $.{SWAP_NAME}(%s, %b, %s, %s)::text"
 
 STORED_FORMAT = "SELECT coalesce(max(format), 0) FROM $.exagent_format"
 
@@ -44,7 +48,7 @@ ORDER BY revision
 
 RENEW = f"""
 WITH locked AS (
-    SELECT number, n, ms FROM json_to_recordset((SELECT %(leases)s::json FROM {IMPATIENT}))
+    SELECT number, n, ms FROM json_to_recordset((SELECT %(leases)s::json FROM {FOR_A_WRITE}))
         AS l (n int, ns text, key text, life text, who text, ms bigint),
     LATERAL (
         SELECT number FROM $.exagent_heads
@@ -61,6 +65,7 @@ RUNS = f"""
 SELECT number, {HEAD} FROM $.exagent_heads
 WHERE namespace = %(namespace)s AND status {{test}} %(status)s AND number < %(below)s
 AND (%(name)s::text IS NULL OR name = %(name)s) AND (%(kind)s::text IS NULL OR kind = %(kind)s)
+AND name <> ALL (%(other_than)s::text[]) AND lease_until <= %(lease_ended_by)s
 ORDER BY number DESC LIMIT %(limit)s
 """
 REQUESTS = """
@@ -78,37 +83,50 @@ ORDER BY key LIMIT %(limit)s
 """
 PUT_ENTRIES = f"""
 SELECT count($.exagent_put_entries(number, %s::jsonb)) FROM (
-    SELECT number FROM $.exagent_heads, {IMPATIENT}
+    SELECT number FROM $.exagent_heads, {FOR_A_WRITE}
     WHERE (namespace, id, tip) = (%s, %s, %s) AND status <> 'pruned' FOR NO KEY UPDATE
 ) AS h
 """
 NAMESPACES = "SELECT DISTINCT namespace FROM $.exagent_heads ORDER BY 1"
 
-# The cases of `cas.is_due`, each of which reads one range of an index.
+# The cases of `cas.is_due`, each of which reads one range of an index, with their `cas.due_since`.
 _DUE = (
-    "status = 'ready' ORDER BY number",
-    "alarm <= %(now)s ORDER BY alarm",
-    "status = 'running' AND lease_until <= %(now)s",
-    f"""status = 'busy' AND coalesce((
-        SELECT status IN ('succeeded', 'failed', 'cancelled') FROM $.exagent_heads
-        WHERE namespace = h.namespace AND id = h.link
-    ), updated_at + {TURN_GRACE_MS} <= %(now)s)""",
+    ("ready_at", "ready_at IS NOT NULL"),
+    ("alarm", "alarm <= %(now)s"),
+    (
+        "updated_at",
+        """status = 'running' AND (lease_until <= %(now)s OR split_part(owner, '/', 1) IN (
+            SELECT name FROM $.exagent_processes WHERE dead_at IS NOT NULL
+        ))""",
+    ),
+    (
+        "updated_at",
+        f"""status = 'busy' AND coalesce((
+            SELECT status IN ('succeeded', 'failed', 'cancelled') FROM $.exagent_heads
+            WHERE namespace = h.namespace AND id = h.link
+        ), updated_at + {TURN_GRACE_MS} <= %(now)s)""",
+    ),
 )
-_WANTED = """SELECT number FROM (
-    SELECT number FROM $.exagent_heads AS h WHERE namespace = %(namespace)s
-    AND taken_until <= %(now)s AND name = ANY (%(names)s) AND id <> ALL (%(skip)s::text[]) AND {}
-    LIMIT %(limit)s FOR NO KEY UPDATE SKIP LOCKED
+_WANTED = """SELECT * FROM (
+    SELECT number AS n, taken_until AS was, {0} AS since FROM $.exagent_heads AS h
+    WHERE namespace = %(namespace)s AND (taken_until <= %(now)s OR %(ignores_holds)s)
+    AND name = ANY (%(names)s) AND id <> ALL (%(skip)s::text[]) AND {1}
+    ORDER BY {0}, number LIMIT %(limit)s FOR NO KEY UPDATE SKIP LOCKED
 ) AS due"""
 TAKE = f"""
-UPDATE $.exagent_heads SET taken_until = %(now)s + %(hold_ms)s WHERE number = ANY (ARRAY(
-    {" UNION ".join(map(_WANTED.format, _DUE))} ORDER BY number LIMIT %(limit)s
-)) RETURNING number, {HEAD}
-"""
+WITH due AS (
+    SELECT n, was FROM ({" UNION ALL ".join(_WANTED.format(*each) for each in _DUE)}) AS due
+    GROUP BY n, was ORDER BY min(since), n LIMIT %(limit)s
+)
+UPDATE $.exagent_heads SET taken_until = %(now)s + %(hold_ms)s
+WHERE number = ANY (ARRAY(SELECT n FROM due))
+RETURNING number, {HEAD.replace("taken_until", "(SELECT was FROM due WHERE n = number)")}
+""".replace("%(now)s", f"(SELECT coalesce(%(now)s, {NOW}))")
 
 REMOVE = f"""
 WITH locked AS (
     SELECT number, n
-    FROM unnest((SELECT %(ns)b::text[] FROM {IMPATIENT}), %(ids)b::text[], %(tips)b::bytea[])
+    FROM unnest((SELECT %(ns)b::text[] FROM {FOR_A_WRITE}), %(ids)b::text[], %(tips)b::bytea[])
         WITH ORDINALITY AS k (ns, key, was, n),
     LATERAL (
         SELECT number FROM $.exagent_heads WHERE (namespace, id, tip) = (ns, key, was) FOR UPDATE
@@ -121,11 +139,14 @@ WITH locked AS (
 SELECT n FROM locked
 """
 FORGET = REMOVE.format("DELETE FROM $.exagent_heads")
-TOMBSTONE = REMOVE.format("UPDATE $.exagent_heads SET status = 'pruned', reason = NULL")
+TOMBSTONE = REMOVE.format(
+    "UPDATE $.exagent_heads SET status = 'pruned', reason = NULL, ready_at = NULL"
+)
 
 RESTORE = f"""
 WITH head AS (
-    INSERT INTO $.exagent_heads ({HEAD}) VALUES ({", ".join(["%s"] * len(HEAD.split(",")))})
+    INSERT INTO $.exagent_heads ({HEAD}, ready_at)
+    SELECT {"%s, " * len(HEAD.split(","))} %s FROM {FOR_A_WRITE}
     ON CONFLICT DO NOTHING RETURNING number, namespace, id
 ), commits AS (
     INSERT INTO {COMMITS}

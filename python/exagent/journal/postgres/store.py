@@ -5,16 +5,17 @@ condition that its head is still so. That is one round trip for a whole group, a
 those that miss.
 """
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from exagent._native import FORMAT
+from exagent.journal import cas
 from exagent.journal.migration import refuse_if_unindexed
 from exagent.journal.postgres import sql, swap
 from exagent.journal.postgres.loop_connection import LoopConnection
-from exagent.journal.postgres.pool import Pool
+from exagent.journal.postgres.pool import BULK_SECONDS, Pool
+from exagent.journal.postgres.processes import Processes
 from exagent.journal.postgres.pubsub import PostgresPubSub
 from exagent.journal.postgres.tables import Tables
 from exagent.journal.pubsub import PubSub
@@ -27,6 +28,7 @@ from exagent.journal.store import (
     IndexEntry,
     Key,
     Lease,
+    ProcessRow,
     Reply,
     RequestQuery,
     RequestRow,
@@ -63,6 +65,7 @@ class PostgresStore:
         self._notifier = PostgresPubSub(self._pool)
         self.pubsub: PubSub = self._notifier
         self._loop_connection = LoopConnection(self._pool.connect, self._pool.in_schema(sql.SWAP))
+        self._processes = Processes(self._pool, clock)
         self._rows: dict[Key, swap.Row] = {}
         self._offset = 0
         self.now()
@@ -140,6 +143,7 @@ class PostgresStore:
         # One query for each status, since each is in order only within its own index range.
         for test, status in [("=", each) for each in set(query.statuses)] or [("<>", PRUNED)]:
             values = query._asdict() | {"status": status, "below": below[0][0]}
+            values["other_than"] = list(query.other_than)
             rows += self._pool.rows(sql.RUNS.format(test=test), values)
         return [head_of(row) for row in sorted(rows, reverse=True)[: query.limit]]
 
@@ -158,9 +162,12 @@ class PostgresStore:
 
     def take(self, query: WorkQuery) -> list[Head]:
         self.migrate()
+        self._processes.record_deaths()
         lists = {"names": list(query.names), "skip": list(query.skip)}
-        rows = self._pool.rows(sql.TAKE, query._asdict() | lists | {"now": self.now()})
-        return [head_of(row) for row in sorted(rows)]
+        rows = self._pool.rows(
+            sql.TAKE, query._asdict() | lists | {"now": self._clock and self._clock()}
+        )
+        return sorted(map(head_of, sorted(rows)), key=cas.due_since)
 
     def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
         self.migrate()
@@ -169,6 +176,7 @@ class PostgresStore:
                 *head.key,
                 *head.listing,
                 *head[2:],
+                head.lease_until if head.listing.status == "ready" else None,
                 list(commits),
                 swap.encode(swap.request_arrays(requests)),
                 swap.encode(swap.entry_arrays(entries)),
@@ -178,7 +186,7 @@ class PostgresStore:
         return [bool(count) for (count,) in self._pool.many(sql.RESTORE, values)]
 
     def namespaces(self) -> list[str]:
-        return [name for (name,) in self._pool.rows(sql.NAMESPACES)]
+        return [name for (name,) in self._pool.rows(sql.NAMESPACES, patience=BULK_SECONDS)]
 
     def remove(self, heads: Sequence[Head], *, forget: bool) -> list[bool]:
         self.migrate()
@@ -186,10 +194,11 @@ class PostgresStore:
         values = {
             name: [each[n] for each in ordered] for n, name in enumerate(("ns", "ids", "tips"))
         }
+        statement = sql.FORGET if forget else sql.TOMBSTONE
         gone = {
-            ordered[n - 1]
-            for (n,) in self._pool.rows(sql.FORGET if forget else sql.TOMBSTONE, values)
+            ordered[n - 1] for (n,) in self._pool.rows(statement, values, patience=BULK_SECONDS)
         }
+        self._processes.sweep()
         return [(*head.key, head.tip) in gone for head in heads]
 
     def now(self) -> int:
@@ -198,14 +207,24 @@ class PostgresStore:
         return self._now()
 
     def enter(self) -> str:
-        return os.urandom(8).hex()
+        return self._processes.enter()
 
     def leave(self, process: str, *, cleanly: bool = False) -> None:
-        """Nothing shows that a process is alive, so there is nothing to take down."""
+        self._processes.leave(process, cleanly=cleanly)
 
     def is_dead(self, process: str) -> bool:
-        """A lost connection proves nothing: its process may be in the midst of a write."""
-        return False
+        return self.format == FORMAT and self._processes.is_dead(process)
+
+    def announce(self, process: ProcessRow) -> bool:
+        self.migrate()
+        return self._processes.announce(process)
+
+    def processes(self) -> list[ProcessRow]:
+        return self._processes.all() if self.format == FORMAT else []
+
+    def declare_dead(self, process: str, by: str) -> ProcessRow | None:
+        self.migrate()
+        return self._processes.declare_dead(process, by)
 
     def close(self) -> None:
         self._notifier.close()

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import psycopg
 
@@ -15,6 +14,7 @@ from exagent.journal.migration import (
     stored_entries,
 )
 from exagent.journal.postgres import schema, sql, swap
+from exagent.journal.postgres.deadline import Connection
 from exagent.journal.postgres.pool import Pool
 from exagent.journal.store import Head, head_of
 from exagent.values.errors import MigrationNeeded, NotFound
@@ -26,6 +26,7 @@ SELECT to_regnamespace(%(schema)s) IS NOT NULL, EXISTS (
 )
 """
 LOCK_ATTEMPTS = 10
+MIGRATION_SECONDS = 600
 PAGE = 500
 WITH_STATUS = f"""
 SELECT number, {sql.HEAD} FROM $.exagent_heads WHERE status = ANY (%s) AND number > %s
@@ -70,7 +71,7 @@ class Tables:
         """The format now. Another process may have migrated the tables since the last look."""
         return self.format if self.format == FORMAT else self._pool.use(self._read_format)
 
-    def _migrate(self, db: psycopg.Connection[Any]) -> int:
+    def _migrate(self, db: Connection) -> int:
         now = self._now()
         with self._one_at_a_time(db):
             if (before := self._read_format(db)) < FORMAT:
@@ -81,7 +82,7 @@ class Tables:
     def _refusal(self, why: str) -> MigrationNeeded:
         return MigrationNeeded(f"{self._pool.label} has format {self.format}, and {why}.")
 
-    def _create(self, db: psycopg.Connection[Any]) -> None:
+    def _create(self, db: Connection) -> None:
         with self._one_at_a_time(db):
             has_schema, has_tables = db.execute(FIRST_LOOK, self._names).fetchall()[0]
             if not has_tables:  # Another process may have got here first.
@@ -89,7 +90,7 @@ class Tables:
                     db.execute(f'CREATE SCHEMA "{self._pool.schema}"'.encode())
                 db.execute(self._pool.in_schema(schema.upgrade(0)))
 
-    def _upgrade(self, db: psycopg.Connection[Any], format: int, now: int) -> None:
+    def _upgrade(self, db: Connection, format: int, now: int) -> None:
         def refuse_while_driven() -> None:
             running = (head for _, head in self._with_status(db, ["running"]))
             refuse_if_held(self._pool.label, running, now, is_dead=lambda _: False)
@@ -109,8 +110,9 @@ class Tables:
             db.execute(in_schema("SELECT $.exagent_put_entries(%s, %s::jsonb)"), [number, entries])
 
     @contextmanager
-    def _one_at_a_time(self, db: psycopg.Connection[Any]) -> Iterator[None]:
+    def _one_at_a_time(self, db: Connection) -> Iterator[None]:
         """A transaction that waits until no other process is creating or migrating the tables."""
+        db.patience = MIGRATION_SECONDS
         with db.transaction():
             db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
             # A frozen process must not keep the locks for ever, but folding a run takes time.
@@ -118,15 +120,13 @@ class Tables:
             db.execute("SELECT pg_advisory_xact_lock(hashtext(%(schema)s))", self._names)
             yield
 
-    def _read_format(self, db: psycopg.Connection[Any]) -> int:
+    def _read_format(self, db: Connection) -> int:
         ((format,),) = db.execute(self._pool.in_schema(sql.STORED_FORMAT))
         refuse_if_newer(self._pool.label, format)
         self.format = format
         return int(format)
 
-    def _with_status(
-        self, db: psycopg.Connection[Any], statuses: list[str]
-    ) -> Iterator[tuple[int, Head]]:
+    def _with_status(self, db: Connection, statuses: list[str]) -> Iterator[tuple[int, Head]]:
         last = 0
         while page := db.execute(self._pool.in_schema(WITH_STATUS), [statuses, last]).fetchall():
             yield from ((row[0], head_of(row)) for row in page)

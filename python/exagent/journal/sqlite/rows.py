@@ -13,6 +13,7 @@ from exagent.journal.store import (
     IndexEntry,
     Key,
     Listing,
+    ProcessRow,
     Reply,
     head_of,
 )
@@ -66,6 +67,15 @@ def insert(db: apsw.Cursor, record: ExportedRecord) -> None:
     db.executemany(INSERT_COMMIT, [(number, n, origin if n == 1 else None, c) for n, c in chain])
     db.executemany(INSERT_REQUEST, [(*head.key, *request) for request in record.requests])
     put_entries(db, number, record.entries)
+
+
+def fetch_process(db: apsw.Cursor, name: str) -> ProcessRow | None:
+    row = db.execute("SELECT * FROM processes WHERE name = ?", (name,)).get
+    return ProcessRow(*row) if row else None
+
+
+def put_process(db: apsw.Cursor, row: ProcessRow) -> None:
+    db.execute(f"REPLACE INTO processes VALUES ({', '.join('?' * len(row))})", row)
 
 
 def _key_text(key: Key) -> str:

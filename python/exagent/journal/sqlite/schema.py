@@ -70,6 +70,19 @@ PRAGMA application_id = {APPLICATION_ID};
 FORMAT_2 = """
 CREATE TABLE entries (key TEXT PRIMARY KEY, head INTEGER NOT NULL, value BLOB NOT NULL) STRICT;
 CREATE INDEX entries_by_head ON entries (head);
+CREATE INDEX heads_in_line ON heads (namespace, lease_until) WHERE status = 'ready';
+
+CREATE TABLE processes (
+    name TEXT PRIMARY KEY,
+    host TEXT NOT NULL,
+    pid INTEGER NOT NULL,
+    lease_ms INTEGER NOT NULL,
+    serves TEXT NOT NULL,
+    started_at INTEGER NOT NULL,
+    seen_at INTEGER NOT NULL,
+    dead_at INTEGER,
+    declared_by TEXT
+) STRICT;
 
 -- A process of format 1 looks at the format only when it opens the file, so these triggers stop it
 -- from committing, from taking work, and from leaving entries behind when it prunes. RAISE would

@@ -3,17 +3,28 @@
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import apsw
 
+from exagent._native import FORMAT
 from exagent.journal import cas
+from exagent.journal.lock_files import KEEP_SECONDS, LockFiles, new_name
 from exagent.journal.migration import refuse_if_unindexed
 from exagent.journal.pubsub import MemoryPubSub, PubSub
 from exagent.journal.sqlite import schema
 from exagent.journal.sqlite.connection import Database, checked_path, named_errors
-from exagent.journal.sqlite.presence import Presence
-from exagent.journal.sqlite.rows import Appender, commits, fetch, insert, put_entries, update
+from exagent.journal.sqlite.rows import (
+    Appender,
+    commits,
+    fetch,
+    fetch_process,
+    insert,
+    put_entries,
+    put_process,
+    update,
+)
 from exagent.journal.store import (
     PRUNED,
     Append,
@@ -23,6 +34,7 @@ from exagent.journal.store import (
     IndexEntry,
     Key,
     Lease,
+    ProcessRow,
     Reply,
     RequestQuery,
     RequestRow,
@@ -31,24 +43,25 @@ from exagent.journal.store import (
     head_of,
     wall_clock,
 )
-from exagent.values.errors import NotFound
+from exagent.values.errors import NotFound, StoreError
 
 PROCESS = "substr(owner, 1, instr(owner, '/') - 1)"
 OWNERS = f"SELECT DISTINCT {PROCESS} FROM heads WHERE namespace = ? AND status = 'running'"
 WANTED = """
-SELECT * FROM heads AS h WHERE namespace = :namespace AND taken_until <= :now
+SELECT * FROM heads AS h WHERE namespace = :namespace AND (taken_until <= :now OR :ignores_holds)
 AND name IN (SELECT value FROM json_each(:names)) AND id NOT IN (SELECT value FROM json_each(:skip))
 AND %s LIMIT :limit
 """
 # The cases of `cas.is_due`, each of which reads one range of an index.
 DUE = (
-    "status = 'ready' ORDER BY number",
+    "status = 'ready' ORDER BY lease_until, number",
     "alarm <= :now ORDER BY alarm",
     "status = 'running' "
-    f"AND (lease_until <= :now OR {PROCESS} IN (SELECT value FROM json_each(:dead)))",
+    f"AND (lease_until <= :now OR {PROCESS} IN (SELECT value FROM json_each(:dead))) "
+    "ORDER BY updated_at",
     "status = 'busy' AND coalesce((SELECT status IN ('succeeded', 'failed', 'cancelled') "
     "FROM heads WHERE namespace = h.namespace AND id = h.link), "
-    f"updated_at + {cas.TURN_GRACE_MS} <= :now)",
+    f"updated_at + {cas.TURN_GRACE_MS} <= :now) ORDER BY updated_at",
 )
 
 
@@ -67,7 +80,8 @@ class SQLiteStore:
         self.path = checked_path(path)
         self._clock = clock
         self.pubsub: PubSub = MemoryPubSub()
-        self._presence = Presence(self.path)
+        self._locks = LockFiles(self.path.with_name(f"{self.path.name}-owners"))
+        self._announced: set[str] = set()
         self._appender = Appender()
         self._database = Database(self.path, create, self._appender.forget, self._migrate)
         self._writing, self._reading = self._database.writing, self._database.reading
@@ -82,7 +96,7 @@ class SQLiteStore:
             return self._writing.format
 
     def _migrate(self, db: apsw.Cursor, format: int) -> None:
-        schema.migrate(db, format, self.path, self._clock(), self.is_dead)
+        schema.migrate(db, format, self.path, self._clock(), self._locks.is_dead)
 
     def append(self, appends: Sequence[Append]) -> list[Reply]:
         with self._writing as db:
@@ -122,13 +136,15 @@ class SQLiteStore:
                 raise NotFound(f"There is no run {query.after!r} to list after.")
             # One query for each status, since each is in order only within its own index range.
             tests = [("=", status) for status in set(query.statuses)] or [("!=", PRUNED)]
+            others = json.dumps(query.other_than), query.lease_ended_by
             rows: list[Any] = []
             for test, status in tests:
                 rows += db.execute(
                     f"SELECT * FROM heads WHERE namespace = ? AND status {test} ? AND number < ? "
                     "AND name = coalesce(?, name) AND kind = coalesce(?, kind) "
+                    "AND name NOT IN (SELECT value FROM json_each(?)) AND +lease_until <= ? "
                     "ORDER BY number DESC LIMIT coalesce(?, -1)",
-                    (query.namespace, status, below, query.name, query.kind, query.limit),
+                    (query.namespace, status, below, query.name, query.kind, *others, query.limit),
                 ).fetchall()
         return [head_of(row) for row in sorted(rows, reverse=True)[: query.limit]]
 
@@ -170,22 +186,21 @@ class SQLiteStore:
                 return []
         with self._writing as db:
             self._appender.forget()
-            taken = []
-            for number, before in self._due(db, query):
-                taken.append(before._replace(taken_until=self._clock() + query.hold_ms))
-                update(db, number, before, taken[-1])
-            return taken
+            due = self._due(db, query)
+            for number, head in due:
+                update(db, number, head, head._replace(taken_until=self._clock() + query.hold_ms))
+            return [head for _, head in due]
 
     def _due(self, db: apsw.Cursor, query: WorkQuery) -> list[tuple[int, Head]]:
         owners = db.execute(OWNERS, [query.namespace]).fetchall()
-        dead = [name for (name,) in owners if isinstance(name, str) and self.is_dead(name)]
+        dead = [name for (name,) in owners if isinstance(name, str) and self._is_dead(db, name)]
         lists = {"names": query.names, "skip": query.skip, "dead": dead}
         values = query._asdict() | {key: json.dumps(each) for key, each in lists.items()}
         rows: dict[int, Head] = {}
         for test in DUE:
             found: list[Any] = db.execute(WANTED % test, values | {"now": self._clock()}).fetchall()
             rows |= {row[0]: head_of(row) for row in found}
-        return sorted(rows.items())[: query.limit]
+        return sorted(rows.items(), key=lambda row: (cas.due_since(row[1]), row[0]))[: query.limit]
 
     def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
         restored = []
@@ -217,7 +232,9 @@ class SQLiteStore:
                         db.execute("DELETE FROM heads WHERE number = ?", (number,))
                     else:
                         update(db, number, head, cas.tombstone(head))
-        self._presence.sweep(self._clock() / 1000)
+            forgotten = self._clock() - KEEP_SECONDS * 1000
+            db.execute("DELETE FROM processes WHERE seen_at < ? AND dead_at IS NULL", [forgotten])
+        self._locks.sweep(self._clock() / 1000)
         return removed
 
     def erase_removed(self) -> None:
@@ -227,15 +244,46 @@ class SQLiteStore:
         return self._clock()
 
     def enter(self) -> str:
-        with named_errors(self.path):
-            return self._presence.enter()
+        with named_errors(self.path):  # The file is as private as the database.
+            self._locks.lock(name := new_name(), self.path.stat().st_mode & 0o666)
+        return name
 
     def leave(self, process: str, *, cleanly: bool = False) -> None:
+        is_listed = process in self._announced
+        if cleanly and is_listed:
+            with suppress(StoreError), self._writing as db:  # If this fails, the file stays.
+                db.execute("DELETE FROM processes WHERE name = ?", [process])
+                is_listed = False
+        self._announced.discard(process)
         with named_errors(self.path):
-            self._presence.leave(process, needed=not cleanly)
+            self._locks.unlock(process, needed=is_listed or not cleanly)
 
     def is_dead(self, process: str) -> bool:
-        return self._presence.is_dead(process)
+        with self._reading as db:
+            return self._is_dead(db, process)
+
+    def _is_dead(self, db: apsw.Cursor, name: str) -> bool:
+        row = fetch_process(db, name) if self._reading.format == FORMAT else None
+        return (row is not None and row.dead_at is not None) or self._locks.is_dead(name)
+
+    def announce(self, process: ProcessRow) -> bool:
+        with self._writing as db:
+            if row := cas.announce(fetch_process(db, process.name), process, self._clock()):
+                put_process(db, row)
+        self._announced.add(process.name)
+        return row is not None
+
+    def processes(self) -> list[ProcessRow]:
+        with self._reading as db:
+            if self._reading.format < FORMAT:
+                return []
+            return [ProcessRow(*row) for row in db.execute("SELECT * FROM processes")]
+
+    def declare_dead(self, process: str, by: str) -> ProcessRow | None:
+        with self._writing as db:
+            if row := fetch_process(db, process):
+                put_process(db, row := cas.declare_dead(row, by, self._clock()))
+            return row
 
     def close(self) -> None:
         self._database.close()

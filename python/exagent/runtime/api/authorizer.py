@@ -40,21 +40,22 @@ class Authorizer:
         key: Key,
         state: AnyState | None,
         request: Request | None = None,
+        status: str = PRUNED,
     ) -> None:
-        """Raise unless `by` may do this to the record, whose `state` is None if it was pruned.
+        """Raise unless `by` may do this to the record, which has only a `status` if no `state`.
 
         `request` is the one to be decided, with its call as that would then run.
         """
         if self._authorize is None:
             return
-        actor, run = name("by", by), await self.as_a_run(key, state)
+        actor, run = name("by", by), await self.as_a_run(key, state, status)
         if request:
             shown = (request if each.id == request.id else each for each in run.pending)
             run = evolve(run, pending=tuple(shown))
         if not await invoke(_bound(self._authorize, [actor, action, run, request])):
             raise NotAuthorized(f"{actor} may not {action} in {key.id!r}.")
 
-    async def as_a_run(self, key: Key, state: AnyState | None) -> Run[Any]:
+    async def as_a_run(self, key: Key, state: AnyState | None, status: str = PRUNED) -> Run[Any]:
         """Any record in the form of a run, so that one function can judge them all."""
         if isinstance(state, State):
             return evolve(view(state), context=restore(state.context, state.context_types))
@@ -66,7 +67,7 @@ class Authorizer:
             id=key.id,
             name=getattr(state, "agent", ""),
             parent=None,
-            status=cast(Status, state.status if state else PRUNED),
+            status=cast(Status, state.status if state else status),
             reason=None,
             detail="",
             usage=state.budget.usage if state else Usage(),

@@ -34,7 +34,7 @@ class Cursor:
     async def read(self) -> list[Entry]:
         """The events that are new since the last call."""
         self._engine.check_open()
-        return await self._engine.client.ask(self._read)
+        return await self._engine.client.ask(self._read, is_long=True)
 
     async def follow(self) -> AsyncGenerator[list[Entry]]:
         """Yield new events until a run is final or a session is closed.

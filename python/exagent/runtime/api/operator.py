@@ -20,10 +20,12 @@ from exagent.core import (
     Verdict,
 )
 from exagent.core.rules.byte_budget import ERROR_TEXT
-from exagent.core.types.observations import Limit
+from exagent.core.types.observations import Limit, Retry
 from exagent.definitions.typed_values import keep
 from exagent.journal.record import Record, kind_in, request_from
 from exagent.journal.store import PRUNED, Head, Key, RequestQuery, RunQuery
+from exagent.runtime.api import processes
+from exagent.runtime.api.attention import AttentionList
 from exagent.runtime.api.authorizer import Authorize, Authorizer
 from exagent.runtime.api.edits import checked_changes, edited
 from exagent.runtime.api.follow import Cursor
@@ -32,8 +34,9 @@ from exagent.runtime.api.prune import Pruner
 from exagent.runtime.engine import Engine
 from exagent.values.budget import Budget
 from exagent.values.errors import InvalidInput, NotFound
+from exagent.values.fleet import Attention, ProcessInfo
 from exagent.values.normalise import Json
-from exagent.values.runs import FINAL, Entry, Request, RequestKind, Run, RunInfo, Status, moment
+from exagent.values.runs import Entry, Request, RequestKind, Run, RunInfo, Status, moment
 from exagent.values.text import clip, name
 from exagent.values.tool_outcomes import NOT_DONE, Done, NotDone
 from exagent.values.type_notes import Types
@@ -81,7 +84,8 @@ class Operator:
     ) -> list[Request]:
         """What waits for a decision, oldest run first. `after` is the last id of a page.
 
-        The id of a conversation or a session stands for its open run.
+        The id of a conversation or a session stands for its open run, and for any earlier ones that
+        have left a write unknown.
         """
         query = RequestQuery(
             self.namespace,
@@ -93,12 +97,50 @@ class Operator:
         )
         rows = await self._ask(self._engine.store.requests, query)
         if run_id is not None and not rows:
-            listing = (await self._head(run_id)).listing  # A mistyped id raises.
-            if listing.kind != "run" and listing.link:
-                rows = await self._ask(
-                    self._engine.store.requests, query._replace(run=listing.link)
-                )
-        return [request_from(row) for row in rows]
+            for turn in (await self._with_its_turns(run_id))[1:]:  # A mistyped id raises.
+                rows += await self._ask(self._engine.store.requests, query._replace(run=turn))
+        return [request_from(row) for row in sorted(rows)[: query.limit]]
+
+    async def attention(
+        self,
+        run_id: str | None = None,
+        *,
+        failed_within: timedelta = timedelta(days=7),
+        after: str | None = None,
+        limit: int | None = 100,
+    ) -> list[Attention]:
+        """Everything that will not move by itself, with why and what to do.
+
+        For the next page, give the id of the last item as `after`. `run_id` is as for `pending`.
+        """
+        since = self._engine.host.time().wall - _milliseconds("failed_within", failed_within)
+        listing = AttentionList(self._engine.store, self.namespace, since, _limit(limit))
+        after = (_optional_name("after", after) or "").lower()
+        if run_id is None:
+            return await self._ask(listing.read, after)
+        return await self._ask(listing.read_about, await self._with_its_turns(run_id), after)
+
+    async def processes(self) -> list[ProcessInfo]:
+        """The processes that use this database to drive runs, oldest first."""
+        return await self._ask(processes.list_processes, self._engine.store, self.namespace)
+
+    async def declare_dead(self, process: str | ProcessInfo, *, by: str) -> ProcessInfo:
+        """Vouch that a process has ended, so that none of its writes can still be running.
+
+        Its runs are taken over, and reconcilers settle them. One that was seen within its lease
+        raises `StillAlive`. If it does wake up, it starts nothing.
+        """
+        id = name("A process", process.id if isinstance(process, ProcessInfo) else process).lower()
+        await self._authorizer.check(
+            name("by", by), "declare_dead", self._key(id), None, status="process"
+        )
+        self._engine.check_open()
+        await processes.declare_dead(self._engine, id, name("by", by))
+        for info in await self._ask(
+            processes.list_processes, self._engine.store, self.namespace, id
+        ):
+            return info
+        raise NotFound(f"Process {id} has just left by itself.")
 
     @overload
     def events(
@@ -160,10 +202,28 @@ class Operator:
         return await self._decide(record, id, NotLanded(bool(force)), by)
 
     async def cancel(self, run_id: str, *, by: str, reason: str = "") -> Run[Any]:
-        """Start nothing more. A live owner first waits for what is in flight, and records it."""
+        """Start nothing more, and interrupt reads. A live owner first waits for writes in flight.
+
+        A run that has failed stays so, and can no longer be retried.
+        """
         record = await self._open_run(self._key(run_id), by, "cancel")
         cancel = Cancel(self._engine.host.time(), name("by", by), _reason(reason))
         return self._engine.registry.view(await self._engine.commit_as_guest(record, [cancel]))
+
+    async def retry(self, run_id: str, *, by: str) -> Run[Any]:
+        """Make a failed run `ready` again, for today's code. Nothing that it did is repeated."""
+        record = await self._open_run(self._key(run_id), by, "retry")
+        if (parent := record.state.parent) and record.state.status == "failed":
+            head = await self._engine.head(self._key(parent))
+            if head is None or head.listing.link != record.state.id:
+                is_session = head is not None and head.listing.kind == "session"
+                advice = "call its run_agents" if is_session else "send it a message"
+                raise InvalidInput(
+                    f"Run {run_id!r} cannot be retried, since {parent!r} has gone on from that "
+                    f"turn: {advice} instead."
+                )
+        retry = Retry(self._engine.host.time(), name("by", by))
+        return self._engine.registry.view(await self._engine.commit_as_guest(record, [retry]))
 
     async def extend(
         self, run_id: str, budget: Budget, *, by: str, node: str | None = None
@@ -174,7 +234,7 @@ class Operator:
         """
         limits = checked_limits(budget)
         record = await self._open_run(self._key(run_id), by, "extend")
-        if (parent := record.state.parent) and record.state.status not in FINAL:
+        if (parent := record.state.parent) and not record.state.is_over:
             kind = kind_in(head := await self._head(parent))
             _, shared = await self._engine.client.read(Record(head.key, kind.empty))
             shared.state.budget.check_share(parent, limits)
@@ -212,13 +272,11 @@ class Operator:
         """
         if run_id is NOT_GIVEN and older_than is NOT_GIVEN:
             raise InvalidInput("Give an id, or older_than. For all, give older_than=timedelta(0).")
-        older_than = timedelta(0) if older_than is NOT_GIVEN else older_than
-        if not isinstance(older_than, timedelta) or older_than < timedelta(0):
-            raise InvalidInput(f"older_than must be a timedelta of at least 0, not {older_than!r}.")
+        age = 0 if older_than is NOT_GIVEN else _milliseconds("older_than", older_than)
         if self._is_guarded and not by:
             raise InvalidInput("Say who prunes with by=, since this runtime has `authorize`.")
         client = self._engine.client
-        newest = await self._ask(client.store.now) - math.ceil(older_than.total_seconds() * 1000)
+        newest = await self._ask(client.store.now) - age
         check = partial(self._check_prune, by) if self._is_guarded else None
         pruner = Pruner(client, newest, forget, check, dry_run)
         pruned: list[str] = []
@@ -240,6 +298,14 @@ class Operator:
         if head.listing.status != PRUNED:
             state = (await self._engine.client.read(Record(head.key, kind_in(head).empty)))[1].state
         await self._authorizer.check(by, "prune", head.key, state)
+
+    async def _with_its_turns(self, id: str) -> list[str]:
+        """A record's id, and those of its turns that are open or have left a write unknown."""
+        head = await self._head(id)
+        if head.listing.kind == "run" or head.listing.status == PRUNED:
+            return [head.key.id]
+        _, shared = await self._engine.client.read(Record(head.key, kind_in(head).empty))
+        return [head.key.id, *shared.state.doubtful, *filter(None, [shared.state.run])]
 
     def _key(self, run_id: str) -> Key:
         return Key(self.namespace, name("A run id", run_id))
@@ -318,6 +384,12 @@ def _limit(limit: int | None) -> int | None:
     if limit is not None and not (type(limit) is int and 0 < limit < 2**62):
         raise InvalidInput(f"limit must be a whole number above 0, or None, not {limit!r}.")
     return limit
+
+
+def _milliseconds(what: str, time: timedelta) -> int:
+    if not isinstance(time, timedelta) or time < timedelta(0):
+        raise InvalidInput(f"{what} must be a timedelta of at least 0, not {time!r}.")
+    return math.ceil(time.total_seconds() * 1000)
 
 
 def _reason(reason: str) -> str:

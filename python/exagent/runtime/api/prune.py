@@ -61,7 +61,7 @@ class Pruner:
         if self._dry_run:
             return [head.key.id for head in heads]
         remove = partial(self._client.store.remove, heads, forget=self._forget)
-        removed = await self._client.ask(remove) if heads else []
+        removed = await self._client.ask(remove, is_long=True) if heads else []
         return [head.key.id for head, is_gone in zip(heads, removed, strict=True) if is_gone]
 
     async def _may_go(self, head: Head) -> bool:

@@ -33,6 +33,7 @@ from exagent.definitions.flows import StepLike, as_runnable
 from exagent.definitions.tool_protocols import Toolbox, Toolset
 from exagent.definitions.tree import definitions_in, identify
 from exagent.definitions.typed_values import Typed, keep, restore
+from exagent.runtime.execute.uncaught import ChildFailure, uncaught
 from exagent.runtime.host.machine import Host
 from exagent.values.errors import DefinitionError, RunError
 from exagent.values.text import name
@@ -63,6 +64,8 @@ class Waits:
     """How often it has asked for each child with no key of its own."""
     given_up: dict[str, list[str]] = Factory(dict)
     """For each such child: the keys under which it was asked for, and then no longer awaited."""
+    calls: int = 0
+    failures: list[ChildFailure] = Factory(list)
     seconds: float = 0
     """How long it has waited, not counting the wait that began at `since`."""
     since: float = 0
@@ -97,6 +100,7 @@ class ChildWaits:
         waits = self._waits.setdefault((work.job, work.attempt), Waits())
         same = digest([identify(runnable), stored.json])[:8] if key is None else ""
         key, node = name("The key", waits.key_for(same) if same else str(key)), None
+        waits.calls += 1
         while node is None:
             try:
                 node = await self._wait_for(work, waits, runnable, stored, key)
@@ -106,6 +110,10 @@ class ChildWaits:
                 if same:
                     waits.given_up.setdefault(same, []).append(key)
                 raise
+        if node.status != "succeeded":
+            error = RunError(f"{node.label} failed ({node.reason}): {node.detail}")
+            waits.failures.append(ChildFailure(node.id, error, asyncio.current_task(), waits.calls))
+            raise error
         if isinstance(runnable, Agent) and runnable.typed and node.kind == "agent":
             return runnable.typed.load(node.output, node.recipe, node.output_types)
 
@@ -189,16 +197,18 @@ class ChildWaits:
             )
         elif not (node and ended and is_its_own and isinstance(notice, Continue)):
             return False
-        elif node.status == "succeeded":
-            future.set_result(node)
         else:
-            future.set_exception(RunError(f"{node.label} failed ({node.reason}): {node.detail}"))
+            future.set_result(node)
         if ended or (node is None and isinstance(notice, RejectChild | Redirect)):
             self._catalog.remove(self._scopes.pop(child.scope, []))
         return True
 
     def asked_by(self, work: Attempt) -> Mapping[str, Child]:
         return self._waits.get((work.job, work.attempt), Waits()).asked
+
+    def causes_of(self, work: Attempt, error: BaseException) -> tuple[int, ...]:
+        waits = self._waits.get((work.job, work.attempt), Waits())
+        return uncaught(error, waits.failures, waits.calls)
 
     def seconds_waited(self, work: Attempt) -> float:
         """The time that the attempt has spent in `ctx.run`, which does not count towards its

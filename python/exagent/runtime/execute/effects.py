@@ -121,7 +121,7 @@ def _forces_a_call(choice: Json) -> bool:
 
 
 async def _attempt(work: EffectWork, env: ExecutionEnv, ticket: Ticket) -> Finished:
-    ctx, used, served_by = None, None, ""
+    ctx, used, served_by, causes = None, None, "", tuple[int, ...]()
     try:
         if isinstance(work, CallModel):
             result, used, served_by = await _call_model(work, env, ticket)
@@ -129,10 +129,10 @@ async def _attempt(work: EffectWork, env: ExecutionEnv, ticket: Ticket) -> Finis
             ctx = env.ctx(work)
             result = await _call(work, ctx, env, ticket)
     except BaseException as error:
-        result = _failure(error, work, env)
+        result, causes = _failure(error, work, env), env.child_waits.causes_of(work, error)
     if ctx and ctx.charged is not None:
         used = Amount(picodollars=to_pico(ctx.charged))
-    done = Finished(env.host.time(), work.job, work.attempt, result, used, model=served_by)
+    done = Finished(env.host.time(), work.job, work.attempt, result, used, served_by, causes=causes)
     return evolve(done, asked=env.child_waits.asked_by(work)) if work.attempt > 1 else done
 
 

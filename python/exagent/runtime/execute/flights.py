@@ -18,7 +18,8 @@ from exagent.core import (
     Finished,
     Unavailable,
 )
-from exagent.core.types.results import NotStarted, Refused, Result
+from exagent.core.rules.limits import time_left
+from exagent.core.types.results import Lost, NotStarted, Refused, Result
 from exagent.core.types.state import State
 from exagent.definitions.direct_calls import Caller
 from exagent.runtime.execute.effects import execute, timeout_of
@@ -43,6 +44,12 @@ class Flight:
     ticket: Ticket
     waited: float = 0
     """The time in `ctx.run` that the deadline already allows for."""
+    spent_at: float = math.inf
+    """For a read: when the `seconds` of its node, or of one above, run out."""
+
+    @property
+    def due(self) -> float:
+        return min(self.deadline, self.spent_at)
 
 
 class Flights:
@@ -63,7 +70,7 @@ class Flights:
         # Few flights reach their deadline, so there is one timer, set for the earliest.
         self._timer: asyncio.TimerHandle | None = None
         self._due = math.inf
-        self._abandoned = False
+        self._abandoned = self._is_halted = False
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -75,18 +82,43 @@ class Flights:
         self._tasks[flight] = self._loop.create_task(
             self._fly(flight), context=self._context.copy()
         )
-        if flight.deadline < self._due:
-            self._set_timer(flight.deadline)
+        flight.spent_at = self._when_spent(flight)
+        if flight.due < self._due:
+            self._set_timer(flight.due)
 
-    def withdraw(self) -> None:
-        """Take back the attempts that still wait for a thread."""
+    def halt(self) -> None:
+        """Take back the attempts that still wait for a thread, and interrupt the reads."""
+        self._withdraw()
+        if not self._is_halted:
+            self._is_halted = True
+            self.follow_limits()
+
+    def follow_limits(self) -> None:
+        """Work out again when each read is to be interrupted."""
+        for flight in self._tasks:
+            flight.spent_at = self._when_spent(flight)
+        self._set_timer(min((flight.due for flight in self._tasks), default=math.inf))
+
+    def _withdraw(self) -> None:
         for flight, task in self._tasks.items():
             if flight.ticket.withdraw():
                 self._interrupt(task, NotStarted())
 
+    def _when_spent(self, flight: Flight) -> float:
+        work, state = flight.work, self._state()
+        if not (isinstance(work, Attempt) and work.effect == "read" and work.job in state.jobs):
+            return math.inf
+        if self._is_halted:
+            return self._loop.time()
+        left = time_left(state, state.nodes[state.jobs[work.job].node])
+        if left == math.inf:
+            return left
+        since = self._env.host.time().steady - state.owner_steady_ms
+        return self._loop.time() + (left - since + 2) / 1000  # The clocks are rounded.
+
     def abandon(self) -> list[asyncio.Task[Any]]:
         """Cancel the work that changes nothing. Returns the rest, which runs until it ends."""
-        self.withdraw()
+        self._withdraw()
         for flight, task in list(self._tasks.items()):
             if not isinstance(flight.work, Attempt) or flight.work.effect == "read":
                 self._env.interrupted.pop(task, None)
@@ -118,7 +150,18 @@ class Flights:
         for flight, task in list(self._tasks.items()):
             if flight.deadline <= now and isinstance(flight.work, Attempt):
                 self._time_out(flight, flight.work, task)
-        self._set_timer(min((flight.deadline for flight in self._tasks), default=math.inf))
+            elif flight.spent_at <= now and isinstance(flight.work, Attempt):
+                self._cut_short(flight, flight.work, task)
+        self._set_timer(min((flight.due for flight in self._tasks), default=math.inf))
+
+    def _cut_short(self, flight: Flight, work: Attempt, task: asyncio.Task[Any]) -> None:
+        """Interrupt a read. A tool that waits in `ctx.run` is left for the core to suspend."""
+        job, flight.spent_at = self._state().jobs.get(work.job), math.inf
+        if job and job.waiting:
+            flight.spent_at = self._loop.time() + GRACE_SECONDS / 10
+        elif task not in self._env.interrupted:
+            flight.deadline = self._loop.time() + GRACE_SECONDS
+            self._interrupt(task, NotStarted() if flight.ticket.withdraw() else Lost(ended=False))
 
     def _time_out(self, flight: Flight, work: Attempt, task: asyncio.Task[Any]) -> None:
         error = f"TimeoutError: no result after {flight.seconds:g} s"

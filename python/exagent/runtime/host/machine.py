@@ -14,9 +14,13 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from exagent.core import Time
-from exagent.runtime.host.threads import Ending, Then, Threads
+from exagent.runtime.host.threads import Ending, Then, Threads, keep_trying_to
+from exagent.values.errors import StoreUnavailable
 
 T = TypeVar("T")
+
+STORE_SECONDS = 30
+"""The deadline of a call to any store. The built-in ones give up sooner by themselves."""
 
 # Two pools, so that stuck tools cannot keep their own outcomes from being stored.
 _USER_THREADS = Threads("exagent-tool", limit=1024)
@@ -44,8 +48,22 @@ class Host:
     def user_thread(self, function: Callable[[], Any], then: Then) -> None:
         _USER_THREADS.submit(function, then)
 
-    def store_thread(self, function: Callable[[], Any], then: Then) -> None:
-        _STORE_THREADS.submit(function, then)
+    def store_thread(
+        self, function: Callable[[], Any], then: Then, seconds: float | None = None
+    ) -> None:
+        """A call that has not ended in time is given up, although it may yet take effect."""
+
+        def end(ending: Ending) -> None:
+            if not timer.cancelled():
+                timer.cancel()
+                then(ending)
+
+        def give_up() -> None:
+            end((None, StoreUnavailable(f"The store has not answered for {patience:g} s.")))
+
+        patience = seconds or STORE_SECONDS
+        timer = asyncio.get_running_loop().call_later(patience, give_up)
+        _STORE_THREADS.submit(function, end)
 
     def repeat(self, seconds: float, function: Callable[[], bool]) -> None:
         """Call `function` at intervals until it returns False, even while the loop is blocked."""
@@ -55,7 +73,8 @@ class Host:
             while function():
                 time.sleep(seconds)
 
-        threading.Thread(target=keep_calling, name="exagent-leases", daemon=True).start()
+        thread = partial(threading.Thread, target=keep_calling, name="exagent-leases", daemon=True)
+        keep_trying_to(lambda: thread().start())
 
 
 CURRENT_HOST = ContextVar("CURRENT_HOST", default=Host())  # noqa: B039

@@ -5,19 +5,35 @@ would then keep its process from ever ending, and so from proving that the tool 
 """
 
 import asyncio
+import logging
 import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias
 
 IDLE_SECONDS = 30
+RETRY_SECONDS = 0.1
+
+logger = logging.getLogger("exagent")
 
 Ending: TypeAlias = tuple[Any, BaseException | None]
 """What a function returned, and what it raised."""
 Then: TypeAlias = Callable[[Ending], None]
 _Task: TypeAlias = tuple[asyncio.AbstractEventLoop, Callable[[], Any], Then]
+
+
+def keep_trying_to(start: Callable[[], None], *, has_warned: bool = False) -> None:
+    """Start a thread now or, if the system has none to spare, as soon as it has."""
+    try:
+        start()
+    except RuntimeError as error:
+        if not has_warned:
+            logger.warning("Waiting for a thread: %s", error)
+        again = partial(keep_trying_to, start, has_warned=True)
+        asyncio.get_running_loop().call_later(RETRY_SECONDS, again)
 
 
 class Threads:
@@ -36,11 +52,16 @@ class Threads:
     def submit(self, function: Callable[[], Any], then: Then) -> None:
         """`then` is called on this loop, with what `function` returned or raised."""
         with self._lock:
-            if self._calls >= self._threads and self._threads < self._limit:
-                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
-                self._threads += 1
             self._calls += 1
         self._queue.put((asyncio.get_running_loop(), function, then))
+        if self._calls > self._threads:
+            keep_trying_to(self._add_thread)
+
+    def _add_thread(self) -> None:
+        with self._lock:
+            if self._threads < min(self._calls, self._limit):
+                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+                self._threads += 1
 
     def _serve(self) -> None:
         while True:

@@ -10,8 +10,11 @@ from attrs import define
 
 from exagent.journal.store import Lease, Store
 from exagent.runtime.host.machine import Host
+from exagent.runtime.ownership.presence import Presence
 
 logger = logging.getLogger("exagent")
+
+LEAST_PATIENCE_MS = 10_000
 
 
 @define
@@ -28,14 +31,25 @@ class HeldLease:
     """The last revision that the owner knows of."""
     renewed: int = 0
     """When the owner last sent a commit, on its monotonic clock. Each commit renews the lease."""
+    waits_since: int | None = None
+    """When it sent the commit that it waits for, if it waits for one."""
 
 
 class Leases:
-    """The leases of one runtime. A thread renews them, so a blocked event loop loses none."""
+    """The leases of one runtime. A thread renews them, so a loop that blocks briefly loses none.
 
-    def __init__(self, store: Store, host: Host, lease_ms: int) -> None:
-        self._store, self._host = store, host
-        self._interval_ms = min(lease_ms // 5, 500)
+    It stops renewing a lease whose owner cannot move, so that a healthy process can take over.
+    """
+
+    def __init__(self, store: Store, host: Host, lease_ms: int, presence: Presence) -> None:
+        self._store, self._host, self._presence = store, host, presence
+        self._interval_ms, self._patience_ms = (
+            min(lease_ms // 5, 500),
+            max(lease_ms, LEAST_PATIENCE_MS),
+        )
+        self._pinged: dict[asyncio.AbstractEventLoop, int] = {}
+        """For each loop that has yet to answer: when it was asked whether it still runs."""
+        self._hindrance: str | None = None
         self._lock = threading.Lock()
         self._beating = False
         self.held_leases: dict[str, HeldLease] = {}
@@ -53,13 +67,15 @@ class Leases:
 
     def _beat(self) -> bool:
         """Renew the leases that no commit has renewed lately. Returns whether any are held."""
-        quiet_since = self._host.time().steady - self._interval_ms
+        now = self._host.time().steady
         with self._lock:
             held_leases = [each for each in self.held_leases.values() if not each.loop.is_closed()]
             if not held_leases:
                 self._beating = False
+                self._pinged.clear()
                 return False
-        due = [each for each in held_leases if each.is_claimed and each.renewed <= quiet_since]
+        quiet = (each for each in held_leases if each.renewed <= now - self._interval_ms)
+        due = self._those_served([each for each in quiet if each.is_claimed], now)
         try:
             revisions = self._store.renew([each.lease for each in due]) if due else []
         except Exception as error:  # Whatever it was, the next beat may work.
@@ -70,3 +86,26 @@ class Leases:
                 with suppress(RuntimeError):  # Its loop has just closed.
                     held_lease.loop.call_soon_threadsafe(held_lease.notify)
         return True
+
+    def _those_served(self, held_leases: list[HeldLease], now: int) -> list[HeldLease]:
+        for loop in {each.loop for each in held_leases} - self._pinged.keys():
+            self._pinged[loop] = now
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(self._pinged.pop, loop, None)
+        hindrances = [self._hindrance_of(each, now - self._patience_ms) for each in held_leases]
+        hindrance = next(filter(None, hindrances), None)
+        if hindrance and hindrance != self._hindrance:
+            count = sum(map(bool, hindrances))
+            logger.warning("No longer renewing %d leases, because %s.", count, hindrance)
+        self._hindrance = hindrance
+        return [each for each, why in zip(held_leases, hindrances, strict=True) if not why]
+
+    def _hindrance_of(self, held_lease: HeldLease, long_ago: int) -> str | None:
+        seconds = f"{self._patience_ms / 1000:g} s"
+        if self._presence.is_declared_dead:
+            return "this process has been declared dead"
+        if self._pinged.get(held_lease.loop, long_ago) < long_ago:
+            return f"the event loop has been blocked for {seconds}, as by a blocking async tool"
+        if (held_lease.waits_since or long_ago) < long_ago:
+            return f"the store has not answered a commit for {seconds}"
+        return None

@@ -38,6 +38,7 @@ from exagent.journal.store import STORED, Append, Lease, Reply
 from exagent.runtime.execute.env import ExecutionEnv
 from exagent.runtime.execute.flights import Flights
 from exagent.runtime.ownership.leases import HeldLease
+from exagent.runtime.ownership.presence import Presence
 from exagent.runtime.storage.client import StoreClient
 from exagent.values.errors import ExAgentError, LeaseLost
 
@@ -72,10 +73,11 @@ class Owner:
         env: ExecutionEnv,
         record: Record,
         lease: Lease,
+        presence: Presence,
         report: Callable[[Finished], None],
     ) -> None:
         """`report` takes the outcomes that this owner can no longer commit."""
-        self._client, self._report = client, report
+        self._client, self._presence, self._report = client, presence, report
         self._host, self._policy = env.host, env.catalog.policy
         self._loop = asyncio.get_running_loop()
         self._writer = Writer(nonce=int.from_bytes(env.host.random(8)), lease_ms=lease.lease_ms)
@@ -237,7 +239,9 @@ class Owner:
         self._sent = events
         if not self.held_lease.is_claimed:
             append = append._replace(expired_lease=self._expired_lease)
-        self._client.appends.send(append, partial(self._answered, append, after, self._host.time()))
+        sent = self._host.time()
+        self.held_lease.waits_since = sent.steady
+        self._client.appends.send(append, partial(self._answered, append, after, sent))
 
     def _send_unless_cancelled(self, events: list[Event], state: State) -> None:
         if not self._slow_path.done():
@@ -253,7 +257,9 @@ class Owner:
             return
         if reply != "committed":
             self._take(partial(self._repair, append, after, sent))
-        elif self._effects and self._host.since(sent) > STALE_ACK_MS:
+        elif self._effects and (
+            self._host.since(sent) > STALE_ACK_MS or not self._presence.is_confirmed
+        ):
             self._committed(after, sent)
             self._take(self._confirm)
         else:
@@ -268,6 +274,7 @@ class Owner:
             watcher(self.record.state, self._sent, after.state)
         self.record = after
         self.held_lease.revision, self.held_lease.renewed = after.revision, sent.steady
+        self.held_lease.waits_since = None
         self._uncommitted.clear()
 
     async def _repair(self, append: Append, after: Record, sent: Time) -> None:
@@ -277,6 +284,7 @@ class Owner:
             if self._effects:
                 await self._confirm()
             return
+        self.held_lease.waits_since = None
         self._effects.clear()
         self._computations.clear()
         self._notices.clear()
@@ -289,9 +297,13 @@ class Owner:
         """Make sure that the run is still ours, with lease to spare, and see any cancel."""
         while True:
             sent = self._host.time()
+            await self._presence.confirm()
             if await self._client.renew(self.held_lease.lease) != self.record.revision:
                 await self._catch_up()
-            if self._host.since(sent) <= self.held_lease.lease.lease_ms // 2:
+            if (
+                self._host.since(sent) <= self.held_lease.lease.lease_ms // 2
+                and self._presence.is_confirmed
+            ):
                 return
 
     async def _catch_up(self) -> None:
@@ -307,6 +319,7 @@ class Owner:
         for watcher in self._watchers:
             watcher(self.record.state, news, record.state)
         self.record, self.held_lease.revision = record, record.revision
+        self._flights.follow_limits()
         self._inbox.append(Wake(self._host.time()))
 
     def _start_work(self) -> None:
@@ -314,7 +327,7 @@ class Owner:
         deadline."""
         state = self.record.state
         if state.halt:
-            self._flights.withdraw()
+            self._flights.halt()
         if effects := self._effects:
             self._effects = []
             if self._is_halted(state):
@@ -343,6 +356,8 @@ class Owner:
         If anybody has committed what this owner has not seen, the attempt is decided on again.
         """
         try:
+            if not self._presence.is_confirmed:
+                self._presence.announce()
             (revision,) = self._client.store.renew([self.held_lease.lease])
         except ExAgentError:
             return False

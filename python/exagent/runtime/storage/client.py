@@ -19,6 +19,8 @@ S = TypeVar("S", bound=AnyState)
 
 PATIENCE_MS = 15_000
 """How long a commit is sent again before the caller is told that the store is unavailable."""
+FIRST_PAUSE = 0.005
+LONG_SECONDS = 120
 
 logger = logging.getLogger("exagent")
 
@@ -62,18 +64,22 @@ class StoreClient:
             if append.listing and append.listing.status == "ready":
                 self.pubsub.publish(work_topic(append.key.namespace), None)
 
-    async def ask(self, question: Callable[[], T]) -> T:
-        """Call a function that uses the store, on a thread if the store blocks."""
+    async def ask(self, question: Callable[[], T], *, is_long: bool = False) -> T:
+        """Call a function that uses the store, on a thread if the store blocks.
+
+        One that `is_long` also folds journals or handles many, and has a later deadline.
+        """
         if not self.store.blocking:
             return question()
-        return await on_thread(self._host.store_thread, question)
+        seconds = LONG_SECONDS if is_long else None
+        return await on_thread(partial(self._host.store_thread, seconds=seconds), question)
 
     async def commit(self, append: Append) -> Reply:
         """Send the same bytes until the store has said what became of them."""
-        reply = await self._insist(partial(self.appends.ask, append))
+        reply = await self.insist(partial(self.appends.ask, append))
         while reply == "yield":
             await asyncio.sleep(0.005)
-            reply = await self._insist(partial(self.appends.ask, append))
+            reply = await self.insist(partial(self.appends.ask, append))
         if reply in ("corrupt", "receipt"):
             raise damaged(append.key, f"the store refused commit {append.revision} ({reply})")
         if reply == "newer":
@@ -81,10 +87,10 @@ class StoreClient:
         return reply
 
     async def renew(self, lease: Lease) -> int | None:
-        return await self._insist(partial(self._renewals.ask, lease))
+        return await self.insist(partial(self._renewals.ask, lease))
 
     async def head(self, key: Key) -> Head | None:
-        return await self._insist(partial(self._lookups.ask, key))
+        return await self.insist(partial(self._lookups.ask, key))
 
     async def read(
         self, record: Record[S], news: list[Any] | None = None
@@ -93,7 +99,9 @@ class StoreClient:
 
         `news` gets their events.
         """
-        return await self._insist(partial(self.ask, partial(self.read_now, record, news)))
+        return await self.insist(
+            partial(self.ask, partial(self.read_now, record, news), is_long=True)
+        )
 
     def read_now(self, record: Record[S], news: list[Any] | None = None) -> tuple[Head, Record[S]]:
         """As `read`, but it blocks, and does not try again."""
@@ -103,18 +111,16 @@ class StoreClient:
             raise error(f"There is no {kind_of(record.state).name} {record.key.id!r}.")
         return found[0], catch_up(record, *found, news)
 
-    async def _insist(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def insist(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Try again for as long as the store is unavailable, up to `PATIENCE_MS`."""
-        give_up, pause = None, 0.005
+        give_up, pause = self._host.time().steady + PATIENCE_MS, FIRST_PAUSE
         while True:
             try:
                 return await attempt()
             except StoreUnavailable as error:
-                now = self._host.time().steady
-                if give_up is None:
-                    give_up = now + PATIENCE_MS
+                if pause == FIRST_PAUSE:  # However long the first try took, there is a second.
                     logger.warning("Trying the store again: %s", error)
-                if now >= give_up:
+                elif self._host.time().steady >= give_up:
                     raise
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.5)

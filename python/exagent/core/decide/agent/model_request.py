@@ -54,10 +54,12 @@ def advance(draft: Draft, node: AgentNode, job: ModelJob, policy: NodePolicy) ->
     elif isinstance(last, Unavailable | Crashed) and place + 1 < len(models):
         _request(draft, node, job, policy, (models[place + 1], place + 1, summarises))
     elif isinstance(last, Unavailable):
-        wait = max(last.retry_after_ms, attempts.LONGEST_WAIT_MS)
-        if job.had_outage and job.failed_at + wait > draft.state.now:
+        wait = max(last.retry_after_ms, attempts.absence(attempts.LONGEST_WAIT_MS, job.outages))
+        if draft.state.now >= job.failed_at + wait:
+            _request(draft, node, job, policy, (models[0], 0, summarises), anew=True)
+        else:
             draft.wake_at(job.failed_at + wait)
-        draft.stall(WaitReason.MODEL_UNAVAILABLE, error_of(last))
+            draft.stall(WaitReason.MODEL_UNAVAILABLE, error_of(last))
     elif isinstance(last, Responded) and _may_get_a_larger_cap(node, job, model):
         _request(draft, node, job, policy, choice)
     elif isinstance(last, Responded):
@@ -124,7 +126,13 @@ def _stop_if_stuck(draft: Draft, node: AgentNode, policy: NodePolicy) -> bool:
 
 
 def _request(
-    draft: Draft, node: AgentNode, job: ModelJob, policy: NodePolicy, choice: Choice
+    draft: Draft,
+    node: AgentNode,
+    job: ModelJob,
+    policy: NodePolicy,
+    choice: Choice,
+    *,
+    anew: bool = False,
 ) -> None:
     """Start the request, or first ask for the compaction or the instructions that it needs."""
     if _stop_if_stuck(draft, node, policy):
@@ -165,9 +173,10 @@ def _request(
         lowered_for=lowered_for,
         choice=place,
         summarises=summarises,
+        anew=anew or None,
     )
     falls_back = job.last_intent is not None and place > job.last_intent.choice
-    if attempts.begin(draft, node, job, intent, at_once=falls_back):
+    if attempts.begin(draft, node, job, intent, at_once=falls_back or anew):
         work = CallModel(
             definition=node.definition,
             job=job.id,

@@ -7,7 +7,7 @@ from exagent.core.decide.draft import Draft
 from exagent.core.decide.tools.reconcile import reconcile
 from exagent.core.rules.authority import call_digest, is_approved, permission, what_changed
 from exagent.core.rules.repeats import Repeat, find_repeat
-from exagent.core.types.events import Closed
+from exagent.core.types.events import Closed, Retracted
 from exagent.core.types.job import ToolJob
 from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.policy import ToolPolicy
@@ -39,10 +39,10 @@ def check_authority(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) ->
         _stop_repeat(draft, job, tool, repeat)
     elif (job.gated or ruling == "ask") and not is_approved(draft.state, job):
         ask_approval(
-            draft, job, tool, what_changed(job, tool) if job.approval or job.request else ""
+            draft, job, tool, what_changed(job, tool) if job.approvals or job.request else ""
         )
     else:
-        return True
+        return job.request is None or emit_or_stall(draft, Retracted(job.id))
     return False
 
 
@@ -65,11 +65,13 @@ def is_outdated_by_new_code(job: ToolJob) -> bool:
     """Whether a deploy has made a gated call invalid. Its approver then decides, not the model."""
     if not (job.gated and job.checked and job.failed_validation):
         return False
-    return job.approval is None or job.approval.contract != job.checked.contract
+    return (
+        bool(job.request) or not job.approvals or job.approvals[-1].contract != job.checked.contract
+    )
 
 
 def _unapproved_repeat(draft: Draft, node: Node, job: ToolJob) -> Repeat | None:
-    if job.approval and job.approval.repeats and is_approved(draft.state, job):
+    if job.approvals and is_approved(draft.state, job, to_repeat=True):
         return None
     return find_repeat(draft.state, node, job, draft.policy)
 

@@ -158,7 +158,8 @@ def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
     if type(job.last) is Suspended:  # Entering the tool again does not count as another call.
         reservation = Amount(slots=1, picodollars=reservation.picodollars)
     intent = Intent(job.id, job.attempts + 1, tool.effect, reservation)
-    if not attempts.may_begin(draft, node, job, intent):
+    is_last_try = job.failures == tool.retries and not job.causes
+    if not attempts.may_begin(draft, node, job, intent, least_wait=tool.last_wait_ms * is_last_try):
         return True
     if is_stale:
         validation.judge_again(draft, node, job)

@@ -12,9 +12,12 @@ from exagent.core.types.results import NotFoundDone, error_of
 from exagent.core.types.work import CallReconciler
 from exagent.values.runs import moment
 
+FIRST_ABSENCE_MS = 5000
+"""How long after its first answer that settles nothing a reconciler is asked again."""
+
 
 def reconcile(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
-    """Each owner asks the reconciler once, and once more when `NOT_DONE` begins to count.
+    """The reconciler is asked by each owner, when `NOT_DONE` begins to count, and with backoff.
 
     `NOT_DONE` counts only when the attempt has ended and `settle` has passed since. Before that,
     the write could still land.
@@ -27,7 +30,8 @@ def reconcile(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
     # Both times are rounded down, so a wait takes one millisecond more.
     settled = None if ended is None else ended + tool.settle_ms + (tool.settle_ms > 0)
     trusted = settled is not None and state.now >= settled
-    if job.consulted != (state.fence, trusted):
+    again = _when_to_ask_again(job, None if trusted else settled)
+    if job.consulted != (state.fence, trusted) or state.now >= again:
         intent = ReconcileIntent(
             job=job.id, attempt=job.attempts + 1, effect="read", hold=ONE_IN_FLIGHT, trusted=trusted
         )
@@ -53,5 +57,13 @@ def reconcile(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
         finding = "The reconciler found nothing, but the write could still land."
     if settled is not None and not trusted:
         finding += f" Resolve it, or resume after {moment(settled + 999):%F %T} UTC to ask again."
-        draft.wake_at(settled)
+    draft.wake_at(again if state.now < again else state.now + attempts.LONGEST_ABSENCE_MS)
     attempts.stay_uncertain(draft, job, finding.strip())
+
+
+def _when_to_ask_again(job: ToolJob, settles: int | None) -> int:
+    """While a write settles, its reconciler is asked no more than every two minutes."""
+    wait = attempts.absence(FIRST_ABSENCE_MS, max(0, job.findings - 1))
+    if settles is None:
+        return job.found_at + wait
+    return min(settles, job.found_at + max(wait, 2 * attempts.LONGEST_WAIT_MS))

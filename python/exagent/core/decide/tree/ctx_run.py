@@ -72,11 +72,14 @@ def resume_if_ready(draft: Draft, node: Node, job: ToolJob) -> None:
 def stall_for_children(draft: Draft, job: ToolJob) -> bool:
     """Stall if all the tool's open children wait for people. Returns whether it did.
 
-    Entering the tool again would then only suspend it again.
+    Entering the tool again would then only suspend it again, unless a reconciler can be asked.
     """
     state = draft.state
-    children = (state.nodes[id] for id in job.children.values())
-    reasons = [blocked_by(state, child) for child in children if child.status == "open"]
+    children = [state.nodes[id] for id in job.children.values() if state.nodes[id].status == "open"]
+    below = (node for child in children for node in state.open_subtree(child))
+    if state.doubted and any(c.unknown and c.consulted for n in below for c in state.calls(n)):
+        return False
+    reasons = [blocked_by(state, child) for child in children]
     if why := all(reasons) and most_urgent(filter(None, reasons)):
         draft.stall(why, "A child of `ctx.run` waits for a person.")
     return bool(why)

@@ -8,10 +8,20 @@ from typing import Protocol
 
 from attrs import frozen
 
+from exagent.core.rules.limits import MAX_CRASHES
 from exagent.journal.store import Head, WorkQuery
+from exagent.journal.unmoved import Note
 from exagent.runtime.engine import DriveOptions, Engine
 from exagent.runtime.storage.client import work_topic
-from exagent.values.errors import ExAgentError, MigrationNeeded, RunBusy, StoreUnavailable
+from exagent.runtime.worker.notes import Notes
+from exagent.runtime.worker.trials import SUSPECT, Trials
+from exagent.values.errors import (
+    DeclaredDead,
+    ExAgentError,
+    MigrationNeeded,
+    RunBusy,
+    StoreUnavailable,
+)
 
 HOLD_MS = 5000
 """If a worker dies between taking a record and claiming it, others get it after this long."""
@@ -48,18 +58,20 @@ class Worker:
         self._engine, self._query, self._drive = engine, query, drive
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._pauses: dict[str, _Pause] = {}
-        self._draining = asyncio.Event()
+        self._draining, self._is_stopping = asyncio.Event(), False
+        self._notes, self._trials = Notes(engine), Trials(self._make_room)
         self._hints = engine.client.pubsub.subscribe(work_topic(query.namespace), buffer=2)
         self.driven = 0
 
     async def run(self, stops: list[Flag], poll: float, grace: float, *, until_idle: bool) -> None:
         """Work until one of the `stops` is set, and then drain."""
         try:
-            while not self._must_stop(stops):
-                was_idle, found = not self._tasks, await self._take(waits_to_migrate=not until_idle)
-                if until_idle and was_idle and found == 0:
-                    return
-                await self._wait(stops, poll)
+            with self._engine.presence.serving(self._query):
+                while not self._must_stop(stops):
+                    was_idle, found = not self._tasks, await self._take(until_idle=until_idle)
+                    if until_idle and was_idle and found == 0:
+                        return
+                    await self._wait(stops, poll)
         finally:
             self._hints.close()
             await self._drain(grace)
@@ -74,13 +86,13 @@ class Worker:
                 return
             seconds -= 0.1
 
-    async def _take(self, *, waits_to_migrate: bool) -> int | None:
+    async def _take(self, *, until_idle: bool) -> int | None:
         """Start on whatever is due.
 
         Returns how many records that was, or None if it could not look.
         """
         engine, free = self._engine, self._query.limit - len(self._tasks)
-        if not free:
+        if not (free and self._trials.is_open.is_set()):
             return None
         now = engine.host.time().steady
         self._pauses = {
@@ -89,9 +101,13 @@ class Worker:
         paused = (id for id, pause in self._pauses.items() if now < pause.until)
         query = self._query._replace(limit=free, skip=(*self._tasks, *paused))
         try:
+            await engine.presence.confirm()
             heads = await engine.client.ask(partial(engine.store.take, query))
+            if until_idle and not (heads or self._tasks):  # Whoever holds any may have died.
+                last_look = query._replace(ignores_holds=True)
+                heads = await engine.client.ask(partial(engine.store.take, last_look))
         except (StoreUnavailable, MigrationNeeded) as error:
-            if isinstance(error, MigrationNeeded) and not waits_to_migrate:
+            if isinstance(error, MigrationNeeded) and until_idle:
                 raise
             logger.warning("The worker cannot look for work: %s", error)
             return None
@@ -100,27 +116,61 @@ class Worker:
         return len(heads)
 
     async def _attend(self, head: Head) -> None:
-        id, status = head.key.id, head.listing.status
-        # A stopped run is taken only for its alarm, which is when an outage is worth another try.
-        retry = status not in ("ready", "running", "busy")
+        id, note = head.key.id, None
         try:
-            await self._drive(head, DriveOptions(retry=retry, draining=self._draining))
-            after = await self._engine.client.head(head.key)
-            if after and after.revision == head.revision:
+            note = await self._notes.so_far(head)
+            if note and note.deaths >= MAX_CRASHES:
+                await self._notes.put(head, note)
                 self._pause(id)
             else:
-                self._pauses.pop(id, None)
-                self.driven += 1
-                logger.info("%s is %s.", id, after.listing.status if after else "pruned")
-        except RunBusy:
+                await self._move(head, note)
+        except (RunBusy, DeclaredDead):  # The next look for work ends a worker that is dead.
             self._pause(id)
         except Exception as error:
             self._pause(id)
             trace = None if isinstance(error, ExAgentError) else error
             logger.error("The worker leaves %r for now: %s", id, error, exc_info=trace)
+            if not isinstance(error, StoreUnavailable):
+                await self._notes.failed(head, note, error)
         finally:
             del self._tasks[id]
             self._hints.put(None)
+
+    async def _move(self, head: Head, note: Note | None) -> None:
+        deaths = note.deaths if note else 0
+        if deaths < SUSPECT:  # Otherwise even reading the run must wait for its trial.
+            if note:
+                await self._notes.trying(head, note)
+            deaths = max(deaths, await self._deaths_of_owners(head))
+        async with self._trials.admit(deaths, partial(self._engine.is_making_progress, head.key)):
+            if self._is_stopping:
+                return
+            if note and note.deaths >= SUSPECT:
+                await self._notes.trying(head, note)
+            await self._drive(head, DriveOptions(retry=False, draining=self._draining))
+        after = await self._engine.client.head(head.key)
+        if after and note:
+            await self._notes.put(after, None)
+        if after and after.revision == head.revision:
+            self._pause(head.key.id)
+        else:
+            self._pauses.pop(head.key.id, None)
+            self.driven += 1
+            logger.info("%s is %s.", head.key.id, after.listing.status if after else "pruned")
+
+    async def _deaths_of_owners(self, head: Head) -> int:
+        """A run that has died too often counts none, since its claim will only stop it."""
+        if head.fence < SUSPECT or head.listing.status not in ("running", "uncertain"):
+            return 0
+        state = (await self._engine.load(head.key)).state
+        deaths = state.crashes + (state.status == "running")
+        return deaths if deaths < MAX_CRASHES else 0
+
+    def _make_room(self) -> None:
+        """Have every run that is driven now left `ready`, once nothing of it is in flight."""
+        draining, self._draining = self._draining, asyncio.Event()
+        draining.set()
+        self._engine.drain(draining)
 
     def _pause(self, id: str) -> None:
         before = self._pauses.get(id)
@@ -129,8 +179,8 @@ class Worker:
 
     async def _drain(self, grace: float) -> None:
         """Record what is in flight, start nothing new, and leave each run `ready`."""
-        self._draining.set()
-        self._engine.drain(self._draining)
+        self._is_stopping = True
+        self._make_room()
         try:
             if self._tasks:
                 await asyncio.wait(self._tasks.values(), timeout=grace)

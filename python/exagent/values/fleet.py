@@ -1,0 +1,59 @@
+"""What those who operate a service read: what needs attention, and the processes."""
+
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from attrs import frozen
+
+from exagent.values.runs import Request, RequestKind
+
+AttentionKind: TypeAlias = (
+    RequestKind
+    | Literal[
+        "exhausted", "outage", "crash_loop", "no_progress", "failed", "cannot_resume", "no_worker"
+    ]
+)
+
+
+@frozen(kw_only=True)
+class Attention:
+    """One thing that will not move by itself, or has not so far."""
+
+    id: str
+    """Its place in the list. For a request, this is the request's id."""
+    kind: AttentionKind
+    run_id: str
+    name: str
+    """The name of the run's agent, flow or tool."""
+    parent: str | None
+    """The conversation or session, if the run is one of its turns."""
+    status: str
+    reason: str | None
+    detail: str
+    """Why it is in the list, in words."""
+    next_step: str
+    """What to do, with the command that does it."""
+    since: datetime
+    due_at: datetime | None = None
+    """When a worker will look at the run again, even if nobody acts."""
+    request: Request | None = None
+
+
+@frozen(kw_only=True)
+class ProcessInfo:
+    """One runtime that has driven runs, or is a worker."""
+
+    id: str
+    host: str
+    pid: int
+    status: Literal["alive", "silent", "dead"]
+    """A silent process has not been seen within its lease, and is not known to be dead."""
+    started_at: datetime
+    last_seen: datetime
+    runs: tuple[str, ...]
+    """The ids of the runs of this namespace that it owns."""
+    serves: tuple[str, ...]
+    """The agents for which it is a worker in this namespace."""
+    declared_dead_by: str | None
+    dead_at: datetime | None
+    """When its death was recorded."""

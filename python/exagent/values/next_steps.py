@@ -1,0 +1,56 @@
+"""What to do about each kind of thing that needs attention, with the command that does it."""
+
+import re
+import shlex
+
+from exagent.values.fleet import AttentionKind
+
+FOR_REQUESTS = {
+    "approval": "exagent approve {0}   or   exagent deny {0}",
+    "question": "exagent answer {0} VALUE",
+    "diverged": "exagent answer {0} same   or   new   (or mend the code, and resume)",
+    "uncertain": "exagent resolve {0} --done VALUE   or   --not-done",
+}
+_RESUME = "exagent resume MODULE:OBJECT {run}"
+_OR_CANCEL = "   or   exagent cancel {run}"
+_FOR_RUNS = {
+    "outage": f"Mend what the provider reports, if anything. To try again at once: {_RESUME}",
+    "crash_loop": f"Find out how it kills its process. Then: {_RESUME}{_OR_CANCEL}",
+    "no_progress": f"Mend the tool or the instructions. Then: {_RESUME}{_OR_CANCEL}",
+    "failed": f"Fix the cause. Then: exagent retry {{run}}{_OR_CANCEL}",
+    "cannot_resume": f"Give the workers what it needs, and they will go on with it{_OR_CANCEL}",
+    "no_worker": f"Start a worker for {{name}}: exagent worker MODULE:OBJECT{_OR_CANCEL}",
+}
+_LIMIT = re.compile(r" has (\w+)=")
+
+
+def for_run(kind: AttentionKind, run: str, name: str) -> str:
+    return _FOR_RUNS[kind].format(run=_quoted(run), name=name)
+
+
+def for_conversation(kind: AttentionKind, id: str, name: str) -> str:
+    if kind == "crash_loop":
+        return (
+            "Find out how it kills its process. Then call the conversation's resume() or reset()."
+        )
+    return for_run(kind, id, name).partition("   or   ")[0]
+
+
+def for_budget(run: str, parent: str | None, reason: str | None, detail: str) -> str:
+    """A turn that has spent its share of a conversation or a session needs that one extended."""
+    named = _LIMIT.search(detail)
+    limit = named[1] if named else "bytes" if reason == "byte_budget" else "steps"
+    command = f"--{limit.replace('_', '-')} NEW_TOTAL"
+    if parent and "That is its share" in detail:
+        return f"exagent extend {_quoted(parent)} {command}   or   extend its turn_budget"
+    return f"exagent extend {_quoted(run)} {command}   or   exagent cancel {_quoted(run)}"
+
+
+def for_the_end(run: str, conversation: str | None) -> str:
+    if conversation:
+        return f"Send a message to the conversation {conversation!r}, which has gone on."
+    return f"It cannot be retried. To see what it has done: exagent show {_quoted(run)}"
+
+
+def _quoted(id: str) -> str:
+    return shlex.quote(id)
