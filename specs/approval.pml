@@ -3,9 +3,10 @@
  * Two processes may run different versions of the tool, and either may own the run at any step.
  * write.pml shows that only the owner commits, so here each event is one step on the journal. The
  * approver looks at a request and may decide, or edit the arguments, long afterwards. The call is
- * admitted again whenever an attempt is known not to have landed.
+ * admitted again whenever an attempt is known not to have landed. Any version that was approved may
+ * run it, until an edit or a denial.
  *
- * Broken variant: NO_DIGEST.
+ * Broken variants: NO_DIGEST, ASKING_VOIDS.
  */
 
 #ifndef FAULTS
@@ -13,7 +14,7 @@
 #endif
 #include "steps.h"
 
-mtype:action = { Deploy, Check, Ask, Admit, Invoke, Undo, End, Look, Approve, Edit, Deny };
+mtype:action = { Deploy, Check, Ask, Retract, Admit, Invoke, Undo, End, Look, Approve, Edit, Deny };
 
 /* A digest names a version of the tool and one of two sets of arguments. 0 is none. */
 #define DIGEST(version, edited) ((version) * 2 + (edited))
@@ -23,20 +24,25 @@ mtype:action = { Deploy, Check, Ask, Admit, Invoke, Undo, End, Look, Approve, Ed
 #define ADMITTED 1
 #define OVER 2
 
-/* The journal. */
-byte call, checked, request, approval, serial;
+/* The journal. `approvals` has a bit for each digest. */
+byte call, checked, request, approvals, serial;
 bool edited;
-#define VIEW ((((call * 8 + checked) * 8 + edited) * 8 + request) * 8 + approval)
+#define VIEW ((((call * 8 + checked) * 8 + edited) * 8 + request) * 64 + approvals)
 
 /* The processes, and the person. */
 byte version[2] = 1, cleared[2], seen_serial, seen_digest;
 bool consented[6];
-bool approved = true;
+bool approved = true, asked_once = true;
 
 #ifdef NO_DIGEST
-#define IS_APPROVED (approval != 0)
+#define IS_APPROVED (approvals != 0)
 #else
-#define IS_APPROVED (approval == CURRENT)
+#define IS_APPROVED (approvals >> CURRENT & 1)
+#endif
+#ifdef ASKING_VOIDS
+#define AFTER_ASKING 0
+#else
+#define AFTER_ASKING approvals
 #endif
 
 #define MAY_DECIDE (request != 0 && seen_serial == serial)
@@ -61,8 +67,13 @@ end:
         checked = version[p]; SHOWS(VIEW) }
     :: atomic { STEP(Ask, p) && call == WAITING && checked == version[p] && !IS_APPROVED &&
                 request != CURRENT ->
-        request = CURRENT; approval = 0; serial++; SHOWS(VIEW) }
-    :: atomic { STEP(Admit, p) && call == WAITING && checked == version[p] && IS_APPROVED ->
+        HOLDS(asked_once, !consented[CURRENT]);
+        request = CURRENT; approvals = AFTER_ASKING; serial++; SHOWS(VIEW) }
+    :: atomic { STEP(Retract, p) && call == WAITING && checked == version[p] && IS_APPROVED &&
+                request != 0 ->
+        request = 0; SHOWS(VIEW) }
+    :: atomic { STEP(Admit, p) && call == WAITING && checked == version[p] && IS_APPROVED &&
+                request == 0 ->
         call = ADMITTED; cleared[p] = 1 + edited; SHOWS(VIEW) }
     :: atomic { STEP(Invoke, p) && cleared[p] != 0 ->
         HOLDS(approved, consented[DIGEST(version[p], cleared[p] - 1)]);
@@ -86,9 +97,10 @@ end:
     :: atomic { STEP(Look, 0) && request != 0 && (seen_serial != serial || TRACING) ->
         seen_serial = serial; seen_digest = request; SHOWS(seen_digest) }
     :: atomic { STEP(Approve, 0) && MAY_DECIDE ->
-        consented[seen_digest] = true; approval = request; request = 0; SHOWS(VIEW) }
+        consented[seen_digest] = true; approvals = approvals | 1 << request; request = 0;
+        SHOWS(VIEW) }
     :: atomic { STEP(Edit, 0) && MAY_DECIDE && !edited ->
-        consented[seen_digest + 1] = true; approval = request + 1; request = 0;
+        consented[seen_digest + 1] = true; approvals = 2 << request; request = 0;
         edited = true; checked = 0; SHOWS(VIEW) }
     :: atomic { STEP(Deny, 0) && MAY_DECIDE -> call = OVER; request = 0; SHOWS(call) }
     od

@@ -4,7 +4,6 @@ Usage: python -m specs.make_vectors
 """
 
 import json
-import logging
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
@@ -141,7 +140,6 @@ def row(name: str, commits: list[bytes], of: AnyState, /, **expected) -> dict:
 
 
 def main() -> None:
-    logging.disable()
     good = list(records())
     rows = [row(name, commits, state, state=summary(state)) for name, commits, state in good]
     _, commits, state = next(run for run in good if len(run[1]) > 1)

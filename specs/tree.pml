@@ -2,7 +2,8 @@
  *
  * Each branch is a paid call that reserves in its own node and in the root at once. When a branch
  * fails, nothing more is opened or admitted; what is in flight drains; the branches that are still
- * open are cancelled; and the root fails with the first failure in definition order.
+ * open are cancelled; and the root fails with the first failure in definition order. A retry
+ * reopens the branches that failed or were cancelled, under the same budget.
  *
  * Broken variants: NO_SHARED_RESERVATION, NO_DRAIN.
  */
@@ -13,7 +14,7 @@
 #include "steps.h"
 
 mtype:action = {
-    Begin, Open, Admit, Settle, Lose, Succeed, Fail, Drain, Cancel, End, Exhaust, Extend, Halt
+    Begin, Open, Admit, Settle, Lose, Succeed, Fail, Drain, Cancel, End, Exhaust, Extend, Halt, Retry
 };
 
 #define BRANCHES 3
@@ -110,7 +111,7 @@ end:
     :: atomic { STEP(Exhaust, 0) && ADMITTING && !FITS(0) && COUNT(DUE) > 0 &&
                 COUNT(FLYING) + COUNT(RETURNED) == 0 ->
         exhausted = true; SHOWS(VIEW) }
-    :: atomic { STEP(Extend, 0) && limit > 0 && !ended && (exhausted || MAY_FAIL) ->
+    :: atomic { STEP(Extend, 0) && limit > 0 && (!ended || cause > 0) && (exhausted || MAY_FAIL) ->
         if
         :: !exhausted -> FAIL
         :: else
@@ -118,6 +119,12 @@ end:
         limit = limit + 2; exhausted = false; SHOWS(VIEW) }
     :: atomic { STEP(Halt, 0) && limit > 0 && !ended && !halted && MAY_FAIL ->
         FAIL; halted = true; SHOWS(VIEW) }
+    :: atomic { STEP(Retry, 0) && ended && cause > 0 && MAY_FAIL ->
+        FAIL; ended = false; draining = false; cause = 0;
+        for (amount : 0 .. BRANCHES - 1) {
+            branch[amount] = (branch[amount] >= FAILED -> DUE : branch[amount])
+        }
+        SHOWS(VIEW) }
     od
 }
 

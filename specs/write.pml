@@ -3,7 +3,8 @@
  * Owners decide on the journal as they last read it, and commit by compare-and-swap. They crash,
  * lose requests and acknowledgements, leave, and are taken over while alive, which is all that a
  * freeze past the lease comes to. The write runs on a thread that nothing can stop, and may land
- * after that thread has ended. A reconciler and a person look at the world; the person may cancel.
+ * after that thread has ended. A reconciler and a person look at the world; the person may cancel,
+ * and may retry the run if it has failed. A cancel of a failed run only rules that out.
  *
  * Guests (the person, and former owners with something to report) commit in one step: a guest's
  * commit permits no IO, so a lost race or acknowledgement only makes it try again.
@@ -26,7 +27,7 @@
 mtype:action = {
     Claim, Finish, TimeOut, FinishLook, Wake, Commit, Replay, Refuse, Acknowledge, LoseRequest, LoseAck,
     Leave, Crash, Report, ReportTimeOut, ReportLook, Release, Start, Land, Return, Raise, Decline, Send,
-    StartLook, Find, Arrive, Vanish, Look, Resolve, OwnersDied, Cancel
+    StartLook, Find, Arrive, Vanish, Look, Resolve, OwnersDied, Cancel, Retry
 };
 
 /* The run, as the journal tells it. */
@@ -407,9 +408,12 @@ end:
         guest_commit(); SHOWS(VIEW(journal)) }
     :: atomic { STEP(OwnersDied, 0) && MAY_BE_RUNNING(journal) && thread[journal.starter] == KILLED ->
         note_end(journal); guest_commit(); SHOWS(VIEW(journal)) }
-    :: atomic { STEP(Cancel, 0) && journal.status != ABSENT && journal.status != FINAL &&
-                !journal.halted && MAY_FAIL ->
+    :: atomic { STEP(Cancel, 0) && journal.status != ABSENT && !journal.halted &&
+                (journal.status != FINAL || journal.result == CLOSED) && MAY_FAIL ->
         FAIL; journal.halted = true; guest_commit(); SHOWS(VIEW(journal)) }
+    :: atomic { STEP(Retry, 0) && journal.status == FINAL && journal.result == CLOSED &&
+                !journal.halted && MAY_FAIL ->
+        FAIL; journal.result = NONE; journal.status = READY; next_revision(); SHOWS(VIEW(journal)) }
     od
 }
 

@@ -348,7 +348,7 @@ def test_while_a_commit_is_unsettled_changes_are_refused_and_only_the_save_is_re
             with pytest.raises(StoreUnavailable):
                 chat.send(text)
         del faulty.append
-        assert (len(sent), len(set(sent)), chat.chat("c").output) == (2, 1, "a c")
+        assert (len(sent), len(set(sent)), chat.chat("c").output) == (4, 1, "a c")
 
 
 def test_a_reset_while_the_queue_is_being_answered_cancels_only_the_open_turn(rt):

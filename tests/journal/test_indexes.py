@@ -31,9 +31,9 @@ def store(request, tmp_path):
 
 def test_the_index_follows_a_run_through_its_stops_and_an_export(store):
     with Runtime(store) as rt:
-        rt.scoped("default2").run(agent, "Go", id="elsewhere")
+        rt.scoped("default2").run(agent, "Go", id="elsewhere", budget=Budget(steps=0))
         run = rt.run(agent, "Go", id="r", budget=Budget(steps=1))
-        assert stopped(store) == {"r": "approval"}
+        assert stopped(store) == {}
         rt.approve(run.pending[0].id, by="ops")
         assert stopped(store) == {}
         rt.resume("r")
@@ -45,12 +45,12 @@ def test_the_index_follows_a_run_through_its_stops_and_an_export(store):
 
         rt.extend("r", Budget(steps=2), by="ops")
         assert (rt.resume("r").status, stopped(store)) == ("succeeded", {})
-    assert stopped(store, "default2") == {"elsewhere": "approval"}
+    assert stopped(store, "default2") == {"elsewhere": "step_budget"}
 
 
 def test_verify_finds_a_missing_entry_and_fill_indexes_restores_it(store):
     with Runtime(store) as rt:
-        rt.run(agent, "Go", id="r")
+        rt.run(agent, "Go", id="r", budget=Budget(steps=0))
     (head,), (entry,) = store.heads([key := Key("default", "r")]), store.entries(EntryQuery())
     store.put_entries([(head, [entry._replace(value=None)])])
     assert "the index of entries" in dict(audit_store(store))[key]

@@ -97,7 +97,8 @@ def indexed(db):
     return sorted(each["id"].partition("/")[0] for each in found)
 
 
-STOPPED = ["chat", "exhausted", "flow", "session", "uncertain", "waiting"]
+STOPPED = ["exhausted"]
+"""The other runs that wait have requests, which format 1 has indexed already."""
 
 
 def hold_lease(db, until, owner="0123456789abcdef/a"):
@@ -199,10 +200,10 @@ open_store(sys.argv[1]).migrate()
 @pytest.mark.parametrize("damage", [b"junk", b"exj\x11"])
 def test_a_damaged_record_does_not_stop_the_migration(old, damage):
     value = f"x'{damage.hex()}'" if type(old) is SQLite else f"'\\x{damage.hex()}'"
-    number = "SELECT number FROM $.heads WHERE id = 'waiting'"
+    number = "SELECT number FROM $.heads WHERE id = 'exhausted'"
     old.sql(f"UPDATE $.commits SET bytes = {value} WHERE head = ({number})")
     done = exagent(old, "migrate")
-    assert (done.returncode, "'waiting'" in done.stderr) == (0, True)
+    assert (done.returncode, "'exhausted'" in done.stderr) == (0, True)
     assert indexed(old) == STOPPED[:-1]
 
 
@@ -285,7 +286,9 @@ def test_an_older_commit_that_waited_for_the_migration_fails_too(on_postgres, mo
 
 def test_an_older_process_that_prunes_leaves_no_entries_behind(old):
     exagent(old, "migrate")
-    old.sql("DELETE FROM $.commits WHERE head = (SELECT number FROM $.heads WHERE id = 'waiting')")
+    old.sql(
+        "DELETE FROM $.commits WHERE head = (SELECT number FROM $.heads WHERE id = 'exhausted')"
+    )
     assert indexed(old) == STOPPED[:-1]
 
 

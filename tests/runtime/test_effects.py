@@ -64,7 +64,8 @@ def test_a_signal_asserts_that_nothing_happened(rt, effect, error, reason):
     run = rt.run(scripted(ONCE, raising(error, keys, effect=effect)), "go")
     assert (run.status, run.reason, run.pending, len(keys)) == ("failed", reason, (), 1)
     assert run.nodes[0].evidence == getattr(error, "evidence", None)
-    with pytest.raises(RunError, match=f"(?s){reason}.*no.*1 tool calls.*new id"):
+    advice = "written nothing.*new id" if reason == "safety_violation" else "retry"
+    with pytest.raises(RunError, match=f"(?s){reason}.*no.*1 tool calls.*{advice}"):
         run.output  # noqa: B018
 
 

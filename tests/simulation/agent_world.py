@@ -102,6 +102,7 @@ plans = st.fixed_dictionaries(
 
 class AgentWorld(World):
     charges = (0, 1, 2)
+    retries = 2
 
     def __init__(self, store, seed, plan):
         super().__init__(store, seed)
@@ -112,6 +113,11 @@ class AgentWorld(World):
         budget = Budget(**plan["limits"], bytes=plan["bytes"], slot=SLOT)
         deadline = plan["deadline"] and timedelta(seconds=plan["deadline"])
         return rt.run(self.root(version), "go", id="r", budget=budget, deadline=deadline)
+
+    def work(self, number):
+        rt, root = self.processes[number].rt, self.root(self.versions[number])
+        rt._engine.registry.given = {root.definition: root}
+        self._call(number, lambda: rt.work(until_idle=True))
 
     def root(self, version):
         """The second version of the code has a lower budget."""

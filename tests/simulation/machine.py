@@ -149,8 +149,11 @@ class Process(Host):
         self.beats = [beat for beat in self.beats if beat()]
         self.work()
 
-    def kill(self):
-        """Its threads stop where they are. Python needs its tasks unwound, but none can act."""
+    def kill(self, with_proof=True):
+        """Its threads stop where they are. Python needs its tasks unwound, but none can act.
+
+        A process on another machine leaves no proof of its death.
+        """
         self.dead = True
         self.calls.clear()
         while tasks := asyncio.all_tasks(self.loop):
@@ -158,7 +161,7 @@ class Process(Host):
                 task.cancel()
             self.loop.run_until_idle()
         self.loop.close()
-        if self.name:
+        if self.name and with_proof:
             self.world.store.leave(self.name)
 
     def _submit(self, call):

@@ -1,6 +1,5 @@
 """The Hypothesis state machine that drives a world. Each rule is one of the world's steps."""
 
-import logging
 import sys
 
 from hypothesis import strategies as st
@@ -21,7 +20,6 @@ def machine_for(worlds, finished=lambda world: None):
 
         @initialize(make=worlds, seed=seeds)
         def begin(self, make, seed):
-            logging.disable()
             self.world = make(seed)
             self.world.drive(0)
 
@@ -46,9 +44,9 @@ def machine_for(worlds, finished=lambda world: None):
         def drive(self, number):
             self.world.drive(number)
 
-        @rule(number=st.integers(0, 2), version=st.sampled_from([None, 0, 1]))
-        def crash(self, number, version):
-            self.world.crash(number, version)
+        @rule(number=st.integers(0, 2), version=st.sampled_from([None, 0, 1]), proof=st.booleans())
+        def crash(self, number, version, proof):
+            self.world.crash(number, version, proof)
 
         @rule(number=drivers, frozen=st.booleans())
         def freeze(self, number, frozen):
@@ -64,9 +62,14 @@ def machine_for(worlds, finished=lambda world: None):
             if how != "later":
                 self.world.decide(how)
 
-        @rule(what=st.sampled_from(["extend", "limit", "decide", "interrupt"] * 3 + ["cancel"]))
+        @rule(
+            what=st.sampled_from(
+                ["extend", "limit", "decide", "interrupt", "retry", "declare", "work"] * 3
+                + ["cancel"]
+            )
+        )
         def intervene(self, what):
-            getattr(self.world, what)(*[0] * (what == "interrupt"))
+            getattr(self.world, what)(*[0] * (what in ("interrupt", "work")))
 
         def teardown(self):
             if self.world is None:
@@ -78,6 +81,5 @@ def machine_for(worlds, finished=lambda world: None):
                     finished(self.world)
             finally:
                 self.world.close()
-                logging.disable(logging.NOTSET)
 
     return Machine

@@ -3,7 +3,6 @@
 Usage: python -m tests.simulation.soak STEPS
 """
 
-import logging
 import os
 import sys
 import time
@@ -40,7 +39,6 @@ def explore(machine, examples, **options):
 
 
 def soak(steps):
-    logging.getLogger("exagent").disabled = True
     while World.reached["steps"] < steps:
         for store, examples in (("memory", 150), ("sqlite", 50)):
             for worlds in (agent_worlds, tree_worlds):

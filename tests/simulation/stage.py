@@ -1,13 +1,16 @@
 """Processes on one store, whose every call to a thread waits for the test to make it."""
 
+import logging
 import random
 import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import ClassVar
 
+from exagent import StoreUnavailable
 from exagent.journal import MemoryStore, SQLiteStore
 from exagent.journal.postgres import PostgresStore
+from exagent.runtime.api.attention import AttentionList
 from exagent.runtime.engine import POLL_SECONDS
 from tests.simulation.machine import LEASE, Clock
 
@@ -33,6 +36,30 @@ class Stage:
             self.store = PostgresStore(store.url(), clock=self.clock)
         self.calm = False
         self.processes = []
+        self._logged, self._audited = [], {}
+        logging.getLogger("exagent").addFilter(self._hear_log)
+
+    def _hear_log(self, record):
+        """Tools may raise, and the store may fail. Any other error is one that nobody hears of."""
+        is_expected = record.module in ("effects", "results") or any(
+            isinstance(each, StoreUnavailable) for each in record.args
+        )
+        if record.levelno >= logging.ERROR and not is_expected:
+            self._logged.append(f"live: only the log has this error: {record.getMessage()}")
+        return False
+
+    def attention(self):
+        return AttentionList(self.store, "default", failed_since=0, limit=None).read("")
+
+    def check_for_dead_ends(self, heads):
+        """A run that has stopped and could go on must be listed. Workers take all the others."""
+        assert not self._logged, self._logged[0]
+        for head in heads:
+            is_new = self._audited.get(head.key) != head.revision
+            if is_new and head.listing.status in ("needs_human", "uncertain", "exhausted"):
+                listed = [each.run_id for each in self.attention()]
+                assert head.key.id in listed, f"live: attention() lacks {head.listing}"
+            self._audited[head.key] = head.revision
 
     def note(self, what, process=None, **facts):
         """Told of everything that happens, in order."""
@@ -99,6 +126,7 @@ class Stage:
     def close(self):
         for process in self.processes:
             process.kill()
+        logging.getLogger("exagent").removeFilter(self._hear_log)
         self.store.close()
         if self._folder:
             self._folder.cleanup()

@@ -69,7 +69,8 @@ def a_person_resolves_while_the_reconciler_looks(world):
 
 def freeze_before_the_acknowledgement(world):
     world.drive(0)
-    world.step(0)
+    while not world.calls()[0].appends:
+        world.step(0)
     world.step(0, whole=False)
     world.freeze(0, True)
 
@@ -96,6 +97,37 @@ def an_owner_is_deposed_between_an_intent_and_its_acknowledgement(world):
     world.freeze(0, False)
     world.flush()
     assert (world.state.status, world.calls()) == ("ready", [])
+
+
+@STORIES.append
+def an_owner_is_declared_dead_between_an_intent_and_its_acknowledgement(world):
+    """Reaches: DeclaredDead."""
+    freeze_before_the_acknowledgement(world)
+    world.wait(LEASE + 1)
+    world.unproven.append(world.processes[0].name)
+    world.declare()
+    world.flush()
+    world.freeze(0, False)
+    world.flush()
+    assert (world.state.status, world.calls()) == ("ready", [])
+    world.crash(0)
+
+
+@STORIES.append
+def an_idle_process_is_declared_dead_and_is_then_asked_to_write(world):
+    """Reaches: DeclaredDead."""
+    start(world, "refuse")
+    world.run_dry()
+    world.freeze(0, True)
+    world.wait(LEASE + 1)
+    world.unproven.append(world.processes[0].name)
+    for act in (world.declare, world.retry):
+        act()
+        world.flush()
+    world.freeze(0, False)
+    start(world)
+    assert (world.state.status, world.calls()) == ("ready", [])
+    world.crash(0)
 
 
 @STORIES.append

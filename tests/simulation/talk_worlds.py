@@ -21,6 +21,7 @@ from exagent import (
 from exagent.core import EMPTY
 from exagent.core.read.invariants import check_pairs
 from exagent.journal.audit import audit_store
+from exagent.journal.store import RunQuery
 from exagent.runtime.host.machine import invoke
 from exagent.testing import FunctionModel
 from exagent.values.errors import AlreadyDecided, InvalidInput, InvariantViolated, NotFound, RunBusy
@@ -64,6 +65,16 @@ class Talk(Stage):
 
         self.start(number, decide)
 
+    def retry(self, number):
+        """This races with whoever takes the result of the failed turn."""
+
+        async def retry(rt):
+            for run in await rt.runs(status="failed", limit=1):
+                await rt.retry(run.id, by="ops")
+                self.reached["retried"] += 1
+
+        self.start(number, retry)
+
     def storm(self, steps, seed):
         dice = random.Random(seed)
         for _ in range(steps):
@@ -78,6 +89,7 @@ class Talk(Stage):
                 (0.7, (self.freeze, number, True)),
                 (2, (self.freeze, number, False)),
                 (3, (self.operate, number)),
+                (3, (self.retry, number)),
                 (14, (self.act, number, dice.choice(self.actions))),
                 strict=True,
             )
@@ -118,6 +130,10 @@ class Talk(Stage):
         assert sorted(taken) == sorted(runs), "each run is consumed once"
         usage = self.ask(lambda rt: self.handle(rt).get()).usage
         assert usage.tokens == sum(run.usage.tokens for run in runs.values())
+        statuses = {e.data["run"]: e.data["status"] for e in events if e.type == "consume"}
+        assert statuses == {id: run.status for id, run in runs.items()}, (
+            "final: once it is consumed"
+        )
         self.reached.update(f"run {run.status}" for run in runs.values())
         self.judge([runs[id] for id in taken], events)
 
@@ -130,6 +146,7 @@ class Talk(Stage):
     def check(self):
         self.reached["steps"] += 1
         assert not self.problems, self.problems
+        self.check_for_dead_ends(self.store.runs(RunQuery("default", limit=1)))
         for entry in [each for each in self.tasks if each[0].done()]:
             self.tasks.remove(entry)
             task, process, then = entry

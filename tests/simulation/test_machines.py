@@ -23,6 +23,7 @@ RARE = [
     *(f"Stopped exhausted {each}_budget" for each in ("byte", "cost", "token")),
     *("Reconcile trusted", "Reconcile untrusted", "Outcome Omitted", "Closed unknown"),
     *("LeaseLost", "MayStillLand", "AlreadyDecided", "landed late", "lost_ack", "lost_request"),
+    *("Retried", "declared", "StillAlive"),
 ]
 
 
@@ -42,7 +43,7 @@ def test_rare_branches_of_trees_are_reached():
             world.drive(0)
             world.storm(400, seed)
             world.settle()
-    rare = ["Draining", "Paused", "Waited", "Resumed", "Computed", "Outcome Suspended"]
+    rare = ["Draining", "Paused", "Waited", "Resumed", "Computed", "Outcome Suspended", "Retried"]
     assert [name for name in rare if not World.reached[name]] == []
 
 

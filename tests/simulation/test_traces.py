@@ -16,6 +16,7 @@ from tests.simulation.traced_budget import BudgetWorld
 from tests.simulation.traced_overdue import OverdueWorld
 from tests.simulation.traced_reentry import ReentryWorld
 from tests.simulation.traced_repeat import RepeatWorld
+from tests.simulation.traced_retry import RetryWorld
 from tests.simulation.traced_tree import FanWorld
 from tests.simulation.traced_write import WriteWorld
 from tests.support import require
@@ -27,6 +28,7 @@ WORLDS = {
     "repeat": RepeatWorld,
     "overdue": OverdueWorld,
     "reentry": ReentryWorld,
+    "retry": RetryWorld,
     "tree": lambda store, seed: FanWorld(store, seed, dollars=1 + seed % 7),
 }
 
@@ -67,6 +69,7 @@ def test_the_model_accepts_every_trace_and_every_action_is_exercised(model, reco
         ("repeat", "Weigh", "Land"),
         ("overdue", "Hear", "Admit"),
         ("reentry", "Write", "Diverge"),
+        ("retry", "Fail", "Retry"),
     ],
 )
 def test_the_model_rejects_a_trace_that_lacks_a_step_or_shows_another_state(model, needed, later):
@@ -83,4 +86,4 @@ def test_a_search_that_is_cut_short_does_not_pass():
 
 
 def test_a_step_that_is_never_enabled_is_reported():
-    assert len(spin.check("approval", "FAULTS=0").unreached) == 2  # Deploy and Undo.
+    assert len(spin.check("approval", "FAULTS=0").unreached) == 3  # Deploy, Retract and Undo.

@@ -72,6 +72,8 @@ class ApprovalWorld(World):
                 job = self.state.jobs[0]
                 self._digests[event.digest] = digest(job.checked.contract, job.args)
                 self.trace.append(Step("Ask", number, self._view()))
+            case events.Retracted():
+                self.trace.append(Step("Retract", number, self._view()))
             case events.Decided(verdict=verdicts.Approve()):
                 edits = before.jobs[0].args != self.state.jobs[0].args
                 self.trace.append(Step("Edit" if edits else "Approve", 0, self._view()))
@@ -89,9 +91,9 @@ class ApprovalWorld(World):
         job = state.jobs[0]
         raised = state.pending[job.request].raised if job.request else None
         request = self._digests[raised.digest] if raised and raised.digest else 0
-        approval = (
-            self._digests[job.approval.digest] + bool(job.approval.edited) if job.approval else 0
-        )
+        approvals = {self._digests[each.digest] + bool(each.edited) for each in job.approvals}
         checked = version_of(job.checked.contract) if job.checked else 0
         edited = job.args == {"cents": 1}
-        return int(f"{standing(state)}{checked}{edited:d}{request}{approval}", 8)
+        return int(f"{standing(state)}{checked}{edited:d}{request}", 8) * 64 + sum(
+            1 << n for n in approvals
+        )

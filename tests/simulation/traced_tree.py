@@ -41,6 +41,7 @@ def standing(state, id):
 
 class FanWorld(BudgetWorld):
     model = "tree"
+    retries = 2
 
     def less_budget(self):
         """Lowering is in the model of the budget."""
@@ -68,6 +69,8 @@ class FanWorld(BudgetWorld):
                 self._step("Succeed", node - 1)
             case events.Failed(node=node):
                 self._step("Cancel" if event.reason == "cancelled" else "Fail", node - 1)
+            case events.Retried():
+                self._step("Retry")
             case events.Draining():
                 self._step("Drain")
             case events.Extended() | events.Halted() | events.Stopped(status="exhausted"):

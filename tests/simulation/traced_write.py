@@ -41,7 +41,7 @@ def view(state, holder):
     digits = [
         holder,
         STATUSES[state.status],
-        state.halt is not None,
+        bool(state.halt or state.sealed),
         2 if looks else job.intent is not None,
         1 if succeeded else 3 if job.done else 2 * isinstance(job.last, results.Refused),
         doubt is not None and (1 if doubt.resolution == "open" else 2),
@@ -63,8 +63,10 @@ def action_of(decision, before, guest):
     match event:
         case events.Created() | events.Claimed() | events.Recovered():
             return "Claim"
-        case events.Halted():
+        case events.Halted() | events.Sealed():
             return "Cancel"
+        case events.Retried():
+            return "Retry"
         case events.Succeeded():
             return "Wake"
         case events.Decided():
@@ -85,6 +87,7 @@ def action_of(decision, before, guest):
 class WriteWorld(World):
     model = "write"
     daring = ()
+    retries = 2
 
     def __init__(self, store, seed, reconciled):
         super().__init__(store, seed)
@@ -160,6 +163,6 @@ class WriteWorld(World):
             action = action_of(decision, state, guest)
             state = fold(state, decision)
             shown = view(state, self._holders.get(state.owner.partition("/")[0], NOBODY))
-            who = 0 if action in ("Cancel", "Resolve", "OwnersDied") else number
+            who = 0 if action in ("Cancel", "Retry", "Resolve", "OwnersDied") else number
             self.trace.append(Step(action, who, shown))
         return shown

@@ -79,6 +79,7 @@ class Witness:
     def invoked(self, ctx, contract=None, args=None):
         """A tool or a reconciler has been called. Gated tools say what with."""
         self._count_invocation(ctx.deps, ctx.idempotency_key)
+        self.require(ctx.deps.name not in self.world.declared, "silent: it was declared dead")
         self.require(
             not contract or (ctx.idempotency_key, contract, args) in self.approved, "approved"
         )
@@ -106,6 +107,7 @@ class Witness:
         assert not self._violations, self._violations[0]
         (head,) = self.world.store.heads([self.key])
         assert (head.revision if head else 0) == len(self.commits), "sequence"
+        self.world.check_for_dead_ends(filter(None, [head]))
         for process in self.world.processes:
             for lease in process.rt._engine._leases.held_leases.values():
                 record = lease.notify.__self__.record
@@ -125,7 +127,13 @@ class Witness:
             finished = [e.result for e in own if isinstance(e, ToolFinished)]
             if node.parent is None and node.kind == "agent":
                 assert said == [each for each in node.messages if each.role == "assistant"]
-                assert all(finished.count(each) == node.messages.count(each) for each in finished)
+                # A retry takes back the results that a failure gave to calls.
+                kept = [
+                    each
+                    for each in finished
+                    if not self.state.retries or each.status == "succeeded"
+                ]
+                assert all(finished.count(each) == node.messages.count(each) for each in kept)
 
     def _committed(self, process, append):
         assert append.revision == len(self.commits) + 1, "sequence"

@@ -2,18 +2,21 @@
 
 import asyncio
 import random
+from contextlib import suppress
 
 from exagent import (
     NOT_DONE,
     AlreadyDecided,
+    DeclaredDead,
     Done,
     InvalidInput,
     MayStillLand,
     NotFound,
+    Run,
     RunBusy,
+    StillAlive,
     StoreUnavailable,
 )
-from exagent.journal.postgres import PostgresStore
 from exagent.journal.store import Key
 from exagent.values.runs import FINAL
 from tests.simulation.bank import Bank
@@ -23,7 +26,16 @@ from tests.simulation.witness import Witness
 
 KEY = Key("default", "r")
 OPERATOR = 2
-REFUSALS = (AlreadyDecided, InvalidInput, MayStillLand, NotFound, RunBusy, StoreUnavailable)
+REFUSALS = (
+    DeclaredDead,
+    StillAlive,
+    AlreadyDecided,
+    InvalidInput,
+    MayStillLand,
+    NotFound,
+    RunBusy,
+    StoreUnavailable,
+)
 
 
 class World(Stage):
@@ -31,6 +43,8 @@ class World(Stage):
 
     daring = ("force",) * 3
     charges = ()
+    retries = 0
+    """How often the operator may retry the run."""
 
     def __init__(self, store, seed):
         super().__init__(store, seed)
@@ -39,6 +53,8 @@ class World(Stage):
         self.processes = [Process(number, self) for number in range(3)]
         self.tasks = [None, None, None]
         self.seen = None
+        self.unproven, self.declared = [], set()
+        """The names of processes that have died with no proof, and of those declared dead."""
 
     # What a subclass supplies
 
@@ -51,6 +67,10 @@ class World(Stage):
 
     def less_budget(self):
         return None
+
+    def work(self, number):
+        """Go on with the run as a worker would."""
+        self.drive(number)
 
     def contract(self, tool, version):
         """What an approval of this tool is bound to."""
@@ -83,10 +103,11 @@ class World(Stage):
             self.processes[number].work()
             self.check()
 
-    def crash(self, number, version=None):
+    def crash(self, number, version=None, with_proof=True):
         """Kill a process, and start another in its place."""
         self.note("crashed", self.processes[number], version=version)
-        self.processes[number].kill()
+        self.processes[number].kill(with_proof)
+        self.unproven += [] if with_proof else filter(None, [self.processes[number].name])
         if task := self.tasks[number]:
             task.cancelled() or task.exception()
         self.versions[number] = self.versions[number] if version is None else version
@@ -134,6 +155,24 @@ class World(Stage):
         rt = self.processes[OPERATOR].rt
         self._call(OPERATOR, lambda: rt.cancel("r", by="o" * 256, reason="why" * 999))
 
+    def retry(self):
+        if self.state.retries < self.retries:
+            rt = self.processes[OPERATOR].rt
+            self._call(OPERATOR, lambda: rt.retry("r", by="o" * 256))
+
+    def declare(self):
+        """The operator vouches for the death of a process that has left no proof."""
+
+        async def declare(name):
+            with suppress(NotFound):  # It died before it was ever listed.
+                await self.processes[OPERATOR].rt.declare_dead(name, by="ops")
+                self.declared.add(name)
+                self.reached["declared"] += 1
+            self.unproven.remove(name)
+
+        if self.unproven:
+            self._call(OPERATOR, lambda: declare(self.unproven[0]))
+
     def extend(self):
         rt = self.processes[OPERATOR].rt
         self._call(OPERATOR, lambda: rt.extend("r", self.more_budget(), by="ops"))
@@ -147,7 +186,7 @@ class World(Stage):
         """Random steps, weighted so that the run gets somewhere between its faults."""
         dice = random.Random(seed)
         for _ in range(steps):
-            if self.state.status in FINAL and not (self.state.pending or self.calls()):
+            if self._has_ended() and not self.calls():
                 return
             moves = self.moves(dice, dice.randrange(2), dice.randrange(8))
             (move,) = dice.choices([move for _, move in moves], [weight for weight, _ in moves])
@@ -160,9 +199,11 @@ class World(Stage):
             (60 * busy, lambda: self.step(choice)),
             (25 * busy, lambda: self.step(choice, whole=False)),
             (5 * busy, lambda: self.step(choice, dice.choice(["lost_request", "lost_ack"]))),
-            (12, lambda: self.drive(number)),
+            (12, lambda: self.drive(number) if choice > 1 else self.work(number)),
             (8, lambda: self.wait(dice.choice(PAUSES))),
-            (1.5, lambda: self.crash(dice.randrange(3), dice.choice([None, 0, 1]))),
+            (1.5, lambda: self.crash(dice.randrange(3), dice.choice([None, 0, 1]), choice > 1)),
+            (3 * bool(self.unproven), self.declare),
+            (8 * self.state.may_retry, self.retry),
             (0.7, lambda: self.interrupt(number)),
             (1.5, lambda: self.freeze(number, True)),
             (2, lambda: self.freeze(number, False)),
@@ -174,26 +215,37 @@ class World(Stage):
         ]
 
     def settle(self):
-        """live: with the faults over, and a diligent operator, the run becomes final."""
+        """live: with the faults over, workers and an operator who reads `attention` end the run."""
         self.calm = True
         for number in range(3):
             self.freeze(number, False)
         for _ in range(400):
             self.run_dry()
-            if self.state.status in FINAL and not self.state.pending:
+            if self._has_ended():
                 return self.witness.finish()
+            self.declare()
+            self.run_dry()
+            kinds = {each.kind for each in self.attention()}
             self.look(0)
-            # Nothing runs now. Where the store cannot prove that, the operator vouches for it,
-            # and the write must still land only once.
-            self.decide("certain" if isinstance(self.store, PostgresStore) else "approve")
+            self.decide()
             self.run_dry()
-            if self.state.status == "exhausted":
+            if "exhausted" in kinds:
                 self.extend()
+            elif "failed" in kinds:
+                self.retry()
                 self.run_dry()
-            self.wait(LEASE + 1)
+                self.retries *= self.state.status != "failed"  # It may lack time or bytes.
             self.run_dry()
-            self.drive(0)
+            self.wait(900 if "outage" in kinds else LEASE + 1)
+            self.run_dry()
+            needs_resume = kinds & {"crash_loop", "no_progress"} or not self.state.lifetime
+            self.drive(0) if needs_resume else self.work(0)
         raise AssertionError(f"live: the run never settled: {self.state}")
+
+    def _has_ended(self):
+        state = self.state
+        will_be_retried = state.may_retry and state.retries < self.retries
+        return state.status in FINAL and not (state.pending or will_be_retried)
 
     def check(self):
         self.reached["steps"] += 1
@@ -202,7 +254,8 @@ class World(Stage):
                 self.tasks[number] = None
                 self.note("left", self.processes[number])
                 try:
-                    self.witness.was_returned(task.result())
+                    if isinstance(result := task.result(), Run):
+                        self.witness.was_returned(result)
                 except asyncio.CancelledError:
                     pass
                 except REFUSALS as refusal:

@@ -83,12 +83,13 @@ def tombstone(head: Head) -> Head:
     return head._replace(listing=head.listing._replace(status=PRUNED, reason=None))
 
 
-def is_due(head: Head, linked: Head | None, now: int, *, owner_is_dead: bool) -> bool:
-    """Whether a worker should look at it. `linked` is a conversation's open run, if that exists.
-
-    A store also leaves out a record until its `taken_until`.
-    """
+def is_due(
+    head: Head, linked: Head | None, now: int, *, owner_is_dead: bool, ignores_holds: bool = False
+) -> bool:
+    """Whether a worker should look at it. `linked` is a conversation's open run, if that exists."""
     listing = head.listing
+    if now < head.taken_until and not ignores_holds:
+        return False
     if listing.status == "running":
         return owner_is_dead or head.lease_until <= now
     if listing.status == "busy":  # Its run is yet to be created, or to be consumed.

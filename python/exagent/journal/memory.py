@@ -136,11 +136,11 @@ class MemoryStore:
             key, listing = head.key, head.listing
             if key.namespace != query.namespace or listing.name not in query.names:
                 return False
-            if now < head.taken_until and not query.ignores_holds:
-                return False
             linked = self._heads.get(Key(key.namespace, listing.link or ""))
             is_dead = self.is_dead(process_of(listing.owner))
-            return key.id not in query.skip and cas.is_due(head, linked, now, owner_is_dead=is_dead)
+            return key.id not in query.skip and cas.is_due(
+                head, linked, now, owner_is_dead=is_dead, ignores_holds=query.ignores_holds
+            )
 
         with self._lock:
             now = self._clock()

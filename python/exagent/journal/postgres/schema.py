@@ -1,7 +1,7 @@
 """The tables and functions of the PostgreSQL store, as the steps from each format to the next."""
 
 from exagent._native import FORMAT
-from exagent.journal.postgres.sql import COMMITS, HEAD, NOW, REQUEST, SWAP_NAME, SYNCHRONOUS
+from exagent.journal.postgres.sql import COMMITS, HEAD, NOW, REQUEST, SYNCHRONOUS
 from exagent.journal.store import Listing
 
 FORMAT_1 = """
@@ -151,8 +151,10 @@ SWAP_FUNCTION = f"""
 --           the size of its commit. With no commit, it only sets guest_until.
 --   bytes   for each: the tip as seen, the new tip and the commit
 --   extras  by position, for the few that also change the listing, the requests or the entries
-CREATE FUNCTION $.{SWAP_NAME}(facts bigint[], bytes bytea, tips int, extras jsonb)
-RETURNS bigint[] LANGUAGE plpgsql SET lock_timeout = '5s' SET enable_seqscan = off AS $body$
+-- The last parameter only tells this function from that of an earlier format.
+CREATE FUNCTION $.exagent_swap(
+    facts bigint[], bytes bytea, tips int, extras jsonb, knows_format_2 boolean
+) RETURNS bigint[] LANGUAGE plpgsql SET lock_timeout = '5s' SET enable_seqscan = off AS $body$
 #variable_conflict use_variable
 DECLARE
     heads bigint[];
@@ -216,19 +218,20 @@ END
 $body$;
 """
 
-GRANT_FUNCTIONS = f"""
+GRANT_FUNCTIONS = """
 -- Whoever could call an earlier swap function can call the new functions.
 DO $body$
 DECLARE
+    swap regprocedure := '$.exagent_swap(bigint[], bytea, int, jsonb, boolean)';
     role text;
 BEGIN
     FOR role IN
         SELECT coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')
         FROM pg_proc, aclexplode(coalesce(proacl, acldefault('f', proowner)))
-        WHERE proname ^@ 'exagent_swap' AND proname <> '{SWAP_NAME}'
-        AND pronamespace = (SELECT pronamespace FROM pg_proc WHERE oid = '$.{SWAP_NAME}'::regproc)
+        WHERE proname = 'exagent_swap' AND oid <> swap
+        AND pronamespace = (SELECT pronamespace FROM pg_proc WHERE oid = swap)
     LOOP
-        EXECUTE 'GRANT EXECUTE ON FUNCTION $.{SWAP_NAME}, $.exagent_put_entries TO ' || role;
+        EXECUTE format('GRANT EXECUTE ON FUNCTION %s, $.exagent_put_entries TO %s', swap, role);
     END LOOP;
 END
 $body$;

@@ -4,7 +4,6 @@ Every write is one statement in a transaction of its own. So no lock is held whi
 or is frozen, and a pooler may hand out any connection for each.
 """
 
-from exagent._native import FORMAT
 from exagent.journal.cas import TURN_GRACE_MS
 from exagent.journal.store import Head, Listing
 
@@ -20,9 +19,8 @@ COMMITS = "$.exagent_commits (head, revision, bytes, knows_format_2)"
 REQUEST = "r ->> 0, r ->> 1, r ->> 2, decode(r ->> 3, 'hex')"
 """The columns of a request, from the array that `swap.request_arrays` makes of it."""
 
-SWAP_NAME = f"exagent_swap_{FORMAT}"
-SWAP = f"SELECT $.{SWAP_NAME}($1, $2, $3, $4)"
-SWAP_AS_TEXT = f"SELECT $.{SWAP_NAME}(%s, %b, %s, %s)::text"
+SWAP = "SELECT $.exagent_swap($1, $2, $3, $4, knows_format_2 => true)"
+SWAP_AS_TEXT = "SELECT $.exagent_swap(%s, %b, %s, %s, knows_format_2 => true)::text"
 
 STORED_FORMAT = "SELECT coalesce(max(format), 0) FROM $.exagent_format"
 
