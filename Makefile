@@ -23,9 +23,9 @@ STEPS ?= 1000000
 soak: $(SETUP)
 	$(BIN)/python -m tests.simulation.soak $(STEPS)
 
-RUNS ?= 2000
+KILLS ?= 1000
 chaos: $(SETUP)
-	$(BIN)/python -m tests.chaos.storm $(RUNS)
+	$(BIN)/python -m tests.chaos.storm $(KILLS)
 
 FUZZ_SECONDS ?= 600
 fuzz: export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python

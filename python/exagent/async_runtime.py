@@ -17,8 +17,8 @@ from exagent.coordination.session.handle import (
     NO_STATE,
     AsyncSession,
     SessionOptions,
-    SessionRecord,
 )
+from exagent.coordination.session.record import SessionRecord
 from exagent.core import State
 from exagent.core.read.deploy_check import Finding, check_deploy
 from exagent.core.rules.compatibility import check_output
@@ -299,29 +299,36 @@ class AsyncRuntime(Operator):
     async def _resume(self, key: Key, how: DriveOptions) -> Run[Any]:
         """Resume a run. A turn of a conversation gets its history, and gives its result back."""
         state = await self._engine.resume(key, partial(self._catalog_for, key), how)
-        if record := await self._conversation_of(key, state):
+        if isinstance(record := await self._parent_of(key, state), ConversationRecord):
             state = await record.conclude(state)
         return self._engine.registry.view(state)
 
     async def _catalog_for(self, key: Key, state: State) -> Catalog:
-        root = self._engine.root_of(key, state)
-        if not (record := await self._conversation_of(key, state)):
+        root, record = self._engine.root_of(key, state), await self._parent_of(key, state)
+        if isinstance(record, SessionRecord) and isinstance(root, AgentOrFlow):
+            return await record.catalog(root, record.state)
+        if not isinstance(record, ConversationRecord):
             return Catalog(root)
         root = root or self._engine.registry.root(record.key, state.root.definition)
         return (
             await record.catalog(root, record.state) if isinstance(root, Agent) else Catalog(None)
         )
 
-    async def _conversation_of(self, key: Key, run: State) -> ConversationRecord | None:
-        """The conversation that has this run as its open turn."""
+    async def _parent_of(self, key: Key, run: State) -> ConversationRecord | SessionRecord | None:
+        """The conversation or session that has this run as its open turn."""
         if run.parent is None:
             return None
         parent = Key(key.namespace, run.parent)
         head = await self._engine.client.head(parent)
-        if head is None or (head.listing.kind, head.listing.link) != ("conversation", run.id):
+        if head is None or head.listing.link != run.id:
             return None
-        record = self._records.get(ConversationRecord, parent)
-        return record if (await record.refresh()).run == run.id else None
+        record: ConversationRecord | SessionRecord
+        if head.listing.kind == "session":
+            record = self._records.get(SessionRecord, parent)
+        else:
+            record = self._records.get(ConversationRecord, parent)
+        await record.refresh()
+        return record if record.state.run == run.id else None
 
     async def _work(self, signalled: Flag, options: WorkOptions) -> int:
         check_keys("work", options, WorkOptions.__optional_keys__)

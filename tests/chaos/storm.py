@@ -1,183 +1,146 @@
-"""Four workers on PostgreSQL, under SIGKILL, SIGSTOP and restarts of the server.
+"""Four workers under kills, freezes, stalls, failovers, poison runs, retries and two versions.
 
-Usage: python -m tests.chaos.storm RUNS [SEED]
+Usage: python -m tests.chaos.storm KILLS [SEED [sqlite|postgres]]
 """
 
 import logging
-import os
 import random
-import signal
-import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
-from exagent import NOT_DONE, AlreadyDecided, Done, MayStillLand, Runtime, StoreUnavailable
+from exagent import AlreadyDecided, Runtime, StoreUnavailable
+from exagent.journal.audit import audit_store
+from exagent.runtime.storage.open import open_store
 from tests.chaos import bank
-from tests.support import ROOT, until
-from tests.support.servers import Postgres
+from tests.chaos.fleet import WORKERS, Cluster, Fleet, SQLiteFile
+from tests.support import until
 
-WORKERS = 4
-LEASE = 2
-
-
-class Fleet:
-    def __init__(self, folder, url):
-        self.folder, self.url, self.started, self.frozen = folder, url, {}, {}
-        self.workers = [self._start() for _ in range(WORKERS)]
-
-    def exagent(self, *arguments, **options):
-        environment = os.environ | {"EXAGENT_DB": self.url, "PYTHONPATH": str(ROOT)}
-        command = [sys.executable, "-m", "exagent", *arguments]
-        return subprocess.Popen(command, cwd=self.folder, env=environment, **options)
-
-    def kill(self, number):
-        worker = self.workers[number]
-        worker.kill()
-        worker.wait()
-        self.frozen.pop(worker, None)
-        self.workers[number] = self._start()
-        del self.started[worker]
-
-    def freeze(self, number, seconds):
-        self.workers[number].send_signal(signal.SIGSTOP)
-        self.frozen[self.workers[number]] = time.monotonic() + seconds
-
-    def tend(self):
-        """As a supervisor would. A worker that starts while the server is down exits."""
-        for worker, until_then in list(self.frozen.items()):
-            if time.monotonic() > until_then:
-                worker.send_signal(signal.SIGCONT)
-                del self.frozen[worker]
-        for number, worker in enumerate(self.workers):
-            if worker.poll() is not None:
-                self.kill(number)
-
-    def outlived(self, request):
-        """Whether every process that could have made the attempt is dead."""
-        return min(self.started.copy().values()) > request.created_at.timestamp()
-
-    def close(self):
-        for worker in self.workers:
-            worker.kill()
-            worker.wait()
-
-    def _start(self):
-        started = time.time()
-        with open(self.folder / "workers.log", "a") as log:
-            options = ["--lease", str(LEASE), "--concurrency", "10"]
-            worker = self.exagent("worker", "tests.chaos.bank:agent", *options, stderr=log)
-        self.started[worker] = started
-        return worker
+DATABASES = {"sqlite": SQLiteFile, "postgres": Cluster}
+BACKLOG = 40
+KILLS_FOR_EACH_FAULT = 8
 
 
-def is_left_waiting(run_id):
-    return run_id.endswith("07")
+class Operator:
+    """Submits runs, approves calls and retries failures. It resolves and resumes nothing."""
+
+    def __init__(self, rt, fleet, counts):
+        self.rt, self.fleet, self.counts, self.ids = rt, fleet, counts, []
+        self.is_unsent = False
+        """Whether the store failed while the last id was being submitted."""
+
+    def step(self, *, submits):
+        """Gives whether all that is left is meant to wait."""
+        rt = self.rt
+        with suppress(StoreUnavailable):
+            self.counts["declared dead"] += self.fleet.bury(rt)
+            moving = rt.runs(status=["ready", "running"], limit=None)
+            for _ in range(BACKLOG - len(moving) if submits else 0):
+                self.ids += [] if self.is_unsent else [f"{len(self.ids):05}"]
+                self.is_unsent = True
+                rt.submit(bank.agent(0), "Pay", id=self.ids[-1])
+                self.is_unsent = False
+            items = [each for each in rt.attention(limit=None) if not self._is_left(each)]
+            for item in items:
+                self._attend(item)
+            time.sleep(0.1)
+            return not (items or moving or rt.runs(status=["ready", "running"]))
+        return False
+
+    def _is_left(self, item):
+        if item.kind == "crash_loop":
+            assert bank.is_poison(item.run_id), f"an innocent run was stopped: {item}"
+            return True
+        return bank.is_left_waiting(item.run_id)
+
+    def _attend(self, item):
+        assert item.kind in ("approval", "failed") or item.due_at, f"it needs a person: {item}"
+        if item.kind == "approval":
+            with suppress(AlreadyDecided):
+                self.rt.approve(item.id, by="ops")
+        elif item.kind == "failed":
+            assert bank.fails_until_mended(item.run_id), item
+            (self.fleet.folder / "mended" / item.run_id).touch()
+            self.rt.retry(item.run_id, by="ops")
 
 
-def operate(rt, fleet, counts):
-    """An honest operator, who forces nothing that could still land."""
-    for request in rt.pending():
-        with suppress(AlreadyDecided, MayStillLand):
-            if request.kind == "approval":
-                if not is_left_waiting(request.run_id):
-                    rt.approve(request.id, by="ops")
-                continue
-            force = fleet.outlived(request)
-            has_landed = f"{request.run_id}/{request.args['leg']}" in bank.ledger(fleet.folder)
-            rt.resolve(request.id, Done("sent") if has_landed else NOT_DONE, by="ops", force=force)
-            counts["resolved as done" if has_landed else "resolved as not done"] += 1
-
-
-def wreck(fleet, postgres, dice, calm, counts):
-    faults = ["SIGKILL"] * 3 + ["SIGSTOP"] * 2 + ["restart"]
-    while not calm.is_set():
-        for fault in dice.sample(faults, len(faults)):
-            time.sleep(dice.uniform(0.5, 2))
-            fleet.tend()
-            if fault == "SIGKILL":
-                fleet.kill(dice.randrange(WORKERS))
-            elif fault == "SIGSTOP":
-                fleet.freeze(dice.randrange(WORKERS), dice.uniform(0.5, 3) * LEASE)
+def wreck(fleet, database, kills, dice, counts):
+    faults = []
+    while counts["SIGKILL"] < kills:
+        time.sleep(dice.uniform(0.1, 0.6))
+        fleet.tend()
+        fleet.kill(dice.randrange(WORKERS))
+        counts["SIGKILL"] += 1
+        if counts["SIGKILL"] % KILLS_FOR_EACH_FAULT == 0:
+            faults = faults or dice.sample(["SIGSTOP", *database.faults], len(database.faults) + 1)
+            if (fault := faults.pop()) == "SIGSTOP":
+                fleet.freeze(dice.randrange(WORKERS), dice.uniform(0.5, 3) * bank.LEASE)
             else:
-                dice.choice([postgres.crash, postgres.stop])()
-                postgres.start()
+                getattr(database, fault)(dice)
             counts[fault] += 1
 
 
-def storm(runs, seed):
-    ids, counts, calm = [f"run{n:05}" for n in range(runs)], Counter(), threading.Event()
-    finishing = {id for id in ids if not is_left_waiting(id)}
+def storm(store, kills, seed):
+    counts = Counter()
     with (
-        Postgres() as postgres,
         tempfile.TemporaryDirectory() as name,
-        Runtime(url := postgres.url()) as rt,
+        closing(database := DATABASES[store](folder := Path(name))),
+        Runtime(database.location) as rt,
     ):
-        Path(name, "ledger").touch()
-        fleet, unsent = Fleet(Path(name), url), ids[::-1]
-
-        def step():
-            """Gives how many runs could still move."""
-            with suppress(StoreUnavailable):
-                for _ in range(min(len(unsent), max(2, runs // 100))):
-                    rt.submit(bank.agent, "Pay", id=unsent[-1])
-                    unsent.pop()
-                operate(rt, fleet, counts)
-                time.sleep(0.2)
-                return len(finishing - {run.id for run in rt.runs(status="succeeded", limit=None)})
-            return runs
-
-        try:
-            with ThreadPoolExecutor() as pool:
-                wrecker = pool.submit(wreck, fleet, postgres, random.Random(seed), calm, counts)
-                try:
-                    until(lambda: wrecker.done() or step() <= runs // 10, seconds=120 + runs)
-                finally:
-                    calm.set()
-                wrecker.result()
-            while step():  # A write that may still land waits until its process is known dead.
-                counts["calm rounds"] += 1
-                assert counts["calm rounds"] < 20, "the runs do not settle"
-                for number in range(WORKERS):
-                    fleet.kill(number)
-                with suppress(AssertionError):
-                    until(lambda: not step(), seconds=5 * LEASE)
-            fleet.frozen = dict.fromkeys(fleet.frozen, 0)
-            until(
-                lambda: (
-                    fleet.tend()
-                    or len(rt.runs(status="needs_human", limit=None)) == runs - len(finishing)
-                )
-            )
-        finally:
-            fleet.close()
-        judge(rt, fleet, ids, finishing)
-        counts["takeovers"] = sum(e.type == "recover" for id in ids for e in rt.events(id))
+        (folder / "ledger").touch()
+        (folder / "mended").mkdir()
+        with closing(fleet := Fleet(folder, database.location)), ThreadPoolExecutor() as pool:
+            operator = Operator(rt, fleet, counts)
+            wrecker = pool.submit(wreck, fleet, database, kills, random.Random(seed), counts)
+            while not wrecker.done():
+                operator.step(submits=True)
+            wrecker.result()
+            calm = time.monotonic()
+            until(lambda: fleet.tend() or operator.step(submits=operator.is_unsent), seconds=180)
+            counts["seconds to settle"] = round(time.monotonic() - calm)
+        counts["workers that ended by themselves"] = fleet.ended
+        judge(database.location, folder, operator.ids, counts)
     return counts
 
 
-def judge(rt, fleet, ids, finishing):
-    written = Counter(bank.ledger(fleet.folder))
+def judge(location, folder, ids, counts):
+    written = Counter(bank.ledger(folder))
     assert [line for line, count in written.items() if count > 1] == [], "a write landed twice"
-    assert written.keys() == {f"{id}/{leg}" for id in finishing for leg in ("in", "out")}
-    statuses = {run.id: run.status for run in rt.runs(limit=None)}
-    assert statuses == {id: "succeeded" if id in finishing else "needs_human" for id in ids}
-    assert sorted(request.run_id for request in rt.pending()) == sorted({*ids} - finishing)
-    assert fleet.exagent("verify").wait() == 0
+    poisoned, waiting = {*filter(bank.is_poison, ids)}, {*filter(bank.is_left_waiting, ids)}
+    expected = {f"{id}/{leg}" for id in {*ids} - waiting for leg in ("in", "out")}
+    assert written.keys() == expected - {f"{id}/in" for id in poisoned}
+    with closing(open_store(location)) as store, Runtime(store) as rt:
+        left = {each.run_id: each.kind for each in rt.attention(limit=None)}
+        assert left == dict.fromkeys(poisoned, "crash_loop") | dict.fromkeys(waiting, "approval")
+        assert {run.id for run in rt.runs(status="succeeded", limit=None)} == {*ids} - {*left}
+        assert [found for found in audit_store(store) if found[1]] == []
+        for id in ids:
+            events = rt.events(id)
+            kinds = Counter(each.type for each in events)
+            assert kinds["decide"] <= 2, "a version was approved twice"
+            counts["takeovers"] += kinds["recover"]
+            counts["retries"] += kinds["retry"]
+            counts["reconciled writes"] += kinds["reconcile"] > 0
+            counts["runs approved for both versions"] += kinds["decide"] == 2
+    counts.update({"runs": len(ids), "poison runs": len(poisoned), "writes": len(written)})
+
+
+def main(kills, seed=None, *stores):
+    logging.disable(logging.WARNING)
+    seed = random.randrange(10**6) if seed is None else int(seed)
+    for store in stores or DATABASES:
+        began, counts = time.monotonic(), storm(store, int(kills), seed)
+        print(f"\n{store}, seed {seed}, {time.monotonic() - began:.0f} s")
+        for what, count in sorted(counts.items()):
+            print(f"{count:>7,}  {what}")
+        print(
+            "No write landed twice, nothing hung, and no innocent run needed a person.", flush=True
+        )
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)
-    runs, began = int(sys.argv[1]), time.monotonic()
-    seed = int(sys.argv[2]) if len(sys.argv) > 2 else random.randrange(10**6)
-    print(f"Seed {seed}")
-    for what, count in sorted(storm(runs, seed).items()):
-        print(f"{count:>7,}  {what}")
-    print(
-        f"No write landed twice and none of {runs:,} was lost ({time.monotonic() - began:.0f} s)."
-    )
+    main(*sys.argv[1:])

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 import sys
@@ -289,3 +290,28 @@ def test_what_a_hook_replaced_is_printed_only_with_raw(sh):
     sh("run", "app:agent", "hi", "--id", "r")
     for command in (["show", "r", "--events"], ["watch", "r"]):
         assert ("1: hi" in sh(*command), "1: hi" in sh(*command, "--raw")) == (False, True)
+
+
+def test_pending_shows_all_that_needs_attention_and_its_next_steps_work_as_pasted(sh):
+    sh("run", "app:pay", '{"cents": 1}', "--id", "an id", exits=3)
+    sh("deny", json.loads(sh("pending", "--json"))[0]["id"])
+    assert "exagent retry 'an id'" in sh("resume", "app:pay", "an id", exits=4)
+    sh("run", "app:agent", "Hello", "--id", "spent", "--steps", "0", exits=3)
+    steps = [each["next_step"] for each in json.loads(sh("pending", "--json"))]
+    assert all(step in sh("pending") for step in steps)
+    assert sh("pending", "--kind", "approval") == "Nothing is pending.\n"
+    for step in steps:
+        command = step.partition("exagent ")[2].partition("   or   ")[0]
+        assert "is ready" in sh(*shlex.split(command.replace("NEW_TOTAL", "5")))
+    assert sh("pending") == "Nothing is pending.\n"
+
+
+def test_a_killed_worker_is_listed_and_can_be_declared_dead(sh):
+    sh("run", "app:agent", "Hello")
+    with sh.start("worker", "app:agent", "--lease", "0.5") as worker:
+        (listed,) = until(lambda: json.loads(sh("processes", "--json")))
+        worker.kill()
+    assert (listed["pid"], listed["serves"]) == (worker.pid, ["agent"])
+    until(lambda: not sh.start("declare-dead", listed["id"], "--by", "ann").communicate()[1])
+    assert "dead (says ann)" in sh("processes")
+    sh("declare-dead", "typo", exits=1)

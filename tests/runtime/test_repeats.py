@@ -182,7 +182,6 @@ def test_a_turn_of_a_session_that_is_tried_again_knows_what_it_has_written(rt, b
 
     session = rt.session(participants=[Agent("a", FunctionModel(model), tools=[pay]), "ann"])
     assert rt.cancel(session.run_agents()[0].id, by="ops").status == "failed"
-    session.run_agents()
     (request,) = session.run_agents()[0].pending
     assert (len(bank), 'pay {"cents":5}: succeeded' in prompts[1]) == (1, True)
     rt.deny(request.id, by="ops")
@@ -196,7 +195,6 @@ def test_a_flow_that_a_session_tries_again_asks_before_it_repeats_a_write(rt, ba
     flow = Participant(Pipeline("p", [pay, mail]), prompt=lambda _: 5)
     session = rt.session(participants=[flow, "ann"])
     assert rt.cancel(session.run_agents()[0].id, by="ops").status == "failed"
-    session.run_agents()
     (request,) = session.run_agents()[0].pending
     assert (request.tool, len(bank)) == ("pay", 1)
     rt.approve(request.id, by="ops")

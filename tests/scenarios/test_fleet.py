@@ -2,12 +2,10 @@
 
 import asyncio
 import signal
-import socket
-import socketserver
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 from datetime import timedelta
 
 import psycopg
@@ -30,52 +28,8 @@ from exagent.journal.store import Key, Lease
 from tests.conftest import assert_sound
 from tests.support import free_port, results, scripted, until
 from tests.support.app import App
+from tests.support.proxy import wire_to
 from tests.support.servers import PASSWORD, PgBouncer
-
-
-class Wire(socketserver.ThreadingTCPServer):
-    """Stands between a client and the test's PostgreSQL. It can cut all, or swallow one answer."""
-
-    daemon_threads = True
-
-    def __init__(self, port):
-        super().__init__(("127.0.0.1", 0), Relay)
-        self.target, self.sockets, self.swallow_after, self.swallowed = port, [], None, 0
-
-    def cut(self):
-        for each in self.sockets:
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-
-
-class Relay(socketserver.BaseRequestHandler):
-    def handle(self):
-        wire, self.is_doomed = self.server, False
-        with socket.create_connection(("127.0.0.1", wire.target)) as server, suppress(OSError):
-            wire.sockets += [self.request, server]
-            threading.Thread(target=self.answer, args=[server], daemon=True).start()
-            while data := self.request.recv(65536):
-                if wire.swallow_after and wire.swallow_after in data:
-                    wire.swallow_after, self.is_doomed = None, True
-                server.sendall(data)
-
-    def answer(self, server):
-        with suppress(OSError):
-            while data := server.recv(65536):
-                if not self.is_doomed:
-                    self.request.sendall(data)
-                elif data.endswith(b"Z\0\0\0\5I"):  # Ready again, so the commit is done.
-                    self.server.swallowed += 1
-                    self.server.cut()
-
-
-@contextmanager
-def wire_to(postgres):
-    with Wire(postgres.port) as wire:
-        threading.Thread(target=wire.serve_forever, args=[0.01], daemon=True).start()
-        yield wire
-        wire.shutdown()
-        wire.cut()
 
 
 @pytest.mark.parametrize("lost", [b"intent", b"the receipt"])
@@ -88,7 +42,7 @@ def test_the_connection_drops_during_a_tool_and_just_after_a_commit(postgres, lo
         wire.cut()
         return "the receipt"
 
-    with wire_to(postgres) as wire, Runtime(postgres.url(wire.server_address[1])) as rt:
+    with wire_to(postgres) as wire, Runtime(postgres.url(wire.port)) as rt:
         wire.swallow_after = lost
         run = rt.run(scripted([ToolCall("pay"), "ok"], pay), "Go", id="r")
         assert (run.output, paid, results(run), wire.swallowed) == (
@@ -199,15 +153,17 @@ def test_many_at_once_make_the_tables_in_the_schema_of_their_choice(postgres):
         PostgresStore(postgres.url(), create=False)
 
 
-def test_commits_are_synced_even_if_the_server_is_set_not_to(postgres):
+@pytest.mark.parametrize("setting", ["off", "local", "remote_write", "remote_apply"])
+def test_commits_are_synced_even_if_the_server_is_set_not_to(postgres, setting):
     url, schema = postgres.url().split("?schema=")
-    with Runtime(f"{url}?options=-csynchronous_commit%3Doff&schema={schema}") as rt:
+    with Runtime(f"{url}?options=-csynchronous_commit%3D{setting}&schema={schema}") as rt:
         postgres.sql(
             f"ALTER TABLE {schema}.exagent_commits ADD synced text "
             "DEFAULT current_setting('synchronous_commit')"
         )
         rt.run(scripted(["ok"]), "Go")
-    assert postgres.sql(f"SELECT DISTINCT synced FROM {schema}.exagent_commits") == [("on",)]
+    expected = setting if setting == "remote_apply" else "on"
+    assert postgres.sql(f"SELECT DISTINCT synced FROM {schema}.exagent_commits") == [(expected,)]
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,9 @@ class Stage:
         return False
 
     def attention(self):
-        return AttentionList(self.store, "default", failed_since=0, limit=None).read("")
+        return AttentionList(self.store, "default", self.clock(), failed_since=0, limit=None).read(
+            ""
+        )
 
     def check_for_dead_ends(self, heads):
         """A run that has stopped and could go on must be listed. Workers take all the others."""

@@ -56,13 +56,16 @@ class Server:
 
 
 class Postgres(Server):
-    def __init__(self):
+    def __init__(self, standby_of=None):
         self.programs = Path(require("initdb")).resolve().parent
         super().__init__()
         self.address = f"postgresql://exagent:{PASSWORD}@127.0.0.1:{self.port}/postgres"
         (self.folder / "password").write_text(PASSWORD)
         options = ["-U", "exagent", "--pwfile=password", "-A", "md5", "-E", "UTF8", "--no-sync"]
         command = [self.programs / "initdb", "-D", "data", *options]
+        if standby_of:
+            options = ["-R", "-N", "-c", "fast", "-d", standby_of.address]
+            command = [self.programs / "pg_basebackup", "-D", "data", *options]
         subprocess.run(command, cwd=self.folder, check=True, capture_output=True, **OWNER)
 
     def start(self):
@@ -72,6 +75,9 @@ class Postgres(Server):
     def crash(self):
         """With no checkpoint, so that it starts again with recovery."""
         self.stop(signal.SIGQUIT)
+
+    def promote(self):
+        self.sql("SELECT pg_promote()")
 
     def answers(self):
         try:

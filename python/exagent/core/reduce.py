@@ -95,7 +95,7 @@ def apply(builder: StateBuilder, event: Event) -> None:
             _lower(builder, event)
         case Stopped():
             _stop(state, event)
-        case Retried() | Sealed() if not state.may_retry:
+        case Retried() | Sealed() if state.status != "failed":
             raise IllegalEvent(f"run {state.id!r} is {state.status}, so it cannot accept {event}")
         case Retried():
             undo_failure(builder)
@@ -106,9 +106,9 @@ def apply(builder: StateBuilder, event: Event) -> None:
 
 
 def _may_follow_the_end(state: State, event: Event) -> bool:
-    if state.may_retry and isinstance(event, Retried | Sealed | Extended | Limited):
+    if state.may_retry and isinstance(event, Retried | Extended | Limited):
         return True
-    return isinstance(event, Late | Raised | Decided)
+    return isinstance(event, Late | Raised | Decided | Sealed)
 
 
 def _tick(state: State, tick: Tick) -> None:

@@ -43,6 +43,7 @@ def entries_of(key: Key, state: AnyState) -> list[IndexEntry]:
         "detail": state.detail,
         "since": state.stopped_ms,
         "may_retry": state.may_retry,
+        "deadline": state.deadline,
     }
     return [IndexEntry(entry_key, canonical(value))]
 

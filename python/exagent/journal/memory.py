@@ -194,8 +194,8 @@ class MemoryStore:
 
     def leave(self, process: str, *, cleanly: bool = False) -> None:
         self._alive[process] = False
-        if cleanly:
-            self._processes.pop(process, None)
+        if cleanly and (row := self._processes.get(process)) and row.dead_at is None:
+            del self._processes[process]
 
     def is_dead(self, process: str) -> bool:
         row = self._processes.get(process)

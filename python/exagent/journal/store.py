@@ -241,7 +241,7 @@ class Roster(Protocol):
     def announce(self, process: ProcessRow) -> bool:
         """Store what `cas.announce` makes of its row. Returns False if it is recorded as dead.
 
-        `leave` deletes the row of a process that leaves cleanly.
+        `leave` deletes the row of a process that leaves cleanly, unless it is recorded as dead.
         """
 
     def processes(self) -> list[ProcessRow]: ...

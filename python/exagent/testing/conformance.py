@@ -25,11 +25,13 @@ from exagent.journal.store import (
     Key,
     Lease,
     Listing,
+    ProcessRow,
     RequestQuery,
     RequestRow,
     RunQuery,
     Store,
     WorkQuery,
+    roster_of,
 )
 from exagent.primitives import CLAIM, GUEST, OWNER
 from exagent.testing.faults import FaultyStore
@@ -284,6 +286,37 @@ class StoreConformance:
         assert taken() == ["ready", "rings"]
         self.now += TURN_GRACE_MS
         assert taken() == ["also", "running", "talk over", "talk unborn"]
+
+    def test_work_is_taken_in_the_order_in_which_it_became_due(self, store: Store) -> None:
+        old, new = Chain(1, "old"), Chain(2, "new")
+        ready = [each.listing._replace(status="ready", owner=None) for each in (old, new)]
+        store.append([old.add(), new.add(listing=ready[1])])
+        self.now += 1
+        store.append([old.add(listing=ready[0])])
+        self.now += 1
+        store.append([new.add(GUEST, nonce=2)])
+        query = WorkQuery("default", ("agent",), limit=1, hold_ms=10)
+        queries = (query, query, query, query._replace(ignores_holds=True))
+        taken = [[(head.key.id, head.taken_until) for head in store.take(each)] for each in queries]
+        assert taken == [[("new", 0)], [("old", 0)], [], [("new", self.now + 10)]]
+        early = RunQuery("default", lease_ended_by=self.now - 2)
+        assert [head.key for head in store.runs(early)] == [new.key]
+        assert store.runs(early._replace(other_than=("agent",))) == []
+
+    def test_a_process_is_declared_dead_only_once_it_is_silent(self, store: Store) -> None:
+        if (roster := roster_of(store)) is None:
+            pytest.skip("This store does not list its processes.")
+        row = ProcessRow(store.enter(), "host", 1, LEASE_MS, "{}")
+        assert (roster.announce(row), roster.declare_dead("other", "ops")) == (True, None)
+        seen = row._replace(started_at=self.now, seen_at=self.now)
+        self.now += LEASE_MS - 1
+        assert (roster.declare_dead(row.name, "ops"), store.is_dead(row.name)) == (seen, False)
+        self.now += 1
+        dead = seen._replace(dead_at=self.now, declared_by="ops")
+        assert [roster.declare_dead(row.name, by) for by in ("ops", "ann")] == [dead, dead]
+        assert (roster.announce(row), store.is_dead(row.name)) == (False, True)
+        store.leave(row.name, cleanly=True)
+        assert roster.processes() == [dead]
 
     def test_racing_workers_take_nothing_twice(self, store: Store) -> None:
         chains = [Chain(n, str(n)) for n in range(1, 65)]

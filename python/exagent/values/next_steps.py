@@ -21,6 +21,7 @@ _FOR_RUNS = {
     "cannot_resume": f"Give the workers what it needs, and they will go on with it{_OR_CANCEL}",
     "no_worker": f"Start a worker for {{name}}: exagent worker MODULE:OBJECT{_OR_CANCEL}",
 }
+AFTER_A_SESSIONS_TURN = "   Then call run_agents on the session {!r}."
 _LIMIT = re.compile(r" has (\w+)=")
 
 
@@ -37,19 +38,21 @@ def for_conversation(kind: AttentionKind, id: str, name: str) -> str:
 
 
 def for_budget(run: str, parent: str | None, reason: str | None, detail: str) -> str:
-    """A turn that has spent its share of a conversation or a session needs that one extended."""
+    """A turn can have no more than its conversation or session has left."""
     named = _LIMIT.search(detail)
     limit = named[1] if named else "bytes" if reason == "byte_budget" else "steps"
     command = f"--{limit.replace('_', '-')} NEW_TOTAL"
-    if parent and "That is its share" in detail:
-        return f"exagent extend {_quoted(parent)} {command}   or   extend its turn_budget"
-    return f"exagent extend {_quoted(run)} {command}   or   exagent cancel {_quoted(run)}"
+    own = f"exagent extend {_quoted(run)} {command}"
+    if parent:
+        return f"{own}   or, for all turns,   exagent extend {_quoted(parent)} {command}"
+    return own + _OR_CANCEL.format(run=_quoted(run))
 
 
 def for_the_end(run: str, conversation: str | None) -> str:
+    step = f"It cannot be retried. To see what it has done: exagent show {_quoted(run)}"
     if conversation:
-        return f"Send a message to the conversation {conversation!r}, which has gone on."
-    return f"It cannot be retried. To see what it has done: exagent show {_quoted(run)}"
+        step = f"Send a message to the conversation {conversation!r}, which has gone on"
+    return f"{step}   To take this off the list: exagent cancel {_quoted(run)}"
 
 
 def _quoted(id: str) -> str:

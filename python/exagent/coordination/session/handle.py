@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeAlias, TypeVar, Unpack, cast
 from exagent.coordination.options import SharedOptions, agree, funds_of
 from exagent.coordination.session.participants import Participant, as_participant
 from exagent.coordination.session.policies import RoundRobin, Table, TurnPolicy
+from exagent.coordination.session.record import SessionRecord
 from exagent.coordination.session.shared_state import SharedState, check_size
-from exagent.coordination.turn_runs import TurnRecord
 from exagent.core import Start, State
 from exagent.core.multi_run import session_rules
 from exagent.core.multi_run.session import (
@@ -23,12 +23,9 @@ from exagent.core.multi_run.session import (
     Updated,
 )
 from exagent.core.multi_run.session_rules import MAX_PARTICIPANTS, Action, TurnOrder
-from exagent.core.rules.repeats import all_writes
 from exagent.core.types.observations import Retry
-from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import AgentOrFlow
 from exagent.definitions.typed_values import Typed, keep
-from exagent.journal.kinds import SESSION
 from exagent.runtime.api.authorizer import Authorizer
 from exagent.runtime.api.inputs import check_keys, checked_context, checked_input, new_lifetime
 from exagent.runtime.engine import DriveOptions
@@ -54,13 +51,6 @@ class SessionOptions(SharedOptions, total=False):
     """They join when the session is created. Later, they only supply the agents' code."""
     policy: TurnPolicy
     """Chooses who has the next turn. The default is round robin."""
-
-
-class SessionRecord(TurnRecord[SessionState]):
-    """This process's copy of one session."""
-
-    kind = SESSION
-    keeps_failed_turns = True
 
 
 class AsyncSession(Generic[S]):
@@ -171,7 +161,7 @@ class AsyncSession(Generic[S]):
         runs: list[Run[Any]] = []
         async with self._record.driving:
             while len(runs) < max_turns and all(run.status == "succeeded" for run in runs[-1:]):
-                await self._cancel_orphan_run(await self._open())
+                await self._reopen_failed_run(await self._cancel_orphan_run(await self._open()))
                 state = await self._record.change(session_rules.assign_run)
                 if state.assigned is None or state.status != "open":
                     break
@@ -274,25 +264,16 @@ class AsyncSession(Generic[S]):
         agent = cast(AgentOrFlow[Any], participant.who)
         self._engine.registry.learn_output_type(agent)
 
-        failed = await self._record.writes_of(state.failed, all_writes)
-        made = [write for writes in failed.values() for write in writes]
-
         async def make_start() -> Start:
             prompt = await invoke(participant.prompt, self._info(state))
+            made = await self._record.writes_of_this_turn(state)
             input = checked_input(agent, participant.told_of(made, prompt))
             return self._record.start_of(state, agent.definition, input)
 
-        doubtful = await self._record.writes_of(state.doubtful)
-        unknown = [write for writes in doubtful.values() for write in writes]
-        landed = [each for each in made if not (each.result and each.result.status == "unknown")]
-        if (record := await self._record.open_run(state)) and record.state.may_retry:
-            await self._engine.commit_as_guest(record, [Retry(self._engine.host.time(), "session")])
-        catalog = Catalog(agent)
-        catalog.recall(agent.definition, (), (), unknown + landed)
         return await self._record.drive_turn(
             state,
             make_start=make_start,
-            catalog=catalog,
+            catalog=await self._record.catalog(agent, state),
             options=DriveOptions(wait=True),
             take_result=partial(self._take_result, participant),
         )
@@ -314,6 +295,14 @@ class AsyncSession(Generic[S]):
         await self._record.change(
             lambda now: session_rules.conclude(now, seen, run, changes, to, self._order)
         )
+
+    async def _reopen_failed_run(self, state: SessionState) -> None:
+        """Retry the open run if it has failed, or drop it if it has been cancelled since."""
+        record = await self._record.open_run(state) if state.status == "open" else None
+        if record and record.state.may_retry:
+            await self._engine.commit_as_guest(record, [Retry(self._engine.host.time(), "session")])
+        elif record and (run := record.state).sealed:
+            await self._record.change(lambda now: session_rules.discard(now, run))
 
     async def _cancel_orphan_run(self, state: SessionState) -> SessionState:
         """Cancel a run whose turn has passed, if there is one, and count what it cost."""

@@ -67,8 +67,11 @@ def decide(draft: Draft, observation: Decide) -> None:
 
 def cancel(draft: Draft, observation: Cancel) -> None:
     """A run that has failed stays failed, but nobody can retry it after its cancel."""
-    if draft.state.may_retry:
-        draft.emit(Sealed(observation.by, clip(observation.reason, DETAIL_TEXT)))
+    state, sealed = draft.state, Sealed(observation.by, clip(observation.reason, DETAIL_TEXT))
+    if state.may_retry:  # The bytes for one cancel are always reserved.
+        draft.emit(sealed)
+    elif state.status == "failed" and not (state.sealed and state.sealed.by):
+        emit_if_fits(draft, sealed)
     halt(draft, "cancelled", f"Cancelled by {observation.by}. {observation.reason}", observation.by)
 
 

@@ -78,9 +78,11 @@ def _visit(draft: Draft, node: Node) -> None:
         return
     draft.visited, stalls = node.id, len(draft.stalls)
     draft.draining, above = False, node
-    while above.parent is not None and not draft.draining:
+    while above.parent is not None:
         above = draft.state.nodes[above.parent]
-        draft.draining = above.draining
+        if above.remaps:
+            return
+        draft.draining = draft.draining or above.draining
     if policy.flow:
         flows.advance(draft, node, policy.flow)
     elif isinstance(node, AgentNode):

@@ -14,6 +14,7 @@ from exagent.core.types.node import ROOT, AgentNode, Node, Rewind
 from exagent.core.types.policy import COLLECTS
 from exagent.core.types.results import Asked, Crashed, Omitted, Refused, Responded, Unavailable
 from exagent.core.types.state import State
+from exagent.values.log import Log
 from exagent.values.runs import Question
 
 LOST_RESULT = "The call succeeded, but its result was not stored. What is to stand for that?"
@@ -28,7 +29,7 @@ def undo_failure(builder: StateBuilder) -> None:
 
 def _reopen(builder: StateBuilder, id: int) -> None:
     state, node = builder.state, builder.node(id)
-    rewind, node.rewind = node.rewind, None
+    rewind, node.rewind, has_failed_by_itself = node.rewind, None, node.reason == "flow_error"
     node.status, node.reason, node.detail, node.unexpected = "open", None, "", False
     node.evidence, node.draining, node.failed_child = None, False, None
     state.reserved_bytes += NODE_RESERVE
@@ -37,9 +38,27 @@ def _reopen(builder: StateBuilder, id: int) -> None:
     if rewind and rewind.batch:
         _restore_batch(builder, node, rewind)
     else:
-        node.computed = None
-        for child in _steps_to_reopen(state, node):
-            _reopen(builder, child.id)
+        _restore_flow(builder, node, has_failed_by_itself)
+
+
+def after_remapping(builder: StateBuilder, flow: Node) -> None:
+    """The last step goes on if its input is as before. Otherwise it has just been cancelled."""
+    flow.remaps = False
+    if flow.open_children:
+        flow.computed = None
+    else:
+        flow.children, flow.failed_child = Log(flow.children[:-1]), None
+
+
+def _restore_flow(builder: StateBuilder, flow: Node, has_failed_by_itself: bool) -> None:
+    """What gave a step its input may have been at fault, so that is asked again if it is safe."""
+    state, flow.computed = builder.state, None
+    steps = _steps_to_reopen(state, flow)
+    flow.remaps = any(each.source == "computed" and not each.has_written for each in steps)
+    if flow.kind == "router" and has_failed_by_itself and not (steps or flow.has_written):
+        flow.children = Log()  # Its selector has named no branch.
+    for step in steps:
+        _reopen(builder, step.id)
 
 
 def _steps_to_reopen(state: State, flow: Node) -> list[Node]:
@@ -118,7 +137,8 @@ def _undo_request(state: State, job: ModelJob, *, was_cut_off: bool) -> None:
 def _undo_call(builder: StateBuilder, node: Node, job: ToolJob) -> None:
     state = builder.state
     job.result, job.times_not_landed = None, 0
-    if job.checked and job.checked.problem:
+    # Today's hooks and validators may make other arguments of it.
+    if (job.checked and job.checked.problem) or not (job.wrote or job.children or job.last):
         job.checked = None
     if job.unknown:  # Today's code may have a reconciler for it.
         job.consulted = (0, False)

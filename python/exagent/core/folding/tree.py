@@ -7,6 +7,7 @@ from exagent.core.folding import batches
 from exagent.core.folding import job as jobs
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.folding.job_events import after_change
+from exagent.core.folding.retry import after_remapping
 from exagent.core.rules.byte_budget import NODE_RESERVE
 from exagent.core.rules.sources import types_from, value_from
 from exagent.core.types.events import (
@@ -116,6 +117,8 @@ def reduce_node(builder: StateBuilder, event: NodeEvent | AgentEvent) -> None:
             _close(builder, node)
         case Computed():
             node.computed = event
+            if node.remaps:
+                after_remapping(builder, node)
         case Paused() if not node.paused:
             builder.set_paused(node, True)
         case Draining() if node.open_children:

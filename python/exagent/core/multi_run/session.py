@@ -145,7 +145,7 @@ class SessionState:
     doubtful: tuple[str, ...] = ()
     """The runs that ended with a write unknown."""
     failed: tuple[str, ...] = ()
-    """The runs of the present turn that wrote, and then ended for good without success."""
+    """The runs of the present turn that may have written, and have ended without success."""
 
     def member(self, name: str) -> Member | None:
         return next((each for each in self.members if each.name == name), None)
@@ -178,6 +178,7 @@ def reduce(state: SessionState, event: SessionEvent) -> SessionState:
                 types=event.types,
             )
         case Consumed() if event.run == state.run:
+            in_vain = event.cost.effects and event.status != "succeeded" and not state.has_orphan
             return evolve(
                 state,
                 budget=state.budget.after(event),
@@ -185,7 +186,7 @@ def reduce(state: SessionState, event: SessionEvent) -> SessionState:
                 assigned=None,
                 parked=None,
                 doubtful=tuple(event.doubtful or ()),
-                failed=(*state.failed, event.run) if event.wrote_in_vain else state.failed,
+                failed=(*state.failed, event.run) if in_vain else state.failed,
             )
         case Parked() if event.run == state.run:
             return evolve(state, parked=event)

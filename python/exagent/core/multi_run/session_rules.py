@@ -128,10 +128,7 @@ def takes_effect(state: SessionState, run: State) -> bool:
 
 def discard(state: SessionState, run: State) -> list[SessionEvent]:
     """Count what a final run has cost, and take nothing else from it."""
-    if state.run != run.id:
-        return []
-    wrote_in_vain = run.root.has_written and not state.has_orphan
-    return [evolve(_consumed(state, run), wrote_in_vain=wrote_in_vain or None)]
+    return [_consumed(state, run)] if state.run == run.id else []
 
 
 def conclude(

@@ -46,8 +46,6 @@ class Consumed:
     """The ids of the steering messages that the run took in."""
     doubtful: list[str] | None = field(default=None, kw_only=True)
     """The runs so far, this one included, that may still have a write which is unknown."""
-    wrote_in_vain: bool | None = field(default=None, kw_only=True)
-    """The run has written and then failed, so a session's turn will be tried again."""
 
 
 @frozen

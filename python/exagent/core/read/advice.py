@@ -38,7 +38,8 @@ def _for_status(state: State) -> str:
     if state.status == "succeeded":
         return ""
     if state.may_retry:
-        return f"Fix the cause, then call retry({state.id!r}, by=...) and resume it."
+        when = "" if state.deadline is None else " before its deadline"
+        return f"Fix the cause, then call retry({state.id!r}, by=...){when}, and resume it."
     if state.sealed and state.sealed.by is None:
         return SEND_A_MESSAGE.format(state.parent)
     if state.is_over:

@@ -35,7 +35,7 @@ def check_deploy(state: State, policy: Policy) -> Iterator[Finding]:
         node = state.nodes[job.node]
         if job.done or node.scope or node.status != "open":
             continue
-        if not (isinstance(job, ToolJob) and job.checked):
+        if not (isinstance(job, ToolJob) and (job.checked or job.approvals)):
             continue
         name, where = job.call.name, state.path(node)
         tool = policy[node.definition].tools.get(name)

@@ -94,8 +94,11 @@ def check_state(state: State) -> None:
 
 def check_totals(state: State, own: Mapping[int, Amount]) -> None:
     """Check counted-once over the whole tree. `own` is what each node's own effects have cost."""
+    below: dict[int | None, list[Node]] = {}
     for node in state.nodes.values():
-        total, children = own.get(node.id, ZERO), [state.nodes[id] for id in node.children]
+        below.setdefault(node.parent, []).append(node)
+    for node in state.nodes.values():
+        total, children = own.get(node.id, ZERO), below.get(node.id, [])
         for child in children:
             total = total.plus(child.spent)
         counts = (

@@ -113,11 +113,14 @@ class Node(Editable):
 
     # Its children
     children: Log[int] = Log()
+    """A retry may drop a child from these, for another in its place."""
     open_children: int = 0
     busy_children: int = 0
     """How many children have an effect in flight at or below them."""
     draining: bool = False
     """Whether nothing more is admitted below it, because it is about to end."""
+    remaps: bool = False
+    """After a retry: whether its last child waits while that one's input is computed again."""
     failed_child: int | None = None
     """The first child, in the order of definition, that has failed."""
 

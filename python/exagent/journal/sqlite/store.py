@@ -252,7 +252,7 @@ class SQLiteStore:
         is_listed = process in self._announced
         if cleanly and is_listed:
             with suppress(StoreError), self._writing as db:  # If this fails, the file stays.
-                db.execute("DELETE FROM processes WHERE name = ?", [process])
+                db.execute("DELETE FROM processes WHERE name = ? AND dead_at IS NULL", [process])
                 is_listed = False
         self._announced.discard(process)
         with named_errors(self.path):

@@ -25,7 +25,7 @@ from exagent.definitions.typed_values import keep
 from exagent.journal.record import Record, kind_in, request_from
 from exagent.journal.store import PRUNED, Head, Key, RequestQuery, RunQuery
 from exagent.runtime.api import processes
-from exagent.runtime.api.attention import AttentionList
+from exagent.runtime.api.attention import ITEM_ID, AttentionList
 from exagent.runtime.api.authorizer import Authorize, Authorizer
 from exagent.runtime.api.edits import checked_changes, edited
 from exagent.runtime.api.follow import Cursor
@@ -113,9 +113,11 @@ class Operator:
 
         For the next page, give the id of the last item as `after`. `run_id` is as for `pending`.
         """
-        since = self._engine.host.time().wall - _milliseconds("failed_within", failed_within)
-        listing = AttentionList(self._engine.store, self.namespace, since, _limit(limit))
-        after = (_optional_name("after", after) or "").lower()
+        now, after = self._engine.host.time().wall, (_optional_name("after", after) or "").lower()
+        if after and not ITEM_ID.fullmatch(after):
+            raise InvalidInput(f"after is the id of an item of this list, not {after!r}.")
+        since = now - _milliseconds("failed_within", failed_within)
+        listing = AttentionList(self._engine.store, self.namespace, now, since, _limit(limit))
         if run_id is None:
             return await self._ask(listing.read, after)
         return await self._ask(listing.read_about, await self._with_its_turns(run_id), after)

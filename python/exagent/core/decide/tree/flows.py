@@ -5,10 +5,12 @@ computation, whose result is `node.computed` until the next child opens. An agen
 more child.
 """
 
+from exagent._native import canonical
 from exagent.core.decide import endings
-from exagent.core.decide.admission import compute
+from exagent.core.decide.admission import compute, emit_if_fits
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.tree.open_node import start_child
+from exagent.core.rules.byte_budget import fits
 from exagent.core.rules.limits import MAX_NODES, why_no_child
 from exagent.core.rules.sources import types_from, value_from
 from exagent.core.types.events import Computed, Draining, Source
@@ -17,6 +19,7 @@ from exagent.core.types.observations import Evaluated
 from exagent.core.types.policy import FlowPolicy, StepPolicy
 from exagent.core.types.results import Refused
 from exagent.core.types.work import Evaluate
+from exagent.values.log import Log
 from exagent.values.normalise import as_text
 from exagent.values.text import clip
 
@@ -27,6 +30,10 @@ def advance(draft: Draft, node: Node, flow: FlowPolicy) -> None:
         _drain_ancestors(draft, draft.state.nodes[node.id])
     elif node.kind in ("parallel", "map"):
         _fan(draft, node, flow)
+    elif node.remaps:
+        before_it = node.thaw()
+        before_it.children = Log(node.children[:-1])
+        _evaluate(draft, before_it, "input", "outputs")
     elif not node.open_children:
         _SEQUENCES[node.kind](draft, node, flow)
 
@@ -37,14 +44,29 @@ def record_flow_evaluation(draft: Draft, evaluated: Evaluated) -> None:
     if (
         node.status != "open"
         or node.computed
-        or len(node.children) != evaluated.token
+        or len(node.children) - node.remaps != evaluated.token
         or state.halt
     ):
         return
     if isinstance(value, Refused):
         endings.fail_for_computation(draft, node, value, "flow_error")
+    elif node.remaps:
+        _remap(draft, node, Computed(node.id, value, types=evaluated.types))
     else:
         endings.store_computed(draft, node, Computed(node.id, value, types=evaluated.types))
+
+
+def _remap(draft: Draft, node: Node, computed: Computed) -> None:
+    """After a retry, a step whose input comes out otherwise is replaced by a new one."""
+    step = draft.state.nodes[node.children[-1]]
+    if canonical(computed.value) == canonical(step.input):
+        if emit_if_fits(draft, Computed(node.id, None)):
+            draft.fresh += (each.id for each in draft.state.open_subtree(step))
+    elif fits(draft.state, computed):
+        endings.fail(draft, step, "cancelled", "A retry has given this step another input.")
+        endings.store_computed(draft, node, computed)
+    else:
+        endings.fail(draft, node, "result_omitted", "The run has no room for a computed value.")
 
 
 def _pipeline(draft: Draft, node: Node, flow: FlowPolicy) -> None:

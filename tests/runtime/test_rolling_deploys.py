@@ -1,0 +1,86 @@
+"""Two versions of a gated tool take turns at one call."""
+
+import pytest
+
+from exagent import Agent, Runtime, ToolCall, tool
+from exagent.testing import FunctionModel
+from tests.support import scripted
+
+
+@pytest.fixture
+def fleet(store):
+    """Runtimes for versions 0, 1 and 2, after version 0 was approved and version 1 has asked."""
+    paid = []
+
+    def runtime(version):
+        pay = tool(
+            lambda cents: paid.append((version, cents)), name="pay", approval=True, version=version
+        )
+        return Runtime(
+            store, agents=[agent := scripted([ToolCall("pay", {"cents": 5}), "ok"], pay)]
+        ), agent
+
+    (old, agent), (new, _), (third, _) = map(runtime, range(3))
+    with old, new, third:
+        old.approve(old.run(agent, "Go", id="r").pending[0].id, by="ops")
+        (request,) = new.resume("r").pending
+        yield [old, new, third], request.id, paid
+
+
+@pytest.mark.parametrize("version", [0, 1])
+def test_any_version_that_was_approved_runs_the_call(fleet, version):
+    runtimes, request, paid = fleet
+    runtimes[0].approve(request, by="ops")
+    assert [len(rt.check("r")) for rt in runtimes] == [0, 0, 1]
+    assert (runtimes[version].resume("r").output, paid) == ("ok", [(version, 5)])
+
+
+def test_the_approved_version_withdraws_the_others_request(fleet):
+    (old, _, third), _, paid = fleet
+    assert third.resume("r").reason == "approval"
+    assert (old.resume("r").output, old.pending(), paid) == ("ok", [], [(0, 5)])
+
+
+def test_an_edit_voids_the_earlier_approval(fleet):
+    (old, new, _), request, paid = fleet
+    old.approve(request, by="ops", args={"cents": 1})
+    assert ([each.kind for each in old.check("r")], old.resume("r").reason) == (
+        ["asks_again"],
+        "approval",
+    )
+    assert (new.resume("r").output, paid) == ("ok", [(1, 1)])
+
+
+def test_a_denial_voids_it_too(fleet):
+    (old, _, _), request, paid = fleet
+    old.deny(request, by="ops")
+    assert (old.resume("r").output, paid) == ("ok", [])
+
+
+def test_check_finds_nothing_in_a_write_that_will_only_be_reconciled(store):
+    def pay(version):
+        return tool(lambda: 1 / 0, name="pay", approval=True, version=version)
+
+    with Runtime(store) as old, Runtime(store, agents=[pay(1)]) as new:
+        old.approve(old.call(pay(0), id="r").pending[0].id, by="ops")
+        assert (old.resume("r").status, new.check("r")) == ("uncertain", [])
+
+
+def test_check_finds_nothing_in_a_turn_that_ends_while_it_looks(store, monkeypatch):
+    def model(request):
+        return ToolCall("pay") if request.messages[-1].text == "Pay" else "ok"
+
+    def finish_first(keys):
+        other.resume(run.id)
+        return heads(keys)
+
+    heads = store.heads
+    agent = Agent("a", FunctionModel(model), tools=[tool(lambda: 1, name="pay", approval=True)])
+    with Runtime(store, agents=[agent]) as other:
+        chat = other.conversation(agent, "c")
+        chat.chat("Hello")
+        other.approve((run := chat.chat("Pay")).pending[0].id, by="ops")
+        monkeypatch.setattr(store, "heads", finish_first)
+        with Runtime(store, agents=[agent]) as rt:
+            monkeypatch.undo()
+            assert (rt.check(run.id), rt.get(run.id).status) == ([], "succeeded")

@@ -1,0 +1,181 @@
+"""Real workers die, with and without proof, and some runs kill them."""
+
+import os
+import signal
+import socket
+from contextlib import suppress
+
+import pytest
+
+from exagent import NotFound, Runtime, StillAlive, StoreBusy
+from exagent.journal.postgres import processes
+from tests.support import scripted, until
+from tests.support.app import App
+
+PAYING = """
+    @tool
+    def pay(ctx: Context):
+        if first_time(f"started {ctx.run_id}"):
+            wait_for("never")
+        log(ctx.run_id)
+
+    @pay.reconcile(settle=0)
+    def find(ctx: Context):
+        return Done() if ctx.run_id in ledger() else NOT_DONE
+
+    agent = Agent("agent", ScriptedModel([ToolCall("pay"), "ok"]), tools=[pay])
+"""
+
+
+def statuses(rt):
+    return {run.id: run.reason or run.status for run in rt.runs()}
+
+
+def start_paying(app, lease):
+    app.deploy(PAYING)
+    for id in "ab":
+        app.operator.submit(scripted([]), "Go", id=id)
+    worker = app.start("rt.work()", lease=lease)
+    for id in "ab":
+        app.wait_for(f"started {id}")
+    return worker
+
+
+def test_a_death_on_the_same_machine_needs_neither_the_lease_nor_a_person(shared_app):
+    app = shared_app
+    worker = start_paying(app, lease=3600)
+    (listed,) = app.operator.processes()
+    assert (listed.host, listed.pid, listed.status) == (socket.gethostname(), worker.pid, "alive")
+    assert (listed.runs, listed.serves) == (("a", "b"), ("agent",))
+    worker.kill()
+    worker.wait()
+    app.run("rt.work(until_idle=True)")
+    assert (statuses(app.operator), sorted(app.ledger)) == (
+        dict.fromkeys("ab", "succeeded"),
+        [*"ab"],
+    )
+    assert [(each.id, each.status) for each in app.operator.processes()] == [(listed.id, "dead")]
+
+
+@pytest.fixture
+def remote_app(tmp_path, postgres, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(processes.tempfile, "tempdir", str(tmp_path))
+    with App(tmp_path, postgres.url()) as app:
+        yield app
+
+
+@pytest.mark.parametrize("difference", ["another boot", "another file", "no file"])
+def test_any_other_death_waits_for_one_decision(remote_app, postgres, difference):
+    app, rt = remote_app, remote_app.operator
+    worker = start_paying(app, lease=2)
+    (listed,) = rt.processes()
+    with pytest.raises(StillAlive, match=f"pid {worker.pid}"):
+        rt.declare_dead(listed.id, by="ops")
+    (file,) = app.folder.glob("exagent-owners-*/*")
+    if difference == "another boot":
+        postgres.sql(f"UPDATE {app.db.partition('schema=')[2]}.exagent_processes SET boot = 'x'")
+    else:
+        file.rename(app.folder / "moved")
+    if difference == "another file":
+        file.touch()
+    worker.kill()
+    app.start("rt.work(poll=0.05)")
+    until(lambda: statuses(rt) == dict.fromkeys("ab", "unknown_outcome"))
+    assert ([each.status for each in rt.processes()], app.ledger) == (["silent", "alive"], [])
+    dead = rt.declare_dead(listed.id, by="ops")
+    assert (dead.status, rt.declare_dead(listed, by="ann").declared_dead_by) == ("dead", "ops")
+    until(lambda: statuses(rt) == dict.fromkeys("ab", "succeeded"))
+    assert sorted(app.ledger) == ["a", "b"]
+
+
+def test_a_worker_that_wakes_after_it_was_declared_dead_starts_nothing_and_ends(shared_app):
+    app, rt = shared_app, shared_app.operator
+    app.deploy(PAYING)
+    worker = app.start("rt.work(poll=3)", lease=1)
+    (listed,) = until(rt.processes)
+    while True:  # On SQLite it may have been frozen with the write lock.
+        worker.send_signal(signal.SIGSTOP)
+        until(lambda: rt.processes()[0].status == "silent")
+        with suppress(StoreBusy):
+            rt.declare_dead(listed.id, by="ops")
+            break
+        worker.send_signal(signal.SIGCONT)
+        until(lambda: rt.processes()[0].status == "alive")
+    rt.submit(scripted([]), "Go", id="a")
+    worker.send_signal(signal.SIGCONT)
+    assert (worker.result(), rt.get("a").usage.steps) == ("DeclaredDead", 0)
+
+
+def test_a_process_that_leaves_cleanly_is_no_longer_listed(store):
+    with Runtime(store) as operator:
+        with Runtime(store) as rt:
+            rt.run(scripted(["ok"]), "Go")
+            (listed,) = operator.processes()
+        assert (listed.pid, operator.processes()) == (os.getpid(), [])
+        with pytest.raises(NotFound, match="no process"):
+            operator.declare_dead(listed.id, by="ops")
+
+
+POISONED = """
+    import asyncio
+
+    def kill_if_poison(place, context):
+        if context.get("poison") == place:
+            time.sleep(0.1)
+            log("death")
+            die()
+
+    @tool(effect="read")
+    def parse(ctx: Context):
+        kill_if_poison("tool", ctx.context)
+
+    async def model(request):
+        if request.messages[0].text == "slow" and request.step == 0:
+            await asyncio.sleep(0.4)
+        return "ok" if request.step else ToolCall("parse")
+
+    hooks = Hooks(before_tool=lambda ctx: kill_if_poison("hook", ctx.context))
+    agent = Agent("agent", FunctionModel(model), tools=[parse], hooks=hooks)
+
+    def work(db):
+        deps = lambda context: kill_if_poison("deps", context)
+        with Runtime(db, agents=[agent], deps=deps) as rt:
+            rt.work(until_idle=True, concurrency=4)
+"""
+
+
+@pytest.mark.parametrize(
+    "places", [["tool"], ["hook"], ["deps"], ["tool", None, None, None, "tool"]]
+)
+def test_only_the_runs_that_kill_workers_are_stopped(shared_app, places):
+    app, rt = shared_app, shared_app.operator
+    app.deploy(POISONED)
+    for n, place in enumerate([*places, None, None, None]):
+        rt.submit(scripted([]), "Go" if place else "slow", id=str(n), context={"poison": place})
+    until(lambda: app.run(f"work({str(app.db)!r})") != "killed", seconds=120)
+    poisoned = [str(n) for n, place in enumerate(places) if place]
+    assert [(each.run_id, each.kind) for each in rt.attention()] == [
+        (id, "crash_loop") for id in poisoned
+    ]
+    assert len(rt.runs(status="succeeded")) == len(rt.runs()) - len(poisoned)
+    assert len(app.ledger) <= 5 * len(poisoned)
+
+
+def test_a_fleet_that_was_killed_twice_takes_its_runs_up_together(app):
+    app.deploy("""
+        @tool(effect="read")
+        def meet(ctx: Context):
+            log(f"{os.getpid()} {ctx.run_id}")
+            while sum(line.startswith(f"{os.getpid()} ") for line in ledger()) < 3:
+                time.sleep(0.01)
+            if ctx.run_id == "a" and (first_time("once") or first_time("twice")):
+                die()
+            wait_for("twice")
+            time.sleep(0.2)
+
+        agent = Agent("agent", ScriptedModel([ToolCall("meet"), "ok"]), tools=[meet])
+    """)
+    for id in "abc":
+        app.operator.submit(scripted([]), "Go", id=id)
+    assert [app.run("rt.work(until_idle=True)") for _ in "123"] == ["killed", "killed", "3"]
