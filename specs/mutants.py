@@ -249,6 +249,83 @@ MUTANTS = [
         ],
     ),
     Mutant(
+        "at-most-once",
+        "a retry keeps what was found out after the run had failed",
+        TRACES.format("retry"),
+        [("core/folding/retry.py", "            jobs.succeed(job, found)\n", "")],
+    ),
+    Mutant(
+        "no-invention",
+        "a retry keeps an unknown write unknown",
+        SIMULATION,
+        [
+            (
+                "core/folding/retry.py",
+                "    last = job.last\n",
+                "    last, job.doubts = job.last, ()\n",
+            )
+        ],
+    ),
+    Mutant(
+        "final",
+        "a conversation seals a failed turn before it takes the result",
+        "tests/runtime/test_retry.py -k 'races and memory'",
+        [
+            (
+                "coordination/turn_runs.py",
+                "if run.may_retry and not self.keeps_failed_turns:",
+                "if False:",
+            ),
+            (
+                "coordination/turn_runs.py",
+                "if run.is_over:",
+                "if run.status == 'failed' or run.is_over:",
+            ),
+        ],
+    ),
+    Mutant(
+        "asked-once",
+        "asking again voids no approval",
+        TRACES.format("approval"),
+        [
+            (
+                "core/folding/job.py",
+                "        job.gated = True\n",
+                "        job.gated, job.approvals = True, ()\n",
+            )
+        ],
+    ),
+    Mutant(
+        "silent",
+        "a process confirms that it has not been declared dead",
+        f"{MACHINES} -k idle_process",
+        [
+            (
+                "runtime/ownership/presence.py",
+                "        if self._roster is None:\n            return True",
+                "        if self._seen:\n            return True",
+            )
+        ],
+    ),
+    Mutant(
+        "live",
+        "a run that has stopped is indexed",
+        SIMULATION,
+        [("journal/indexes.py", "state.reason in _WITH_A_REQUEST and state.pending and ", "")],
+    ),
+    Mutant(
+        "live",
+        "a worker comes back to an outage",
+        SIMULATION,
+        [
+            (
+                "core/decide/agent/model_request.py",
+                "            draft.wake_at(job.failed_at + wait)\n",
+                "",
+            )
+        ],
+    ),
+    Mutant(
         "live",
         "a backoff sets an alarm",
         SIMULATION,

@@ -49,6 +49,7 @@ from exagent.runtime.registry import DefinitionRegistry
 from exagent.runtime.storage.client import StoreClient
 from exagent.runtime.storage.open import IN_MEMORY, Location, open_store
 from exagent.runtime.worker.loop import HOLD_MS, Flag, Worker
+from exagent.runtime.worker.trials import Trials
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionChanged, InvalidInput
 from exagent.values.feed import Feed
@@ -135,7 +136,7 @@ class AsyncRuntime(Operator):
             tracing=options.get("tracing"),
         )
         super().__init__(engine, namespace, options.get("authorize"))
-        self._records = RecordCache(engine)
+        self._records, self._trials = RecordCache(engine), Trials()
 
     async def run(
         self, agent: AgentOrFlow[T], prompt: Any, **options: Unpack[RunOptions]
@@ -343,12 +344,17 @@ class AsyncRuntime(Operator):
         for root in self._engine.registry.given.values():
             Catalog(root)
         worker = Worker(
-            self._engine, WorkQuery(self.namespace, names, concurrency, HOLD_MS), self._attend
+            self._engine,
+            self._trials,
+            WorkQuery(self.namespace, names, concurrency, HOLD_MS),
+            self._attend,
         )
         stops = [signalled, *filter(None, [options.get("stop")])]
         await worker.run(
             stops, poll, grace_in(options), until_idle=options.get("until_idle", False)
         )
+        if signalled.is_set():
+            self._engine.hurry()
         return worker.driven
 
     async def _attend(self, head: Head, how: DriveOptions) -> None:

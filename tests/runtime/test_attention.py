@@ -191,7 +191,8 @@ def test_workers_come_back_to_a_reconciler_that_may_yet_find_the_write(
     async def parent(ctx: Context):
         return await ctx.run(pay, {})
 
-    assert rt.call(root := parent if is_a_child else pay, id="r").status == "uncertain"
+    root = parent if is_a_child else pay
+    assert rt.call(root, id="r").status == "uncertain"
     for _ in range(2):
         clock.advance(121)
         work(store, root)

@@ -31,7 +31,7 @@ from exagent import (
     tool,
 )
 from exagent.journal import MemoryStore
-from exagent.testing import FunctionModel, ScriptedModel, TestClock
+from exagent.testing import FaultyStore, FunctionModel, ScriptedModel, TestClock
 from tests.support import results, scripted, statuses
 
 
@@ -308,6 +308,22 @@ def test_a_turn_that_its_conversation_has_taken_cannot_be_retried(rt, shop):
     with pytest.raises(InvalidInput, match="send it a message"):
         rt.retry(turn.id, by="ops")
     assert ("send that a message" in turn.next_step, turn.may_retry) == (True, False)
+
+
+def test_a_retry_that_races_with_the_taking_of_a_turn_loses(store, shop, monkeypatch):
+    append, refusals = store.append, []
+
+    def retry_first(appends):
+        if b"consume" in appends[0].commit and not refusals:
+            with pytest.raises(InvalidInput, match="send that a message") as refusal:
+                operator.retry(operator.runs()[0].id, by="ops")
+            refusals.append(refusal)
+        return append(appends)
+
+    with Runtime(store) as operator, Runtime(FaultyStore(store, {})) as rt:
+        monkeypatch.setattr(store, "append", retry_first)
+        turn = rt.conversation(scripted([LOOK], shop.flaky())).chat("Go")
+        assert (turn.status, rt.get(turn.id), len(refusals)) == ("failed", turn, 1)
 
 
 def test_a_session_keeps_a_failed_turn_and_goes_on_with_it(rt, shop):

@@ -3,6 +3,8 @@
 import os
 import signal
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -55,6 +57,7 @@ def test_a_death_on_the_same_machine_needs_neither_the_lease_nor_a_person(shared
         [*"ab"],
     )
     assert [(each.id, each.status) for each in app.operator.processes()] == [(listed.id, "dead")]
+    assert app.operator.declare_dead(listed, by="ops").status == "dead"
 
 
 @pytest.fixture
@@ -83,6 +86,8 @@ def test_any_other_death_waits_for_one_decision(remote_app, postgres, difference
     app.start("rt.work(poll=0.05)")
     until(lambda: statuses(rt) == dict.fromkeys("ab", "unknown_outcome"))
     assert ([each.status for each in rt.processes()], app.ledger) == (["silent", "alive"], [])
+    assert rt.processes()[0].runs == ("a", "b")
+    assert all(f"exagent declare-dead {listed.id}" in each.next_step for each in rt.attention())
     dead = rt.declare_dead(listed.id, by="ops")
     assert (dead.status, rt.declare_dead(listed, by="ann").declared_dead_by) == ("dead", "ops")
     until(lambda: statuses(rt) == dict.fromkeys("ab", "succeeded"))
@@ -130,13 +135,19 @@ POISONED = """
     def parse(ctx: Context):
         kill_if_poison("tool", ctx.context)
 
+    @tool
+    def pay(ctx: Context):
+        kill_if_poison("write", ctx.context)
+
+    pay.reconcile(settle=0)(lambda: NOT_DONE)
+
     async def model(request):
         if request.messages[0].text == "slow" and request.step == 0:
             await asyncio.sleep(0.4)
-        return "ok" if request.step else ToolCall("parse")
+        return "ok" if request.step else [ToolCall("parse"), ToolCall("pay")]
 
     hooks = Hooks(before_tool=lambda ctx: kill_if_poison("hook", ctx.context))
-    agent = Agent("agent", FunctionModel(model), tools=[parse], hooks=hooks)
+    agent = Agent("agent", FunctionModel(model), tools=[parse, pay], hooks=hooks)
 
     def work(db):
         deps = lambda context: kill_if_poison("deps", context)
@@ -146,7 +157,7 @@ POISONED = """
 
 
 @pytest.mark.parametrize(
-    "places", [["tool"], ["hook"], ["deps"], ["tool", None, None, None, "tool"]]
+    "places", [["tool"], ["write"], ["hook"], ["deps"], ["tool", None, None, None, "tool"]]
 )
 def test_only_the_runs_that_kill_workers_are_stopped(shared_app, places):
     app, rt = shared_app, shared_app.operator
@@ -155,11 +166,48 @@ def test_only_the_runs_that_kill_workers_are_stopped(shared_app, places):
         rt.submit(scripted([]), "Go" if place else "slow", id=str(n), context={"poison": place})
     until(lambda: app.run(f"work({str(app.db)!r})") != "killed", seconds=120)
     poisoned = [str(n) for n, place in enumerate(places) if place]
-    assert [(each.run_id, each.kind) for each in rt.attention()] == [
+    assert [(each.run_id, each.kind) for each in rt.attention() if not each.request] == [
         (id, "crash_loop") for id in poisoned
     ]
     assert len(rt.runs(status="succeeded")) == len(rt.runs()) - len(poisoned)
     assert len(app.ledger) <= 5 * len(poisoned)
+
+
+def test_workers_of_several_namespaces_in_one_process_try_their_suspects_apart(app):
+    app.deploy(
+        POISONED
+        + """
+    async def work_in_both():
+        async with AsyncRuntime("runs.db", agents=[agent]) as rt:
+            await asyncio.gather(*(rt.scoped(each).work(until_idle=True) for each in "ab"))
+    """
+    )
+    a, b = map(app.operator.scoped, "ab")
+    a.submit(scripted([]), "Go", context={"poison": "tool"})
+    b.submit(scripted([]), "slow")
+    until(lambda: app.run("asyncio.run(work_in_both())") != "killed")
+    assert ([*statuses(a).values()], [*statuses(b).values()]) == (["crash_loop"], ["succeeded"])
+
+
+def test_workers_that_are_only_slow_to_make_deps_count_no_deaths(store):
+    agent, go_on, entered = scripted(["ok"]), threading.Event(), []
+
+    def work():
+        with Runtime(
+            store, agents=[agent], lease=0.2, deps=lambda _: entered.append(go_on) or go_on.wait()
+        ) as rt:
+            while not go_on.is_set():
+                rt.work(until_idle=True)
+
+    with Runtime(store) as rt, ThreadPoolExecutor(6) as pool:
+        rt.submit(agent, "Go", id="r")
+        try:
+            for count in range(1, 7):
+                pool.submit(work)
+                until(lambda count=count: len(entered) == count or rt.attention())
+            assert rt.attention() == []
+        finally:
+            go_on.set()
 
 
 def test_a_fleet_that_was_killed_twice_takes_its_runs_up_together(app):

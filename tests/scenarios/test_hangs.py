@@ -15,6 +15,7 @@ from exagent.runtime.host import machine, threads
 from exagent.runtime.ownership import leases
 from exagent.runtime.storage import client
 from tests.support import scripted, until
+from tests.support.app import App
 from tests.support.proxy import wire_to
 from tests.support.servers import PgBouncer, Postgres
 
@@ -139,7 +140,7 @@ def test_a_process_gives_up_a_run_that_it_cannot_move_and_says_so(monkeypatch, c
             assert {each.status for each in healthy.processes()} == {"alive"}
         finally:
             store.goes_on.set()
-    assert "No longer renewing 1 leases, because" in caplog.text and cause in caplog.text
+    assert any("No longer renewing" in each and cause in each for each in caplog.messages)
 
 
 def test_sigterm_ends_a_worker_whose_loop_is_blocked(app):
@@ -157,6 +158,38 @@ def test_sigterm_ends_a_worker_whose_loop_is_blocked(app):
     app.wait_for("blocked")
     worker.terminate()
     assert (worker.wait(60), "has not stopped" in worker.stderr.read()) == (-signal.SIGTERM, True)
+
+
+def test_sigterm_ends_a_worker_whose_server_has_fallen_silent(tmp_path, postgres):
+    with wire_to(postgres) as wire, App(tmp_path, postgres.url()) as app:
+        app.deploy("""
+            def pay():
+                first_time("paying")
+                wait_for("silence")
+
+            agent = Agent("agent", ScriptedModel([ToolCall("pay"), "ok"]), tools=[pay])
+        """)
+        app.operator.submit(scripted([]), "Go", id="r")
+        worker = app.start(
+            "rt.work(grace=0)", db=app.db.replace(str(postgres.port), str(wire.port))
+        )
+        app.wait_for("paying")
+        wire.is_silent = True
+        wire.stall()
+        app.signal("silence")
+        worker.terminate()
+        assert worker.wait(60) in (0, -signal.SIGTERM)
+        assert app.resume() == "uncertain"
+
+
+def test_a_host_that_is_lost_is_passed_over(postgres):
+    with wire_to(postgres) as wire:
+        wire.is_silent = True
+        url = postgres.url().replace(
+            f":{postgres.port}/", f":{wire.port},127.0.0.1:{postgres.port}/"
+        )
+        with Runtime(url) as rt:
+            assert rt.pending() == []
 
 
 def test_while_no_thread_can_start_nothing_is_wedged_and_no_write_is_uncertain(

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import cast
 
 from exagent._native import CommitRejected, admit
-from exagent.journal.store import PRUNED, Append, Head, Lease, ProcessRow, Reply, process_of
-from exagent.values.runs import FINAL
+from exagent.journal.store import PRUNED, Append, Head, Lease, ProcessRow, Reply
+from exagent.values.runs import FINAL, process_of
 
 TURN_GRACE_MS = 2000
 """How long whoever opens a turn has to create its run, before a worker does."""

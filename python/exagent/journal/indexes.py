@@ -7,6 +7,7 @@ index, give it entries here and have the format's migration fill it. No store ne
 
 from exagent._native import canonical
 from exagent.core import State, WaitReason
+from exagent.core.rules.limits import MAX_CRASHES
 from exagent.journal.kinds import AnyState
 from exagent.journal.store import EntryQuery, IndexEntry, Key
 
@@ -26,8 +27,9 @@ def entries_of(key: Key, state: AnyState) -> list[IndexEntry]:
     """All the entries that a record has in this state, in order."""
     if not (isinstance(state, State) and state.status in INDEXED_STATUSES):
         return []
+    is_looping = state.crashes >= MAX_CRASHES
     if state.status != "failed":
-        if state.reason in _WITH_A_REQUEST and state.pending:
+        if state.reason in _WITH_A_REQUEST and state.pending and not is_looping:
             return []
         entry_key = key_in(STOPPED, key.namespace, f"{state.lifetime}-{STOPPED}")
     elif state.sealed and state.sealed.by:
@@ -41,6 +43,7 @@ def entries_of(key: Key, state: AnyState) -> list[IndexEntry]:
         "status": state.status,
         "reason": state.reason,
         "detail": state.detail,
+        "is_looping": is_looping,
         "since": state.stopped_ms,
         "may_retry": state.may_retry,
         "deadline": state.deadline,

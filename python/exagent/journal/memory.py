@@ -21,10 +21,10 @@ from exagent.journal.store import (
     RequestRow,
     RunQuery,
     WorkQuery,
-    process_of,
     wall_clock,
 )
 from exagent.values.errors import NotFound
+from exagent.values.runs import process_of
 
 
 class MemoryStore:

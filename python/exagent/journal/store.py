@@ -28,11 +28,6 @@ def wall_clock() -> int:
     return time.time_ns() // 1_000_000
 
 
-def process_of(owner: str | None) -> str:
-    """The process, as `Store.enter` named it, that an owner belongs to."""
-    return (owner or "").partition("/")[0]
-
-
 class Key(NamedTuple):
     """Names a record: a run, a conversation or a session."""
 

@@ -29,7 +29,8 @@ from exagent.definitions.delegation import Runnable
 from exagent.definitions.tool_protocols import Toolbox, Toolset
 from exagent.definitions.typed_values import Typed, restore
 from exagent.journal.record import Record, Writer, seal
-from exagent.journal.store import STORED, Head, Key, Lease, process_of
+from exagent.journal.store import STORED, Head, Key, Lease
+from exagent.runtime.execute.computations import CALLBACK_SECONDS
 from exagent.runtime.execute.ctx_run import ChildWaits
 from exagent.runtime.execute.env import ExecutionEnv, Tracing
 from exagent.runtime.execute.stream_events import StreamEmitter
@@ -48,11 +49,12 @@ from exagent.values.errors import (
     RunConflict,
     StoreUnavailable,
 )
-from exagent.values.runs import FINAL
+from exagent.values.runs import FINAL, process_of
 
 T = TypeVar("T")
 
 POLL_SECONDS = 0.05
+HURRIED_SECONDS = 2
 
 
 @frozen
@@ -98,6 +100,8 @@ class Engine:
         self._options: dict[Owner, DriveOptions] = {}
         self._recent: Record | None = None
         """The record that a guest last committed to here."""
+        self._patience: float | None = None
+        """How long each step of closing waits for the store, if not as long as any call does."""
         self.is_closed = False
         self.lingering: asyncio.Task[None] | None = None
         """After `close`, the task that records the writes that still run, and then lets go."""
@@ -266,6 +270,10 @@ class Engine:
             self.client, self.host, record, [OwnersDied(self.host.time(), dead)]
         )
 
+    def hurry(self) -> None:
+        """The process has been told to end, so closing is not to wait long for the store."""
+        self._patience = HURRIED_SECONDS
+
     async def close(self, release: Callable[[], None]) -> None:
         """Leave every run resumable. `release` is called once the store is no longer needed."""
         if self.is_closed:
@@ -289,17 +297,18 @@ class Engine:
             await asyncio.gather(*(box.close() for box in self._toolboxes.values()))
             # A straggler that was cancelled may have left its thread at work.
             if self.presence.name and not any(task.cancelled() for task in self._stragglers):
-                with suppress(StoreUnavailable):
-                    await self.client.ask(
-                        partial(self.presence.leave, cleanly=self._late_outcomes.is_idle)
-                    )
+                leave = partial(self.presence.leave, cleanly=self._late_outcomes.is_idle)
+                with suppress(StoreUnavailable, TimeoutError):
+                    await asyncio.wait_for(self.client.ask(leave), self._patience)
         finally:
             self.presence.fall_silent()
             release()
 
     async def _finish_deliveries(self) -> None:
         while self._late_outcomes.tasks:
-            await asyncio.wait(list(self._late_outcomes.tasks.values()))
+            tasks = list(self._late_outcomes.tasks.values())
+            for late in (await asyncio.wait(tasks, timeout=self._patience))[1]:
+                late.cancel()
 
     async def _claim(
         self, head: Head, record: Record, catalog: Catalog, options: DriveOptions
@@ -438,7 +447,10 @@ class Engine:
     async def _deps_for(self, context: Typed) -> object:
         deps: Any = self._deps
         is_factory = inspect.isroutine(deps) or isinstance(deps, type | partial)
-        return await invoke(deps, restore(*context)) if is_factory else deps
+        if not is_factory:
+            return deps
+        async with asyncio.timeout(CALLBACK_SECONDS):
+            return await invoke(deps, restore(*context))
 
 
 def _error_of(task: asyncio.Task[Any]) -> BaseException | None:

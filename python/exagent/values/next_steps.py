@@ -21,6 +21,7 @@ _FOR_RUNS = {
     "cannot_resume": f"Give the workers what it needs, and they will go on with it{_OR_CANCEL}",
     "no_worker": f"Start a worker for {{name}}: exagent worker MODULE:OBJECT{_OR_CANCEL}",
 }
+FOR_A_SILENT_PROCESS = "If its process has ended: exagent declare-dead {}   Then, if need be: "
 AFTER_A_SESSIONS_TURN = "   Then call run_agents on the session {!r}."
 _LIMIT = re.compile(r" has (\w+)=")
 

@@ -26,6 +26,11 @@ def moment(milliseconds: int) -> datetime:
     return datetime.fromtimestamp(milliseconds / 1000, UTC)
 
 
+def process_of(owner: str | None) -> str:
+    """The process, as `Store.enter` named it, that an owner belongs to."""
+    return (owner or "").partition("/")[0]
+
+
 @frozen
 class Question:
     """A question for a person, with the details that `NeedsHuman` was raised with."""
@@ -55,6 +60,8 @@ class Request:
     idempotency_key: str
     """The key that the tool saw as `ctx.idempotency_key`. Search the external system for it to
     learn whether the write happened."""
+    process: str | None = field(default=None, kw_only=True)
+    """For an uncertain write that may still be running: the id of the process that began it."""
 
     @property
     def created_at(self) -> datetime:

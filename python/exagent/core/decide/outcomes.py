@@ -119,7 +119,9 @@ def ask_about_doubts(draft: Draft, job: Job, finding: str = "") -> None:
         finding,
         error_of(job.last),
     ]
-    draft.emit(draft.request(job, WaitReason.UNKNOWN_OUTCOME, " ".join(filter(None, parts))))
+    raised = draft.request(job, WaitReason.UNKNOWN_OUTCOME, " ".join(filter(None, parts)))
+    owners = (doubt.owner for doubt in job.unknown if doubt.ended_at is None)
+    draft.emit(evolve(raised, owner=next(owners, None)))
 
 
 def _record_late(draft: Draft, doubt: Doubt, late: Late) -> None:

@@ -49,7 +49,7 @@ from exagent.core.types.results import (
 )
 from exagent.core.types.state import Pending, State
 from exagent.values.errors import IllegalEvent
-from exagent.values.runs import Request
+from exagent.values.runs import Request, process_of
 
 
 def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
@@ -253,6 +253,7 @@ def _add_request(state: State, job: Job, event: Raised) -> None:
         detail=event.detail,
         question=question,
         idempotency_key=state.key(job),
+        process=event.owner and process_of(event.owner),
     )
     pending = Pending(raised=event, request=request, after_end=job.unknown_ended_at is not None)
     state.pending = state.pending.insert(event.request, pending)

@@ -476,6 +476,8 @@ class Raised:
     """For an approval: `ToolPolicy.parts`."""
     repeats: bool | None = field(default=None, kw_only=True)
     """For an approval: the approver is told that the call would repeat a write."""
+    owner: str | None = field(default=None, kw_only=True)
+    """For an unknown outcome: the owner in whose process the attempt may still be running."""
 
 
 @frozen

@@ -12,7 +12,8 @@ import psycopg
 T = TypeVar("T")
 
 SILENCE_SECONDS = 7.0
-"""This is longer than a statement waits for a lock."""
+"""This is longer than a statement waits for a row, first for its place in the queue and then for
+the lock."""
 
 
 class Connection(psycopg.Connection[Any]):

@@ -36,6 +36,8 @@ DEFAULTS = {
     "keepalives_count": 3,
     "tcp_user_timeout": 25_000,
 }
+AMONG_HOSTS: dict[str, Any] = {"target_session_attrs": "read-write", "connect_timeout": 3}
+"""The defaults for a URL with several hosts, each of which may be a standby or be lost."""
 
 
 class Pool:
@@ -46,9 +48,11 @@ class Pool:
         self.schema = (schema or named or "exagent").strip()
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,62}", self.schema):
             raise InvalidInput(f"A schema's name is letters, digits and _, not {self.schema!r}.")
-        self._options = DEFAULTS | options | {"client_encoding": "utf8"}
-        if "," in f"{options.get('host', os.environ.get('PGHOST'))} {options.get('hostaddr')}":
-            self._options.setdefault("target_session_attrs", "read-write")
+        hosts = options.get("host") or options.get("hostaddr") or os.environ.get("PGHOST", "")
+        others = hosts.count(",")
+        self._options = (
+            DEFAULTS | (AMONG_HOSTS if others else {}) | options | {"client_encoding": "utf8"}
+        )
         where = (self._options.get(part, "") for part in ("host", "port", "dbname"))
         self.label = "PostgreSQL at {}:{}/{}".format(*where)
         self.in_schema = cache(lambda text: text.replace("$.", f'"{self.schema}".').encode())
@@ -57,7 +61,7 @@ class Pool:
             kwargs=self._arguments,
             min_size=1,
             max_size=connections,
-            timeout=WAIT_SECONDS,
+            timeout=WAIT_SECONDS + others * AMONG_HOSTS["connect_timeout"],
             reconnect_timeout=1,  # Callers try again by themselves, and sooner than it would.
             num_workers=1,
             open=False,
@@ -120,7 +124,7 @@ class Pool:
             return self._use(work, patience)
 
     def close(self) -> None:
-        self._connections.close()
+        self._connections.close(timeout=1)
 
     def _use(self, work: Callable[[Connection], T], patience: float | None) -> T:
         db = self._connections.getconn()

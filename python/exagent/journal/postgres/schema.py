@@ -154,7 +154,7 @@ SWAP_FUNCTION = f"""
 -- The last parameter only tells this function from that of an earlier format.
 CREATE FUNCTION $.exagent_swap(
     facts bigint[], bytes bytea, tips int, extras jsonb, knows_format_2 boolean
-) RETURNS bigint[] LANGUAGE plpgsql SET lock_timeout = '5s' SET enable_seqscan = off AS $body$
+) RETURNS bigint[] LANGUAGE plpgsql SET lock_timeout = '3s' SET enable_seqscan = off AS $body$
 #variable_conflict use_variable
 DECLARE
     heads bigint[];

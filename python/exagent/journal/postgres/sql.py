@@ -12,7 +12,7 @@ HEAD = ", ".join(["namespace", "id", *Listing._fields, *Head._fields[2:]])
 SYNCHRONOUS = """set_config('synchronous_commit', CASE current_setting('synchronous_commit')
     WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true)"""
 """Overrides, for one transaction, every setting that is weaker than `on`."""
-FOR_A_WRITE = f"concat(set_config('lock_timeout', '5s', true), {SYNCHRONOUS})"
+FOR_A_WRITE = f"concat(set_config('lock_timeout', '3s', true), {SYNCHRONOUS})"
 """The settings for a write. A statement selects its keys from this, so it runs before any lock."""
 
 COMMITS = "$.exagent_commits (head, revision, bytes, knows_format_2)"

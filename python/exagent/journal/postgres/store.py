@@ -7,6 +7,7 @@ those that miss.
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 from exagent._native import FORMAT
@@ -36,7 +37,7 @@ from exagent.journal.store import (
     WorkQuery,
     head_of,
 )
-from exagent.values.errors import NotFound
+from exagent.values.errors import NotFound, StoreUnavailable
 
 MAX_REMEMBERED = 12_000
 
@@ -61,8 +62,13 @@ class PostgresStore:
     ) -> None:
         self._pool, self._clock = Pool(url, schema, connections), clock
         self._tables = Tables(self._pool, self.now, create=create)
-        self._pool.open()
-        self._notifier = PostgresPubSub(self._pool)
+        try:
+            self._pool.open()
+            self._notifier = PostgresPubSub(self._pool)
+        except RuntimeError as error:  # There is no thread to spare.
+            with suppress(RuntimeError):
+                self._pool.close()
+            raise StoreUnavailable(f"{self._pool.label}: {error}") from None
         self.pubsub: PubSub = self._notifier
         self._loop_connection = LoopConnection(self._pool.connect, self._pool.in_schema(sql.SWAP))
         self._processes = Processes(self._pool, clock)

@@ -7,6 +7,7 @@ order in which they happened; and what no worker serves. An item's id is its pla
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from heapq import merge
 from itertools import chain, islice
 from operator import attrgetter
@@ -18,6 +19,7 @@ from exagent.journal.store import (
     Head,
     IndexEntry,
     Key,
+    ProcessRow,
     RequestQuery,
     RunQuery,
     Store,
@@ -71,7 +73,7 @@ class AttentionList:
             found = self._heads_and_parents([each.run_id for each in requests])
             for request, (head, parent) in zip(requests, found, strict=True):
                 if head:
-                    yield for_request(request, head, parent)
+                    yield for_request(request, head, parent, self._silent)
             query = query._replace(after=rows[-1].id)
 
     def _of_index(self, index: str, after: str) -> Iterator[Attention]:
@@ -100,11 +102,19 @@ class AttentionList:
             yield from (for_unserved(head) for head in heads if _is_unserved(head, query))
             query = query._replace(after=heads[-1].key.id)
 
-    def _unserved_query(self) -> RunQuery | None:
-        if (roster := roster_of(self._store)) is None:
-            return None
+    @cached_property
+    def _processes(self) -> list[ProcessRow]:
+        return roster.processes() if (roster := roster_of(self._store)) else []
+
+    @cached_property
+    def _silent(self) -> set[str]:
         now = self._store.now()
-        seen = (row for row in roster.processes() if now < row.seen_at + row.lease_ms)
+        return {row.name for row in self._processes if row.seen_at + row.lease_ms <= now}
+
+    def _unserved_query(self) -> RunQuery | None:
+        if roster_of(self._store) is None:
+            return None
+        seen = (row for row in self._processes if row.name not in self._silent)
         served = {name for row in seen for name in json.loads(row.serves).get(self._namespace, ())}
         return RunQuery(
             self._namespace,
@@ -112,7 +122,7 @@ class AttentionList:
             limit=self._page,
             kind=None,
             other_than=tuple(served),
-            lease_ended_by=now - UNSERVED_MS,
+            lease_ended_by=self._store.now() - UNSERVED_MS,
         )
 
     def _heads_and_parents(self, ids: Sequence[str]) -> list[tuple[Head | None, Head | None]]:

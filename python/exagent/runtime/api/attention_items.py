@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Container
 from functools import partial
 from typing import cast
 
@@ -33,8 +34,12 @@ def _item(head: Head) -> partial[Attention]:
     )
 
 
-def for_request(request: Request, head: Head, parent: Head | None) -> Attention:
+def for_request(
+    request: Request, head: Head, parent: Head | None, silent: Container[str | None]
+) -> Attention:
     step = next_steps.FOR_REQUESTS[request.kind].format(request.id)
+    if request.process in silent:
+        step = next_steps.FOR_A_SILENT_PROCESS.format(request.process) + step
     if head.listing.status in FINAL:
         step += "   (the run has ended, so this only records what happened)"
     return _item(head)(
@@ -56,6 +61,8 @@ def for_stop(entry: IndexEntry, head: Head, parent: Head | None, now: int) -> At
     kind = KINDS.get(listing.reason) or cast(AttentionKind, listing.status)
     if index == FAILED:
         kind = "failed"
+    elif stop["is_looping"]:  # It may also have a request, which gives it its status.
+        kind, stop["detail"] = "crash_loop", f"Its last {MAX_CRASHES} owners died in a row."
     is_open = listing.link is None or (parent is not None and parent.listing.link == id)
     if kind == "exhausted":
         step = next_steps.for_budget(id, listing.link, listing.reason, stop["detail"])

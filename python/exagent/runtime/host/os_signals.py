@@ -63,6 +63,7 @@ def _end_if_stuck(flag: threading.Event) -> None:
     if flag in _graces:
         logger.error("The worker has not stopped since SIGTERM, so the process ends now.")
         os.kill(os.getpid(), signal.SIGTERM)
+        os._exit(128 + signal.SIGTERM)  # The first process of a container is immune to that.
 
 
 def _restore(number: int) -> None:

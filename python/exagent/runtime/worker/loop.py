@@ -51,6 +51,7 @@ class Worker:
     def __init__(
         self,
         engine: Engine,
+        trials: Trials,
         query: WorkQuery,
         drive: Callable[[Head, DriveOptions], Awaitable[object]],
     ) -> None:
@@ -59,12 +60,13 @@ class Worker:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._pauses: dict[str, _Pause] = {}
         self._draining, self._is_stopping = asyncio.Event(), False
-        self._notes, self._trials = Notes(engine), Trials(self._make_room)
+        self._notes, self._trials = Notes(engine), trials
         self._hints = engine.client.pubsub.subscribe(work_topic(query.namespace), buffer=2)
         self.driven = 0
 
     async def run(self, stops: list[Flag], poll: float, grace: float, *, until_idle: bool) -> None:
         """Work until one of the `stops` is set, and then drain."""
+        self._trials.room_makers.append(self._make_room)
         try:
             with self._engine.presence.serving(self._query):
                 while not self._must_stop(stops):
@@ -74,6 +76,7 @@ class Worker:
                     await self._wait(stops, poll)
         finally:
             self._hints.close()
+            self._trials.room_makers.remove(self._make_room)
             await self._drain(grace)
 
     def _must_stop(self, stops: list[Flag]) -> bool:
@@ -92,7 +95,7 @@ class Worker:
         Returns how many records that was, or None if it could not look.
         """
         engine, free = self._engine, self._query.limit - len(self._tasks)
-        if not (free and self._trials.is_open.is_set()):
+        if not (free and self._trials.is_open):
             return None
         now = engine.host.time().steady
         self._pauses = {
@@ -102,18 +105,22 @@ class Worker:
         query = self._query._replace(limit=free, skip=(*self._tasks, *paused))
         try:
             await engine.presence.confirm()
-            heads = await engine.client.ask(partial(engine.store.take, query))
+            heads = await self._ask_for(query, insists=until_idle)
             if until_idle and not (heads or self._tasks):  # Whoever holds any may have died.
-                last_look = query._replace(ignores_holds=True)
-                heads = await engine.client.ask(partial(engine.store.take, last_look))
+                heads = await self._ask_for(query._replace(ignores_holds=True), insists=True)
         except (StoreUnavailable, MigrationNeeded) as error:
-            if isinstance(error, MigrationNeeded) and until_idle:
+            if until_idle:
                 raise
             logger.warning("The worker cannot look for work: %s", error)
             return None
         for head in () if engine.is_closed else heads:
             self._tasks[head.key.id] = engine.spawn(self._attend(head))
         return len(heads)
+
+    async def _ask_for(self, query: WorkQuery, *, insists: bool) -> list[Head]:
+        client = self._engine.client
+        ask = partial(client.ask, partial(client.store.take, query))
+        return await (client.insist(ask) if insists else ask())
 
     async def _attend(self, head: Head) -> None:
         id, note = head.key.id, None

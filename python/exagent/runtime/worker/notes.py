@@ -9,7 +9,7 @@ from functools import partial
 
 from exagent.core.rules.byte_budget import ERROR_TEXT
 from exagent.journal.indexes import UNMOVED
-from exagent.journal.store import EntryQuery, Head
+from exagent.journal.store import EntryQuery, Head, roster_of
 from exagent.journal.unmoved import Note, entry_for, note_in, progress_of
 from exagent.runtime.engine import Engine
 from exagent.values.errors import RunBusy, StoreError
@@ -38,12 +38,20 @@ class Notes:
             return Note(head.key.id, progress_of(head), since=now, deaths=1)
         if note.process in (None, engine.presence.name):
             return note
-        is_recent = now < note.tried_at + engine.lease_ms
-        if is_recent and not await engine.client.ask(
-            partial(self._store.is_dead, note.process or "")
-        ):
+        if await engine.client.ask(partial(self._is_gone, note.process or "")):
+            return note._replace(process=None, deaths=note.deaths + 1)
+        if now < note.tried_at + 2 * engine.lease_ms:  # Had it died, it would be silent by then.
             raise RunBusy(f"Another worker is taking up {head.key.id!r}.")
-        return note._replace(process=None, deaths=note.deaths + 1)
+        return note
+
+    def _is_gone(self, process: str) -> bool:
+        """Whether it has died or fallen silent. One that has left cleanly is no longer listed."""
+        if (roster := roster_of(self._store)) is None:
+            return self._store.is_dead(process)
+        rows, now = [row for row in roster.processes() if row.name == process], self._store.now()
+        return any(
+            row.seen_at + row.lease_ms <= now or self._store.is_dead(process) for row in rows
+        )
 
     async def trying(self, head: Head, note: Note) -> None:
         now, name = self._engine.host.time().wall, self._engine.presence.name

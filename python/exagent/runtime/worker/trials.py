@@ -1,6 +1,6 @@
 """Finds out which run kills workers, without having others stopped for it.
 
-All the runs of a worker that dies count that death. So those that have died often are tried apart:
+All the runs of a process that dies count that death. So those that have died often are tried apart:
 first one at a time, and then alone, each until it has finished a call.
 """
 
@@ -17,30 +17,30 @@ POLL_SECONDS = 0.02
 
 
 class Trials:
-    """The gate that each record passes before one worker drives it."""
+    """The gate that each record passes before any worker of a runtime drives it."""
 
-    def __init__(self, make_room: Callable[[], None]) -> None:
-        """`make_room` has every run that is being driven leave as soon as it can."""
-        self._make_room, self._stand = make_room, asyncio.Lock()
-        self._admitted = 0
-        self.is_open = asyncio.Event()
-        """It is not set while a run is tried alone, or is about to be."""
-        self.is_open.set()
+    def __init__(self) -> None:
+        self.room_makers: list[Callable[[], None]] = []
+        """For each worker: has every run that it drives leave as soon as it can."""
+        self.is_open = True
+        """It is False while a run is tried alone, or is about to be."""
+        self._is_trying, self._admitted = False, 0
 
     @asynccontextmanager
     async def admit(self, deaths: int, is_cleared: Callable[[], bool]) -> AsyncIterator[None]:
         trial = None
         try:
             if deaths >= SUSPECT:
-                await self._stand.acquire()
-                trial = asyncio.create_task(_until(is_cleared))
+                await _until(lambda: not self._is_trying)
+                self._is_trying, trial = True, asyncio.create_task(_until(is_cleared))
                 trial.add_done_callback(self._end_trial)
             if deaths >= LAST_CHANCE:
-                self.is_open.clear()
-                self._make_room()
+                self.is_open = False
+                for make_room in self.room_makers:
+                    make_room()
                 await _until(lambda: not self._admitted)
-            while deaths < LAST_CHANCE and not self.is_open.is_set():
-                await self.is_open.wait()
+            else:
+                await _until(lambda: self.is_open)
             self._admitted += 1
             try:
                 yield
@@ -51,8 +51,7 @@ class Trials:
                 trial.cancel()
 
     def _end_trial(self, _: object) -> None:
-        self.is_open.set()
-        self._stand.release()
+        self.is_open, self._is_trying = True, False
 
 
 async def _until(condition: Callable[[], bool]) -> None:

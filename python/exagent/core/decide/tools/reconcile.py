@@ -3,6 +3,7 @@
 from exagent.core.decide import attempts
 from exagent.core.decide.admission import admit
 from exagent.core.decide.draft import Draft
+from exagent.core.rules.limits import MAX_CRASHES
 from exagent.core.types.events import ReconcileIntent
 from exagent.core.types.job import ToolJob
 from exagent.core.types.ledger import ONE_IN_FLIGHT
@@ -55,6 +56,9 @@ def reconcile(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
     finding = finding and f"The reconciler could not tell: {finding}"
     if isinstance(job.finding, NotFoundDone):
         finding = "The reconciler found nothing, but the write could still land."
+    if state.crashes >= MAX_CRASHES:  # Only a person can have the reconciler asked.
+        attempts.stay_uncertain(draft, job, f"Its last {state.crashes} owners died in a row.")
+        return
     if settled is not None and not trusted:
         finding += f" Resolve it, or resume after {moment(settled + 999):%F %T} UTC to ask again."
     draft.wake_at(again if state.now < again else state.now + attempts.LONGEST_ABSENCE_MS)
