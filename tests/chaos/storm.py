@@ -7,6 +7,7 @@ import logging
 import random
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -58,7 +59,8 @@ class Operator:
         return bank.is_left_waiting(item.run_id)
 
     def _attend(self, item):
-        assert item.kind in ("approval", "failed") or item.due_at, f"it needs a person: {item}"
+        moves_by_itself = item.due_at or item.status in ("ready", "running")
+        assert item.kind in ("approval", "failed") or moves_by_itself, f"it needs a person: {item}"
         if item.kind == "approval":
             with suppress(AlreadyDecided):
                 self.rt.approve(item.id, by="ops")
@@ -68,9 +70,9 @@ class Operator:
             self.rt.retry(item.run_id, by="ops")
 
 
-def wreck(fleet, database, kills, dice, counts):
+def wreck(fleet, database, kills, dice, counts, stop):
     faults = []
-    while counts["SIGKILL"] < kills:
+    while counts["SIGKILL"] < kills and not stop.is_set():
         time.sleep(dice.uniform(0.1, 0.6))
         fleet.tend()
         fleet.kill(dice.randrange(WORKERS))
@@ -85,7 +87,7 @@ def wreck(fleet, database, kills, dice, counts):
 
 
 def storm(store, kills, seed):
-    counts = Counter()
+    counts, stop = Counter(), threading.Event()
     with (
         tempfile.TemporaryDirectory() as name,
         closing(database := DATABASES[store](folder := Path(name))),
@@ -95,9 +97,12 @@ def storm(store, kills, seed):
         (folder / "mended").mkdir()
         with closing(fleet := Fleet(folder, database.location)), ThreadPoolExecutor() as pool:
             operator = Operator(rt, fleet, counts)
-            wrecker = pool.submit(wreck, fleet, database, kills, random.Random(seed), counts)
-            while not wrecker.done():
-                operator.step(submits=True)
+            wrecker = pool.submit(wreck, fleet, database, kills, random.Random(seed), counts, stop)
+            try:
+                while not wrecker.done():
+                    operator.step(submits=True)
+            finally:
+                stop.set()
             wrecker.result()
             calm = time.monotonic()
             until(lambda: fleet.tend() or operator.step(submits=operator.is_unsent), seconds=180)

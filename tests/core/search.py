@@ -35,6 +35,7 @@ IGNORED = {
     *("now", "owner_wall_ms", "owner_steady_ms", "active_ms", "failed_at", "alarm"),
     *("bytes", "reserved_bytes", "detail"),
     *("decided", "created_ms", "changes", "judged_at"),
+    *("decisions", "stopped_ms", "found_at"),
 }
 TIMES = ("ended_at", "overdue_since")
 TOOLS = {
@@ -141,6 +142,8 @@ class Search:
         if state.status == "exhausted":
             more = {field: limit + 1 for field, limit in state.root.limits.items()}
             yield self._observe(point, told.Extend(at, more, "ops"))
+        if faulty and state.may_retry:
+            yield self._observe(faulty, told.Retry(at, "ops"))
         if faulty and state.status not in FINAL:
             yield self._observe(faulty, told.Cancel(at, "ops"))
             yield self._observe(faulty, claim)  # A takeover from a live owner, or a poll.

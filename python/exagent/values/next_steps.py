@@ -27,10 +27,11 @@ _LIMIT = re.compile(r" has (\w+)=")
 
 
 def for_run(kind: AttentionKind, run: str, name: str) -> str:
-    return _FOR_RUNS[kind].format(run=_quoted(run), name=name)
+    return _FOR_RUNS[kind].format(run=shlex.quote(run), name=name)
 
 
 def for_conversation(kind: AttentionKind, id: str, name: str) -> str:
+    """No command resumes or cancels a conversation."""
     if kind == "crash_loop":
         return (
             "Find out how it kills its process. Then call the conversation's resume() or reset()."
@@ -43,18 +44,14 @@ def for_budget(run: str, parent: str | None, reason: str | None, detail: str) ->
     named = _LIMIT.search(detail)
     limit = named[1] if named else "bytes" if reason == "byte_budget" else "steps"
     command = f"--{limit.replace('_', '-')} NEW_TOTAL"
-    own = f"exagent extend {_quoted(run)} {command}"
+    own = f"exagent extend {shlex.quote(run)} {command}"
     if parent:
-        return f"{own}   or, for all turns,   exagent extend {_quoted(parent)} {command}"
-    return own + _OR_CANCEL.format(run=_quoted(run))
+        return f"{own}   or, for all turns,   exagent extend {shlex.quote(parent)} {command}"
+    return own + _OR_CANCEL.format(run=shlex.quote(run))
 
 
 def for_the_end(run: str, conversation: str | None) -> str:
-    step = f"It cannot be retried. To see what it has done: exagent show {_quoted(run)}"
+    step = f"It cannot be retried. To see what it has done: exagent show {shlex.quote(run)}"
     if conversation:
         step = f"Send a message to the conversation {conversation!r}, which has gone on"
-    return f"{step}   To take this off the list: exagent cancel {_quoted(run)}"
-
-
-def _quoted(id: str) -> str:
-    return shlex.quote(id)
+    return f"{step}   To take this off the list: exagent cancel {shlex.quote(run)}"

@@ -29,12 +29,8 @@ def list_processes(store: Store, namespace: str, only: str | None = None) -> lis
     for row in sorted(rows, key=lambda row: (row.started_at, row.name)):
         seen = max(row.seen_at, lease_ends[row.name] - row.lease_ms)
         is_dead = row.dead_at is not None or store.is_dead(row.name)
-        if (
-            only
-            or not is_dead
-            or runs[row.name]
-            or now < (row.dead_at or seen) + DEAD_ARE_LISTED_MS
-        ):
+        is_recent = now < (row.dead_at or seen) + DEAD_ARE_LISTED_MS
+        if only or is_recent or runs[row.name] or not is_dead:
             info = ProcessInfo(
                 id=row.name,
                 host=row.host,

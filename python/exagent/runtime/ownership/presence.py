@@ -33,6 +33,7 @@ class Presence:
         self._signs = Group(self._announce_for, host, client.store.blocking)
         self._workers: list[WorkQuery] = []
         self._seen: Time | None = None
+        self._warned_at: Time | None = None
         self._leaving, self._has_left = threading.Lock(), False
         self.name: str | None = None
         self.is_declared_dead = False
@@ -104,5 +105,7 @@ class Presence:
                 try:
                     self.announce()
                 except Exception as error:  # Whatever it was, the next beat may work.
-                    logger.warning("Could not show that this process is alive: %s", error)
+                    if self._warned_at != seen:
+                        logger.warning("Could not show that this process is alive: %s", error)
+                    self._warned_at = seen
         return not (self._has_left or self.is_declared_dead)
