@@ -227,8 +227,9 @@ def test_an_unknown_write_stays_unknown_unless_it_was_resolved_meanwhile(rt, sho
         assert run.output == {"send": "receipt", "look": "look"}
 
 
-def test_a_write_whose_result_was_lost_is_asked_about_and_not_run_again(rt, shop):
-    pay = tool(lambda: shop.paid.append(1) or object(), name="pay")
+@pytest.mark.parametrize("options", [{}, {"repeatable": True}, {"effect": "idempotent"}])
+def test_a_write_whose_result_was_lost_is_asked_about_and_not_run_again(rt, shop, options):
+    pay = tool(lambda: shop.paid.append(1) or object(), name="pay", **options)
     run = shop.retry(rt, rt.call(pay))
     rt.answer(run.pending[0].id, "receipt", by="ops")
     assert (rt.resume(run.id).output, shop.paid) == ("receipt", [1])

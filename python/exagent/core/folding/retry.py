@@ -116,7 +116,7 @@ def _undo(builder: StateBuilder, node: Node, job: Job) -> None:
         _undo_request(builder.state, job, was_cut_off=type(last) is Responded)
     elif isinstance(job, ToolJob):
         _undo_call(builder, node, job)
-        if type(last) is Omitted and job.wrote_once and not job.children:
+        if type(last) is Omitted and job.wrote and not job.children:
             job.last = Asked(Question(LOST_RESULT))
 
 

@@ -76,8 +76,11 @@ def why_no_child(state: State, parent: Node) -> str | None:
 
 def time_left(state: State, node: Node) -> float:
     """The milliseconds that the node may yet work for, as of the owner's latest decision."""
-    limited = (each for each in state.lineage(node) if "seconds" in each.limits)
-    return min((each.limits["seconds"] - state.elapsed(each) for each in limited), default=math.inf)
+    left = math.inf
+    for each in state.lineage(node):
+        if "seconds" in each.limits:
+            left = min(left, each.limits["seconds"] - state.elapsed(each))
+    return left
 
 
 def has_cost_limit(state: State, node: Node) -> bool:

@@ -106,11 +106,16 @@ class Flights:
 
     def _when_spent(self, flight: Flight) -> float:
         work, state = flight.work, self._state()
-        if not (isinstance(work, Attempt) and work.effect == "read" and work.job in state.jobs):
+        job = (
+            state.jobs.get(work.job)
+            if isinstance(work, Attempt) and work.effect == "read"
+            else None
+        )
+        if job is None:
             return math.inf
         if self._is_halted:
             return self._loop.time()
-        left = time_left(state, state.nodes[state.jobs[work.job].node])
+        left = time_left(state, state.nodes[job.node])
         if left == math.inf:
             return left
         since = self._env.host.time().steady - state.owner_steady_ms
