@@ -1,5 +1,6 @@
 """The one list of what will not move by itself, and what workers come back to."""
 
+import threading
 from contextlib import closing
 from datetime import timedelta
 from itertools import pairwise
@@ -229,3 +230,17 @@ def test_a_worker_serves_in_the_order_in_which_work_became_due(rt, store, clock)
     with Runtime(store, agents=[agent]) as worker:
         worker.work(until_idle=True, concurrency=1)
     assert served == ["first turn", "submitted", "oldest", "second turn"]
+
+
+def test_a_write_that_waits_for_an_overdue_call_shows_the_budget_that_its_retry_lacks(rt):
+    go_on = threading.Event()
+    slow = tool(
+        lambda: go_on.wait(), name="slow", effect="idempotent", timeout=0.05, concurrent=True
+    )
+    after = tool(lambda: 1, name="after", concurrent=True)
+    agent = scripted([[ToolCall("slow"), ToolCall("after")], "ok"], slow, after)
+    try:
+        rt.run(agent, "Go", budget=Budget(effects=1))
+        assert [each.kind for each in rt.attention()] == ["exhausted"]
+    finally:
+        go_on.set()

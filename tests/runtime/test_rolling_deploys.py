@@ -2,7 +2,10 @@
 
 import pytest
 
-from exagent import Agent, Runtime, ToolCall, tool
+from exagent import Agent, Budget, Runtime, ToolCall, tool
+from exagent.core.rules.byte_budget import least_limit
+from exagent.journal.audit import audit_record
+from exagent.journal.store import Key
 from exagent.testing import FunctionModel
 from tests.support import scripted
 
@@ -84,3 +87,26 @@ def test_check_finds_nothing_in_a_turn_that_ends_while_it_looks(store, monkeypat
         with Runtime(store, agents=[agent]) as rt:
             monkeypatch.undo()
             assert (rt.check(run.id), rt.get(run.id).status) == ([], "succeeded")
+
+
+def test_an_edit_covers_the_version_that_was_shown_and_not_one_that_has_looked_since(store):
+    paid = []
+
+    def agent(version):
+        def pay(cents: int):
+            paid.append(version)
+
+        return scripted(
+            [ToolCall("pay", {"cents": 5}), "ok"], tool(pay, approval=True, version=version)
+        )
+
+    with Runtime(store, agents=[agent(0)]) as old, Runtime(store) as new:
+        run = new.run(agent(1), "Go", id="r")
+        state = audit_record(store, Key("default", "r"))
+        # There is room to validate the call again, and none to ask about it.
+        new.limit("r", Budget(bytes=least_limit(state, 3000)), by="ops")
+        assert (old.resume("r").reason, old.pending()) == ("byte_budget", [*run.pending])
+        old.extend("r", Budget(bytes=10**7), by="ops")
+        old.approve(run.pending[0].id, by="ops", args={"cents": 1})
+        assert (old.resume("r").reason, paid) == ("approval", [])
+        assert (new.resume("r").output, paid) == ("ok", [1])

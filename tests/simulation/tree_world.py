@@ -15,6 +15,7 @@ from exagent import (
     Parallel,
     Pipeline,
     Router,
+    RunConflict,
     RunError,
     Step,
     ToolCall,
@@ -112,7 +113,7 @@ class TreeWorld(AgentWorld):
                         await each
                 else:
                     await asyncio.gather(*runs)
-            except RunError as error:
+            except (RunError, RunConflict) as error:
                 if self.calm or self.dice.random() < 0.7:
                     raise ToolFailed(str(error)) from None
                 raise

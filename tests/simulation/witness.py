@@ -51,7 +51,7 @@ class Witness:
         self.states = [self._auditor.state]
         self._owner = None
         self._intents, self._invocations = Counter(), Counter()
-        self.approved = []
+        self.approved, self._contracts = [], {}
         self._violations = []
         self._emitter = StreamEmitter()
 
@@ -96,8 +96,7 @@ class Witness:
         self.require(self._invocations[identity] <= self._intents[identity], "intent-first")
 
     def contract_shown(self, request):
-        job = self.state.jobs[self.state.pending[request.id].raised.job]
-        return job.checked.contract if job.kind == "tool" and job.checked else None
+        return self._contracts.get(request.id)
 
     def was_returned(self, run):
         shown = map(DefinitionRegistry(()).view, reversed(self.states[1:]))
@@ -174,7 +173,9 @@ class Witness:
 
     def _account(self, process, event):
         state, bank = self.state, self.world.bank
-        if isinstance(event, events.Intent):
+        if isinstance(event, events.Raised) and event.kind == "approval":
+            self._contracts[event.request] = state.jobs[event.job].checked.contract
+        elif isinstance(event, events.Intent):
             job = state.jobs[event.job]
             self._intents[process, "model" if job.kind == "model" else state.key(job)] += 1
         elif isinstance(event, events.Outcome | events.Late):

@@ -36,6 +36,8 @@ def stop_reason(state: State, stalls: list[Stall], *, busy: bool) -> Stopped | N
         return None
     if not stalls:
         raise InvariantViolated(f"live: run {state.id!r} can neither move nor stop")
+    if not state.pending:  # A write may wait for an overdue call whose retry waits for budget.
+        stalls = [each for each in stalls if each.why.request is None] or stalls
     # Among stalls with one status, that of the earliest node is about the widest limit.
     stall = min(stalls, key=lambda each: (_BY_URGENCY.index(each.why.status), each.node))
     return _stop_for(stall.why, detail=stall.detail, node=stall.node)

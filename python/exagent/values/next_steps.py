@@ -27,7 +27,7 @@ _LIMIT = re.compile(r" has (\w+)=")
 
 
 def for_run(kind: AttentionKind, run: str, name: str) -> str:
-    return _FOR_RUNS[kind].format(run=shlex.quote(run), name=name)
+    return _FOR_RUNS.get(kind, _RESUME + _OR_CANCEL).format(run=shlex.quote(run), name=name)
 
 
 def for_conversation(kind: AttentionKind, id: str, name: str) -> str:

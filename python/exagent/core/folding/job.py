@@ -42,7 +42,7 @@ from exagent.core.types.results import (
     inconclusive,
     is_refused,
 )
-from exagent.core.types.state import State
+from exagent.core.types.state import Pending, State
 from exagent.core.types.verdicts import Answer, Approve, Deny, Landed, NotLanded
 from exagent.values.messages import CallStatus, ModelResponse, ToolResult
 from exagent.values.normalise import Json, as_text
@@ -143,7 +143,8 @@ def after_raise(job: Job, event: Raised) -> None:
         job.shown = job.checked.contract if job.checked else "", event.parts
 
 
-def after_decision(job: Job, raised: Raised, event: Decided) -> None:
+def after_decision(job: Job, asked: Pending, event: Decided) -> None:
+    raised = asked.raised
     if raised.disputed:
         job.doubts = tuple(doubt for doubt in job.doubts if doubt.attempt != raised.disputed)
         return
@@ -153,7 +154,7 @@ def after_decision(job: Job, raised: Raised, event: Decided) -> None:
     match event.verdict:
         case Approve(args):
             if isinstance(job, ToolJob):
-                _approve(job, raised, args, event)
+                _approve(job, asked, args, event)
         case Deny(reason):
             why = f"{event.by} denied this call" + (f": {reason}" if reason else ".")
             if isinstance(job, ToolJob):
@@ -240,12 +241,16 @@ def _cut_off(job: ModelJob, result: Responded, cost: Amount) -> None:
         job.spent_cap = intent.cap
 
 
-def _approve(job: ToolJob, raised: Raised, changes: Json, event: Decided) -> None:
-    contract, edited = job.checked.contract if job.checked else "", None
+def _approve(job: ToolJob, asked: Pending, changes: Json, event: Decided) -> None:
+    """It is of what was shown, even if another version of the tool has validated the call since."""
+    raised, edited = asked.raised, None
+    contract, args = job.shown[0] if job.shown else "", asked.request.args
+    if changes is not None and not event.deep:  # An edit of format 1 was of the call as it was.
+        contract, args = job.checked.contract if job.checked else "", job.args
     if changes is not None:
-        shown = job.args if event.deep else None
-        expected = with_changes(job.args, changes, raised.schema, shown)
-        if canonical(expected) != canonical(job.args):
+        shown = args if event.deep else None
+        expected = with_changes(args, changes, raised.schema, shown)
+        if canonical(expected) != canonical(args):
             # The changes go into the model's own arguments, which are then validated again. Those
             # that were shown will not do, because a validator may have masked or scaled them.
             edited, given = expected, with_changes(job.call.args, changes, raised.schema, shown)

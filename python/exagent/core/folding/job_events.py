@@ -124,7 +124,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
         case Decided() if (
             asked := state.pending.get(event.request)
         ) and asked.raised.job == job.id:
-            jobs.after_decision(job, asked.raised, event)
+            jobs.after_decision(job, asked, event)
             _end_request(state, event.request, event)
             if asked.raised.kind == "uncertain" and not asked.raised.disputed:
                 writes.after_news(builder, job)
