@@ -227,3 +227,20 @@ def test_a_fleet_that_was_killed_twice_takes_its_runs_up_together(app):
     for id in "abc":
         app.operator.submit(scripted([]), "Go", id=id)
     assert [app.run("rt.work(until_idle=True)") for _ in "123"] == ["killed", "killed", "3"]
+
+
+def test_deaths_during_a_reconciler_no_longer_count_once_it_has_answered(app):
+    app.deploy("""
+        @tool
+        def pay():
+            die_once("first"), die_once("fifth")
+            log("paid")
+
+        @pay.reconcile(settle=0)
+        def find():
+            die_once("second"), die_once("third"), die_once("fourth")
+            return NOT_DONE
+
+        agent = Agent("agent", ScriptedModel([ToolCall("pay"), "ok"]), tools=[pay])
+    """)
+    assert ([app.run() for _ in range(6)], app.ledger) == ([*["killed"] * 5, "succeeded"], ["paid"])

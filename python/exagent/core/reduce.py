@@ -25,6 +25,7 @@ from exagent.core.types.events import (
     Limited,
     Opened,
     Raised,
+    ReconcileIntent,
     Recovered,
     Retried,
     Sealed,
@@ -146,7 +147,11 @@ def _claim(builder: StateBuilder, event: Claimed | Recovered) -> None:
     if isinstance(event, Recovered) != (state.status == "running"):
         raise IllegalEvent(f"run {state.id!r} is {state.status}, so it cannot accept {event}")
     if isinstance(event, Recovered):
+        intents = [
+            type(job.intent) for job in state.jobs.values() if job.intent and not job.waiting
+        ]
         state.crashes += 1
+        state.crashes_in_looking += intents == [ReconcileIntent]
         state.active_ms += event.lost_ms
     elif event.retry:
         _give_another_chance(builder)
@@ -157,7 +162,7 @@ def _claim(builder: StateBuilder, event: Claimed | Recovered) -> None:
 
 def _give_another_chance(builder: StateBuilder) -> None:
     """Forget a crash loop, a provider's outage, a lack of progress and a divergence."""
-    builder.state.crashes = 0
+    builder.state.crashes = builder.state.crashes_in_looking = 0
     for job in builder.state.all_jobs():
         if type(job.last) is Diverged and not job.done:
             forget_divergence(builder, builder.job(job.id))

@@ -27,6 +27,7 @@ from exagent.core.types.results import (
     UNEXPECTED,
     Crashed,
     Diverged,
+    Lost,
     NotFoundDone,
     NotStarted,
     Omitted,
@@ -273,6 +274,8 @@ def _approve(job: ToolJob, asked: Pending, changes: Json, event: Decided) -> Non
 
 
 def _reconciled(state: State, job: ToolJob, intent: ReconcileIntent, result: Result) -> None:
+    if type(result) is not Lost:
+        state.crashes, state.crashes_in_looking = state.crashes - state.crashes_in_looking, 0
     if isinstance(result, Returned | Omitted):
         _resolve(job, landed=True)
         succeed(job, result)

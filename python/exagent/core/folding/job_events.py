@@ -152,7 +152,7 @@ def after_change(builder: StateBuilder, job: Job, reserve: int, *, was_done: boo
     elif state.doubted:
         state.doubted = state.doubted.discard(job.id)
     if job.done and not was_done:
-        state.crashes = 0
+        state.crashes = state.crashes_in_looking = 0
         hooked = state.nodes[job.node].hooked
         if (hooked.responses or hooked.results) and _is_for_hooks(hooked, job):
             job.awaits_hooks = True

@@ -23,7 +23,7 @@ LOST_RESULT = "The call succeeded, but its result was not stored. What is to sta
 def undo_failure(builder: StateBuilder) -> None:
     state = builder.state
     state.status, state.reason, state.detail = "ready", None, ""
-    state.retries, state.crashes = state.retries + 1, 0
+    state.retries, state.crashes, state.crashes_in_looking = state.retries + 1, 0, 0
     _reopen(builder, ROOT)
 
 

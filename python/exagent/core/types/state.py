@@ -71,6 +71,8 @@ class State(Editable):
     """How many owners the run has had. The store refuses commits under an earlier fence."""
     crashes: int = 0
     """How often the run has been taken from a lost owner since a job last finished."""
+    crashes_in_looking: int = 0
+    """Those with only a reconciler in flight. They no longer count once it has answered."""
 
     # Its clocks, in milliseconds
     now: int = 0
