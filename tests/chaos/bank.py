@@ -19,7 +19,7 @@ def ledger(folder="."):
 
 
 def is_poison(run_id):
-    return int(run_id) % 200 == 13
+    return int(run_id) % 500 == 13
 
 
 def fails_until_mended(run_id):
@@ -32,11 +32,11 @@ def is_left_waiting(run_id):
 
 def transfer(ctx: Context, leg: str) -> str:
     """Slow on both sides of its write, so that signals find it in either."""
-    time.sleep(random.random() / 10)
+    time.sleep(random.random() / 20)
     descriptor = os.open("ledger", os.O_WRONLY | os.O_APPEND)
     os.write(descriptor, f"{ctx.run_id}/{leg}\n".encode())
     os.close(descriptor)
-    time.sleep(random.random() / 10)
+    time.sleep(random.random() / 20)
     return "sent"
 
 

@@ -167,8 +167,10 @@ class Worker:
 
     async def _deaths_of_owners(self, head: Head) -> int:
         """A run that has died too often counts none, since its claim will only stop it."""
-        if head.fence < SUSPECT or head.listing.status not in ("running", "uncertain"):
+        if head.listing.status not in ("running", "uncertain"):
             return 0
+        if head.fence < SUSPECT:  # It has not had enough owners to be worth reading.
+            return int(head.listing.status == "running")
         state = (await self._engine.load(head.key)).state
         deaths = state.crashes + (state.status == "running")
         return deaths if deaths < MAX_CRASHES else 0

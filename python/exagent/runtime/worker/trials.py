@@ -1,7 +1,7 @@
 """Finds out which run kills workers, without having others stopped for it.
 
 All the runs of a process that dies count that death. So those that have died often are tried apart:
-first one at a time, and then alone, each until it has finished a call.
+first beside no other run that has died, and then alone, each until it has finished a call.
 """
 
 import asyncio
@@ -24,7 +24,9 @@ class Trials:
         """For each worker: has every run that it drives leave as soon as it can."""
         self.is_open = True
         """It is False while a run is tried alone, or is about to be."""
-        self._is_trying, self._admitted = False, 0
+        self._is_trying = False
+        self._admitted: dict[Callable[[], bool], int] = {}
+        """The deaths of each record that is being driven, by what says whether it is cleared."""
 
     @asynccontextmanager
     async def admit(self, deaths: int, is_cleared: Callable[[], bool]) -> AsyncIterator[None]:
@@ -39,16 +41,21 @@ class Trials:
                 for make_room in self.room_makers:
                     make_room()
                 await _until(lambda: not self._admitted)
+            elif deaths >= SUSPECT:
+                await _until(self._are_all_cleared)
             else:
-                await _until(lambda: self.is_open)
-            self._admitted += 1
+                await _until(lambda: not self._is_trying if deaths else self.is_open)
+            self._admitted[is_cleared] = deaths
             try:
                 yield
             finally:
-                self._admitted -= 1
+                del self._admitted[is_cleared]
         finally:
             if trial:
                 trial.cancel()
+
+    def _are_all_cleared(self) -> bool:
+        return all(is_cleared() for is_cleared, deaths in self._admitted.items() if deaths)
 
     def _end_trial(self, _: object) -> None:
         self.is_open, self._is_trying = True, False
