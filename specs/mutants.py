@@ -257,7 +257,7 @@ MUTANTS = [
     Mutant(
         "no-invention",
         "a retry keeps an unknown write unknown",
-        SIMULATION,
+        TRACES.format("retry"),
         [
             (
                 "core/folding/retry.py",
@@ -316,7 +316,7 @@ MUTANTS = [
     Mutant(
         "live",
         "a worker comes back to an outage",
-        SIMULATION,
+        f"{MACHINES} -k outage",
         [
             (
                 "core/decide/agent/model_request.py",

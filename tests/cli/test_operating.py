@@ -311,7 +311,8 @@ def test_a_killed_worker_is_listed_and_can_be_declared_dead(sh):
     with sh.start("worker", "app:agent", "--lease", "0.5") as worker:
         (listed,) = until(lambda: json.loads(sh("processes", "--json")))
         worker.kill()
+        worker.wait()
     assert (listed["pid"], listed["serves"]) == (worker.pid, ["agent"])
-    until(lambda: not sh.start("declare-dead", listed["id"], "--by", "ann").communicate()[1])
+    until(lambda: "says ann" in sh("declare-dead", listed["id"], "--by", "ann"))
     assert "dead (says ann)" in sh("processes")
     sh("declare-dead", "typo", exits=1)

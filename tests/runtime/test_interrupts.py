@@ -33,8 +33,11 @@ def stop(rt, root, reason, gate, then=lambda: None):
         gate.reached.wait()
         if reason == "cancelled":
             rt.cancel("r", by="ops")
-        then()
-        return run.result()
+        try:
+            then()
+            return run.result(60)
+        finally:
+            gate.set()
 
 
 @pytest.mark.parametrize("reason", STOPS)
@@ -59,7 +62,10 @@ def test_a_read_is_interrupted(rt, gate, reason, what):
 @pytest.mark.parametrize("reason", STOPS)
 @pytest.mark.parametrize("effect", ["write", "idempotent"])
 def test_a_write_beside_it_is_waited_for(rt, gate, reason, effect):
+    is_reading = threading.Event()
+
     async def write():
+        await asyncio.to_thread(is_reading.wait)
         gate.reached.set()
         while not gate.is_set():
             await asyncio.sleep(0.01)
@@ -69,7 +75,9 @@ def test_a_write_beside_it_is_waited_for(rt, gate, reason, effect):
         gate.set()
 
     writer = scripted([ToolCall("write"), "ok"], tool(write, effect=effect))
-    fan = Parallel("fan", [tool(lambda: gate.wait(), name="read", effect="read"), writer])
+    fan = Parallel(
+        "fan", [tool(lambda: is_reading.set() or gate.wait(), name="read", effect="read"), writer]
+    )
     run = stop(rt, fan, reason, gate, end_the_write)
     assert (run.reason, statuses(run.nodes[2])) == (reason, ["succeeded"])
 

@@ -88,6 +88,18 @@ def test_rare_branches_of_hooks_outputs_and_compaction_are_reached():
     assert [name for name in rare if not World.reached[name]] == []
 
 
+def test_workers_alone_settle_a_run_that_an_outage_has_stopped():
+    plan = dict.fromkeys(["deadline", "reports", "verifies", "briefs"])
+    plan |= {"script": [], "limits": {}, "bytes": 10**7, "model_effect": "read"}
+    with closing(AgentWorld("memory", 0, plan)) as world:
+        world.dice.random = lambda: 0.09  # The model is down, in a way that is not retried.
+        world.drive(0)
+        world.run_dry()
+        assert world.state.reason == "model_unavailable"
+        del world.dice.random
+        world.settle()
+
+
 @pytest.mark.parametrize("store", ["memory", "sqlite"])
 @pytest.mark.parametrize("story", STORIES)
 def test_a_story_too_unlikely_for_chance(story, store):

@@ -82,7 +82,7 @@ def _visit(draft: Draft, node: Node) -> None:
         above = draft.state.nodes[above.parent]
         if above.remaps:
             return
-        draft.draining = draft.draining or above.draining
+        draft.draining = draft.draining or above.draining or _is_failing(draft, above)
     if policy.flow:
         flows.advance(draft, node, policy.flow)
     elif isinstance(node, AgentNode):
@@ -91,6 +91,12 @@ def _visit(draft: Draft, node: Node) -> None:
         advance_tool(draft, node, policy)
     if len(draft.stalls) > stalls and node.id != ROOT:
         _pause(draft, stalls)
+
+
+def _is_failing(draft: Draft, node: Node) -> bool:
+    """Whether a child has failed a flow that has not been visited since."""
+    policy = draft.policy.get(node.definition) if node.failed_child else None
+    return bool(policy and policy.flow and not policy.flow.collects)
 
 
 def _pause(draft: Draft, first_stall: int) -> None:
