@@ -58,6 +58,7 @@ def queries(location: str) -> dict[str, Callable[[], object]]:
     assert (len(rt.pending()), len(rt.runs(status="needs_human"))) == (100, 100)
     return {
         "pending": rt.pending,
+        "attention": rt.attention,
         "a page of runs": rt.runs,
         "a page of waiting runs": lambda: rt.runs(status="needs_human"),
         "a worker's poll": lambda: store.take(WorkQuery("default", ("a",), 10, 5000)),

@@ -16,7 +16,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from exagent import Agent, Runtime, ToolCall, tool
+from exagent import Agent, ModelError, ModelRequest, Runtime, ToolCall, tool
 from exagent.testing import FunctionModel, ScriptedModel
 
 Timed = Callable[[], object]
@@ -85,6 +85,20 @@ def working(rt: Bench, runs: int) -> Timed:
     return work
 
 
+def retrying(rt: Bench, turns: int) -> Timed:
+    def model(request: ModelRequest) -> ToolCall:
+        if request.step == turns:
+            raise ModelError("No.")
+        return ToolCall("echo", {"n": request.step})
+
+    def echo(n: int) -> int:
+        return n
+
+    tools = [tool(echo, effect="read")]
+    rt.run(Agent("a", FunctionModel(model), tools=tools, max_steps=turns + 2), "Go", id="r")
+    return lambda: rt.retry("r", by="ops")
+
+
 def history(rt: Bench, messages: int) -> Timed:
     def read() -> None:
         with Runtime(rt.path) as other:
@@ -142,6 +156,8 @@ CASES: dict[str, tuple[int, Callable[[Bench, int], Timed]]] = {
         100,
         partial(on_many_runs, lambda rt: (rt.runs(limit=None), rt.pending())),
     ),
+    "`attention`, {} runs": (100, partial(on_many_runs, lambda rt: rt.attention(limit=None))),
+    "`retry` after {} turns": (100, retrying),
     "`prune`, {} runs": (100, partial(on_many_runs, lambda rt: rt.prune(older_than=timedelta(0)))),
     **{
         f"`exagent {line}`, {{}} turns": (100, partial(on_a_long_run, command(line)))

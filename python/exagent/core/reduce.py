@@ -147,11 +147,9 @@ def _claim(builder: StateBuilder, event: Claimed | Recovered) -> None:
     if isinstance(event, Recovered) != (state.status == "running"):
         raise IllegalEvent(f"run {state.id!r} is {state.status}, so it cannot accept {event}")
     if isinstance(event, Recovered):
-        intents = [
-            type(job.intent) for job in state.jobs.values() if job.intent and not job.waiting
-        ]
+        in_flight = [job.intent for job in state.jobs.values() if job.intent and not job.waiting]
         state.crashes += 1
-        state.crashes_in_looking += intents == [ReconcileIntent]
+        state.crashes_in_looking += [*map(type, in_flight)] == [ReconcileIntent]
         state.active_ms += event.lost_ms
     elif event.retry:
         _give_another_chance(builder)

@@ -106,11 +106,8 @@ def _undo(builder: StateBuilder, node: Node, job: Job) -> None:
     """Make the job unfinished, with all its retries."""
     last = job.last
     job.done, job.awaits_hooks, job.closed_in, job.failures = False, False, 0, 0
-    is_still_true = type(last) is Crashed and job.unknown
-    if (
-        isinstance(last, Refused | Crashed | Unavailable | Omitted | Responded)
-        and not is_still_true
-    ):
+    has_failed = isinstance(last, Refused | Crashed | Unavailable | Omitted | Responded)
+    if has_failed and not (type(last) is Crashed and job.unknown):  # That error explains a doubt.
         job.last = None
     if isinstance(job, ModelJob):
         _undo_request(builder.state, job, was_cut_off=type(last) is Responded)

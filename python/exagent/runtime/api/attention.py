@@ -63,9 +63,8 @@ class AttentionList:
             entries = self._store.entries(EntryQuery(record=head.key))
             found += self._from_entries(entries)
             found += [for_unserved(head)] if unserved and _is_unserved(head, unserved) else []
-        return sorted((each for each in found if each.id > after), key=attrgetter("id"))[
-            : self._limit
-        ]
+        later = sorted((each for each in found if each.id > after), key=attrgetter("id"))
+        return later[: self._limit]
 
     def _requests(self, query: RequestQuery) -> Iterator[Attention]:
         while rows := self._store.requests(query._replace(limit=self._page)):

@@ -43,10 +43,8 @@ class Leases:
 
     def __init__(self, store: Store, host: Host, lease_ms: int, presence: Presence) -> None:
         self._store, self._host, self._presence = store, host, presence
-        self._interval_ms, self._patience_ms = (
-            min(lease_ms // 5, 500),
-            max(lease_ms, LEAST_PATIENCE_MS),
-        )
+        self._interval_ms = min(lease_ms // 5, 500)
+        self._patience_ms = max(lease_ms, LEAST_PATIENCE_MS)
         self._pinged: dict[asyncio.AbstractEventLoop, int] = {}
         """For each loop that has yet to answer: when it was asked whether it still runs."""
         self._hindrance: str | None = None
@@ -88,6 +86,7 @@ class Leases:
         return True
 
     def _those_served(self, held_leases: list[HeldLease], now: int) -> list[HeldLease]:
+        """The leases whose owners can still move. The log hears of the others."""
         for loop in {each.loop for each in held_leases} - self._pinged.keys():
             self._pinged[loop] = now
             with suppress(RuntimeError):

@@ -50,8 +50,8 @@ class Presence:
         if self.name is None:
             self.name = self._client.store.enter()
             if self._roster:
-                beat = weakref.WeakMethod(self._beat)  # So that an unclosed runtime is collected.
-                self._host.repeat(min(self._lease_ms / 8000, 0.5), lambda: (beat() or bool)())
+                seconds = min(self._lease_ms / 8000, 0.5)
+                self._host.repeat(seconds, partial(_beat_while_it_exists, weakref.ref(self)))
         if not self.is_confirmed:
             await self._client.insist(partial(self._signs.ask, None))
         return self.name
@@ -98,7 +98,8 @@ class Presence:
         self.announce()
         return list(callers)
 
-    def _beat(self) -> bool:
+    def beat(self) -> bool:
+        """Give a sign of life if one is due. Returns whether there may be more to give."""
         with self._leaving:
             seen = self._seen
             if seen and not self._has_left and self._host.since(seen) >= self._lease_ms // 4:
@@ -109,3 +110,9 @@ class Presence:
                         logger.warning("Could not show that this process is alive: %s", error)
                     self._warned_at = seen
         return not (self._has_left or self.is_declared_dead)
+
+
+def _beat_while_it_exists(reference: "weakref.ref[Presence]") -> bool:
+    """The thread must not keep a runtime that nobody has closed from being collected."""
+    presence = reference()
+    return presence is not None and presence.beat()

@@ -65,9 +65,8 @@ def is_outdated_by_new_code(job: ToolJob) -> bool:
     """Whether a deploy has made a gated call invalid. Its approver then decides, not the model."""
     if not (job.gated and job.checked and job.failed_validation):
         return False
-    return (
-        bool(job.request) or not job.approvals or job.approvals[-1].contract != job.checked.contract
-    )
+    is_latest = bool(job.approvals) and job.approvals[-1].contract == job.checked.contract
+    return job.request is not None or not is_latest
 
 
 def _unapproved_repeat(draft: Draft, node: Node, job: ToolJob) -> Repeat | None:

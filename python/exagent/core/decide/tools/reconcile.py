@@ -52,13 +52,13 @@ def reconcile(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
             return
         if state.root.in_flight:  # There may be room for the reconciler when that has ended.
             return
+    if state.crashes >= MAX_CRASHES:  # Only a person can have the reconciler asked.
+        attempts.stay_uncertain(draft, job, f"Its last {state.crashes} owners died in a row.")
+        return
     finding = error_of(job.finding)
     finding = finding and f"The reconciler could not tell: {finding}"
     if isinstance(job.finding, NotFoundDone):
         finding = "The reconciler found nothing, but the write could still land."
-    if state.crashes >= MAX_CRASHES:  # Only a person can have the reconciler asked.
-        attempts.stay_uncertain(draft, job, f"Its last {state.crashes} owners died in a row.")
-        return
     if settled is not None and not trusted:
         finding += f" Resolve it, or resume after {moment(settled + 999):%F %T} UTC to ask again."
     draft.wake_at(again if state.now < again else state.now + attempts.LONGEST_ABSENCE_MS)

@@ -31,9 +31,7 @@ def advance(draft: Draft, node: Node, flow: FlowPolicy) -> None:
     elif node.kind in ("parallel", "map"):
         _fan(draft, node, flow)
     elif node.remaps:
-        before_it = node.thaw()
-        before_it.children = Log(node.children[:-1])
-        _evaluate(draft, before_it, "input", "outputs")
+        _evaluate(draft, _before_its_last_step(node), "input", "outputs")
     elif not node.open_children:
         _SEQUENCES[node.kind](draft, node, flow)
 
@@ -67,6 +65,12 @@ def _remap(draft: Draft, node: Node, computed: Computed) -> None:
         endings.store_computed(draft, node, computed)
     else:
         endings.fail(draft, node, "result_omitted", "The run has no room for a computed value.")
+
+
+def _before_its_last_step(node: Node) -> Node:
+    earlier = node.thaw()
+    earlier.children = Log(node.children[:-1])
+    return earlier
 
 
 def _pipeline(draft: Draft, node: Node, flow: FlowPolicy) -> None:
