@@ -29,7 +29,7 @@ def impatient(monkeypatch):
 def test_connections_that_stall_are_replaced_and_the_write_is_made_once(postgres, impatient):
     paid = []
     pay = tool(lambda: paid.append(wire.stall()), name="pay")
-    with wire_to(postgres) as wire, Runtime(postgres.url(wire.port)) as rt:
+    with wire_to(postgres) as wire, Runtime(postgres.url(wire.port) + "&connect_timeout=2") as rt:
         rt.run(scripted(["warm"]), "Go")
         assert (rt.run(scripted([ToolCall("pay"), "ok"], pay), "Go", id="r").output, paid) == (
             "ok",

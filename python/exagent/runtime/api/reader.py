@@ -136,7 +136,8 @@ class Reader:
 
     async def _ask(self, method: Callable[..., T], *args: object) -> T:
         self._engine.check_open()
-        return await self._engine.client.ask(partial(method, *args))
+        client = self._engine.client
+        return await client.insist(partial(client.ask, partial(method, *args)))
 
     async def _head(self, run_id: str) -> Head:
         (head,) = await self._ask(self._engine.store.heads, [self._key(run_id)])
