@@ -214,14 +214,14 @@ class AsyncRuntime(Operator):
     async def check(self, run_id: str) -> list[Finding]:
         """What `resume` would refuse, deny or ask about again. This changes nothing."""
         key = self._key(run_id)
-        while (record := await self._engine.load(key)).state.status not in FINAL:
-            catalog = await self._catalog_for(key, record.state)
-            await self._engine.discover(catalog)
-            findings = list(check_deploy(record.state, catalog.policy))
-            # A turn that ends while its history is looked up has no history any more.
-            if not findings or (await self._head(run_id)).listing.status not in FINAL:
-                return findings
-        return []
+        state = (await self._engine.load(key)).state
+        if state.status in FINAL:
+            return []
+        catalog = await self._catalog_for(key, state)
+        await self._engine.discover(catalog)
+        findings = list(check_deploy(state, catalog.policy))
+        # A turn that ends while its history is looked up has no history any more.
+        return [] if findings and (await self._head(run_id)).listing.status in FINAL else findings
 
     def conversation(
         self,

@@ -113,6 +113,6 @@ def announce(stored: ProcessRow | None, process: ProcessRow, now: int) -> Proces
 
 def declare_dead(stored: ProcessRow, by: str, now: int) -> ProcessRow:
     """The row after the decision. One that was seen within its lease is left as it is."""
-    if stored.dead_at is not None or now < stored.seen_at + stored.lease_ms:
+    if stored.dead_at is not None or now < stored.silent_from:
         return stored
     return stored._replace(dead_at=now, declared_by=by)

@@ -168,6 +168,11 @@ class ProcessRow(NamedTuple):
     declared_by: str | None = None
     """Who said so, if there was no proof."""
 
+    @property
+    def silent_from(self) -> int:
+        """When it will not have been seen within its lease."""
+        return self.seen_at + self.lease_ms
+
 
 class ExportedRecord(NamedTuple):
     """A record, or a tombstone, as it moves between stores."""

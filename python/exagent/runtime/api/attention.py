@@ -108,7 +108,7 @@ class AttentionList:
     @cached_property
     def _silent(self) -> set[str]:
         now = self._store.now()
-        return {row.name for row in self._processes if row.seen_at + row.lease_ms <= now}
+        return {row.name for row in self._processes if row.silent_from <= now}
 
     def _unserved_query(self) -> RunQuery | None:
         if roster_of(self._store) is None:

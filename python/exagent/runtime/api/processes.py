@@ -70,7 +70,7 @@ def _declare(store: Store, process: str, by: str) -> None:
     if max(ends, default=0) <= store.now():
         row = roster.declare_dead(process, by)
     if row and not store.is_dead(process):
-        left = max([*ends, row.seen_at + row.lease_ms]) - store.now()
+        left = max([*ends, row.silent_from]) - store.now()
         raise StillAlive(
             f"Process {process} (pid {row.pid} on {row.host}) was seen within its lease. Make sure "
             f"that it has ended, and try again in {max(left, 0) // 1000 + 1} s."

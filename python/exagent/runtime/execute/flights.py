@@ -97,7 +97,7 @@ class Flights:
         """Work out again when each read is to be interrupted."""
         for flight in self._tasks:
             flight.spent_at = self._when_spent(flight)
-        self._set_timer(min((flight.due for flight in self._tasks), default=math.inf))
+        self._set_timer_for_the_earliest()
 
     def _withdraw(self) -> None:
         for flight, task in self._tasks.items():
@@ -144,6 +144,9 @@ class Flights:
         if self._abandoned:
             self._check_deadlines()
 
+    def _set_timer_for_the_earliest(self) -> None:
+        self._set_timer(min((flight.due for flight in self._tasks), default=math.inf))
+
     def _set_timer(self, due: float) -> None:
         if self._timer:
             self._timer.cancel()
@@ -157,7 +160,7 @@ class Flights:
                 self._time_out(flight, flight.work, task)
             elif flight.spent_at <= now and isinstance(flight.work, Attempt):
                 self._cut_short(flight, flight.work, task)
-        self._set_timer(min((flight.due for flight in self._tasks), default=math.inf))
+        self._set_timer_for_the_earliest()
 
     def _cut_short(self, flight: Flight, work: Attempt, task: asyncio.Task[Any]) -> None:
         """Interrupt a read. A tool that waits in `ctx.run` is left for the core to suspend."""

@@ -49,9 +49,7 @@ class Notes:
         if (roster := roster_of(self._store)) is None:
             return self._store.is_dead(process)
         rows, now = [row for row in roster.processes() if row.name == process], self._store.now()
-        return any(
-            row.seen_at + row.lease_ms <= now or self._store.is_dead(process) for row in rows
-        )
+        return any(row.silent_from <= now or self._store.is_dead(process) for row in rows)
 
     async def trying(self, head: Head, note: Note) -> None:
         now, name = self._engine.host.time().wall, self._engine.presence.name
