@@ -24,7 +24,7 @@ from exagent.core.types.state import State
 from exagent.definitions.direct_calls import Caller
 from exagent.runtime.execute.effects import execute, timeout_of
 from exagent.runtime.execute.env import ExecutionEnv, WorkResult
-from exagent.runtime.execute.tickets import Ticket
+from exagent.runtime.execute.tickets import MayStart, Ticket
 from exagent.runtime.host.machine import waits_for_thread
 
 GRACE_SECONDS = 1
@@ -56,14 +56,9 @@ class Flights:
     """Runs the work of one owner, and delivers each result or timeout to it."""
 
     def __init__(
-        self,
-        env: ExecutionEnv,
-        deliver: Callable[[WorkResult], None],
-        state: Callable[[], State],
-        may_start: Callable[[], bool],
+        self, env: ExecutionEnv, deliver: Callable[[WorkResult], None], state: Callable[[], State]
     ) -> None:
-        """`may_start` looks for a cancel or a takeover. It blocks, and any thread may call it."""
-        self._env, self._deliver, self._state, self._may_start = env, deliver, state, may_start
+        self._env, self._deliver, self._state = env, deliver, state
         self._loop = asyncio.get_running_loop()
         self._context = copy_context()  # All work runs in the context of whoever drives the run.
         self._tasks: dict[Flight, asyncio.Task[Any]] = {}
@@ -75,9 +70,9 @@ class Flights:
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def start(self, work: EffectWork | Computation) -> None:
+    def start(self, work: EffectWork | Computation, may_start: MayStart) -> None:
         seconds = timeout_of(work, self._env.catalog) or math.inf
-        ticket = Ticket(self._loop.time, self._may_start)
+        ticket = Ticket(self._loop.time, may_start)
         flight = Flight(work, seconds, self._loop.time() + seconds, ticket)
         self._tasks[flight] = self._loop.create_task(
             self._fly(flight), context=self._context.copy()

@@ -1,13 +1,16 @@
-"""An attempt that waits for a thread has not started, and can still be taken back."""
+"""Until its function is called an attempt has not started, and can still be taken back."""
 
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from exagent.runtime.host.machine import invoke, is_async
 
 STALE_SECONDS = 0.1
-"""After a longer wait, an attempt makes sure that it is still wanted before it begins."""
+"""After a longer wait for a thread or for an acknowledgement, the owner looks for news again."""
+
+MayStart: TypeAlias = Callable[[bool], bool]
+"""The owner's last word on an attempt. If it is given True it looks for news first, and blocks."""
 
 
 class Withdrawn(Exception):
@@ -15,13 +18,12 @@ class Withdrawn(Exception):
 
 
 class Ticket:
-    """One attempt's place in the queue for a thread. It either begins or is withdrawn."""
+    """One attempt on its way to being called. It either begins or is withdrawn."""
 
-    __slots__ = ("_claim", "_is_wanted", "_now", "_queued_at", "begun_at")
+    __slots__ = ("_claim", "_may_start", "_now", "_queued_at", "begun_at")
 
-    def __init__(self, now: Callable[[], float], is_wanted: Callable[[], bool]) -> None:
-        """Both functions are called on the thread, and `is_wanted` may block."""
-        self._now, self._is_wanted = now, is_wanted
+    def __init__(self, now: Callable[[], float], may_start: MayStart) -> None:
+        self._now, self._may_start = now, may_start
         self._claim: threading.Lock | None = None
         self.begun_at: float | None = None
         """When it got its thread. An async function needs none."""
@@ -31,12 +33,14 @@ class Ticket:
     ) -> Awaitable[Any]:
         """Call the attempt's function. If that takes a thread, `then` gets its value there."""
         if is_async(function):
+            if not self._may_start(False):
+                raise Withdrawn
             return function()  # type: ignore[no-any-return]
         self._claim, self._queued_at = (claim := threading.Lock()), self._now()
 
         def begin() -> Any:
             is_stale = self._now() - self._queued_at > STALE_SECONDS and not claim.locked()
-            if (is_stale and not self._is_wanted()) or not claim.acquire(blocking=False):
+            if not (self._may_start(is_stale) and claim.acquire(blocking=False)):
                 raise Withdrawn
             self.begun_at = self._now()
             return then(function())

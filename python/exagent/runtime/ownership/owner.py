@@ -37,13 +37,13 @@ from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import STORED, Append, Lease, Reply
 from exagent.runtime.execute.env import ExecutionEnv
 from exagent.runtime.execute.flights import Flights
+from exagent.runtime.execute.tickets import STALE_SECONDS
 from exagent.runtime.ownership.leases import HeldLease
+from exagent.runtime.ownership.lookout import Lookout
 from exagent.runtime.ownership.presence import Presence
 from exagent.runtime.storage.client import StoreClient
-from exagent.values.errors import ExAgentError, LeaseLost
+from exagent.values.errors import LeaseLost
 
-STALE_ACK_MS = 100
-"""An acknowledgement that takes longer is too old to act on without reading the head again."""
 COMMIT_BYTES = 8 << 20
 """Once a commit is this large, further observations wait for the next."""
 
@@ -51,7 +51,7 @@ Phase: TypeAlias = Literal[
     "idle",  # It waits for an observation, for news of a guest or for its alarm.
     "deciding",  # It is about to start committed work, and to decide on its inbox.
     "committing",  # It waits for the store to acknowledge a commit.
-    "slow_path",  # `drive` is repairing a commit, confirming the lease or catching up.
+    "slow_path",  # `drive` is repairing a commit, looking for news or catching up.
     "left",  # It decides nothing more. Outcomes that still arrive are reported as a guest's.
 ]
 """An owner goes from idle to deciding to committing, and then back to deciding, by way of a slow
@@ -83,7 +83,8 @@ class Owner:
         self._writer = Writer(nonce=int.from_bytes(env.host.random(8)), lease_ms=lease.lease_ms)
         self.record, self.root = record, env.catalog.root
         self.held_lease = HeldLease(lease=lease, loop=self._loop, notify=self.notify)
-        self._flights = Flights(env, self._deliver, lambda: self.record.state, self._may_start)
+        self._flights = Flights(env, self._deliver, lambda: self.record.state)
+        self._lookout = Lookout(client.store, env.host, presence, lease, lambda: self.record)
         self._child_waits = env.child_waits
         self._child_waits.deliver = self._deliver
         self._watchers = [each.committed for each in (env.emitter, env.trace) if each]
@@ -106,6 +107,8 @@ class Owner:
         self._computations: list[Computation] = []
         self._notices: list[ChildNotice] = []
         self._alarm: int | None = None
+        self._looked = Time(0, 0)
+        """When the owner last sent a commit or a renewal, which would have shown any news."""
 
         self._unstarted: list[EffectWork] = []
         """Effects that are committed, but that a draining owner does not start."""
@@ -258,10 +261,10 @@ class Owner:
         if reply != "committed":
             self._take(partial(self._repair, append, after, sent))
         elif self._effects and (
-            self._host.since(sent) > STALE_ACK_MS or not self._presence.is_confirmed
+            self._host.since(sent) > STALE_SECONDS * 1000 or not self._lookout.is_recent(sent)
         ):
             self._committed(after, sent)
-            self._take(self._confirm)
+            self._take(self._look_again)
         else:
             self._committed(after, sent)
             self._carry_on()
@@ -272,7 +275,7 @@ class Owner:
             self.held_lease.is_claimed = True
         for watcher in self._watchers:
             watcher(self.record.state, self._sent, after.state)
-        self.record = after
+        self.record, self._looked = after, sent
         self.held_lease.revision, self.held_lease.renewed = after.revision, sent.steady
         self.held_lease.waits_since = None
         self._uncommitted.clear()
@@ -281,8 +284,8 @@ class Owner:
         """Send the same bytes until their fate is known. Nothing starts in the meantime."""
         if await self._client.commit(append) in STORED:
             self._committed(after, sent)
-            if self._effects:
-                await self._confirm()
+            if self._effects:  # A receipt says nothing of what has been committed since.
+                await self._look_again()
             return
         self.held_lease.waits_since = None
         self._effects.clear()
@@ -293,17 +296,14 @@ class Owner:
         await self._catch_up()
         self._inbox.extendleft(reversed(self._uncommitted))
 
-    async def _confirm(self) -> None:
+    async def _look_again(self) -> None:
         """Make sure that the run is still ours, with lease to spare, and see any cancel."""
         while True:
-            sent = self._host.time()
+            self._looked = self._host.time()
             await self._presence.confirm()
             if await self._client.renew(self.held_lease.lease) != self.record.revision:
                 await self._catch_up()
-            if (
-                self._host.since(sent) <= self.held_lease.lease.lease_ms // 2
-                and self._presence.is_confirmed
-            ):
+            if self._lookout.is_recent(self._looked):
                 return
 
     async def _catch_up(self) -> None:
@@ -323,20 +323,19 @@ class Owner:
         self._inbox.append(Wake(self._host.time()))
 
     def _start_work(self) -> None:
-        """Start what the last commit allows, unless the run has been halted or is past its
-        deadline."""
-        state = self.record.state
+        """Start what the last commit allows. The lookout has the last word on each effect."""
+        state, may_start = self.record.state, partial(self._lookout.may_start, self._looked)
         if state.halt:
             self._flights.halt()
         if effects := self._effects:
             self._effects = []
-            if self._is_halted(state):
+            if state.halt:
                 self._inbox.extend(self._not_started(effects))
             elif self._must_drain:
                 self._unstarted += effects
             else:
                 for effect in effects:
-                    self._flights.start(effect)
+                    self._flights.start(effect, may_start)
         while self._notices:
             self._child_waits.notify(self._notices.pop(0), state)
         while self._computations:
@@ -344,29 +343,7 @@ class Owner:
             is_open = state.status == "running" and state.nodes[computation.node].status == "open"
             if is_open and computation.node not in self._computing:
                 self._computing.add(computation.node)
-                self._flights.start(computation)
-
-    def _is_halted(self, state: State) -> bool:
-        late = state.deadline is not None and self._host.time().wall >= state.deadline
-        return late or state.halt is not None
-
-    def _may_start(self) -> bool:
-        """Whether an attempt that has waited long for its thread may begin. This runs there.
-
-        If anybody has committed what this owner has not seen, the attempt is decided on again.
-        """
-        try:
-            if not self._presence.is_confirmed:
-                self._presence.announce()
-            (revision,) = self._client.store.renew([self.held_lease.lease])
-        except ExAgentError:
-            return False
-        record = self.record
-        return (
-            revision is not None
-            and revision <= record.revision
-            and not self._is_halted(record.state)
-        )
+                self._flights.start(computation, may_start)
 
     def _set_timer(self) -> None:
         if self._timer:
