@@ -17,7 +17,7 @@ test-live: $(SETUP)
 	$(BIN)/pytest -m live tests/live
 
 spec: $(SETUP)
-	$(BIN)/python -m specs.check
+	$(BIN)/python -m checks.models
 
 STEPS ?= 1000000
 soak: $(SETUP)
@@ -40,7 +40,7 @@ packages: $(SETUP)
 	$(BIN)/python -m tests.packages $(PYTHON)
 
 mutants: $(SETUP)
-	$(BIN)/python -m specs.mutants
+	$(BIN)/python -m checks.mutants
 
 lint: $(SETUP)
 	$(BIN)/ruff check

@@ -6,6 +6,7 @@ from typing import get_args
 
 import pytest
 
+from checks.draw_phases import PAGE, diagram
 from exagent import core
 from exagent.core import (
     MOVES,
@@ -22,14 +23,13 @@ from exagent.core import (
     reduce,
 )
 from exagent.values.errors import IllegalEvent
-from specs.draw_phases import PAGE, diagram
 from tests.core.driver import Driver
 from tests.support import ROOT
 
 
 def test_the_manual_has_the_present_diagram_and_names_every_phase_and_wait():
     text = PAGE.read_text()
-    assert diagram() in text, "Run python -m specs.draw_phases"
+    assert diagram() in text, "Run python -m checks.draw_phases"
     assert set(MOVES) == set(get_args(JobPhase))
     assert {*MOVES, *(each.reason for each in WaitReason)} <= set(re.findall(r"`(\w+)`", text))
 

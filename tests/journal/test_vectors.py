@@ -2,12 +2,12 @@ import json
 
 import pytest
 
+from checks.make_vectors import PATH, summary
 from exagent import _native
 from exagent.core import EMPTY, fold
 from exagent.core.encoding import codec, names
 from exagent.journal.kinds import KINDS
 from exagent.values.errors import IllegalEvent, NewerFormat
-from specs.make_vectors import PATH, summary
 from tests.support import ROOT
 
 VECTORS = json.loads(PATH.read_text())

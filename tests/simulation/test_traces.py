@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 from hypothesis import strategies as st
 
-from specs import spin
+from exagent.specs import spin
 from tests.simulation.rules import machine_for
 from tests.simulation.soak import explore
 from tests.simulation.stories import STORIES, tell

@@ -3,7 +3,7 @@
 from functools import cache
 
 from exagent.core.types import events, verdicts
-from specs.spin import Step
+from exagent.specs.spin import Step
 from tests.simulation.agent_world import bank_tool
 from tests.simulation.world import OPERATOR, World
 

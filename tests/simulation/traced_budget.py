@@ -4,8 +4,8 @@ from functools import cache
 
 from exagent import Agent, Budget, Price, ToolCall
 from exagent.core.types import events, results
+from exagent.specs.spin import Step
 from exagent.testing import ScriptedModel
-from specs.spin import Step
 from tests.simulation.agent_world import bank_tool
 from tests.simulation.world import World
 

@@ -2,7 +2,7 @@
 
 from exagent import Context, Pipeline, tool
 from exagent.core.types import events, results
-from specs.spin import Step
+from exagent.specs.spin import Step
 from tests.simulation.bank import TIMEOUT
 from tests.simulation.tree_world import step_tool
 from tests.simulation.world import World

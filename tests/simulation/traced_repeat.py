@@ -4,8 +4,8 @@ from functools import cache
 
 from exagent import Agent, Context, ToolCall, tool
 from exagent.core.types import events, verdicts
+from exagent.specs.spin import Step
 from exagent.testing import ScriptedModel
-from specs.spin import Step
 from tests.simulation.bank import TIMEOUT
 from tests.simulation.world import World
 

@@ -5,7 +5,7 @@ from functools import cache
 from exagent import Context, Parallel, ToolFailed, tool
 from exagent.core.types import events
 from exagent.runtime.host.machine import invoke
-from specs.spin import Step
+from exagent.specs.spin import Step
 from tests.simulation.agent_world import bank_tool
 from tests.simulation.world import World
 

@@ -4,7 +4,7 @@ from functools import cache
 
 from exagent import Budget, Parallel
 from exagent.core.types import events, results
-from specs.spin import Step
+from exagent.specs.spin import Step
 from tests.simulation.agent_world import bank_tool
 from tests.simulation.traced_budget import DOLLAR, BudgetWorld
 

@@ -8,8 +8,8 @@ from functools import cache, reduce
 
 from exagent.core import ToolJob, fold
 from exagent.core.types import events, results
+from exagent.specs.spin import Step
 from exagent.values.messages import ToolCall
-from specs.spin import Step
 from tests.simulation.agent_world import bank_tool
 from tests.simulation.witness import events_of
 from tests.simulation.world import World

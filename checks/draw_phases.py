@@ -1,6 +1,6 @@
 """Draws the diagram of a job's phases in docs/core.md, from the table that `reduce` enforces.
 
-Usage: python -m specs.draw_phases
+Usage: python -m checks.draw_phases
 """
 
 import re

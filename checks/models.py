@@ -4,7 +4,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from specs.spin import check
+from exagent.specs.spin import check
 
 CASES = [
     ("write", None, None),

@@ -1,6 +1,6 @@
 """Writes specs/vectors.json. Run it only when the format is meant to change.
 
-Usage: python -m specs.make_vectors
+Usage: python -m checks.make_vectors
 """
 
 import json
@@ -23,7 +23,7 @@ from tests.simulation.agent_world import TOOLS, AgentWorld
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
 from tests.simulation.tree_world import sample_world
 
-PATH = Path(__file__).with_name("vectors.json")
+PATH = Path(__file__).parents[1] / "python/exagent/specs/vectors.json"
 MAX_BYTES = 9000
 
 
