@@ -19,9 +19,10 @@ from exagent.journal.kinds import AnyState, kind_of
 from exagent.journal.record import kind_in
 from exagent.journal.store import RunQuery
 from exagent.primitives import CLAIM, GUEST, OWNER
-from tests.simulation.agent_world import TOOLS, AgentWorld
+from exagent.testing.simulation.random_agents import TOOLS, AgentWorld, Plan
+from exagent.testing.simulation.stage import IN_MEMORY
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
-from tests.simulation.tree_world import sample_world
+from tests.simulation.tree_world import sample_world, storm
 
 PATH = Path(__file__).parents[1] / "python/exagent/specs/vectors.json"
 MAX_BYTES = 9000
@@ -70,23 +71,21 @@ def worlds():
     """Short simulations, each just after its faults."""
     tools = [*TOOLS, "missing"]
     for seed in range(2000):
-        plan = {
-            **({"hooks": True, "compaction": Window} if seed % 5 == 1 else {}),
-            "script": [[ToolCall(tools[seed % len(tools)])]] * (1 + (seed % 5 == 1)),
-            "limits": {"steps": 1} if seed % 7 == 0 else {},
-            "bytes": 10**7,
-            "deadline": None,
-            "model_effect": "read",
-            **dict.fromkeys(["reports", "verifies", "briefs"], seed % 3 == 0),
-        }
-        with closing(
-            sample_world(seed) if seed % 4 == 3 else AgentWorld("memory", seed, plan)
-        ) as world:
+        is_hooked, has_options = seed % 5 == 1, seed % 3 == 0
+        plan = Plan(
+            script=[[ToolCall(tools[seed % len(tools)])]] * (1 + is_hooked),
+            limits={"steps": 1} if seed % 7 == 0 else {},
+            compaction=Window if is_hooked else None,
+            has_hooks=is_hooked,
+            **dict.fromkeys(["reports_errors", "verifies", "computes_instructions"], has_options),
+        )
+        world = sample_world(seed) if seed % 4 == 3 else AgentWorld(IN_MEMORY, seed, plan)
+        with closing(world):
             world.drive(0)
-            world.storm(15 + seed % 90, seed)
+            storm(world, 15 + seed % 90, seed)
             yield world
     for seed in range(200):
-        with closing((ChatWorld if seed % 2 else SessionWorld)("memory", seed)) as world:
+        with closing((ChatWorld if seed % 2 else SessionWorld)(IN_MEMORY, seed)) as world:
             world.storm(30 + seed, seed)
             yield world
 

@@ -446,8 +446,9 @@ def run_tests(tests: str, edits: list[tuple[str, str, str]]) -> subprocess.Compl
         if any(name.startswith("rust/") for name, *_ in edits):
             build(copy)
         command = [sys.executable, "-m", "pytest", "-qx", "-pno:cacheprovider", "--show-capture=no"]
-        command += shlex.split(tests)
+        command += ["-ppytest_timeout", *shlex.split(tests)]
         environment = {**os.environ, "PYTHONPATH": str(copy / "python"), "NO_SHRINKING": "1"}
+        environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # They take seconds to import.
         return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 

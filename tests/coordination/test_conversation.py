@@ -25,8 +25,7 @@ from exagent import (
     ToolCall,
     tool,
 )
-from exagent.core import EMPTY
-from exagent.core.read.invariants import check_pairs
+from exagent.core.audit.pairs import check_pairs
 from exagent.journal.store import Key
 from exagent.runtime.storage import client as journal
 from exagent.testing import FaultyStore, FunctionModel
@@ -44,7 +43,7 @@ def talker(requests=None, tools=(pay,), **options):
     """It calls the tool that a message names, and otherwise says what it has been told so far."""
 
     async def model(request):
-        check_pairs(EMPTY, request.messages)
+        check_pairs(request.messages)
         told = [each.text for each in request.messages if each.role == "user"]
         if requests is not None:
             requests.append(list(request.messages))
@@ -113,7 +112,7 @@ def test_messages_wait_behind_an_approval_and_are_then_answered_in_order(rt, how
     chat = rt.conversation(talker())
     waiting = chat.chat("pay")
     assert (waiting.status, chat.chat("b", id="b").id) == ("needs_human", waiting.id)
-    check_pairs(EMPTY, chat.history())
+    check_pairs(chat.history())
     if how.startswith("approve"):
         rt.approve(waiting.pending[0].id, by="ops")
     if how.endswith("the run"):

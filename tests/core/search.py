@@ -11,19 +11,18 @@ from rpds import HashTrieMap, HashTrieSet
 
 from exagent import ExAgentError, ModelResponse, ToolCall
 from exagent.core import (
-    EMPTY,
     Amount,
+    Auditor,
     CallModel,
     CallReconciler,
     CallTool,
     ModelPolicy,
     NodePolicy,
-    State,
     ToolPolicy,
-    reduce,
     transition,
 )
-from exagent.core.read.invariants import check_decision, check_event, check_pairs, check_state
+from exagent.core.audit.auditor import check_live
+from exagent.core.audit.pairs import check_pairs
 from exagent.core.types import observations as told
 from exagent.core.types import results as came
 from exagent.core.types import verdicts
@@ -75,15 +74,21 @@ class Running(NamedTuple):
 
 
 class Point(NamedTuple):
-    state: State
+    auditor: Auditor
     running: frozenset[Running] = frozenset()
     landed: frozenset[int] = frozenset()
     faults: int = 0
     version: int = 0
     approved: bool = False
 
+    @property
+    def state(self):
+        return self.auditor.state
+
 
 def key(value):
+    if isinstance(value, Auditor):
+        value = value.state
     if attrs.has(type(value)):
         names = (field.name for field in attrs.fields(type(value)) if field.name not in IGNORED)
         parts = (getattr(value, n) is None if n in TIMES else getattr(value, n) for n in names)
@@ -105,7 +110,7 @@ class Search:
         """Gives the number of states."""
         start = told.Start(told.Time(0, 0), "0", "r", "0" * 24, "agent", "a", "go")
         start = attrs.evolve(start, limits=dict(self.case.limits))
-        first = self._observe(Point(EMPTY, faults=self.case.faults), start)
+        first = self._observe(Point(Auditor(), faults=self.case.faults), start)
         numbers, queue = {key(first): 0}, deque([(0, first)])
         calm_sources, settled = defaultdict(list), []
         while queue:
@@ -220,26 +225,27 @@ class Search:
             return None
         self.transitions += 1
         if isinstance(observation, told.OwnerObservation):
-            check_decision(decision)
-        state = before
+            check_live(decision.state, computes=False, alarm=decision.alarm)
+        auditor = point.auditor.copy()
         for event in decision.events:
-            state, earlier = reduce(state, event), state
-            check_event(earlier, event, state)
-            if earlier.nodes and earlier.status != state.status:
-                self.status_changes.add((earlier.status, state.status))
+            earlier = auditor.state
+            auditor.event(event)
+            if earlier.nodes and earlier.status != auditor.state.status:
+                self.status_changes.add((earlier.status, auditor.state.status))
+        auditor.commit([])
+        state = auditor.state
         assert state == decision.state, "replay"
-        check_state(state)
         started = set()
         for work in decision.work:
             step = work.step if isinstance(work, CallModel) else 0
             if isinstance(work, CallModel):
-                check_pairs(state, work.messages)
+                check_pairs(work.messages)
             assert state.jobs[work.job].intent.attempt == work.attempt, "intent-first"
             found = isinstance(work, CallReconciler) and work.job in point.landed
             started.add(
                 Running(state.owner, type(work), work.job, work.attempt, work.effect, step, found)
             )
-        return point._replace(state=state, running=point.running | started)
+        return point._replace(auditor=auditor, running=point.running | started)
 
     def _policy(self, version):
         tools = {name: ToolPolicy(contract=f"v{version}", **more) for name, more in TOOLS.items()}

@@ -1,6 +1,5 @@
 """A state that is rebuilt from its parts gives the same decisions."""
 
-from contextlib import closing
 from unittest.mock import patch
 
 from hypothesis import HealthCheck, given, settings
@@ -9,17 +8,16 @@ from hypothesis import strategies as st
 from exagent.runtime.ownership import guests, owner
 from tests.core.driver import decide_both_ways
 from tests.simulation.soak import agent_worlds, tree_worlds
+from tests.simulation.storms import play
+from exagent.testing.simulation.stage import IN_MEMORY
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=[*HealthCheck])
-@given(make_world=agent_worlds("memory") | tree_worlds("memory"), seed=st.integers(0, 2**32))
+@given(make_world=agent_worlds(IN_MEMORY) | tree_worlds(IN_MEMORY), seed=st.integers(0, 2**32))
 def test_at_every_decision_of_a_random_run_under_faults(make_world, seed):
     with (
         patch.object(owner, "transition", wraps=decide_both_ways) as owners,
         patch.object(guests, "transition", decide_both_ways),
-        closing(make_world(seed=seed)) as world,
     ):
-        world.drive(0)
-        world.storm(60, seed)
-        world.settle()
+        play(make_world(seed=seed), seed, steps=60)
     assert owners.called

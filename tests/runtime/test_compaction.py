@@ -13,8 +13,7 @@ from exagent import (
     Window,
     tool,
 )
-from exagent.core import EMPTY
-from exagent.core.read.invariants import check_pairs
+from exagent.core.audit.pairs import check_pairs
 from exagent.testing import FunctionModel, fault_trials
 
 
@@ -25,7 +24,7 @@ def fetch(n: int, size: int = 10):
 
 def worker(requests, turns=6, calls=1, size=10, context=10**9, **options):
     async def model(request):
-        check_pairs(EMPTY, request.messages)
+        check_pairs(request.messages)
         requests.append(list(request.messages))
         if sum(len(each.text) for each in request.messages) > context:
             raise ContextOverflow("too long")

@@ -5,8 +5,7 @@ import os
 import pytest
 
 from exagent import ToolResult
-from exagent.core import EMPTY
-from exagent.core.read.invariants import check_pairs
+from exagent.core.audit.pairs import check_pairs
 from tests.support import results, statuses
 
 
@@ -30,7 +29,7 @@ def test_broken_calls_are_answered_and_the_history_stays_sendable(app):
     run = app.get()
     assert statuses(run) == ["succeeded"] * 4 + ["validation_error"] * 4
     assert "The tools are: ping" in results(run)[6][1]
-    check_pairs(EMPTY, run.messages)
+    check_pairs(run.messages)
     assert len({m.call_id for m in run.messages if isinstance(m, ToolResult)}) == 8
 
 

@@ -10,42 +10,33 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import run_state_machine_as_test
 
-from tests.simulation.agent_world import AgentWorld, plans
-from tests.simulation.rules import machine_for
-from tests.simulation.talk_rules import talk_machine
+from exagent.testing.simulation.random_agents import AgentWorld, plans
+from exagent.testing.simulation.random_trees import TreeWorld, trees
+from exagent.testing.simulation.stage import IN_MEMORY, Stage
+from tests.simulation.storms import SQLITE, explore
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
-from tests.simulation.tree_world import TreeWorld, trees
-from tests.simulation.world import World
 
 
-def agent_worlds(store):
-    return st.builds(lambda plan: partial(AgentWorld, store, plan=plan), plans)
+def agent_worlds(database):
+    return plans.map(lambda plan: partial(AgentWorld, database, plan=plan))
 
 
-def tree_worlds(store):
-    return st.builds(
-        lambda plan, tree: partial(TreeWorld, store, plan=plan, tree=tree), plans, trees
-    )
+def tree_worlds(database):
+    return st.builds(partial, st.just(partial(TreeWorld, database)), plan=plans, tree=trees)
 
 
-def explore(machine, examples, **options):
-    limits = {"max_examples": examples, "stateful_step_count": 25, "deadline": None}
-    options = settings(**limits, suppress_health_check=list(HealthCheck), **options)
-    run_state_machine_as_test(machine, settings=options)
+def talk_worlds(database):
+    return st.sampled_from([partial(kind, database) for kind in (ChatWorld, SessionWorld)])
 
 
 def soak(steps):
-    while World.reached["steps"] < steps:
-        for store, examples in (("memory", 150), ("sqlite", 50)):
-            for worlds in (agent_worlds, tree_worlds):
-                explore(machine_for(worlds(store)), examples, database=None)
-            for kind in (ChatWorld, SessionWorld):
-                explore(talk_machine(kind, store), examples // 3, database=None)
-    return World.reached
+    while Stage.reached["steps"] < steps:
+        for database, examples in ((IN_MEMORY, 150), (SQLITE, 50)):
+            for worlds in (agent_worlds, tree_worlds, talk_worlds):
+                explore(worlds(database), examples, database=None)
+    return Stage.reached
 
 
 if __name__ == "__main__":

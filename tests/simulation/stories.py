@@ -3,15 +3,16 @@
 from contextlib import closing
 
 from exagent import tool
-from tests.simulation.bank import TIMEOUT
-from tests.simulation.machine import LEASE
+from exagent.testing.simulation.bank import TIMEOUT
+from exagent.testing.simulation.process import LEASE
+from exagent.testing.simulation.stage import IN_MEMORY
 from tests.simulation.traced_write import WriteWorld, write
 
 STORIES = []
 
 
-def tell(story, store="memory"):
-    with closing(WriteWorld(store, 0, reconciled=False)) as world:
+def tell(story, database=IN_MEMORY):
+    with closing(WriteWorld(database, 0, reconciled=False)) as world:
         story(world)
         world.settle()
         return world.trace
@@ -72,7 +73,7 @@ def freeze_before_the_acknowledgement(world):
     while not world.calls()[0].appends:
         world.step(0)
     world.step(0, whole=False)
-    world.freeze(0, True)
+    world.freeze(0)
 
 
 @STORIES.append
@@ -82,7 +83,7 @@ def a_cancel_arrives_between_an_intent_and_its_acknowledgement(world):
     world.cancel()
     world.flush()
     world.wait(1)
-    world.freeze(0, False)
+    world.thaw(0)
     world.flush()
     assert (world.state.status, world.calls()) == ("cancelled", [])
 
@@ -94,7 +95,7 @@ def an_owner_is_deposed_between_an_intent_and_its_acknowledgement(world):
     world.wait(LEASE + 1)
     world.drive(1)
     world.flush()
-    world.freeze(0, False)
+    world.thaw(0)
     world.flush()
     assert (world.state.status, world.calls()) == ("ready", [])
 
@@ -107,7 +108,7 @@ def an_owner_is_declared_dead_between_an_intent_and_its_acknowledgement(world):
     world.unproven.append(world.processes[0].name)
     world.declare()
     world.flush()
-    world.freeze(0, False)
+    world.thaw(0)
     world.flush()
     assert (world.state.status, world.calls()) == ("ready", [])
     world.crash(0)
@@ -118,13 +119,13 @@ def an_idle_process_is_declared_dead_and_is_then_asked_to_write(world):
     """Reaches: DeclaredDead."""
     start(world, "refuse")
     world.run_dry()
-    world.freeze(0, True)
+    world.freeze(0)
     world.wait(LEASE + 1)
     world.unproven.append(world.processes[0].name)
     for act in (world.declare, world.retry):
         act()
         world.flush()
-    world.freeze(0, False)
+    world.thaw(0)
     start(world)
     assert (world.state.status, world.calls()) == ("ready", [])
     world.crash(0)
@@ -134,14 +135,14 @@ def an_idle_process_is_declared_dead_and_is_then_asked_to_write(world):
 def a_deposed_owner_is_ready_to_write_before_its_successor(world):
     """Reaches: LeaseLost."""
     world.tool = tool(world.tool, approval=lambda: False)  # Each owner first runs the predicate.
-    world.note = lambda *_, **__: None  # The model has no predicates, so there is no trace.
+    world.trace_step = lambda *_, **__: None  # The model has no predicates, so there is no trace.
     start(world)
-    world.freeze(0, True)
+    world.freeze(0)
     world.wait(LEASE + 1)
     world.drive(1)
     world.flush()
     assert world.state.status == "running"
-    world.freeze(0, False)
+    world.thaw(0)
     world.step(0)
     world.flush()
 
@@ -164,7 +165,9 @@ def a_forced_resolution_is_contradicted(world):
     """Reaches: Raised disputed."""
     time_out(world)
     world.look(0)
-    world.note = lambda *_, **__: None  # The model leaves `force` out, so the trace ends here.
+    world.trace_step = lambda *_, **__: (
+        None
+    )  # The model leaves `force` out, so the trace ends here.
     world.decide("force")
     world.flush()
     world.step(0)

@@ -5,8 +5,11 @@ import random
 from collections import Counter
 from itertools import count, pairwise
 
+from hypothesis import strategies as st
+
 from exagent import (
     Agent,
+    Budget,
     Done,
     ExAgentError,
     ModelError,
@@ -18,22 +21,25 @@ from exagent import (
     Window,
     tool,
 )
-from exagent.core import EMPTY
-from exagent.core.read.invariants import check_pairs
+from exagent.core.audit.pairs import check_pairs
 from exagent.journal.audit import audit_store
 from exagent.journal.store import RunQuery
 from exagent.runtime.host.machine import invoke
 from exagent.testing import FunctionModel
+from exagent.testing.simulation.process import LEASE, Process
+from exagent.testing.simulation import moves
+from exagent.testing.simulation.stage import PAUSES, Stage
 from exagent.values.errors import AlreadyDecided, InvalidInput, InvariantViolated, NotFound, RunBusy
-from tests.simulation.machine import LEASE, Process
-from tests.simulation.stage import PAUSES, Stage
 
 REFUSALS = (AlreadyDecided, InvalidInput, NotFound, OutOfTurn, QueueFull, RunBusy, StoreUnavailable)
 
 
 class Talk(Stage):
-    def __init__(self, store, seed):
-        super().__init__(store, seed)
+    def __init__(self, database, seed):
+        super().__init__(database, seed)
+        self.granted = self.dice.choice([3, 1000])
+        """The highest limit on steps that has been asked for."""
+        self.budget, self.replies = Budget(steps=self.granted), 0
         self.paid, self.problems, self.tasks, self.numbers = Counter(), [], [], count()
 
         @tool(approval=seed % 2 == 0)
@@ -44,14 +50,27 @@ class Talk(Stage):
         self.agent = Agent("agent", FunctionModel(self._model), tools=[pay], compaction=window)
         self.processes = [Process(number, self, agents=[self.agent]) for number in range(2)]
 
+    @property
+    def moves(self):
+        return st.one_of(
+            moves.move("act", moves.drivers, st.sampled_from(self.actions)),
+            moves.move("step", moves.choices, st.sampled_from([None, "lost_request", "lost_ack"])),
+            moves.move("crash", moves.drivers),
+            moves.move("wait", st.sampled_from(PAUSES)),
+        )
+
+    def go_on(self, steps):
+        for _ in range(steps):
+            self.half_step(0)
+
     def start(self, number, call, then=lambda result: None):
         """`then` hears of the answer, which is when the caller may rely on it."""
-        if not (process := self.processes[number]).frozen and len(self.tasks) < 6:
+        if not (process := self.processes[number]).halt and len(self.tasks) < 6:
             self.tasks.append((process.start(call(process.rt)), process, then))
             self.check()
 
     def crash(self, number):
-        self.processes[number].kill()
+        self.kill(self.processes[number])
         self.processes[number] = Process(number, self, agents=[self.agent])
         self.check()
 
@@ -75,25 +94,44 @@ class Talk(Stage):
 
         self.start(number, retry)
 
+    @property
+    def is_exhausted(self):
+        return bool(self.store.runs(RunQuery("default", ("exhausted",), limit=1)))
+
+    def extend(self, number):
+        self.granted += 3
+        self.start(
+            number,
+            lambda rt: self.handle(rt).extend(Budget(steps=self.granted), by="ops"),
+            lambda _: self.reached.update(["extended"]),
+        )
+
+    def limit(self, number):
+        budget = self.dice.choice([Budget(steps=max(1, self.granted - 2)), Budget(tool_calls=99)])
+        self.start(number, lambda rt: self.handle(rt).limit(budget, by="ops"))
+
     def storm(self, steps, seed):
         dice = random.Random(seed)
         for _ in range(steps):
             number, choice, busy = dice.randrange(2), dice.randrange(8), bool(self.calls())
             fault = dice.choice(["lost_request", "lost_ack"])
-            weights, moves = zip(
+            weights, actions = zip(
                 (70 * busy, (self.step, choice)),
                 (20 * busy, (self.half_step, choice)),
                 (5 * busy, (self.step, choice, fault)),
                 (4, (self.wait, dice.choice(PAUSES))),
                 (1.2, (self.crash, number)),
-                (0.7, (self.freeze, number, True)),
-                (2, (self.freeze, number, False)),
+                (0.7, (self.freeze, number)),
+                (2, (self.thaw, number)),
+                (2, (self.wait_for_edge, choice, dice.randint(-1, 1))),
+                (1 + 3 * self.is_exhausted, (self.extend, number)),
+                (0.3, (self.limit, number)),
                 (3, (self.operate, number)),
                 (3, (self.retry, number)),
                 (14, (self.act, number, dice.choice(self.actions))),
                 strict=True,
             )
-            ((move, *arguments),) = dice.choices(moves, weights)
+            ((move, *arguments),) = dice.choices(actions, weights)
             move(*arguments)
 
     def half_step(self, choice):
@@ -108,10 +146,13 @@ class Talk(Stage):
         return answers[0]
 
     def settle(self):
-        self.calm = True
+        self.is_calm = True
         for number in range(2):
-            self.freeze(number, False)
+            self.thaw(number)
         for _ in range(100):
+            self.run_dry()
+            self.granted += 100
+            self.extend(0)
             self.run_dry()
             self.wait(LEASE + 1)
             self.operate(0)
@@ -137,9 +178,6 @@ class Talk(Stage):
         self.reached.update(f"run {run.status}" for run in runs.values())
         self.judge([runs[id] for id in taken], events)
 
-    def executed(self, call):
-        self.reached.update(f"reply {reply}" for _, reply in call.replies())
-
     def is_waited_for(self):
         return bool(self.tasks)
 
@@ -155,7 +193,7 @@ class Talk(Stage):
             except REFUSALS as refusal:
                 self.reached[type(refusal).__name__] += 1
             except (asyncio.CancelledError, ExAgentError):
-                if not process.dead:
+                if not process.is_dead:
                     raise
 
     def close(self):
@@ -165,12 +203,15 @@ class Talk(Stage):
 
     async def _model(self, request):
         try:
-            check_pairs(EMPTY, request.messages)
+            check_pairs(request.messages)
         except InvariantViolated as violation:
             self.problems.append(violation)
         roll = await invoke(self.dice.random)
         if roll < 0.05:
             raise ModelError("refused")
+        self.replies += 1
+        if self.replies > self.granted:
+            self.problems.append("ceiling: the turns together have gone past their budget")
         unique = f"r{next(self.numbers)}"
         return (
             ToolCall("pay", {"reference": unique}, "same")
@@ -195,12 +236,12 @@ class ChatWorld(Talk):
         "reset",
     )
 
-    def __init__(self, store, seed):
-        super().__init__(store, seed)
+    def __init__(self, database, seed):
+        super().__init__(database, seed)
         self.sent, self.accepted = {}, []
 
     def handle(self, rt):
-        return rt.conversation(self.agent, "it", queue=4)
+        return rt.conversation(self.agent, "it", queue=4, budget=self.budget)
 
     def act(self, number, action):
         if action == "work":
@@ -239,7 +280,7 @@ class ChatWorld(Talk):
             self.reached["heard"] += id not in [run.messages[0].content for run in runs]
             for other in earlier if how != "steer" else ():
                 assert said.index(other) <= said.index(id), "turns keep their order"
-        check_pairs(EMPTY, self.ask(lambda rt: self.handle(rt).history()))
+        check_pairs(self.ask(lambda rt: self.handle(rt).history()))
 
 
 class SessionWorld(Talk):
@@ -255,13 +296,13 @@ class SessionWorld(Talk):
         "resume",
     )
 
-    def __init__(self, store, seed):
-        super().__init__(store, seed)
+    def __init__(self, database, seed):
+        super().__init__(database, seed)
         self.bot = Participant(self.agent, apply=lambda log, output: [*log, ["agent", output]])
         self.sent, self.accepted = {}, set()
 
     def handle(self, rt):
-        return rt.session("it", participants=["a", self.bot, "b"], state=[])
+        return rt.session("it", participants=["a", self.bot, "b"], state=[], budget=self.budget)
 
     def act(self, number, action):
         who = self.dice.choice(["a", "b", "agent"])

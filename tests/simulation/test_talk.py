@@ -1,28 +1,27 @@
 """Conversations and sessions under crashes, lost acknowledgements and two competing processes."""
 
-import logging
 from contextlib import closing
 
 import pytest
 
-from tests.simulation.soak import explore
-from tests.simulation.stage import Stage
-from tests.simulation.talk_rules import talk_machine
+from exagent.testing.simulation.stage import IN_MEMORY, Stage
+from tests.simulation.soak import talk_worlds
+from tests.simulation.storms import database, explore
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
 
 
-@pytest.fixture(autouse=True)
-def _quiet():
-    logging.disable()
-    yield
-    logging.disable(logging.NOTSET)
+@pytest.mark.parametrize(("store", "examples"), [("memory", 120), ("sqlite", 30), ("postgres", 16)])
+def test_nothing_is_lost_doubled_or_reordered(request, store, examples):
+    explore(talk_worlds(database(store, request)), examples)
 
 
-@pytest.mark.parametrize(("store", "examples"), [("memory", 60), ("sqlite", 15), ("postgres", 8)])
+@pytest.mark.parametrize("first", range(100, 160, 5))
 @pytest.mark.parametrize("kind", [ChatWorld, SessionWorld])
-def test_nothing_is_lost_doubled_or_reordered(request, kind, store, examples):
-    store = request.getfixturevalue(store) if store == "postgres" else store
-    explore(talk_machine(kind, store), examples)
+def test_seeded_storms(kind, first):
+    for seed in range(first, first + 5):
+        with closing(kind(IN_MEMORY, seed)) as world:
+            world.storm(500, seed)
+            world.settle()
 
 
 @pytest.mark.parametrize(
@@ -32,10 +31,11 @@ def test_nothing_is_lost_doubled_or_reordered(request, kind, store, examples):
 def test_rare_branches_are_reached(kind, rare):
     Stage.reached.clear()
     for seed in range(40):
-        with closing(kind("memory", seed)) as world:
+        with closing(kind(IN_MEMORY, seed)) as world:
             world.storm(600, seed)
             world.settle()
     rare += ["reply revision", "reply replayed", "reply lifetime", "run cancelled", "run failed"]
+    rare += ["extended"]
     assert [name for name in rare if not Stage.reached[name]] == []
 
 
@@ -49,7 +49,7 @@ def test_rare_branches_are_reached(kind, rare):
 def test_a_crash_between_any_two_steps(kind, actions):
     for seed in range(4):
         for steps in range(1000):
-            with closing(kind("memory", seed)) as world:
+            with closing(kind(IN_MEMORY, seed)) as world:
                 left = steps
                 for action in actions:
                     world.act(0, action)

@@ -4,15 +4,16 @@ from functools import cache
 
 from exagent.core.types import events, verdicts
 from exagent.specs.spin import Step
-from tests.simulation.agent_world import bank_tool
-from tests.simulation.world import OPERATOR, World
+from exagent.testing.simulation.bank_world import bank_tool
+from exagent.testing.simulation.world import OPERATOR
+from tests.simulation.traced import TracedWorld
 
 WAITING, ADMITTED, OVER = range(3)
 
 
 @cache
 def gated(version):
-    return bank_tool("gated", version, True, approval=True)
+    return bank_tool("gated", version, reconciled=True, approval=True)
 
 
 def version_of(contract):
@@ -31,22 +32,16 @@ def standing(state):
     return ADMITTED if attempting or job.unknown else WAITING
 
 
-class ApprovalWorld(World):
-    model = "approval"
-    daring = ()
-
-    def __init__(self, store, seed):
-        super().__init__(store, seed)
+class ApprovalWorld(TracedWorld):
+    def __init__(self, database, seed):
+        super().__init__(database, seed)
         self.trace, self._digests = [], {}
         self.bank.behaviours = {"return": 1, "raise": 4}
 
     def begin(self, rt, version):
         return rt.call(gated(version), id="r")
 
-    def extend(self):
-        """There is no budget here."""
-
-    def note(self, what, process=None, **facts):
+    def trace_step(self, what, process, **facts):
         if what == "crashed" and process.number != OPERATOR:
             version = (
                 self.versions[process.number] if facts["version"] is None else facts["version"]
@@ -58,7 +53,7 @@ class ApprovalWorld(World):
             )
         elif what == "looked" and (request := facts["request"]).kind == "approval":
             self.trace.append(
-                Step("Look", 0, digest(self.witness.contract_shown(request), request.args))
+                Step("Look", 0, digest(self.starts.contracts[request.id], request.args))
             )
         elif what == "event":
             self._event(process.number, facts["event"], facts["before"])

@@ -6,8 +6,8 @@ from exagent import Agent, Budget, Price, ToolCall
 from exagent.core.types import events, results
 from exagent.specs.spin import Step
 from exagent.testing import ScriptedModel
-from tests.simulation.agent_world import bank_tool
-from tests.simulation.world import World
+from exagent.testing.simulation.bank_world import bank_tool
+from tests.simulation.traced import TracedWorld
 
 DOLLAR = 10**12
 DUE, FLYING, OVER = range(3)
@@ -17,7 +17,7 @@ JOBS = (1, 2, 3)
 @cache
 def spender():
     model = ScriptedModel([[ToolCall("paid")] * 3, "done"], price=Price(0, 0))
-    paid = bank_tool("paid", 0, False, effect="read", max_usd=2)
+    paid = bank_tool("paid", 0, effect="read", max_usd=2)
     return Agent("a", model, tools=[paid], on_tool_error="report")
 
 
@@ -28,12 +28,11 @@ def standing(state, id):
     return OVER if job.done else FLYING if job.intent else DUE
 
 
-class BudgetWorld(World):
-    model = "budget"
+class BudgetWorld(TracedWorld):
     charges = (0, 1, 2)
 
-    def __init__(self, store, seed, dollars):
-        super().__init__(store, seed)
+    def __init__(self, database, seed, dollars):
+        super().__init__(database, seed)
         self.trace, self.dollars = [], dollars
         self.bank.behaviours = {"return": 3, "raise": 2, "refuse": 1}
 
@@ -47,7 +46,7 @@ class BudgetWorld(World):
     def more_budget(self):
         return Budget(usd=self.state.root.limits["usd"] // DOLLAR + 2 if self.state.nodes else 0)
 
-    def note(self, what, process=None, event=None, before=None, **facts):
+    def trace_step(self, what, process, event=None, before=None, **facts):
         match event:
             case events.Opened():
                 self._step("Begin")

@@ -7,9 +7,9 @@ from exagent import Agent, ToolCall
 from exagent.core.types import events, results
 from exagent.specs.spin import Step
 from exagent.testing import ScriptedModel
-from tests.simulation.agent_world import bank_tool
-from tests.simulation.bank import TIMEOUT
-from tests.simulation.world import World
+from exagent.testing.simulation.bank import TIMEOUT
+from exagent.testing.simulation.bank_world import bank_tool
+from tests.simulation.traced import TracedWorld
 
 FIRST, SECOND, OVER = range(3)
 OPEN = 1
@@ -18,36 +18,31 @@ OPEN = 1
 
 @cache
 def porter():
-    tools = [bank_tool("open", 0, False, effect="idempotent"), bank_tool("lock", 0, False)]
+    tools = [bank_tool("open", 0, effect="idempotent"), bank_tool("lock", 0)]
     return Agent("a", ScriptedModel([[ToolCall("open"), ToolCall("lock")], "done"]), tools=tools)
 
 
-class OverdueWorld(World):
-    model = "overdue"
-    daring = ()
-
-    def __init__(self, store, seed):
-        super().__init__(store, seed)
+class OverdueWorld(TracedWorld):
+    def __init__(self, database, seed):
+        super().__init__(database, seed)
         self.trace, self.bank.behaviours = [], {"return": 1}
         self._turn, self._overdue, self._running = FIRST, {}, Counter()
 
     def begin(self, rt, version):
         return rt.run(porter(), "go", id="r")
 
-    def extend(self):
-        """There is no budget here."""
-
     def calls(self):
         """Until the faults are over, the first thread to start is stuck."""
         calls = super().calls()
         threads = [call for call in calls if call.kind != "store"]
-        stuck = threads[:1] if self._running.total() and not self.calm else []
+        stuck = threads[:1] if self._running.total() and not self.is_calm else []
         return [call for call in calls if call not in stuck]
 
-    def moves(self, dice, number, choice):
-        return [*super().moves(dice, number, choice), (10, lambda: self.wait(TIMEOUT + 1))]
+    @property
+    def more_moves(self):
+        return [(10, (self.wait, TIMEOUT + 1))]
 
-    def note(self, what, process=None, event=None, before=None, key="", **facts):
+    def trace_step(self, what, process, event=None, before=None, key="", **facts):
         if what in ("started", "return") and key.endswith(f"-{OPEN}"):
             self._running[process] += 1 if what == "started" else -1
         elif what == "crashed":

@@ -3,9 +3,9 @@
 from exagent import Context, Pipeline, tool
 from exagent.core.types import events, results
 from exagent.specs.spin import Step
-from tests.simulation.bank import TIMEOUT
-from tests.simulation.tree_world import step_tool
-from tests.simulation.world import World
+from exagent.testing.simulation.bank import TIMEOUT
+from exagent.testing.simulation.random_trees import step_tool
+from tests.simulation.traced import TracedWorld
 
 IDLE, INSIDE, DIVERGED, OVER = range(4)
 CHILD = Pipeline("child", [step_tool("write", 0), step_tool("idempotent_gated", 0)])
@@ -13,17 +13,14 @@ CHILD = Pipeline("child", [step_tool("write", 0), step_tool("idempotent_gated", 
 
 @tool(effect="read", timeout=TIMEOUT, version=0)
 async def parent(ctx: Context):
-    world = ctx.deps.world
-    world.stamp += not world.calm and world.dice.random() < 0.5
+    world = ctx.deps.stage
+    world.stamp += not world.is_calm and world.dice.random() < 0.5
     return await ctx.run(CHILD, world.stamp)
 
 
-class ReentryWorld(World):
-    model = "reentry"
-    daring = ()
-
-    def __init__(self, store, seed):
-        super().__init__(store, seed)
+class ReentryWorld(TracedWorld):
+    def __init__(self, database, seed):
+        super().__init__(database, seed)
         self.trace, self.stamp, self.bank.behaviours = [], 0, {"return": 1}
         self._tool, self._child, self._written = IDLE, None, False
         self._allowed, self._writes = 1, set()
@@ -31,10 +28,7 @@ class ReentryWorld(World):
     def begin(self, rt, version):
         return rt.call(parent, id="r")
 
-    def extend(self):
-        """There is no budget here."""
-
-    def note(self, what, process=None, event=None, key=None, **facts):
+    def trace_step(self, what, process, event=None, key=None, **facts):
         if what == "started" and not facts:  # Only the gated step says what it was called with.
             self._writes.add(key)
             self.witness.require(len(self._writes) <= self._allowed, "unrepeated")

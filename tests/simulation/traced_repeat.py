@@ -6,8 +6,8 @@ from exagent import Agent, Context, ToolCall, tool
 from exagent.core.types import events, verdicts
 from exagent.specs.spin import Step
 from exagent.testing import ScriptedModel
-from tests.simulation.bank import TIMEOUT
-from tests.simulation.world import World
+from exagent.testing.simulation.bank import TIMEOUT
+from tests.simulation.traced import TracedWorld
 
 CAP = 1
 WAITING, FLYING, UNKNOWN = range(3)
@@ -16,20 +16,17 @@ JOBS = (1, 2, 4)
 
 @cache
 def payer(second, third):
-    @tool(approval=lambda ctx: ctx.deps.world.bank.landed.total() >= CAP, timeout=TIMEOUT)
+    @tool(approval=lambda ctx: ctx.deps.stage.bank.landed.total() >= CAP, timeout=TIMEOUT)
     async def pay(ctx: Context, cents: int):
-        return await ctx.deps.world.bank.attempt(ctx, "write")
+        return await ctx.deps.stage.bank.attempt(ctx, "write")
 
     a, b, c = (ToolCall("pay", {"cents": cents}) for cents in (1, second, third))
     return Agent("a", ScriptedModel([[a, b], c, "done"]), tools=[pay])
 
 
-class RepeatWorld(World):
-    model = "repeat"
-    daring = ()
-
-    def __init__(self, store, seed):
-        super().__init__(store, seed)
+class RepeatWorld(TracedWorld):
+    def __init__(self, database, seed):
+        super().__init__(database, seed)
         self.args = (1, 1 + seed % 2, 1 + seed // 2 % 2)
         self.trace = [Step("Begin", 0, self.args[1] * 10 + self.args[2])]
         self.bank.behaviours = {"return": 4, "raise": 1, "land and raise": 1}
@@ -39,13 +36,10 @@ class RepeatWorld(World):
     def begin(self, rt, version):
         return rt.run(payer(*self.args[1:]), "go", id="r")
 
-    def extend(self):
-        """There is no budget here."""
-
     def decide(self, how="approve"):
         super().decide("stop" if how in ("deny", "stop") else "approve")
 
-    def note(self, what, process=None, event=None, before=None, key=None, **facts):
+    def trace_step(self, what, process, event=None, before=None, key=None, **facts):
         if what in ("return", "land and raise"):
             self._land(int(key.rpartition("-")[2]))
         if self._turn == len(JOBS):

@@ -6,8 +6,8 @@ from exagent import Context, Parallel, ToolFailed, tool
 from exagent.core.types import events
 from exagent.runtime.host.machine import invoke
 from exagent.specs.spin import Step
-from tests.simulation.agent_world import bank_tool
-from tests.simulation.world import World
+from exagent.testing.simulation.bank_world import bank_tool
+from tests.simulation.traced import TracedWorld
 
 DUE, FLYING, UNKNOWN, DONE = range(4)
 RUN = {"failed": 1, "succeeded": 2, "cancelled": 2}
@@ -16,16 +16,16 @@ ENDINGS = {"failed": "Fail", "succeeded": "Succeed", "cancelled": "Cancel"}
 
 @tool(effect="read", version=0)
 async def other(ctx: Context, input: object):
-    world = ctx.deps.world
-    world.witness.invoked(ctx)
-    if await invoke(world.dice.random) < 0.7 and not world.calm:
+    world = ctx.deps.stage
+    world.starts.invoked(ctx)
+    if await invoke(world.dice.random) < 0.7 and not world.is_calm:
         raise ToolFailed("no")
     return world.bank.value()
 
 
 @cache
 def fan(reconciled):
-    return Parallel("fan", [bank_tool("write", 0, reconciled, as_step=True), other])
+    return Parallel("fan", [bank_tool("write", 0, reconciled=reconciled, as_step=True), other])
 
 
 def standing(state):
@@ -38,23 +38,18 @@ def standing(state):
     return UNKNOWN if job.unknown else FLYING if type(job.intent) is events.Intent else DUE
 
 
-class RetryWorld(World):
-    model = "retry"
-    daring = ()
+class RetryWorld(TracedWorld):
     retries = 3
 
-    def __init__(self, store, seed):
-        super().__init__(store, seed)
+    def __init__(self, database, seed):
+        super().__init__(database, seed)
         self.trace, self.root = [], fan(reconciled=seed % 2)
         self.bank.behaviours = {"return": 2, "land and raise": 3, "raise": 3, "refuse": 1}
 
     def begin(self, rt, version):
         return rt.run(self.root, "go", id="r")
 
-    def extend(self):
-        """There is no budget here."""
-
-    def note(self, what, process=None, event=None, before=None, **facts):
+    def trace_step(self, what, process, event=None, before=None, **facts):
         if what in ("return", "land and raise"):
             self.trace.append(Step("Land"))
         elif isinstance(event, events.Retried):

@@ -5,7 +5,7 @@ from functools import cache
 from exagent import Budget, Parallel
 from exagent.core.types import events, results
 from exagent.specs.spin import Step
-from tests.simulation.agent_world import bank_tool
+from exagent.testing.simulation.bank_world import bank_tool
 from tests.simulation.traced_budget import DOLLAR, BudgetWorld
 
 UNOPENED, DUE, FLYING, RETURNED, SUCCEEDED, FAILED, CANCELLED = range(7)
@@ -13,7 +13,7 @@ UNOPENED, DUE, FLYING, RETURNED, SUCCEEDED, FAILED, CANCELLED = range(7)
 
 @cache
 def fan():
-    paid = bank_tool("paid", 0, False, as_step=True, effect="read", max_usd=2)
+    paid = bank_tool("paid", 0, as_step=True, effect="read", max_usd=2)
     return Parallel("fan", dict.fromkeys("123", paid), concurrency=2)
 
 
@@ -40,7 +40,6 @@ def standing(state, id):
 
 
 class FanWorld(BudgetWorld):
-    model = "tree"
     retries = 2
 
     def less_budget(self):
@@ -49,7 +48,7 @@ class FanWorld(BudgetWorld):
     def begin(self, rt, version):
         return rt.run(fan(), "go", id="r", budget=Budget(usd=self.dollars))
 
-    def note(self, what, process=None, event=None, before=None, **facts):
+    def trace_step(self, what, process, event=None, before=None, **facts):
         match event:
             case events.Opened(node=0):
                 self._step("Begin")
@@ -74,7 +73,7 @@ class FanWorld(BudgetWorld):
             case events.Draining():
                 self._step("Drain")
             case events.Extended() | events.Halted() | events.Stopped(status="exhausted"):
-                super().note(what, process, event, before)
+                super().trace_step(what, process, event, before)
 
     def _view(self):
         state = self.state

@@ -9,10 +9,10 @@ from functools import cache, reduce
 from exagent.core import ToolJob, fold
 from exagent.core.types import events, results
 from exagent.specs.spin import Step
+from exagent.testing.simulation.bank_world import bank_tool
+from exagent.testing.simulation.story import events_of
 from exagent.values.messages import ToolCall
-from tests.simulation.agent_world import bank_tool
-from tests.simulation.witness import events_of
-from tests.simulation.world import World
+from tests.simulation.traced import TracedWorld
 
 NOBODY = 7
 STATUSES = {"ready": 1, "running": 2, "uncertain": 3, "succeeded": 4, "failed": 4, "cancelled": 4}
@@ -28,7 +28,7 @@ THREAD = {
 
 @cache
 def write(reconciled):
-    return bank_tool("write", 0, reconciled)
+    return bank_tool("write", 0, reconciled=reconciled)
 
 
 def view(state, holder):
@@ -84,13 +84,11 @@ def action_of(decision, before, guest):
     raise AssertionError(f"no step of the model begins with {event}")
 
 
-class WriteWorld(World):
-    model = "write"
-    daring = ()
+class WriteWorld(TracedWorld):
     retries = 2
 
-    def __init__(self, store, seed, reconciled):
-        super().__init__(store, seed)
+    def __init__(self, database, seed, reconciled):
+        super().__init__(database, seed)
         self.tool, self.trace = write(reconciled), []
         self.bank.behaviours = {name: 1 for name in THREAD if name != "started"}
         self._posted, self._awaited, self._tickets, self._holders = {}, {}, {}, {}
@@ -98,10 +96,7 @@ class WriteWorld(World):
     def begin(self, rt, version):
         return rt.call(self.tool, id="r")
 
-    def extend(self):
-        """There is no budget here."""
-
-    def note(self, what, process=None, **facts):
+    def trace_step(self, what, process, **facts):
         number = process.number if process else 0
         if append := facts.get("append"):
             self._at_store(what, number, append, facts.get("reply"))

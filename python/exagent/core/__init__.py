@@ -16,8 +16,8 @@ observation. This module exports all that a driver needs, and `docs/core.md` exp
     encoding/     events as bytes
 """
 
+from exagent.core.audit.auditor import Auditor
 from exagent.core.encoding.codec import decode, encode
-from exagent.core.read.invariants import Auditor
 from exagent.core.read.view import view
 from exagent.core.reduce import fold, reduce
 from exagent.core.transition import transition

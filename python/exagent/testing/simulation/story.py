@@ -1,0 +1,62 @@
+"""Tells what has happened in a simulation, in a few lines that a person can follow."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from exagent.core.encoding import codec
+from exagent.journal.store import Append
+
+if TYPE_CHECKING:
+    from exagent.testing.simulation.process import Process
+
+DOINGS = {
+    "frozen": "freezes",
+    "asleep": "falls asleep, with its machine",
+    "thawed": "goes on",
+    "closing": "closes its runtime",
+    "interrupted": "stops waiting for the run",
+    "lost_request": "sends a commit that is lost",
+    "lost_ack": "loses the acknowledgement",
+}
+
+
+class Note(NamedTuple):
+    """One thing that has happened."""
+
+    ms: int
+    what: str
+    process: "Process | None"
+    facts: dict[str, Any]
+
+
+def events_of(append: Append) -> list[Any]:
+    return codec.decode(append.commit[37:-32])
+
+
+def tell(notes: Iterable[Note]) -> str:
+    """The faults, the calls and the commits, each with its time in seconds."""
+    told = ((note, doing) for note in notes if note.process and (doing := _doing(note)))
+    lines = []
+    for text, same in groupby(told, lambda each: f"process {each[0].process.number} {each[1]}"):  # type: ignore[union-attr]
+        (first, _), *others = same
+        times = f", {len(others) + 1} times" if others else ""
+        lines.append(f"{first.ms / 1000:9.3f}  {text}{times}")
+    return "\n".join(["What happened:", *lines])
+
+
+def _doing(note: Note) -> str | None:
+    facts = note.facts
+    match note.what:
+        case "stored" if facts["reply"] == "committed":
+            names = (codec.describe(each)["type"] for each in events_of(facts["append"]))
+            return "commits " + ", ".join(name for name in names if name != "tick")
+        case "stored":
+            return f"sends commit {facts['append'].revision}, and is told {facts['reply']!r}"
+        case "crashed":
+            proof = "" if facts["with_proof"] else ", and leaves no proof"
+            return f"is killed{facts.get('where', '')}{proof}"
+        case "called":
+            return f"calls {facts['name']}"
+        case _:
+            return DOINGS.get(note.what)
