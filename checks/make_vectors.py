@@ -21,8 +21,8 @@ from exagent.journal.store import RunQuery
 from exagent.primitives import CLAIM, GUEST, OWNER
 from exagent.testing.simulation.random_agents import TOOLS, AgentWorld, Plan
 from exagent.testing.simulation.stage import IN_MEMORY
+from tests.simulation.storms import sample_world, storm
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
-from tests.simulation.tree_world import sample_world, storm
 
 PATH = Path(__file__).parents[1] / "python/exagent/specs/vectors.json"
 MAX_BYTES = 9000

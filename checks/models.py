@@ -1,52 +1,34 @@
-"""`make spec`: each model must hold, and each of its broken variants must fail as expected."""
+"""`make spec`: each model must hold, and each of its properties must have a variant that breaks it.
 
+Usage: python -m checks.models [MODEL...]
+"""
+
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from exagent.specs.spin import check
+from exagent.specs import spin
 
-CASES = [
-    ("write", None, None),
-    ("approval", None, None),
-    ("budget", None, None),
-    ("tree", None, None),
-    ("repeat", None, None),
-    ("overdue", None, None),
-    ("reentry", None, None),
-    ("retry", None, None),
-    ("presence", None, None),
-    ("tree", "NO_SHARED_RESERVATION", "ceiling"),
-    ("tree", "NO_DRAIN", "no_invention"),
-    ("write", "NO_FENCE", "one_owner"),
-    ("write", "NO_RECEIPT", "live"),
-    ("write", "IO_BEFORE_ACK", "intent_first"),
-    ("write", "EARLY_NOT_DONE", "at_most_once"),
-    ("approval", "NO_DIGEST", "approved"),
-    ("approval", "ASKING_VOIDS", "asked_once"),
-    ("budget", "NO_RESERVATION", "ceiling"),
-    ("budget", "REDELIVERY_LOWERS", "live"),
-    ("repeat", "JUDGED_ONCE", "judged"),
-    ("repeat", "NO_REPEAT_CHECK", "unrepeated"),
-    ("overdue", "NO_WAIT", "ordered"),
-    ("reentry", "NO_HOLD", "unrepeated"),
-    ("retry", "FORGETS_DOUBT", "at_most_once"),
-    ("retry", "FORGETS_NEWS", "at_most_once"),
-    ("retry", "IGNORES_SEAL", "final"),
-    ("presence", "NO_CONFIRMATION", "silent"),
-    ("presence", "COUNTS_FROM_THE_ANSWER", "silent"),
-]
+
+def variants(model: str) -> dict[str, str]:
+    """The property that each broken variant violates, as the model's first comment says."""
+    source = spin.source_of(model)
+    found = dict(re.findall(r"^ \*     ([A-Z_]+) +(\w+)$", source, re.M))
+    if unbroken := {"live", *re.findall(r"HOLDS\((\w+)", source)} - set(found.values()):
+        sys.exit(f"No variant of {model}.pml violates {', '.join(sorted(unbroken))}.")
+    return found
 
 
 def judge(model: str, variant: str | None, expected: str | None) -> bool:
     started = time.monotonic()
-    search = check(model, *filter(None, [variant]))
+    search = spin.check(model, *([variant, f"ONLY={expected}"] if variant else []))
     passed = search.violated == expected and not search.unreached
     found = f"violates {search.violated}" if search.violated else "holds"
     if search.unreached:
         found += f", but never takes the steps at lines {search.unreached}"
     print(
-        f"{'ok' if passed else 'FAILED':6} {model:8} {variant or '':22} {search.states:>11,} "
+        f"{'ok' if passed else 'FAILED':6} {model:8} {variant or '':27} {search.states:>11,} "
         f"states {time.monotonic() - started:4.0f} s  {found}",
         flush=True,
     )
@@ -54,5 +36,8 @@ def judge(model: str, variant: str | None, expected: str | None) -> bool:
 
 
 if __name__ == "__main__":
+    models = sys.argv[1:] or spin.models()[::-1]  # `write` takes longest.
+    cases = [(model, None, None) for model in models]
+    cases += [(model, *each) for model in models for each in variants(model).items()]
     with ThreadPoolExecutor(2) as pool:
-        sys.exit(not all(list(pool.map(judge, *zip(*CASES, strict=True)))))
+        sys.exit(not all(list(pool.map(judge, *zip(*cases, strict=True)))))

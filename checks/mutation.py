@@ -29,7 +29,7 @@ from checks.mutants import ROOT, run_tests
 PACKAGE = ROOT / "python/exagent"
 SUBJECTS = ["core/**/*.py", "runtime/ownership/owner.py", "runtime/ownership/lookout.py"]
 SUBJECTS += ["journal/cas.py"]
-TESTS = "core runtime coordination journal testing release models definitions simulation specs"
+TESTS = "core runtime coordination journal testing release models definitions simulation"
 SELECTION = "not postgres and not sqlite"
 EQUIVALENTS = Path(__file__).with_name("equivalents.toml")
 LEAST_SCORE = 0.95

@@ -6,10 +6,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from exagent.runtime.ownership import guests, owner
+from exagent.testing.simulation.stage import IN_MEMORY
 from tests.core.driver import decide_both_ways
 from tests.simulation.soak import agent_worlds, tree_worlds
 from tests.simulation.storms import play
-from exagent.testing.simulation.stage import IN_MEMORY
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=[*HealthCheck])

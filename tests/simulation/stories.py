@@ -165,9 +165,7 @@ def a_forced_resolution_is_contradicted(world):
     """Reaches: Raised disputed."""
     time_out(world)
     world.look(0)
-    world.trace_step = lambda *_, **__: (
-        None
-    )  # The model leaves `force` out, so the trace ends here.
+    world.trace_step = lambda *_, **__: None  # The model leaves `force` out.
     world.decide("force")
     world.flush()
     world.step(0)

@@ -104,9 +104,7 @@ def sample_world(seed, database=IN_MEMORY):
         return dice.choice(KINDS), below, dice.randrange(12)
 
     def call():
-        return ToolCall(
-            dice.choice(names), dice.choice([{}] * 4 + [{"cents": 7}, "{"])
-        )
+        return ToolCall(dice.choice(names), dice.choice([{}] * 4 + [{"cents": 7}, "{"]))
 
     limits = [{"concurrency": 1}, {"usd": 3}, {"tokens": 4000}, {"seconds": 20}, {"steps": 2}]
     options = ["verifies", "computes_instructions", "has_hooks", "is_typed", "falls_back"]

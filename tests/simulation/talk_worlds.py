@@ -26,8 +26,8 @@ from exagent.journal.audit import audit_store
 from exagent.journal.store import RunQuery
 from exagent.runtime.host.machine import invoke
 from exagent.testing import FunctionModel
-from exagent.testing.simulation.process import LEASE, Process
 from exagent.testing.simulation import moves
+from exagent.testing.simulation.process import LEASE, Process
 from exagent.testing.simulation.stage import PAUSES, Stage
 from exagent.values.errors import AlreadyDecided, InvalidInput, InvariantViolated, NotFound, RunBusy
 

@@ -3,34 +3,60 @@
 from collections import Counter
 from contextlib import closing
 from functools import partial
+from itertools import islice, product
 
 import pytest
 from hypothesis import strategies as st
 
+from exagent import ExAgentError
 from exagent.specs import spin
-from tests.simulation.rules import machine_for
-from tests.simulation.soak import explore
+from exagent.testing.simulation.stage import IN_MEMORY
+from tests.simulation import edges
 from tests.simulation.stories import STORIES, tell
+from tests.simulation.storms import SQLITE, explore, play, sample_world
+from tests.simulation.talk_worlds import ChatWorld
 from tests.simulation.traced_approval import ApprovalWorld
 from tests.simulation.traced_budget import BudgetWorld
+from tests.simulation.traced_call import call_traces
 from tests.simulation.traced_overdue import OverdueWorld
+from tests.simulation.traced_presence import presence_traces
 from tests.simulation.traced_reentry import ReentryWorld
 from tests.simulation.traced_repeat import RepeatWorld
 from tests.simulation.traced_retry import RetryWorld
+from tests.simulation.traced_start import start_traces
 from tests.simulation.traced_tree import FanWorld
+from tests.simulation.traced_turns import turns_trace
 from tests.simulation.traced_write import WriteWorld
 from tests.support import require
 
-WORLDS = {
-    "write": lambda store, seed: WriteWorld(store, seed, reconciled=seed % 2),
+FIXED = {
+    "write": lambda database, seed: WriteWorld(database, seed, reconciled=seed % 2),
     "approval": ApprovalWorld,
-    "budget": lambda store, seed: BudgetWorld(store, seed, dollars=1 + seed % 7),
+    "budget": lambda database, seed: BudgetWorld(database, seed, dollars=1 + seed % 7),
     "repeat": RepeatWorld,
     "overdue": OverdueWorld,
     "reentry": ReentryWorld,
     "retry": RetryWorld,
-    "tree": lambda store, seed: FanWorld(store, seed, dollars=1 + seed % 7),
+    "tree": lambda database, seed: FanWorld(database, seed, dollars=1 + seed % 7),
 }
+"""The models of one program."""
+GENERAL = {"start": start_traces, "call": call_traces, "presence": presence_traces}
+"""The models of each attempt, write or process of any program."""
+TAMPERING = {
+    "write": ("Acknowledge", "Start"),
+    "approval": ("Approve", "Invoke"),
+    "budget": ("Admit", "Settle"),
+    "repeat": ("Weigh", "Land"),
+    "overdue": ("Hear", "Admit"),
+    "reentry": ("Write", "Diverge"),
+    "retry": ("Fail", "Retry"),
+    "tree": ("Open", "Admit"),
+    "start": ("Hear", "Start"),
+    "call": ("Approve", "Start"),
+    "presence": ("Hear", "Start"),
+    "turns": ("End", "Consume"),
+}
+"""For each model: a step, and a later one that needs it."""
 
 
 @pytest.fixture(autouse=True)
@@ -38,50 +64,79 @@ def _spin():
     require("spin")
 
 
-def storms(model, count):
-    for seed in range(count):
-        with closing(WORLDS[model]("memory", seed)) as world:
-            world.drive(0)
-            world.storm(200, seed)
-            world.settle()
-            yield list(world.trace)
+def seeded_traces(model):
+    for seed in range(10**6):
+        if model in FIXED:
+            yield play(FIXED[model](IN_MEMORY, seed), seed, steps=200).trace
+        elif model in GENERAL:
+            yield from GENERAL[model](play(sample_world(seed), seed))
+        else:
+            with closing(ChatWorld(IN_MEMORY, seed)) as world:
+                world.storm(500, seed)
+                world.settle()
+            yield turns_trace(world)
 
 
-@pytest.mark.parametrize("model", WORLDS)
-def test_the_model_accepts_every_trace_and_every_action_is_exercised(model, record_property):
-    traces = [*storms(model, 250), *map(tell, STORIES if model == "write" else [])]
-    worlds = st.sampled_from([partial(WORLDS[model], store) for store in ("memory", "sqlite")])
-    explore(machine_for(worlds, lambda world: traces.append(list(world.trace))), 40)
+def general_traces():
+    """From random agents and trees, and from the edges."""
+    traces = {model: [] for model in GENERAL}
+
+    def keep(world):
+        for model, trace_each in GENERAL.items():
+            traces[model] += trace_each(world)
+
+    for seed in range(5000, 5500):
+        keep(play(sample_world(seed), seed))
+    for kind, place in product(edges.TOOLS, edges.PLACES):
+        for world in edges.all_held_up(kind, place):
+            keep(world)
+    for world in edges.all_in_transit():
+        keep(world)
+    return traces
+
+
+def assert_accepted(model, traces, record_property):
     rejected = spin.rejections(model, traces)
-    assert [traces[index][: step + 1][-25:] for index, step in rejected.items()][:3] == []
+    assert [traces[index][: at + 1][-25:] for index, (at, _) in rejected.items()][:3] == [], model
     taken, actions = Counter(step.action for trace in traces for step in trace), spin.actions(model)
-    summary = f"{len(traces)} traces, {taken.total()} steps, {len(taken)} of {len(actions)} actions"
-    record_property("traces", f"{model}.pml accepted {summary}")
-    assert set(taken) == set(actions)
+    record_property("traces", f"{model}.pml accepted {len(traces)} traces, {taken.total()} steps")
+    assert set(actions) - set(taken) == set(), model
 
 
-@pytest.mark.parametrize(
-    ("model", "needed", "later"),
-    [
-        ("write", "Acknowledge", "Start"),
-        ("approval", "Approve", "Invoke"),
-        ("budget", "Admit", "Settle"),
-        ("repeat", "Weigh", "Land"),
-        ("overdue", "Hear", "Admit"),
-        ("reentry", "Write", "Diverge"),
-        ("retry", "Fail", "Retry"),
-    ],
-)
-def test_the_model_rejects_a_trace_that_lacks_a_step_or_shows_another_state(model, needed, later):
-    trace = next(each for each in storms(model, 50) if {needed, later} <= {s.action for s in each})
+@pytest.mark.parametrize("model", FIXED)
+def test_a_model_accepts_every_trace_of_its_program(model, record_property):
+    traces = [*islice(seeded_traces(model), 250), *map(tell, STORIES if model == "write" else [])]
+    worlds = st.sampled_from([partial(FIXED[model], each) for each in (IN_MEMORY, SQLITE)])
+    explore(worlds, 30, lambda world: traces.append(list(world.trace)))
+    assert_accepted(model, traces, record_property)
+
+
+def test_the_general_models_accept_every_trace_of_random_agents_and_trees(record_property):
+    for model, traces in general_traces().items():
+        assert_accepted(model, traces, record_property)
+
+
+def test_the_model_of_turns_accepts_every_trace_of_a_conversation(record_property):
+    assert_accepted("turns", [*islice(seeded_traces("turns"), 60)], record_property)
+
+
+@pytest.mark.parametrize("model", spin.models())
+def test_a_model_rejects_a_trace_that_lacks_a_step_or_shows_another_state(model):
+    def has_both(trace):
+        actions = [step.action for step in trace]
+        return needed in actions and later in actions[actions.index(needed) :]
+
+    needed, later = TAMPERING[model]
+    trace = next(filter(has_both, islice(seeded_traces(model), 1000)))
     lacking = [step for step in trace if step.action != needed]
     altered = [*trace[:2], trace[2]._replace(view=trace[2].view + 1), *trace[3:]]
     rejected = spin.rejections(model, [trace, lacking, altered])
-    assert (rejected.keys(), rejected[2]) == ({1, 2}, 2)
+    assert (rejected.keys(), rejected[2].position) == ({1, 2}, 2)
+    assert trace[2].view in rejected[2].views
 
 
 def test_a_search_that_is_cut_short_does_not_pass():
-    with pytest.raises(RuntimeError, match="cut short"):
+    with pytest.raises(ExAgentError, match="cut short"):
         spin.check("budget", depth=10)
 
 

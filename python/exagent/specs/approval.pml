@@ -6,7 +6,10 @@
  * admitted again whenever an attempt is known not to have landed. Any version that was approved may
  * run it, until an edit or a denial.
  *
- * Broken variants: NO_DIGEST, ASKING_VOIDS.
+ * Broken variants:
+ *     NO_DIGEST        approved
+ *     ASKING_VOIDS     asked_once
+ *     FORGETS_APPROVAL live
  */
 
 #ifndef FAULTS
@@ -43,6 +46,11 @@ bool approved = true, asked_once = true;
 #define AFTER_ASKING 0
 #else
 #define AFTER_ASKING approvals
+#endif
+#ifdef FORGETS_APPROVAL
+#define AFTER_APPROVING approvals
+#else
+#define AFTER_APPROVING (approvals | 1 << request)
 #endif
 
 #define MAY_DECIDE (request != 0 && seen_serial == serial)
@@ -97,7 +105,7 @@ end:
     :: atomic { STEP(Look, 0) && request != 0 && (seen_serial != serial || TRACING) ->
         seen_serial = serial; seen_digest = request; SHOWS(seen_digest) }
     :: atomic { STEP(Approve, 0) && MAY_DECIDE ->
-        consented[seen_digest] = true; approvals = approvals | 1 << request; request = 0;
+        consented[seen_digest] = true; approvals = AFTER_APPROVING; request = 0;
         SHOWS(VIEW) }
     :: atomic { STEP(Edit, 0) && MAY_DECIDE && !edited ->
         consented[seen_digest + 1] = true; approvals = 2 << request; request = 0;

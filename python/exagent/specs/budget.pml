@@ -4,7 +4,11 @@
  * whatever it really cost, and may be tried again. A person may extend the budget or cancel.
  * A person or new code may lower the limit, which takes back nothing that is spent or reserved.
  *
- * Broken variants: NO_RESERVATION, REDELIVERY_LOWERS.
+ * Broken variants:
+ *     NO_RESERVATION    ceiling
+ *     KEEPS_A_LOST_HOLD counted_once
+ *     REFUNDS_A_LOSS    no_invention
+ *     REDELIVERY_LOWERS live
  */
 
 #ifndef FAULTS
@@ -38,6 +42,16 @@ bool ceiling = true, counted_once = true, no_invention = true;
 #else
 #define FITS (spent + held + HOLD <= limit)
 #endif
+#ifdef KEEPS_A_LOST_HOLD
+#define RELEASED_BY_A_LOSS 0
+#else
+#define RELEASED_BY_A_LOSS HOLD
+#endif
+#ifdef REFUNDS_A_LOSS
+#define COST_OF_A_LOSS 0
+#else
+#define COST_OF_A_LOSS HOLD
+#endif
 
 #define COUNT(standing) ((call[0] == standing) + (call[1] == standing) + (call[2] == standing))
 
@@ -54,8 +68,8 @@ inline set_limit() {
     bound = (limit > spent + held -> limit : spent + held)
 }
 
-inline settle(c, recorded) {
-    charged = charged + amount; spent = spent + recorded; held = held - HOLD;
+inline settle(c, recorded, released) {
+    charged = charged + amount; spent = spent + recorded; held = held - released;
     if
     :: call[c] = OVER
     :: MAY_FAIL -> FAIL; call[c] = DUE
@@ -72,8 +86,9 @@ end:
     do
     :: atomic { STEP(Admit, c) && call[c] == DUE && FITS && !exhausted && !halted ->
         call[c] = FLYING; held = held + HOLD; SHOWS(VIEW) }
-    :: atomic { STEP(Settle, c) && call[c] == FLYING -> choose(0, HOLD); settle(c, amount) }
-    :: atomic { STEP(Lose, c) && call[c] == FLYING -> choose(0, HOLD); settle(c, HOLD) }
+    :: atomic { STEP(Settle, c) && call[c] == FLYING -> choose(0, HOLD); settle(c, amount, HOLD) }
+    :: atomic { STEP(Lose, c) && call[c] == FLYING ->
+        choose(0, HOLD); settle(c, COST_OF_A_LOSS, RELEASED_BY_A_LOSS) }
     /* Given up, after a cancel or a failure. */
     :: atomic { STEP(Close, c) && call[c] == DUE && limit > 0 && (halted || MAY_FAIL) ->
         call[c] = OVER; SHOWS(VIEW) }

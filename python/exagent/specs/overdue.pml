@@ -3,7 +3,9 @@
  * A retry can succeed while an earlier attempt still runs, and that attempt can succeed while the
  * retry is in flight. The write must wait for both, or for a person who says that it need not.
  *
- * Broken variant: NO_WAIT.
+ * Broken variants:
+ *     NO_WAIT     ordered
+ *     NEVER_HEARS live
  */
 
 #ifndef FAULTS
@@ -31,6 +33,11 @@ bool ordered = true;
 #else
 #define MAY_START (overdue == 0 && !flying)
 #endif
+#ifdef NEVER_HEARS
+#define HAS_NEWS false
+#else
+#define HAS_NEWS (overdue > running)
+#endif
 
 active proctype Run() {
 end:
@@ -41,7 +48,7 @@ end:
     :: atomic { STEP(TimeOut, 0) && flying ->
         flying = false; overdue++; running++; SHOWS(VIEW) }
     /* Only an attempt that has ended can be reported. */
-    :: atomic { STEP(Hear, 0) && overdue > running -> overdue--; SHOWS(VIEW) }
+    :: atomic { STEP(Hear, 0) && HAS_NEWS -> overdue--; SHOWS(VIEW) }
     :: atomic { STEP(Succeed, 0) && turn == FIRST -> turn = SECOND; SHOWS(VIEW) }
     :: atomic { STEP(Admit, 0) && turn == SECOND && MAY_START ->
         HOLDS(ordered, running == 0 && !flying); turn = OVER; SHOWS(turn) }

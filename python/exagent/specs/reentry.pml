@@ -2,7 +2,9 @@
  *
  * Nothing but a person's word that the other child is really new may lead to a second write.
  *
- * Broken variant: NO_HOLD.
+ * Broken variants:
+ *     NO_HOLD        unrepeated
+ *     FORGETS_RULING live
  */
 
 #ifndef FAULTS
@@ -34,7 +36,11 @@ bool unrepeated = true;
 #else
 #define IS_OWED written
 #endif
+#ifdef FORGETS_RULING
+#define WANTS_ANOTHER (!has_child || differs)
+#else
 #define WANTS_ANOTHER (!has_child || (differs && !ruled_same))
+#endif
 
 active proctype Tool() {
 end:

@@ -3,7 +3,10 @@
  * Each has one of two sets of arguments. A predicate wants approval once CAP writes have landed. A
  * call that is identical to the one before it is not run, and needs a person if the model insists.
  *
- * Broken variants: JUDGED_ONCE, NO_REPEAT_CHECK.
+ * Broken variants:
+ *     JUDGED_ONCE     judged
+ *     NO_REPEAT_CHECK unrepeated
+ *     NEVER_ASKS      live
  */
 
 #ifndef FAULTS
@@ -40,6 +43,11 @@ bool judged = true, unrepeated = true;
 #define IS_REPEAT false
 #else
 #define IS_REPEAT (args[turn] == previous && approval[turn] != THE_REPEAT)
+#endif
+#ifdef NEVER_ASKS
+#define HAS_INSISTED false
+#else
+#define HAS_INSISTED warned
 #endif
 
 inline world_changes() {
@@ -83,7 +91,7 @@ end:
     :: atomic { STEP(Stop, 0) && IS_OPEN && MAY_FAIL -> FAIL; world_changes(); SHOWS(VIEW) }
     :: atomic { STEP(Skip, 0) && IS_DUE && IS_REPEAT && !warned ->
         warned = true; turn++; SHOWS(VIEW) }
-    :: atomic { STEP(Insist, 0) && IS_DUE && IS_REPEAT && warned && asked[turn] != THE_REPEAT ->
+    :: atomic { STEP(Insist, 0) && IS_DUE && IS_REPEAT && HAS_INSISTED && asked[turn] != THE_REPEAT ->
         asked[turn] = THE_REPEAT; SHOWS(VIEW) }
     :: atomic { STEP(Admit, 0) && IS_DUE && fresh[turn] && !IS_REPEAT &&
                 approval[turn] == asked[turn] ->

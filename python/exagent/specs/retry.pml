@@ -4,7 +4,11 @@
  * while the run is failed. write.pml shows when an attempt may be taken not to have landed, so here
  * that is assumed. A cancel, or a conversation that goes on, seals a run that has failed.
  *
- * Broken variants: FORGETS_DOUBT, FORGETS_NEWS, IGNORES_SEAL.
+ * Broken variants:
+ *     FORGETS_DOUBT          at_most_once
+ *     FORGETS_NEWS           at_most_once
+ *     IGNORES_SEAL           final
+ *     LEARNS_ONLY_WHILE_OPEN live
  */
 
 #ifndef FAULTS
@@ -45,6 +49,11 @@ bool at_most_once = true, final = true;
 #else
 #define MAY_RETRY (status == FAILED && !sealed)
 #endif
+#ifdef LEARNS_ONLY_WHILE_OPEN
+#define MAY_LEARN (status == OPEN)
+#else
+#define MAY_LEARN true
+#endif
 
 inline find_out() {
     if
@@ -67,7 +76,7 @@ end:
     :: atomic { STEP(Land, 0) && may_land ->
         may_land = false; landed++; HOLDS(at_most_once, landed == 1); SHOWS(0) }
     :: atomic { STEP(Record, 0) && write == FLYING && (landed > 0 || MAY_FAIL) -> find_out(); SHOWS(VIEW) }
-    :: atomic { STEP(Learn, 0) && write == UNKNOWN -> find_out(); SHOWS(VIEW) }
+    :: atomic { STEP(Learn, 0) && MAY_LEARN && write == UNKNOWN -> find_out(); SHOWS(VIEW) }
     :: atomic { STEP(Succeed, 0) && status == OPEN && write == DONE -> status = OVER; SHOWS(VIEW) }
     :: atomic { STEP(Fail, 0) && status == OPEN && write != FLYING && MAY_FAIL ->
         FAIL; status = FAILED; closed_as = write; SHOWS(VIEW) }

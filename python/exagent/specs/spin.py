@@ -4,94 +4,128 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-HERE = Path(__file__).parent
+from exagent.values.errors import ExAgentError
+
+FOLDER = Path(__file__).parent
 MEMORY_MB = 4000
+MOST_STEPS = 1_000_000
+"""How many steps all the traces of one check may have."""
+ANY_VIEW = -1
 
 
 class Search(NamedTuple):
+    """What the search of a whole model has found."""
+
     states: int
     violated: str | None
-    """The name of the invariant, if there is a counterexample."""
+    """The name of the property, if there is a counterexample."""
     unreached: list[int]
     """The last lines of the steps that were never taken."""
 
 
 class Step(NamedTuple):
+    """One action of a model, as an implementation has taken it."""
+
     action: str
-    who: int = 0
+    argument: int = 0
+    """Who takes it, or the number that the model says it needs."""
     view: int = 0
+    """What the step's `SHOWS` must come to, unless this is `ANY_VIEW`."""
+
+
+class Rejection(NamedTuple):
+    """The first step of a trace that a model cannot follow."""
+
+    position: int
+    views: list[int]
+    """What the model would show after that step. It is empty if the step is not enabled."""
+
+
+def models() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.pml"))
+
+
+def source_of(model: str) -> str:
+    return (FOLDER / f"{model}.pml").read_text()
 
 
 def actions(model: str) -> list[str]:
-    declared = re.search(r"mtype:action = \{(.*?)\}", (HERE / f"{model}.pml").read_text(), re.S)
-    return re.findall(r"\w+", declared[1])
-
-
-def codes(model: str) -> dict[str, int]:
-    return {name: code for code, name in enumerate(reversed(actions(model)), 1)}
+    return re.findall(r"\w+", source_of(model).partition("mtype:action = {")[2].partition("}")[0])
 
 
 def check(model: str, *defines: str, depth: int = 100_000) -> Search:
     """Search every state for a violation, and then for an execution that never ends."""
     with _verifier(model, defines, ["-DSAFETY", "-DCOLLAPSE", "-O1"]) as pan:
-        search = _search(pan, f"-m{depth}")
+        search = _parse(_run([pan, "-E", f"-m{depth}"], pan.parent))
     if search.violated:
         return search
     with _verifier(model, defines, ["-DNP", "-DCOLLAPSE", "-O1"]) as pan:
-        return search._replace(violated=_search(pan, f"-m{depth}", "-l").violated)
+        endless = _parse(_run([pan, "-E", f"-m{depth}", "-l"], pan.parent))
+    return search._replace(violated=endless.violated)
 
 
-def rejections(model: str, traces: Sequence[Sequence[Step]], *defines: str) -> dict[int, int]:
-    """For each trace that the model does not accept, the first step that it cannot take."""
-    code, lines = codes(model), []
-    for trace in traces:
-        lines += [f"{code[action]} {who} {view}" for action, who, view in trace] + ["0 0 0"]
-    with _verifier(model, ["TRACE", *defines], ["-DSAFETY", "-DNOREDUCE", "-O0"]) as pan:
-        (pan.parent / "traces").write_text("\n".join(lines))
-        output = _run([pan, "-m1000000", "-E", "-n"], pan.parent)
-    if _parse(output).violated:
-        raise AssertionError(f"A trace of the real code violates the model:\n{output[-2000:]}")
-    reached = {int(number) for number in re.findall(r"^reached (\d+)$", output, re.M)}
+def rejections(model: str, traces: Sequence[Sequence[Step]]) -> dict[int, Rejection]:
+    """For each trace that the model does not accept, by its index, where it goes wrong."""
+    if sum(map(len, traces)) + len(traces) > MOST_STEPS:
+        raise ExAgentError(f"The traces of {model} have over {MOST_STEPS:,} steps. Give fewer.")
+    codes = {name: code for code, name in enumerate(reversed(actions(model)), 1)}
+    with _verifier(model, ["TRACE"], ["-DSAFETY", "-DNOREDUCE", "-DVECTORSZ=2048", "-O0"]) as pan:
+        with (pan.parent / "traces").open("w") as file:
+            for trace in traces:
+                file.writelines(f"{codes[action]} {who} {view}\n" for action, who, view in trace)
+                file.write("0 0 0\n")
+        depth = 1000 + len(traces) * 2 + max(map(len, traces), default=0) * 100
+        output = _run([pan, f"-m{depth}", "-E", "-n"], pan.parent)
+    _parse(output)
+    reached = set(map(int, re.findall(r"^reached (\d+)$", output, re.M)))
+    views = defaultdict(set)
+    for position, view in re.findall(r"^at (\d+) shows (-?\d+)$", output, re.M):
+        views[int(position)].add(int(view))
     rejected, start = {}, 0
     for index, trace in enumerate(traces):
-        if start + len(trace) not in reached:
-            rejected[index] = next(n for n in range(len(trace)) if start + n + 1 not in reached)
+        if trace and start + len(trace) not in reached:
+            wrong = next(n for n in range(len(trace)) if start + n + 1 not in reached)
+            rejected[index] = Rejection(wrong, sorted(views[start + wrong]))
         start += len(trace) + 1
     return rejected
 
 
 @contextmanager
 def _verifier(model: str, defines: Sequence[str], options: list[str]) -> Iterator[Path]:
+    for program in ("spin", "cc"):
+        if not shutil.which(program):
+            raise ExAgentError(
+                f"The models need Spin and a C compiler, and there is no `{program}`."
+            )
     with tempfile.TemporaryDirectory() as folder:
         for name in (f"{model}.pml", "steps.h"):
-            shutil.copy(HERE / name, folder)
-        # -o3 keeps statements apart, so that each one that is never reached is reported.
-        _run(["spin", "-o3", *(f"-D{each}" for each in defines), "-a", f"{model}.pml"], folder)
+            shutil.copy(FOLDER / name, folder)
+        # -o3 keeps statements apart, so that each one that is never reached is reported. Without
+        # -o2, a variable that is never read becomes a name in C, where it may clash.
+        spin = ["spin", "-Pcc -E -x c", "-o2", "-o3", *(f"-D{each}" for each in defines)]
+        _run([*spin, "-a", f"{model}.pml"], folder)
         _run(["cc", "-w", f"-DMEMLIM={MEMORY_MB}", *options, "-o", "pan", "pan.c"], folder)
         yield Path(folder, "pan")
 
 
-def _search(pan: Path, *options: str) -> Search:
-    return _parse(_run([pan, "-E", *options], pan.parent))
-
-
 def _parse(output: str) -> Search:
     """The verifier exits with 0 whatever it found, so only its words count."""
-    errors = int(re.search(r"errors: (\d+)", output)[1])
-    states = int(float(re.search(r"([\d.e+]+) states, stored", output)[1]))
-    if errors:
-        named = re.search(r"assertion violated (\w+) ", output)
-        endless = "live" if "non-progress cycle" in output else None
-        if not (named or endless):
-            raise RuntimeError(f"The verifier failed:\n{output[-2000:]}")
-        return Search(states, named[1] if named else endless, [])
+    totals = re.search(r"errors: (\d+).*?([\d.e+]+) states, stored", output, re.S)
+    named = re.search(r"assertion violated (\w+) ", output)
+    violated = named[1] if named else "live" if "non-progress cycle" in output else None
+    if not totals or (totals[1] != "0" and not violated):
+        raise ExAgentError(f"The verifier failed:\n{output[-2000:]}")
+    states = int(float(totals[2]))
+    if totals[1] != "0":
+        return Search(states, violated, [])
     if re.search("Search not completed|max search depth too small|MEMLIM|out of memory", output):
-        raise RuntimeError(f"The search was cut short:\n{output[-2000:]}")
+        raise ExAgentError(f"The search was cut short:\n{output[-2000:]}")
     # An inline is copied to places that cannot take all its branches, so only whole steps count.
     unreached = re.findall(r'^\s+\w+\.pml:(\d+), state \d+, "printf', output, re.M)
     return Search(states, None, sorted(set(map(int, unreached))))
@@ -100,5 +134,5 @@ def _parse(output: str) -> Search:
 def _run(command: Sequence[str | Path], folder: str | Path) -> str:
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
-        raise RuntimeError(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+        raise ExAgentError(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return done.stdout

@@ -5,7 +5,12 @@
  * open are cancelled; and the root fails with the first failure in definition order. A retry
  * reopens the branches that failed or were cancelled, under the same budget.
  *
- * Broken variants: NO_SHARED_RESERVATION, NO_DRAIN.
+ * Broken variants:
+ *     NO_SHARED_RESERVATION  ceiling
+ *     CHARGES_ONLY_THE_CHILD counted_once
+ *     NO_DRAIN               no_invention
+ *     ADMITS_WHILE_DRAINING  final
+ *     NO_CANCEL              live
  */
 
 #ifndef FAULTS
@@ -54,6 +59,21 @@ bool ceiling = true, counted_once = true, no_invention = true, final = true;
 #else
 #define IS_QUIET (COUNT(FLYING) == 0)
 #endif
+#ifdef CHARGES_ONLY_THE_CHILD
+#define FOR_THE_ROOT(cost) 0
+#else
+#define FOR_THE_ROOT(cost) cost
+#endif
+#ifdef ADMITS_WHILE_DRAINING
+#define MAY_ADMIT GOING
+#else
+#define MAY_ADMIT ADMITTING
+#endif
+#ifdef NO_CANCEL
+#define MAY_CANCEL false
+#else
+#define MAY_CANCEL (COUNT(FAILED) > 0)
+#endif
 
 inline choose(least, most) {
     amount = least;
@@ -66,7 +86,7 @@ inline choose(least, most) {
 inline settle(b, recorded) {
     charged = charged + amount;
     own_spent[b] = own_spent[b] + recorded; own_held[b] = 0;
-    spent = spent + recorded; held = held - HOLD;
+    spent = spent + FOR_THE_ROOT(recorded); held = held - HOLD;
     if
     :: branch[b] = RETURNED
     :: MAY_FAIL -> FAIL; branch[b] = DUE
@@ -84,7 +104,7 @@ end:
     :: atomic { STEP(Open, b) && ADMITTING && branch[b] == UNOPENED && OPEN_BRANCHES < WIDTH &&
                 COUNT(UNOPENED) == BRANCHES - b ->
         branch[b] = DUE; SHOWS(VIEW) }
-    :: atomic { STEP(Admit, b) && ADMITTING && branch[b] == DUE && FITS(b) ->
+    :: atomic { STEP(Admit, b) && MAY_ADMIT && branch[b] == DUE && FITS(b) ->
         branch[b] = FLYING; own_held[b] = HOLD; held = held + HOLD;
         HOLDS(ceiling, COUNT(FLYING) <= WIDTH); HOLDS(final, !draining); SHOWS(VIEW) }
     :: atomic { STEP(Settle, b) && branch[b] == FLYING -> choose(0, HOLD); settle(b, amount) }
@@ -92,7 +112,7 @@ end:
     :: atomic { STEP(Succeed, b) && GOING && branch[b] == RETURNED -> branch[b] = SUCCEEDED; SHOWS(VIEW) }
     :: atomic { STEP(Fail, b) && GOING && branch[b] == DUE && MAY_FAIL ->
         branch[b] = FAILED; SHOWS(VIEW) }
-    :: atomic { STEP(Cancel, b) && GOING && COUNT(FAILED) > 0 && IS_QUIET &&
+    :: atomic { STEP(Cancel, b) && GOING && MAY_CANCEL && IS_QUIET &&
                 (branch[b] == DUE || branch[b] == FLYING) ->
         branch[b] = CANCELLED; SHOWS(VIEW) }
     od

@@ -9,7 +9,17 @@
  * Guests (the person, and former owners with something to report) commit in one step: a guest's
  * commit permits no IO, so a lost race or acknowledgement only makes it try again.
  *
- * Broken variants: NO_FENCE, NO_RECEIPT, IO_BEFORE_ACK, EARLY_NOT_DONE.
+ * This model has no clock, so that owners can race in full. start.pml shows when an owner may start a
+ * call that it has cleared, and call.pml that no write is in transit once `settle` has passed.
+ *
+ * Broken variants:
+ *     EARLY_NOT_DONE at_most_once
+ *     IO_BEFORE_ACK  intent_first
+ *     NO_FENCE       one_owner
+ *     NO_REVISION    sequence
+ *     GUESSES_DONE   no_invention
+ *     IGNORES_CANCEL final
+ *     NO_RECEIPT     live
  */
 
 #ifndef FAULTS
@@ -95,6 +105,10 @@ byte cleared[OWNERS];    /* the effect that may now be invoked */
 byte thread[OWNERS], look[OWNERS], landed, in_transit;
 byte seen;  /* what the person found for the open request */
 
+/* The history: what has ever been committed, whatever the journal says now. */
+byte last_claimant = NOBODY;
+bool was_cancelled, was_done, was_ended;
+
 bool at_most_once = true, intent_first = true, one_owner = true, sequence = true;
 bool no_invention = true, final = true;
 
@@ -104,6 +118,16 @@ bool no_invention = true, final = true;
 #else
 #define HAS_ENDED(r) r.ended
 #define RAISED_AFTER_END (journal.request == AFTER_END)
+#endif
+#ifdef GUESSES_DONE
+#define TAKEN_FOR_DONE(p) (thread[p] == RETURNED || thread[p] == RAISED)
+#else
+#define TAKEN_FOR_DONE(p) (thread[p] == RETURNED)
+#endif
+#ifdef IGNORES_CANCEL
+#define IS_HALTED(r) false
+#else
+#define IS_HALTED(r) r.halted
 #endif
 
 /* Events ------------------------------------------------------------------------------------ */
@@ -161,7 +185,7 @@ inline record_write(r, p) {
     fi;
     if
     :: thread[p] == RAISED -> note_end(r)
-    :: thread[p] == RETURNED -> forget_doubt(r); r.result = (r.result == NONE -> DONE : r.result)
+    :: TAKEN_FOR_DONE(p) -> forget_doubt(r); r.result = (r.result == NONE -> DONE : r.result)
     :: thread[p] == UNSTARTED -> forget_doubt(r)
     :: thread[p] == ASSERTED_NOTHING ->
         forget_doubt(r); r.result = (r.result == NONE -> DECLINED : r.result)
@@ -186,13 +210,12 @@ inline close(r) {
     r.status = FINAL
 }
 
-/* What an owner does next. The reconciler is optional, and `settle` is assumed to be longer than
- * a write can be in transit. */
+/* What an owner does next. The reconciler is optional. */
 inline proceed(r, p) {
     if
     :: r.flight != NONE
-    :: r.flight == NONE && (r.halted || r.result != NONE) -> close(r)
-    :: r.flight == NONE && !r.halted && r.result == NONE ->
+    :: r.flight == NONE && (IS_HALTED(r) || r.result != NONE) -> close(r)
+    :: r.flight == NONE && !IS_HALTED(r) && r.result == NONE ->
         if
         :: r.doubt == NONE -> r.flight = WRITE; r.starter = p; intends[p] = WRITE
         :: r.doubt == NONE -> close(r)  /* Or give it up, as after too many failures. */
@@ -210,6 +233,11 @@ inline proceed(r, p) {
 inline next_revision() {
     d_step {
         HOLDS(no_invention, journal.result != DONE || landed > 0);
+        HOLDS(sequence, (journal.halted || !was_cancelled) && (journal.result == DONE || !was_done));
+        HOLDS(final, journal.status == FINAL || !was_ended);
+        was_cancelled = was_cancelled || journal.halted;
+        was_done = was_done || journal.result == DONE;
+        was_ended = was_ended || journal.status == FINAL;
         seen = (journal.renewed || journal.request == NONE -> NONE : seen);
         journal.renewed = false;
         for (other : 0 .. OWNERS - 1) {
@@ -241,7 +269,7 @@ inline guest_commit() {
     :: journal.status == RUNNING || journal.status == FINAL
     :: else ->
         if
-        :: journal.halted -> journal.fence = NOBODY; close(journal)
+        :: journal.halted -> journal.fence = NOBODY; last_claimant = NOBODY; close(journal)
         :: else -> journal.status = (journal.request == NONE -> READY : UNCERTAIN)
         fi
     fi;
@@ -257,6 +285,11 @@ inline guest_commit() {
 #define IS_DEPOSED(p) false
 #else
 #define IS_DEPOSED(p) (!claims[p] && journal.fence != p)
+#endif
+#ifdef NO_REVISION
+#define IS_OUTDATED(p) false
+#else
+#define IS_OUTDATED(p) outdated[p]
 #endif
 #ifdef IO_BEFORE_ACK
 #define MAY_START(p) (cleared[p] == WRITE || (intends[p] == WRITE && thread[p] < WORKING))
@@ -294,7 +327,11 @@ end:
         proceed(draft[p], p); SHOWS(VIEW(draft[p])) }
     :: atomic { STEP(Finish, p) && MAY_DECIDE(p) && BASE(p, starter) == p && intends[p] != WRITE &&
                 (BASE(p, flight) == WRITE || (BASE(p, doubt) != NONE && !BASE(p, ended))) &&
-                (HAS_RESULT(p) || (thread[p] == UNSTARTED && BASE(p, halted))) ->
+                (HAS_RESULT(p) || (thread[p] == UNSTARTED && (BASE(p, halted) || MAY_FAIL))) ->
+        if
+        :: thread[p] == UNSTARTED && !BASE(p, halted) -> FAIL  /* Its last look was too old. */
+        :: else
+        fi;
         cleared[p] = (cleared[p] == WRITE -> NONE : cleared[p]);
         compose(p); record_write(draft[p], p); proceed(draft[p], p); SHOWS(VIEW(draft[p])) }
     :: atomic { STEP(TimeOut, p) && IN_FLIGHT(p, WRITE) && BASE(p, starter) == p &&
@@ -310,13 +347,13 @@ end:
     /* The compare-and-swap: the receipt first, then the fence and the revision. */
     :: atomic { STEP(Replay, p) && AT_STORE(p) && IS_REPLAY(p) && (phase[p] == SENDING || TRACING) ->
         phase[p] = (phase[p] == SENDING -> ANSWERED : IDLE); SHOWS(0) }
-    :: atomic { STEP(Refuse, p) && AT_STORE(p) && !IS_REPLAY(p) && (IS_DEPOSED(p) || outdated[p]) ->
+    :: atomic { STEP(Refuse, p) && AT_STORE(p) && !IS_REPLAY(p) && (IS_DEPOSED(p) || IS_OUTDATED(p)) ->
         phase[p] = (phase[p] == IDLE || claims[p] || IS_DEPOSED(p) -> IDLE : OWNING);
         discard(p); SHOWS(0) }
-    :: atomic { STEP(Commit, p) && AT_STORE(p) && !IS_REPLAY(p) && !IS_DEPOSED(p) && !outdated[p] ->
-        HOLDS(sequence, !receipt[p]);
-        HOLDS(one_owner, claims[p] || journal.fence == p);
-        HOLDS(final, journal.status != FINAL && !(journal.halted && intends[p] != NONE));
+    :: atomic { STEP(Commit, p) && AT_STORE(p) && !IS_REPLAY(p) && !IS_DEPOSED(p) && !IS_OUTDATED(p) ->
+        last_claimant = (claims[p] -> p : last_claimant);
+        HOLDS(one_owner, last_claimant == p);
+        HOLDS(final, !was_cancelled || intends[p] == NONE);
         copy(journal, draft[p]); receipt[p] = true; next_revision();
         thread[p] = (intends[p] == WRITE -> UNSTARTED : thread[p]);
         look[p] = (intends[p] == LOOK -> UNSTARTED : look[p]);
@@ -413,7 +450,8 @@ end:
         FAIL; journal.halted = true; guest_commit(); SHOWS(VIEW(journal)) }
     :: atomic { STEP(Retry, 0) && journal.status == FINAL && journal.result == CLOSED &&
                 !journal.halted && MAY_FAIL ->
-        FAIL; journal.result = NONE; journal.status = READY; next_revision(); SHOWS(VIEW(journal)) }
+        FAIL; journal.result = NONE; journal.status = READY; was_ended = false;
+        next_revision(); SHOWS(VIEW(journal)) }
     od
 }
 

@@ -143,7 +143,8 @@ class Connection:
                 raise StoreError("This process has been killed.")
             result = method(*args, **options)
             process.name = result if name == "enter" else process.name
-            process.stage.note("asked", process, method=name, args=args, result=result)
+            facts = {"method": name, "args": args, "result": result, "call": process.doing}
+            process.stage.note("asked", process, **facts)
             return result
 
         return call
