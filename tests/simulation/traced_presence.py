@@ -15,7 +15,8 @@ def presence_traces(world):
         elif what == "called":
             processes.setdefault(process.name, TimedTrace(ms)).step(ms, "Start")
         elif method == "declare_dead" and result and result.declared_by:
-            if (name := facts["args"][0]) not in declared:
-                declared.add(name)
+            name = facts["args"][0]
+            if name not in declared:
                 processes[name].step(ms, "Declare")
+            declared.add(name)
     return [each.trace for each in processes.values()]

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 
-from exagent.core.encoding import codec
 from exagent.core.multi_run import conversation
 from exagent.core.multi_run.shared_budget import Consumed
 from exagent.core.types import events
 from exagent.journal.kinds import CONVERSATION, RUN
 from exagent.specs.spin import Step
+from exagent.testing.simulation.story import events_of
 
 
 def turns_trace(world):
@@ -47,7 +47,7 @@ def _committed(world, states):
         if what == "stored" and facts["reply"] == "committed":
             id = facts["append"].key.id
             kind = CONVERSATION if id == "it" else RUN
-            for event in codec.decode(facts["append"].commit[37:-32], kind.events):
+            for event in events_of(facts["append"]):
                 before = states[id]
                 states[id] = kind.fold(before, [event])
                 yield id, event, before, states[id]

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from exagent.core.encoding import codec
+from exagent.journal.kinds import KINDS
 from exagent.journal.store import Append
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ class Note(NamedTuple):
 
 
 def events_of(append: Append) -> list[Any]:
-    return codec.decode(append.commit[37:-32])
+    kind = KINDS[append.listing.kind if append.listing else "run"]
+    return codec.decode(append.commit[37:-32], kind.events)
 
 
 def tell(notes: Iterable[Note]) -> str:
