@@ -1,4 +1,4 @@
-"""Writes specs/vectors.json. Run it only when the format is meant to change.
+"""Writes exagent/specs/vectors.json. Run it only when the format is meant to change.
 
 Usage: python -m checks.make_vectors
 """
@@ -6,57 +6,24 @@ Usage: python -m checks.make_vectors
 import json
 from collections import defaultdict
 from contextlib import closing
-from pathlib import Path
 
 import cbor2
 
 from exagent import ToolCall, Window, _native
 from exagent._native import FORMAT
 from exagent.core.encoding import codec, names
-from exagent.core.multi_run.conversation import ConversationState
-from exagent.core.multi_run.session import SessionState
 from exagent.journal.kinds import AnyState, kind_of
 from exagent.journal.record import kind_in
 from exagent.journal.store import RunQuery
 from exagent.primitives import CLAIM, GUEST, OWNER
+from exagent.specs.claims import VECTORS
+from exagent.specs.records import summary
 from exagent.testing.simulation.random_agents import TOOLS, AgentWorld, Plan
 from exagent.testing.simulation.stage import IN_MEMORY
 from tests.simulation.storms import sample_world, storm
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
 
-PATH = Path(__file__).parents[1] / "python/exagent/specs/vectors.json"
 MAX_BYTES = 9000
-
-
-def summary(state: AnyState) -> dict:
-    """What another implementation's fold must agree on."""
-    if isinstance(state, ConversationState):
-        waiting = [message.id for message in state.queue]
-        return _shared(state) | {"queue": waiting, "runs": state.runs, "messages": state.length}
-    if isinstance(state, SessionState):
-        whose, members = state.current and state.current.name, [m.name for m in state.members]
-        return _shared(state) | {"state": state.state, "members": members, "current": whose}
-    root = state.root
-    history = root.history if root.kind == "agent" else ()
-    return {
-        "status": state.status,
-        "reason": state.reason,
-        "fence": state.fence,
-        "active_ms": state.active_ms,
-        "spent": codec.describe(root.spent),
-        "held": codec.describe(root.reserved),
-        "pending": {id: state.pending[id].raised.kind for id in sorted(state.pending)},
-        "history": [getattr(message, "status", message.role) for message in history],
-        "output": root.output,
-        "nodes": [
-            [state.path(node), node.status]
-            for node in map(state.nodes.get, range(len(state.nodes)))
-        ],
-    }
-
-
-def _shared(state: ConversationState | SessionState) -> dict:
-    return {"status": state.status, "run": state.run, "spent": codec.describe(state.budget.spent)}
 
 
 def names_in(value) -> set[str]:
@@ -144,7 +111,7 @@ def main() -> None:
     _, commits, state = next(run for run in good if len(run[1]) > 1)
     for name, broken, error in damaged(state.lifetime, commits):
         rows.append(row(name, broken, state, error=error))
-    PATH.write_text(json.dumps(rows, indent=1) + "\n")
+    VECTORS.write_text(json.dumps(rows, indent=1) + "\n")
 
 
 if __name__ == "__main__":

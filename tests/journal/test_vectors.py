@@ -2,15 +2,15 @@ import json
 
 import pytest
 
-from checks.make_vectors import PATH, summary
 from exagent import _native
 from exagent.core import EMPTY, fold
 from exagent.core.encoding import codec, names
 from exagent.journal.kinds import KINDS
-from exagent.values.errors import IllegalEvent, NewerFormat
+from exagent.specs.claims import vectors
+from exagent.specs.records import Refusal, judge, summary
 from tests.support import ROOT
 
-VECTORS = json.loads(PATH.read_text())
+VECTORS = list(vectors().values())
 RELEASED = [
     json.loads(line)
     for path in sorted((ROOT / "tests/release").glob("vectors-*.jsonl"))
@@ -25,18 +25,9 @@ def events_in(vector):
 
 
 def outcome_of(vector):
-    try:
-        events = [event for _, batch in events_in(vector) for event in batch]
-        kind = KINDS[vector["kind"]]
-        return {"state": summary(kind.fold(kind.empty, events))}
-    except _native.CommitRejected as refusal:
-        return {"error": "newer" if refusal.args[0] == "newer" else "corrupt"}
-    except NewerFormat:
-        return {"error": "newer"}
-    except TypeError:
-        return {"error": "corrupt"}
-    except IllegalEvent:
-        return {"error": "illegal"}
+    commits = [bytes.fromhex(commit) for commit in vector["commits"]]
+    found = judge(vector["kind"], vector["lifetime"], commits)
+    return {"error": found.error} if isinstance(found, Refusal) else {"state": summary(found)}
 
 
 @pytest.mark.parametrize("vector", VECTORS, ids=lambda vector: vector["name"])

@@ -64,3 +64,10 @@ def test_a_malformed_script_is_named():
     with pytest.raises(DefinitionError, match="list of replies"):
         ScriptedModel("hello")
     assert "tool's name" in run(Agent("a", ScriptedModel([ToolCall(print)])), "Go").detail
+
+
+def test_the_trials_log_what_a_tool_raises_and_nothing_of_their_own_faults(caplog):
+    list(payments_in_each_trial())
+    assert caplog.messages == []
+    next(fault_trials()).run(tool(lambda: 1 / 0, name="divide"), {})
+    assert caplog.messages == ["In run 'trial', divide raised an exception"]

@@ -58,21 +58,26 @@ def setting(name: str) -> Any:
 
 
 @contextmanager
-def store(*, create: bool = False, default: str | None = None) -> Iterator[Store]:
-    """The database. Within this context, an exagent error ends the command with its message."""
-    location = setting("db") or default
-    if not location:
-        raise click.UsageError("Name the database with --db or EXAGENT_DB.")
+def plain_errors() -> Iterator[None]:
+    """Within this context, an exagent error ends the command with its message."""
     handler = logging.StreamHandler()
     handler.setFormatter(_SafeFormatter())
     logging.getLogger("exagent").addHandler(handler)
     try:
-        with closing(open_store(location, create=create)) as opened:
-            yield opened
+        yield
     except ExAgentError as error:
         raise click.ClickException(safe(f"{type(error).__name__}: {error}")) from None
     finally:
         logging.getLogger("exagent").removeHandler(handler)
+
+
+@contextmanager
+def store(*, create: bool = False, default: str | None = None) -> Iterator[Store]:
+    location = setting("db") or default
+    if not location:
+        raise click.UsageError("Name the database with --db or EXAGENT_DB.")
+    with plain_errors(), closing(open_store(location, create=create)) as opened:
+        yield opened
 
 
 @contextmanager

@@ -10,7 +10,15 @@ from exagent.values.errors import StoreError, StoreUnavailable
 Fault: TypeAlias = Literal["lost_request", "lost_ack", "crash_before", "crash_after"]
 
 
-class SimulatedCrash(StoreError):
+class InjectedFault(StoreError):
+    """A failure that was asked for."""
+
+
+class SimulatedLoss(InjectedFault, StoreUnavailable):
+    """A request or its acknowledgement counts as lost."""
+
+
+class SimulatedCrash(InjectedFault):
     """The process that used this store counts as dead."""
 
 
@@ -43,7 +51,7 @@ class FaultyStore:
                 self._store.append(appends)
             self.crashed = fault in ("crash_before", "crash_after")
             self._check_alive()
-            raise StoreUnavailable(f"Injected fault: {fault}.")
+            raise SimulatedLoss(f"Injected fault: {fault}.")
 
     def leave(self, process: str, *, cleanly: bool = False) -> None:
         self._store.leave(process, cleanly=cleanly and not self.crashed)

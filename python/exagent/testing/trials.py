@@ -1,7 +1,9 @@
 """Runs the user's own agent with a fault at every commit, one after another."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias, Unpack, get_args
 
 from exagent.blocking import Runtime
@@ -12,7 +14,7 @@ from exagent.journal.audit import audit_record
 from exagent.journal.store import Key
 from exagent.runtime.api.inputs import RunOptions
 from exagent.testing.clock import TestClock
-from exagent.testing.faults import Fault, FaultyStore, SimulatedCrash
+from exagent.testing.faults import Fault, FaultyStore, InjectedFault, SimulatedCrash
 from exagent.values.errors import ExAgentError
 from exagent.values.runs import Request, Run
 
@@ -55,7 +57,7 @@ class Trial:
         reconcilers have settled, and the journal is checked against the invariants.
         """
         options["id"] = id = options.get("id") or "trial"
-        with TestClock() as clock:
+        with TestClock() as clock, _quiet_about_injected_faults():
             store = MemoryStore(clock=clock)
             faulty = FaultyStore(store, {self.commit: self.fault})
             try:
@@ -84,6 +86,20 @@ def fault_trials() -> Iterator[Trial]:
                 raise ExAgentError(f"Call run() on each trial: {trial} was skipped.")
             if not trial.reached:
                 return
+
+
+@contextmanager
+def _quiet_about_injected_faults() -> Iterator[None]:
+    """What the user's own code raises is still logged."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not any(isinstance(each, InjectedFault) for each in record.args or ())
+
+    logging.getLogger("exagent").addFilter(is_news)
+    try:
+        yield
+    finally:
+        logging.getLogger("exagent").removeFilter(is_news)
 
 
 def _drive(

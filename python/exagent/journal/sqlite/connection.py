@@ -26,6 +26,8 @@ from exagent.values.errors import (
     StoreUnavailable,
 )
 
+DURABLE = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON"
+"""fullfsync is what makes a sync reach the disk on macOS. Others ignore it."""
 BUSY_SECONDS = 5
 READER_SECONDS = 2
 """How long all writers may be kept waiting while a prune waits for a reader."""
@@ -246,8 +248,7 @@ def _connect(path: Path, create: bool) -> apsw.Connection:
                     raise ForeignDatabase(f"{path} is empty: it is not an exagent database.")
                 _initialise(db, path)
             _keep_trying(lambda: _use_wal(db))
-            # fullfsync is what makes a sync reach the disk on macOS. Others ignore it.
-            db.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+            db.execute(DURABLE)
             db.execute("PRAGMA trusted_schema = OFF; PRAGMA secure_delete = ON")
             db.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)  # See `schema.FORMAT_2`.
         except BaseException:

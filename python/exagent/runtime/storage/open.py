@@ -2,10 +2,12 @@
 
 import os
 import re
+from pathlib import Path
 from typing import TypeAlias
 from urllib.parse import parse_qsl, unquote
 
 from exagent.journal import MemoryStore, SQLiteStore, Store
+from exagent.journal.sqlite.connection import checked_path
 from exagent.values.errors import InvalidInput
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -23,19 +25,30 @@ HARMLESS = ("check_same_thread", "timeout", "uri", "cache", "connection_limit", 
 
 
 def open_store(location: Location, *, create: bool = True) -> Store:
-    """Open the store at a location.
+    if not isinstance(location, str):
+        return SQLiteStore(location, create=create)
+    place = path_or_url(location)
+    if isinstance(place, Path):
+        return SQLiteStore(place, create=create)
+    if place == IN_MEMORY:
+        return MemoryStore()
+    from exagent.journal.postgres import PostgresStore
+
+    return PostgresStore(place, create=create)
+
+
+def path_or_url(location: str) -> Path | str:
+    """The path of a SQLite file, or else `IN_MEMORY` or a URL for PostgreSQL.
 
     `sqlite:runs.db` and `sqlite:///runs.db` are relative paths, and `sqlite:////srv/runs.db` is
     absolute.
     """
-    if not isinstance(location, str) or os.path.isfile(location):
-        return SQLiteStore(location, create=create)
+    if os.path.isfile(location):
+        return checked_path(location)
     path = location.removeprefix("\ufeff").strip()
     url = pasted[2] if (pasted := PASTED.fullmatch(path)) else path
     if POSTGRES.match(url):
-        from exagent.journal.postgres import PostgresStore
-
-        return PostgresStore(url, create=create)
+        return url
     if found := SQLITE.fullmatch(url):
         path = _without_options(unquote(found[2]) if found[1] else found[2])
     elif scheme := re.match(r"([a-z][\w+:]*)://", url, re.I):
@@ -44,11 +57,9 @@ def open_store(location: Location, *, create: bool = True) -> Store:
         )
     elif pasted and pasted[1]:
         path = url
-    if path == IN_MEMORY:
-        return MemoryStore()
     if not path:
         raise InvalidInput("The path of the database is empty.")
-    return SQLiteStore(path, create=create)
+    return path if path == IN_MEMORY else checked_path(path)
 
 
 def _without_options(rest: str) -> str:

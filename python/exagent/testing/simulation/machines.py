@@ -30,8 +30,6 @@ from exagent.values.runs import Request, Run
 
 MOST_MOVES = 12
 
-own_faults = st.one_of(moves.crashes_inside_tools, moves.faults)
-
 
 @contextmanager
 def with_story(world: World) -> Iterator[None]:
@@ -124,7 +122,7 @@ class AgentMachine(Machine):
             database, as_runnable(root), self.input, self.options, self.deps, self.decide
         )
 
-    @rule(move=own_faults)
+    @rule(move=moves.own_faults)
     def disturb(self, move: Move) -> None:
         move.make(self.world)
 
@@ -166,4 +164,4 @@ class Schedule:
 
 def schedules(max_size: int = MOST_MOVES) -> st.SearchStrategy[Schedule]:
     """Crashes, also inside tools, lost commits and acknowledgements, pauses and rival owners."""
-    return st.builds(Schedule, st.lists(own_faults, max_size=max_size))
+    return st.builds(Schedule, st.lists(moves.own_faults, max_size=max_size))

@@ -46,7 +46,11 @@ faults = st.one_of(
 )
 """What can happen in any world."""
 
-crashes_inside_tools = move("crash_inside_a_tool", st.integers(0, 20))
+_lines = st.integers(0, 3) | st.integers(0, 30)
+_inside_a_tool = st.builds(Move, st.just(0), st.just("crash_inside_a_tool"), st.tuples(_lines))
+
+own_faults = st.sampled_from([faults, faults, _inside_a_tool]).flatmap(lambda chosen: chosen)
+"""What can happen to a user's own agent."""
 
 interventions = st.one_of(
     move("attend", choices, st.sampled_from(["approve", "edit", "deny", "stop"])),

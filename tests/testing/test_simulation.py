@@ -1,0 +1,168 @@
+"""The state machines and the strategy, as a user would run them on an agent or a store."""
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis.stateful import invariant, run_state_machine_as_test
+
+from exagent import NOT_DONE, Agent, Budget, DefinitionError, Done, ToolCall, tool
+from exagent.journal import MemoryStore, SQLiteStore
+from exagent.testing import ScriptedModel
+from exagent.testing.simulation import AgentMachine, StoreMachine, schedules
+
+SHRINKING = [Phase.generate, Phase.shrink]
+
+
+def run_machine(machine, examples=100, phases=(Phase.generate,)):
+    options = settings(machine.TestCase.settings, max_examples=examples, phases=phases)
+    run_state_machine_as_test(machine, settings=options)
+
+
+def story_of(error):
+    (story,) = (note for note in error.__notes__ if note.startswith("What happened:"))
+    return story.splitlines()[1:]
+
+
+def shop(*, is_atomic=True, is_async=False, **options):
+    """An agent that pays once. Its world is a list of payments and a list of receipts."""
+
+    def pay(ctx):
+        ctx.deps["paid"].append(ctx.idempotency_key)
+        ctx.deps["receipts"].append(ctx.idempotency_key)
+
+    async def pay_soon(ctx):
+        ctx.deps["paid"].append(ctx.idempotency_key)
+        ctx.deps["receipts"].append(ctx.idempotency_key)
+
+    def find(ctx):
+        found = ctx.idempotency_key in ctx.deps["paid" if is_atomic else "receipts"]
+        return Done() if found else NOT_DONE
+
+    paying = tool(pay_soon if is_async else pay, name="pay", **options)
+    paying.reconcile(settle=60)(find)
+    return Agent("shop", ScriptedModel([ToolCall("pay"), "Paid."]), tools=[paying])
+
+
+def machine_for(agent):
+    class Shop(AgentMachine):
+        root, input = agent, "Pay"
+
+        def make_deps(self):
+            return {"paid": [], "receipts": []}
+
+        @invariant()
+        def nobody_is_paid_twice(self):
+            assert len(self.deps["paid"]) <= 1, "paid twice"
+
+        def settled(self, run):
+            assert (run.status, len(self.deps["paid"])) == ("succeeded", 1), "paid twice, or never"
+
+    return Shop
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_sound_agent_passes_and_nothing_is_logged(is_async, caplog):
+    run_machine(machine_for(shop(approval=True, is_async=is_async)))
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_crash_inside_a_tool_finds_a_reconciler_that_looks_in_the_wrong_place(is_async):
+    with pytest.raises(AssertionError, match="paid twice") as found:
+        run_machine(machine_for(shop(is_atomic=False, is_async=is_async)), phases=SHRINKING)
+    story = story_of(found.value)
+    assert any("is killed inside pay" in line for line in story)
+    assert len(story) < 15
+
+
+def test_a_write_that_is_wrongly_declared_idempotent_is_found():
+    with pytest.raises(AssertionError, match="paid twice"):
+        run_machine(machine_for(shop(effect="idempotent")))
+
+
+@given(schedules())
+def test_a_schedule_drives_a_run_to_where_it_settles(schedule):
+    world = {"paid": [], "receipts": []}
+    run = schedule.run(shop(approval=True), "Pay", deps=world, budget=Budget(steps=50))
+    assert (run.status, run.output, len(world["paid"])) == ("succeeded", "Paid.", 1)
+
+
+@settings(max_examples=20)
+@given(schedules())
+def test_a_request_that_is_left_undecided_ends_the_schedule(schedule):
+    run = schedule.run(shop(approval=True), "Pay", decide=lambda rt, request: None)
+    assert (run.status, len(run.pending)) == ("needs_human", 1)
+
+
+class ForgetsReceipts(MemoryStore):
+    def append(self, appends):
+        return ["revision" if each == "replayed" else each for each in super().append(appends)]
+
+
+class RenewsForAnybody(MemoryStore):
+    def renew(self, leases):
+        heads = self.heads([each.key for each in leases])
+        super().renew(leases)
+        return [head.revision for head in heads]
+
+
+class NeverRenews(MemoryStore):
+    def renew(self, leases):
+        return super().renew([each._replace(lease_ms=1) for each in leases])
+
+
+class TakesSilenceForDeath(MemoryStore):
+    def is_dead(self, process):
+        return True
+
+
+class LosesRequests(MemoryStore):
+    def requests(self, query):
+        return []
+
+
+def machine_on(store):
+    class OnStore(StoreMachine):
+        def make_store(self, clock, folder):
+            return store(clock=clock)
+
+    return OnStore
+
+
+@pytest.mark.parametrize(
+    ("store", "invariant"),
+    [
+        (ForgetsReceipts, "sequence"),
+        (RenewsForAnybody, "one-owner"),
+        (NeverRenews, "one-owner"),
+        (TakesSilenceForDeath, "one-owner|no-invention"),
+        (LosesRequests, "live"),
+    ],
+)
+def test_a_fault_that_is_planted_in_a_store_is_found(store, invariant):
+    with pytest.raises(AssertionError, match=invariant):
+        run_machine(machine_on(store), examples=300)
+
+
+def test_a_fault_of_a_store_shrinks_to_a_short_story():
+    with pytest.raises(AssertionError, match="a stored commit was refused") as found:
+        run_machine(machine_on(ForgetsReceipts), phases=SHRINKING)
+    story = story_of(found.value)
+    assert any(line.endswith("loses the acknowledgement") for line in story)
+    assert len(story) < 8
+
+
+def test_a_store_with_a_connection_for_each_process_passes():
+    class OnFile(StoreMachine):
+        def make_store(self, clock, folder):
+            return SQLiteStore(folder / "runs.db", clock=clock)
+
+        def connect(self, store, clock, folder):
+            return self.make_store(clock, folder)
+
+    run_machine(OnFile, examples=20)
+
+
+@pytest.mark.parametrize(("base", "lacks"), [(AgentMachine, "root"), (StoreMachine, "make_store")])
+def test_a_machine_that_is_not_told_what_to_test_says_so(base, lacks):
+    with pytest.raises(DefinitionError, match=lacks):
+        run_machine(type("Mine", (base,), {}))
