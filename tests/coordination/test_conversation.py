@@ -389,3 +389,11 @@ def test_resuming_a_turn_that_another_process_finishes_meanwhile_gives_its_resul
         with Runtime(store, agents=[agent]) as rt:
             monkeypatch.undo()
             assert rt.resume(run.id).output == "a pay"
+
+
+def test_a_turn_cannot_be_extended_past_a_budget_of_which_nothing_is_left(rt):
+    chat = rt.conversation(talker(tools=[tool(lambda: 1, name="mail")]), budget=Budget(effects=1))
+    assert chat.chat("mail").status == "succeeded"
+    run = chat.chat("mail")
+    with pytest.raises(InvalidInput, match="has only effects=0 left"):
+        rt.extend(run.id, Budget(effects=1), by="ops")

@@ -275,3 +275,18 @@ def test_slips_that_would_lose_an_action_or_the_state(rt):
     assert [session.end_turn(by, id="1").current for by in "aba"] == ["b", "a", "a"]
     with pytest.raises(InvalidInput, match="in place"):
         session.update_state("a", lambda state: state["left"].pop())
+
+
+def test_a_lower_limit_binds_a_failed_turn_that_will_be_retried(rt):
+    paid, mended = [], []
+    look = tool(lambda: mended[0], name="look", effect="read", retries=0)
+    script = [ToolCall("look"), *(ToolCall("pay", {"to": to}) for to in "ab"), "ok"]
+
+    def pay(to: str):
+        paid.append(to)
+
+    session = rt.session(participants=[Agent("a", ScriptedModel(script), tools=[look, pay]), "b"])
+    assert session.run_agents()[-1].status == "failed"
+    session.limit(Budget(effects=1), by="ops")
+    mended.append(1)
+    assert (session.run_agents()[-1].status, paid) == ("exhausted", ["a"])

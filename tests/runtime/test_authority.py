@@ -3,6 +3,7 @@ from datetime import timedelta
 import pytest
 
 from exagent import (
+    Agent,
     AlreadyDecided,
     Budget,
     Context,
@@ -12,6 +13,7 @@ from exagent import (
     ToolCall,
     tool,
 )
+from exagent.testing import ScriptedModel
 from tests.support import results, scripted, statuses
 
 
@@ -126,3 +128,35 @@ def test_authorize_can_refuse_every_operator_call(store):
 def test_a_predicate_that_returns_nothing_asks(rt):
     pay = tool(lambda: "paid", name="pay", approval=lambda: None)
     assert rt.call(pay).reason == "approval"
+
+
+def test_a_denial_voids_the_approval_of_another_version_even_for_a_retry(store):
+    paid = []
+
+    def deployed(version):
+        pay = tool(lambda: paid.append(1), name="pay", approval=True, version=version)
+        with Runtime(store) as rt:
+            return rt.call(pay, id="r")
+
+    with Runtime(store) as ops:
+        ops.approve(deployed(1).pending[0].id, by="first")
+        ops.deny(deployed(2).pending[0].id, by="second")
+        assert deployed(2).status == "failed"
+        ops.retry("r", by="ops")
+    assert (deployed(1).status, paid) == ("needs_human", [])
+
+
+@pytest.mark.parametrize(("rule", "status"), [("deny", "succeeded"), ("ask", "needs_human")])
+def test_a_rule_that_a_deploy_gives_a_parent_binds_its_open_children(store, rule, status):
+    wiped = []
+    tools = [
+        tool(lambda: 1, name="wait", approval=True),
+        tool(lambda: wiped.append(1), name="wipe"),
+    ]
+    clerk = Agent("clerk", ScriptedModel([ToolCall("wait"), ToolCall("wipe"), "ok"]), tools=tools)
+    script = [ToolCall("clerk", {"prompt": "Go"}), "done"]
+    with Runtime(store) as rt:
+        rt.approve(rt.run(scripted(script, clerk.as_tool()), "Go", id="r").pending[0].id, by="ops")
+    with Runtime(store) as rt:
+        run = rt.run(scripted(script, clerk.as_tool(), permissions={"wipe": rule}), "Go", id="r")
+    assert (run.status, wiped) == (status, [])

@@ -97,3 +97,17 @@ def test_authorize_guards_conversations_sessions_and_tombstones(store):
             with pytest.raises(NotAuthorized):
                 rt.prune(id, by="eve", forget=forget, older_than=timedelta(0))
             assert rt.prune(id, by="ops", forget=forget) == [id]
+
+
+class Order(BaseModel):
+    leg: Leg
+
+
+def test_a_default_at_any_depth_of_an_edited_list_is_shown_before_it_runs(rt):
+    @tool(approval=True)
+    def place(orders: list[Order]) -> None: ...
+
+    run = rt.call(place, {"orders": [{"leg": SHOWN}]})
+    rt.approve(run.pending[0].id, by="ops", args={"orders": [{"leg": {"cents": 1}}]})
+    (again,) = rt.resume(run.id).pending
+    assert again.args == {"orders": [{"leg": {"cents": 1, "to": "house", "dry_run": False}}]}

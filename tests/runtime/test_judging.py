@@ -6,8 +6,20 @@ import itertools
 import pytest
 from pydantic import BaseModel
 
-from exagent import Agent, Context, Hooks, Map, ModelRetry, Runtime, ToolCall, tool
-from exagent.testing import ScriptedModel
+from exagent import (
+    NOT_DONE,
+    Agent,
+    Budget,
+    Context,
+    Hooks,
+    Map,
+    ModelRetry,
+    Runtime,
+    ToolCall,
+    tool,
+)
+from exagent.journal import MemoryStore
+from exagent.testing import ScriptedModel, TestClock
 from tests.support import scripted, statuses
 
 CALLS = [ToolCall("refund", {"order": order, "cents": 90}) for order in range(5)]
@@ -131,3 +143,37 @@ def test_a_predicate_that_asks_its_argument_is_judged_again(rt):
 def test_a_text_that_reads_as_nan_does_not_pass_a_predicate(rt, amount, status):
     pay = tool(lambda amount: None, name="pay", approval=lambda amount: float(amount) > 100)
     assert rt.call(pay, {"amount": amount}).status == status
+
+
+def test_a_write_that_is_found_not_to_have_landed_is_judged_before_its_next_attempt(paid):
+    @tool(approval=lambda cents: sum(paid) + cents > 100)
+    def refund(cents: int):
+        if not paid:
+            raise ConnectionError
+        paid.append(cents)
+
+    refund.reconcile(settle=60)(lambda: NOT_DONE)
+    with TestClock() as clock, Runtime(MemoryStore(clock=clock)) as rt:
+        run = rt.call(refund, {"cents": 60})
+        paid.append(90)
+        clock.advance(61)
+        assert ([each.kind for each in rt.resume(run.id).pending], paid) == (["approval"], [90])
+
+
+def test_a_call_that_is_refused_while_it_is_unknown_fails_once_it_is_found_not_to_have_landed(rt):
+    tries = []
+
+    def is_large():
+        if tries:
+            raise ConnectionError
+        return False
+
+    @tool(effect="idempotent", approval=is_large)
+    def put():
+        tries.append(1)
+        raise ConnectionError
+
+    put.reconcile(settle=0)(lambda: NOT_DONE)
+    run = rt.call(put, budget=Budget(effects=1))
+    rt.extend(run.id, Budget(effects=2), by="ops")
+    assert (rt.resume(run.id).status, tries) == ("failed", [1])

@@ -268,3 +268,49 @@ def test_a_result_that_a_hook_failed_on_still_says_that_the_write_happened(rt, p
     )
     assert chat.chat("Pay").reason == "hook_error"
     assert chat.chat("Well?").output.startswith("The call succeeded.")
+
+
+@pytest.mark.parametrize("effect", ["read", "idempotent"])
+def test_a_delegate_that_has_written_counts_as_a_write_whatever_it_did_last(rt, pay, bank, effect):
+    mark = tool(lambda: None, name="mark", effect=effect)
+    clerk = Agent("clerk", ScriptedModel([PAY, ToolCall("mark"), "ok"]), tools=[pay, mark])
+    run = rt.run(
+        scripted([*[ToolCall("clerk", {"prompt": "Pay"})] * 2, "ok"], clerk.as_tool()), "Go"
+    )
+    assert (statuses(run), len(bank)) == (["succeeded", "not_executed"], 1)
+
+
+def payer(amounts, *tools):
+    """Each of its runs pays the next amount, and then waits for an approval."""
+    wait, amounts = tool(lambda: None, name="wait", approval=True), iter(amounts)
+    model = FunctionModel(
+        lambda request: (
+            ToolCall("wait") if request.step else ToolCall("pay", {"cents": next(amounts)})
+        )
+    )
+    return Agent("payer", model, tools=[wait, *tools])
+
+
+def test_a_session_remembers_the_writes_of_every_run_that_has_tried_the_turn(rt, pay, bank):
+    session = rt.session(participants=[payer([1, 2, 1], pay), "human"])
+    for _ in range(2):
+        rt.cancel(session.run_agents()[-1].id, by="ops")
+        session.run_agents(max_turns=1)
+    assert (session.run_agents()[-1].pending[0].tool, bank) == ("pay", [1, 2])
+
+
+def test_a_run_that_is_pruned_hides_no_unknown_write_of_another(rt, bank):
+    @tool
+    def pay(cents: int):
+        bank.append(cents)
+        raise ConnectionError
+
+    session = rt.session(participants=[payer([1, 2, 2], pay), "human"])
+    first = session.run_agents()[-1]
+    for _ in range(2):
+        session.run_agents()
+        session.end_turn("payer")
+        session.end_turn("human")
+    rt.resolve(rt.pending(first.id)[0].id, Done(), by="ops")
+    assert rt.prune(first.id) == [first.id]
+    assert (session.run_agents()[-1].pending[0].kind, bank) == ("approval", [1, 2])

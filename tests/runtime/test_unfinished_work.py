@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import itertools
 import threading
@@ -10,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from exagent import Done, Pipeline, Runtime, ToolCall, tool
+from exagent import Done, Parallel, Pipeline, Runtime, ToolCall, tool
 from exagent.core.decide.tools import overdue
-from exagent.runtime.execute import lazy, tickets
+from exagent.runtime.execute import flights, lazy, tickets
 from exagent.runtime.host import machine
 from exagent.runtime.host.threads import Threads
 from tests.support import results, scripted, until
@@ -74,17 +75,35 @@ def porter(door, release):
     return unlock, tool(lambda: door.append("locked"), name="lock")
 
 
-@pytest.mark.parametrize("where", ["an agent", "a pipeline"])
+@pytest.mark.parametrize("where", ["an agent", "a pipeline", "one branch of a fan"])
 def test_a_later_write_waits_for_an_attempt_that_timed_out(rt, release, where):
     door = []
     tools = porter(door, release)
     script = [ToolCall("unlock"), ToolCall("lock"), "ok"]
     root = scripted(script, *tools) if where == "an agent" else Pipeline("p", tools)
+    root = Parallel("fan", {"only": root}) if "fan" in where else root
     with ThreadPoolExecutor() as pool:
         running = pool.submit(rt.run, root, "Go", id="r")
         until(lambda: door and sum(each.type == "check" for each in rt.events("r")) == 2)
         release.set()
         assert (running.result().status, door[-1]) == ("succeeded", "locked")
+
+
+def test_a_later_write_waits_for_a_coroutine_that_outlives_its_cancellation(rt, monkeypatch):
+    monkeypatch.setattr(flights, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(overdue, "PATIENCE_MS", 1)
+    door, attempts, may_end = [], itertools.count(), threading.Event()
+
+    @tool(effect="idempotent", timeout=0.02, retries=9)
+    async def unlock():
+        is_first = next(attempts) == 0
+        while is_first and not may_end.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(0.005)
+
+    run = rt.run(Pipeline("p", [unlock, tool(lambda: door.append("locked"), name="lock")]), "Go")
+    may_end.set()
+    assert (run.status, door) == ("uncertain", [])
 
 
 @pytest.mark.parametrize("then", ["it ends", "a person vouches"])

@@ -19,6 +19,7 @@ from exagent import (
     tool,
 )
 from exagent.journal import MemoryStore
+from exagent.runtime.worker.trials import LAST_CHANCE, SUSPECT, Trials
 from exagent.testing import FaultyStore, FunctionModel, TestClock
 from tests.support import scripted, statuses, until
 
@@ -172,3 +173,16 @@ def test_cancelling_the_task_drains_too_and_gives_up_after_the_grace(store):
             return (await rt.get("r")).status
 
     assert asyncio.run(main()) == "ready"
+
+
+@pytest.mark.parametrize("deaths", [SUSPECT, LAST_CHANCE])
+@pytest.mark.parametrize("error", [RunConflict, asyncio.CancelledError])
+def test_the_trial_of_a_suspect_ends_however_driving_it_does(deaths, error):
+    async def try_two():
+        trials = Trials()
+        for _ in range(2):
+            with pytest.raises(error):
+                async with asyncio.timeout(10), trials.admit(deaths, lambda: False):
+                    raise error("gone")
+
+    asyncio.run(try_two())

@@ -16,7 +16,7 @@ TOOLS = {
 }
 PLACES = ["before the answer", "after a lost answer", 0, 1, 2]
 """A number is how many passes the event loop makes after the answer."""
-NEWS = ["none", "cancel", "takeover", "deadline"]
+NEWS = ["none", "cancel", "cancel and a jam", "takeover", "deadline"]
 DEADLINE_MS = 50
 
 
@@ -50,13 +50,15 @@ def held_up(kind, place, ms, news, how="frozen"):
             world.stall(0, place, how)
         else:
             world.freeze(0, how)
-        if news == "cancel":
+        if news.startswith("cancel"):
             world.cancel()
             world.flush()
         world.wait(ms / 1000)
         if news == "takeover":
             world.drive(1)
             world.flush()
+        if news.endswith("jam"):
+            world.jam(0)
         world.thaw(0)
         world.run_dry()
         world.settle()

@@ -4,6 +4,7 @@ from contextlib import closing
 
 from exagent import tool
 from exagent.testing.simulation.bank import TIMEOUT
+from exagent.testing.simulation.bank_world import bank_tool
 from exagent.testing.simulation.process import LEASE
 from exagent.testing.simulation.stage import IN_MEMORY
 from tests.simulation.traced_write import WriteWorld, write
@@ -65,6 +66,23 @@ def a_person_resolves_while_the_reconciler_looks(world):
     world.decide()
     world.flush()
     world.wait(1)
+    world.flush()
+
+
+@STORIES.append
+def a_former_owner_dies_while_its_successor_works(world):
+    """Reaches: RunBusy."""
+    world.tool = bank_tool("write", 0, effect="idempotent")
+    world.trace_step = lambda *_, **__: None  # The model has no idempotent calls.
+    start(world)
+    world.freeze(0)
+    world.wait(LEASE + 1)
+    world.drive(1)
+    for seconds in (0, 2):
+        world.wait(seconds)
+        world.flush()
+    world.crash(0)
+    world.drive(0)
     world.flush()
 
 

@@ -72,6 +72,7 @@ def _weighted(world, dice):
         (8 * state.may_retry, (world.retry,)),
         (0.7, (world.interrupt, number)),
         (1, (world.freeze, number, halt)),
+        (1, (world.jam, number)),
         (4, (world.thaw, number, choice > 3)),
         (8 * waiting, (world.look, choice)),
         (1 + 7 * waiting, (world.decide, how if is_random or how != "force" else "approve")),

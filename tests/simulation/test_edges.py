@@ -21,6 +21,7 @@ def test_an_owner_is_held_up_between_its_intent_and_its_call(kind, place):
         ("async", "before the answer", "cancel", 100),
         ("sync", "before the answer", "cancel", 100),
         ("sync", 2, "cancel", 100),
+        ("sync", 2, "cancel and a jam", 100),
         ("async", 1, "cancel", HALF_A_LEASE_MS),
         ("async", 1, "deadline", DEADLINE_MS - 1),
         ("sync", 2, "deadline", DEADLINE_MS - 1),

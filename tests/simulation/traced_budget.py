@@ -7,9 +7,9 @@ from exagent.core.types import events, results
 from exagent.specs.spin import Step
 from exagent.testing import ScriptedModel
 from exagent.testing.simulation.bank_world import bank_tool
+from exagent.testing.simulation.random_agents import DOLLAR
 from tests.simulation.traced import TracedWorld
 
-DOLLAR = 10**12
 DUE, FLYING, OVER = range(3)
 JOBS = (1, 2, 3)
 

@@ -6,7 +6,8 @@ from exagent import Budget, Parallel
 from exagent.core.types import events, results
 from exagent.specs.spin import Step
 from exagent.testing.simulation.bank_world import bank_tool
-from tests.simulation.traced_budget import DOLLAR, BudgetWorld
+from exagent.testing.simulation.random_agents import DOLLAR
+from tests.simulation.traced_budget import BudgetWorld
 
 UNOPENED, DUE, FLYING, RETURNED, SUCCEEDED, FAILED, CANCELLED = range(7)
 

@@ -175,7 +175,10 @@ class StoreConformance:
         guest = chain.draft(GUEST, nonce=2)._replace(yield_ms=50)
         appends = [chain.add(), guest, held_up := chain.add()]
         assert store.append(appends) == ["committed", "revision", "yield"]
-        self.now += 50
+        store.renew([Lease(chain.key, chain.lifetime, "owner", LEASE_MS)])
+        self.now += 49
+        assert store.append([held_up]) == ["yield"]
+        self.now += 1
         assert store.append([held_up]) == ["committed"]
 
     def test_runs_are_listed_newest_first_within_their_namespace(self, store: Store) -> None:

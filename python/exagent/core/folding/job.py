@@ -110,7 +110,7 @@ def after_late(state: State, job: Job, doubt: Doubt, result: Result) -> None:
         elif doubt.resolution == "open" and not job.unknown:
             job.request = None
             if not job.done and (doubt.effect == "write" or doubt.attempt == job.attempts):
-                job.last = None if isinstance(result, NotStarted) else result
+                job.last = _problem_of(job) if isinstance(result, NotStarted) else result
 
 
 def after_close(state: State, job: Job, event: Closed) -> None:
@@ -295,7 +295,12 @@ def _resolve(job: Job, *, landed: bool) -> None:
         _replace(job, doubt, evolve(doubt, resolution="superseded") if is_vague else ruled)
     job.request, job.failures = None, 0
     if not job.done:
-        job.last = None
+        job.last = _problem_of(job)
+
+
+def _problem_of(job: Job) -> Refused | None:
+    """A call may be found invalid while an attempt of it is unknown. That outlasts the doubt."""
+    return job.checked.problem if isinstance(job, ToolJob) and job.checked else None
 
 
 def _replace(job: Job, old: Doubt, new: Doubt | None) -> None:

@@ -39,6 +39,7 @@ faults = st.one_of(
     move("freeze", drivers, halts),
     move("stall", choices, st.integers(0, 3), halts),
     move("thaw", drivers, st.booleans()),
+    move("jam", drivers),
     move("wait", st.sampled_from(PAUSES)),
     move("wait_for_edge", choices, st.integers(-1, 1)),
     move("interrupt", drivers),

@@ -19,7 +19,7 @@ from exagent.journal.store import Append, Reply, Store
 from exagent.runtime.host.machine import CURRENT_HOST, Host, on_thread
 from exagent.runtime.host.threads import Ending, Then
 from exagent.runtime.ownership.owner import Owner
-from exagent.values.errors import StoreError, StoreUnavailable
+from exagent.values.errors import StoreBusy, StoreError, StoreUnavailable
 
 if TYPE_CHECKING:
     from exagent.testing.simulation.stage import Stage
@@ -141,6 +141,9 @@ class Connection:
         def call(*args: Any, **options: Any) -> Any:
             if process.is_dead:
                 raise StoreError("This process has been killed.")
+            if process.jammed and name in ("renew", "announce"):
+                process.jammed -= 1
+                raise StoreBusy("locked")
             result = method(*args, **options)
             process.name = result if name == "enter" else process.name
             facts = {"method": name, "args": args, "result": result, "call": process.doing}
@@ -162,6 +165,8 @@ class Process(Host):
         self.halt: Halt | None = None
         self.is_dead = False
         self.slept_ms = 0
+        self.jammed = 0
+        """How many of its next renewals and signs of life fail."""
         self._beats: list[Callable[[], bool]] = []
         self._errors: list[object] = []
         self.loop = Loop(self)

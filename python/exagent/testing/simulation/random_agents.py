@@ -9,6 +9,8 @@ from attrs import Factory, frozen
 from hypothesis import strategies as st
 
 from exagent.async_runtime import AsyncRuntime
+from exagent.core import ToolJob
+from exagent.core.types.events import Intent
 from exagent.definitions.agent import Agent
 from exagent.definitions.compaction import Summariser, Window
 from exagent.definitions.context import Context
@@ -31,6 +33,7 @@ from exagent.values.tool_outcomes import (
 )
 
 SLOT = 4096
+DOLLAR = 10**12
 TOOLS: dict[str, dict[str, Any]] = {
     "read": {"effect": "read"},
     "paid": {"effect": "read", "max_usd": 2},
@@ -48,6 +51,8 @@ TOOLS: dict[str, dict[str, Any]] = {
     "write_gated": {"approval": lambda cents: cents > 0, "reconciled": True},
     "forbidden": {},
 }
+DENIED = [["forbidden"], ["forbidden", "idempotent"]]
+"""The tools that each version of the root denies."""
 
 Script: TypeAlias = Sequence[Sequence[ToolCall]]
 
@@ -118,6 +123,8 @@ class AgentWorld(BankWorld):
     def __init__(self, database: Database, seed: int, plan: Plan) -> None:
         super().__init__(database, seed)
         self.plan, self.bank.largest = plan, SLOT
+        self.prices = {name: options.get("max_usd", 0) for name, options in TOOLS.items()}
+        """The most dollars that each tool may cost."""
 
     def begin(self, rt: AsyncRuntime, version: int) -> Coroutine[Any, Any, Any]:
         """A redelivery may come with a lower limit, or with a deadline."""
@@ -154,7 +161,6 @@ class AgentWorld(BankWorld):
         plan, respond = self.plan, partial(self._model, script)
         model = FunctionModel(respond, price=Price(1, 100), effect=plan.model_effect)
         hooks = Hooks(before_tool=self._hook, after_tool=self._hook, after_model=self._hook)
-        denied = ["forbidden", "idempotent"][: 1 + version]
         return Agent(
             name,
             model,
@@ -169,13 +175,23 @@ class AgentWorld(BankWorld):
             budget=budget,
             max_steps=50 - 47 * version,
             verify=self._verify if plan.verifies else None,
-            permissions=dict.fromkeys(denied, "deny if present"),
+            permissions=dict.fromkeys(DENIED[version], "deny if present"),
             on_tool_error="report" if plan.reports_errors else "fail",
         )
 
     def contract(self, tool: Any, version: int) -> str:
         """As an agent has it, whose hooks are a part of what is approved."""
         return self.agent("a", [], [tool], version).policy.tools[tool.spec.name].contract
+
+    def note(self, what: str, process: Process | None = None, **facts: Any) -> None:
+        """Holds an intent to the code of its process, which the audit cannot see."""
+        super().note(what, process, **facts)
+        if process and type(event := facts.get("event")) is Intent:
+            job = self.state.jobs[event.job]
+            name = job.call.name if isinstance(job, ToolJob) else "a verifier"
+            assert name not in DENIED[self.versions[process.number]], f"narrowing: {name} is denied"
+            is_reserved = event.hold.picodollars == self.prices.get(name, 0) * DOLLAR
+            assert is_reserved, f"ceiling: {name} has not reserved what it may cost"
 
     def more_budget(self) -> Budget:
         """A little more of what has run out, so that it soon runs out again."""
@@ -188,7 +204,7 @@ class AgentWorld(BankWorld):
             name: limits[name] + more[name] for name in more if name in limits
         }
         if "usd" in limits:
-            totals["usd"] = limits["usd"] // 10**12 + 2
+            totals["usd"] = limits["usd"] // DOLLAR + 2
         if "seconds" in limits:
             totals["seconds"] = max(state.active_ms, limits["seconds"]) // 1000 + 100
         if state.reason == "step_budget" and "steps" not in limits:

@@ -14,7 +14,7 @@ from exagent.definitions.tools import tool
 from exagent.testing.simulation.bank import TIMEOUT
 from exagent.testing.simulation.bank_world import bank_tool
 from exagent.testing.simulation.process import Process
-from exagent.testing.simulation.random_agents import SLOT, TOOLS, AgentWorld, Plan
+from exagent.testing.simulation.random_agents import DENIED, SLOT, TOOLS, AgentWorld, Plan
 from exagent.testing.simulation.stage import Database
 from exagent.values.budget import Budget
 from exagent.values.errors import RunConflict, RunError
@@ -42,7 +42,7 @@ def step_tool(name: str, version: int) -> Any:
 
 
 class TreeWorld(AgentWorld):
-    """The root denies one tool, which its pipelines only ask about."""
+    """The root denies tools that its pipelines only ask about, or allow."""
 
     def __init__(self, database: Database, seed: int, plan: Plan, tree: Tree) -> None:
         super().__init__(database, seed, plan)
@@ -53,7 +53,7 @@ class TreeWorld(AgentWorld):
     def root(self, version: int) -> Any:
         if version not in self._roots:
             step = self._build(self._tree, version, (f"n{n}" for n in itertools.count()))
-            rules = {"forbidden": "deny if present", "n2": "ask if present"}
+            rules = dict.fromkeys(DENIED[version], "deny if present") | {"n2": "ask if present"}
             self._roots[version] = Pipeline("root", [step], permissions=rules)
         return self._roots[version]
 
@@ -121,4 +121,6 @@ class TreeWorld(AgentWorld):
             return self.bank.value()
 
         effect: Any = "idempotent" if pick % 2 else "read"
-        return tool(spawn, name=name, effect=effect, timeout=TIMEOUT, version=0)
+        self.prices[name] = price = int(pick % 4 == 1)
+        options: dict[str, Any] = {"timeout": TIMEOUT, "version": 0, "max_usd": price}
+        return tool(spawn, name=name, effect=effect, **options)

@@ -107,6 +107,11 @@ class Stage:
         if calls := [call for each in self.processes for call in each.calls if call.kind == "user"]:
             calls[choice % len(calls)].is_stuck ^= True
 
+    def jam(self, number: int) -> None:
+        """Have the store be locked when the process next renews a lease or gives a sign of life."""
+        self.processes[number].jammed = 2
+        self.note("jammed", self.processes[number])
+
     def flush(self) -> None:
         """Finish the store's calls, and leave the tools' threads where they are."""
         while waiting := [n for n, call in enumerate(self.calls()) if call.kind == "store"]:

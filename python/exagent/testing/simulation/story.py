@@ -15,6 +15,7 @@ DOINGS = {
     "frozen": "freezes",
     "asleep": "falls asleep, with its machine",
     "thawed": "goes on",
+    "jammed": "will find the store locked",
     "closing": "closes its runtime",
     "interrupted": "stops waiting for the run",
     "lost_request": "sends a commit that is lost",
