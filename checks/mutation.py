@@ -30,13 +30,12 @@ PACKAGE = ROOT / "python/exagent"
 SUBJECTS = ["core/**/*.py", "runtime/ownership/owner.py", "runtime/ownership/lookout.py"]
 SUBJECTS += ["journal/cas.py"]
 TESTS = "core runtime coordination journal testing release models definitions simulation"
-SELECTION = "not postgres and not sqlite"
+LEFT_OUT = "postgres sqlite test_traces test_simulation every_reachable every_invariant rare_branches"
+"""The slow tests, since each survivor has to wait for all the others."""
 EQUIVALENTS = Path(__file__).with_name("equivalents.toml")
 LEAST_SCORE = 0.95
 QUICK_TESTS = 30
 TEST_SECONDS = 60
-SLOWEST_TEST = 3
-"""Slower tests are left out, since each survivor would have to wait for them all."""
 
 
 class Mutant(NamedTuple):
@@ -94,7 +93,8 @@ class Reach:
         self._tests, self._seconds = defaultdict(set), defaultdict(float)
         with tempfile.TemporaryDirectory() as folder:
             data = CoverageData(Path(folder, "coverage"))
-            command = [sys.executable, "-m", "pytest", "-qvv", "-nauto", "-k", SELECTION]
+            selection = " and ".join(f"not {word}" for word in LEFT_OUT.split())
+            command = [sys.executable, "-m", "pytest", "-qvv", "-nauto", "-k", selection]
             command += ["--cov=exagent", "--cov-context=test", "--cov-report=", "--durations=0"]
             command += ["--timeout=0", *(f"tests/{name}" for name in TESTS.split())]
             environment = os.environ | {"COVERAGE_FILE": data.data_filename()}
@@ -112,8 +112,7 @@ class Reach:
     def rounds(self, mutant: Mutant) -> list[list[str]]:
         """One file, which is quick to collect, and then all. Code that runs on import has all."""
         tests = set().union(*(self._tests[mutant.path, line] for line in mutant.lines))
-        timed = sorted((self._seconds[test], test) for test in tests or list(self._seconds))
-        ordered = [test for seconds, test in timed if seconds < SLOWEST_TEST] or [timed[0][1]]
+        ordered = sorted(tests or self._seconds, key=lambda test: (self._seconds[test], test))
         ((commonest, _),) = Counter(test.partition("::")[0] for test in ordered).most_common(1)
         return [[test for test in ordered if test.startswith(commonest)][:QUICK_TESTS], ordered]
 

@@ -75,18 +75,23 @@ def porter(door, release):
     return unlock, tool(lambda: door.append("locked"), name="lock")
 
 
-@pytest.mark.parametrize("where", ["an agent", "a pipeline", "one branch of a fan"])
+@pytest.mark.parametrize("where", ["an agent", "a pipeline"])
 def test_a_later_write_waits_for_an_attempt_that_timed_out(rt, release, where):
     door = []
     tools = porter(door, release)
     script = [ToolCall("unlock"), ToolCall("lock"), "ok"]
     root = scripted(script, *tools) if where == "an agent" else Pipeline("p", tools)
-    root = Parallel("fan", {"only": root}) if "fan" in where else root
     with ThreadPoolExecutor() as pool:
         running = pool.submit(rt.run, root, "Go", id="r")
         until(lambda: door and sum(each.type == "check" for each in rt.events("r")) == 2)
         release.set()
         assert (running.result().status, door[-1]) == ("succeeded", "locked")
+
+
+def test_the_writes_within_one_branch_of_a_fan_are_in_order_too(rt, release, monkeypatch):
+    monkeypatch.setattr(overdue, "PATIENCE_MS", 1)
+    run = rt.run(Parallel("fan", {"only": Pipeline("p", porter(door := [], release))}), "Go")
+    assert (run.status, "locked" in door) == ("uncertain", False)
 
 
 def test_a_later_write_waits_for_a_coroutine_that_outlives_its_cancellation(rt, monkeypatch):

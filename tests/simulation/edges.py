@@ -14,7 +14,7 @@ TOOLS = {
     kind: bank_tool("write", 0, reconciled=True, is_sync=kind == "sync")
     for kind in ("async", "sync")
 }
-PLACES = ["before the answer", "after a lost answer", 0, 1, 2]
+PLACES = ["before the answer", "after a lost answer", "within a second look", 0, 1, 2]
 """A number is how many passes the event loop makes after the answer."""
 NEWS = ["none", "cancel", "cancel and a jam", "takeover", "deadline"]
 DEADLINE_MS = 50
@@ -46,6 +46,10 @@ def held_up(kind, place, ms, news, how="frozen"):
         world.commit_the_intent()
         if place == "after a lost answer":
             world.step(0, "lost_ack")
+        if place == "within a second look":
+            world.wait(0.2)
+            world.step(0)
+            world.step(0, whole=False)
         if place in (0, 1, 2):
             world.stall(0, place, how)
         else:

@@ -82,8 +82,11 @@ def a_former_owner_dies_while_its_successor_works(world):
         world.wait(seconds)
         world.flush()
     world.crash(0)
-    world.drive(0)
-    world.flush()
+    world.freeze(1)
+    for seconds in (0, LEASE + 1):
+        world.wait(seconds)
+        world.drive(0)
+        world.flush()
 
 
 def freeze_before_the_acknowledgement(world):
