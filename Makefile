@@ -5,7 +5,7 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 SETUP := .venv/installed
 RUST := Cargo.toml $(wildcard rust/*.rs rust/python/*.rs)
 
-.PHONY: demo test test-live lint format bench spec soak mutants chaos fuzz packages
+.PHONY: demo test test-live lint format bench spec soak coverage mutants mutation chaos fuzz packages
 
 demo: $(SETUP)
 	$(BIN)/python examples/refund_demo.py
@@ -41,6 +41,16 @@ packages: $(SETUP)
 
 mutants: $(SETUP)
 	$(BIN)/python -m checks.mutants
+
+SEED ?= 1
+COUNT ?= 200
+mutation: $(SETUP)
+	$(BIN)/pip install -q --group mutation
+	$(BIN)/python -m checks.mutation $(SEED) $(COUNT)
+
+coverage: $(SETUP)
+	$(BIN)/pytest -q -n auto tests/simulation -k 'seeded_storms or story or stories or edges' \
+	  --cov=exagent.core --cov=exagent.runtime.ownership
 
 lint: $(SETUP)
 	$(BIN)/ruff check
