@@ -17,8 +17,9 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 MACHINES = "tests/simulation/test_machines.py"
-SIMULATION = f"{MACHINES} -k 'not postgres'"
-TALK = "tests/simulation/test_talk.py -k 'not postgres'"
+SIMULATION = f"{MACHINES} -k seeded_storms"
+EDGES = "tests/simulation/test_edges.py"
+TALK = "tests/simulation/test_talk.py -k seeded_storms"
 TRACES = "tests/simulation/test_traces.py -k 'accepts and {}'"
 BUILDING = threading.Lock()
 
@@ -100,6 +101,42 @@ MUTANTS = [
         "a reconciler is trusted only after `settle`",
         SIMULATION,
         [("core/decide/tools/reconcile.py", " and state.now >= settled", "")],
+    ),
+    Mutant(
+        "at-most-once",
+        "all of `settle` is waited for",
+        f"{EDGES} -k settle",
+        [("core/decide/tools/reconcile.py", "+ tool.settle_ms +", "+ tool.settle_ms * 9 // 10 +")],
+    ),
+    Mutant(
+        "timely",
+        "an owner looks again after a lost acknowledgement",
+        TRACES.format("lost_answer"),
+        [
+            (
+                "runtime/ownership/owner.py",
+                "if self._effects:  # A receipt",
+                "if False:  # A receipt",
+            )
+        ],
+    ),
+    Mutant(
+        "timely",
+        "no call starts on a look that is older than half a lease",
+        EDGES,
+        [("runtime/ownership/lookout.py", "return is_leased and ", "return ")],
+    ),
+    Mutant(
+        "timely",
+        "no call starts after the deadline",
+        EDGES,
+        [("runtime/ownership/lookout.py", "(is_late or state.halt)", "state.halt")],
+    ),
+    Mutant(
+        "timely",
+        "a call that has waited for its thread looks again",
+        EDGES,
+        [("runtime/execute/tickets.py", "self._may_start(is_stale)", "self._may_start(False)")],
     ),
     Mutant(
         "at-most-once",
@@ -366,7 +403,7 @@ MUTANTS = [
     Mutant(
         "ceiling",
         "every ancestor's limit is checked",
-        f"{MACHINES} -k 'tree and not postgres'",
+        SIMULATION,
         [("core/decide/admission.py", "in state.lineage(state.nodes[node.id]):", "in [node]:")],
     ),
     Mutant(
@@ -477,7 +514,7 @@ def is_killed(mutant: Mutant) -> bool:
     done = run_tests(mutant.tests, mutant.edits)
     errors = [line[1:].strip() for line in done.stdout.splitlines() if line.startswith("E ")]
     # The simulation names what it finds, and must not merely stumble over the mutant.
-    named = mutant.invariant if mutant.tests.startswith((MACHINES, TALK)) else ""
+    named = mutant.invariant if mutant.tests.startswith((MACHINES, EDGES, TALK)) else ""
     cause = next((error for error in errors if named in error), "")
     killed = done.returncode == 1 and "\nFAILED" in done.stdout and bool(cause)
     print(f"{'killed' if killed else 'SURVIVED':8} {mutant.invariant}: {mutant.guard}")

@@ -3,10 +3,9 @@
 Usage: python -m tests.packages [PYTHON]
 
 The wheel, the sdist and the last commit each run the README's program and the command, with no
-extras. Then the wheel is tried with each extra alone.
+extras. Then the wheel is tried with each extra alone, and with the manual's page on conformance.
 """
 
-import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support import ROOT
+from tests.support.manual import blocks, try_the_commands_of_the_kit
 from tests.support.provider import Provider
 from tests.support.servers import Postgres
 from tests.support.wire import Say
@@ -44,11 +44,17 @@ def output_of(folder: Path, program: str, *words: str) -> str:
 
 
 def try_the_readme(folder: Path) -> None:
-    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    (folder / "app.py").write_text(program)
+    (folder / "app.py").write_text(blocks(ROOT / "README.md", "python"))
     assert output_of(folder, "python", "app.py") == "needs_human\nRefunded.\n"
     assert "succeeded" in output_of(folder, "exagent", "--db", "runs.db", "show", "ticket-42")
     output_of(folder, "exagent", "--db", "runs.db", "verify")
+
+
+def try_the_kit(folder: Path) -> None:
+    page = ROOT / "docs/conformance.md"
+    (folder / "test_page.py").write_text(blocks(page, "python"))
+    assert "a stored commit was refused" in output_of(folder, "pytest", "-qs", "test_page.py")
+    try_the_commands_of_the_kit(folder, folder / "env/bin")
 
 
 def try_the_extras(wheel: Path) -> None:
@@ -64,7 +70,6 @@ def try_the_extras(wheel: Path) -> None:
             "postgres": f"say(Runtime({postgres.url()!r}).run(hello, 'Hello'))",
             "temporal": "from exagent.integrations.temporal import Activities; "
             "assert Activities(AsyncRuntime()).all",
-            "testing": "from exagent.testing.conformance import StoreConformance",
         }
         for extra, program in uses.items():
             with installed(f"{wheel}[{extra}]") as folder:
@@ -80,3 +85,5 @@ if __name__ == "__main__":
         with installed(str(source)) as folder:
             try_the_readme(folder)
     try_the_extras(wheel)
+    with installed(f"{wheel}[testing]") as folder:
+        try_the_kit(folder)

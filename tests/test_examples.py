@@ -4,11 +4,13 @@ import subprocess
 import sys
 from contextlib import closing, contextmanager
 from itertools import islice
+from pathlib import Path
 
 import httpx2
 import pytest
 
-from tests.support import ROOT, free_port, is_listening, until
+from tests.support import ROOT, free_port, is_listening, require, until
+from tests.support.manual import blocks, try_the_commands_of_the_kit
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -41,10 +43,22 @@ def test_the_core_runs_under_another_loop_without_asyncio():
 )
 def test_the_python_of_a_page_runs_and_prints_what_it_says(page, tmp_path):
     """A page's blocks are one program. A `print(...)  # text` must print that text."""
-    program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    program = blocks(page, "python")
     (tmp_path / "page.py").write_text(program)
     promised = re.findall(r"^\s*print\(.*\)  # (.*)$", program, re.M)
     assert output_of("page.py", cwd=tmp_path).splitlines() == promised
+
+
+@pytest.mark.parametrize("name", ["testing.md", "conformance.md"])
+def test_the_tests_that_a_page_shows_pass(name, tmp_path):
+    (tmp_path / "test_page.py").write_text(blocks(ROOT / "docs" / name, "python"))
+    only_the_new = ["-k", "not MyStore or UnderFaults"]
+    assert " passed" in output_of("-m", "pytest", "-q", *only_the_new, cwd=tmp_path)
+
+
+def test_the_commands_that_the_page_on_conformance_shows_do_what_it_says(tmp_path):
+    require("spin")
+    try_the_commands_of_the_kit(tmp_path, Path(sys.executable).parent)
 
 
 def test_a_support_agent_delegates():

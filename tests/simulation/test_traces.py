@@ -116,6 +116,11 @@ def test_the_general_models_accept_every_trace_of_random_agents_and_trees(record
         assert_accepted(model, traces, record_property)
 
 
+def test_the_model_of_a_start_accepts_what_follows_a_lost_answer():
+    world = edges.held_up("async", "after a lost answer", 0, "cancel")
+    assert spin.rejections("start", start_traces(world)) == {}
+
+
 def test_the_model_of_turns_accepts_every_trace_of_a_conversation(record_property):
     assert_accepted("turns", [*islice(seeded_traces("turns"), 60)], record_property)
 

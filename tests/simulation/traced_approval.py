@@ -1,4 +1,4 @@
-"""One gated call, with what happens to it told as the steps of `specs/approval.pml`."""
+"""One gated call, with what happens to it told as the steps of `approval.pml`."""
 
 from functools import cache
 

@@ -1,4 +1,4 @@
-"""Three paid calls, with what happens to them told as the steps of `specs/budget.pml`."""
+"""Three paid calls, with what happens to them told as the steps of `budget.pml`."""
 
 from functools import cache
 

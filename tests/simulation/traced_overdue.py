@@ -1,4 +1,4 @@
-"""A call that may time out and a write after it, told as the steps of `specs/overdue.pml`."""
+"""A call that may time out and a write after it, told as the steps of `overdue.pml`."""
 
 from collections import Counter
 from functools import cache

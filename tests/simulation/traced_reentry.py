@@ -1,4 +1,4 @@
-"""A tool whose child's input keeps changing, told as the steps of `specs/reentry.pml`."""
+"""A tool whose child's input keeps changing, told as the steps of `reentry.pml`."""
 
 from exagent import Context, Pipeline, tool
 from exagent.core.types import events, results

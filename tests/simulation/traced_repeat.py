@@ -1,4 +1,4 @@
-"""Three writes under a cap, with what happens to them told as the steps of `specs/repeat.pml`."""
+"""Three writes under a cap, with what happens to them told as the steps of `repeat.pml`."""
 
 from functools import cache
 

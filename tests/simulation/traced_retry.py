@@ -1,4 +1,4 @@
-"""A write beside a branch that fails, told as the steps of `specs/retry.pml`."""
+"""A write beside a branch that fails, told as the steps of `retry.pml`."""
 
 from functools import cache
 

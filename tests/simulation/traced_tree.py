@@ -1,4 +1,4 @@
-"""A fail-fast fan, with what happens to it told as the steps of `specs/tree.pml`."""
+"""A fail-fast fan, with what happens to it told as the steps of `tree.pml`."""
 
 from functools import cache
 

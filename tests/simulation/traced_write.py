@@ -1,4 +1,4 @@
-"""One write, with what happens to it told as the steps of `specs/write.pml`.
+"""One write, with what happens to it told as the steps of `write.pml`.
 
 Nothing here knows the protocol. It names each thing that is seen at the store or at the tool, and
 says what the real state looks like afterwards, in the model's terms.

@@ -68,7 +68,7 @@ def test_a_sound_agent_passes_and_nothing_is_logged(is_async, caplog):
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_crash_inside_a_tool_finds_a_reconciler_that_looks_in_the_wrong_place(is_async):
     with pytest.raises(AssertionError, match="paid twice") as found:
-        run_machine(machine_for(shop(is_atomic=False, is_async=is_async)), phases=SHRINKING)
+        machine_for(shop(is_atomic=False, is_async=is_async)).TestCase().runTest()
     story = story_of(found.value)
     assert any("is killed inside pay" in line for line in story)
     assert len(story) < 15

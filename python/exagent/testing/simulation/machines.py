@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar, Unpack
 
@@ -29,6 +30,7 @@ from exagent.values.errors import DefinitionError
 from exagent.values.runs import Request, Run
 
 MOST_MOVES = 12
+MOST_LINES = 200
 
 
 @contextmanager
@@ -101,6 +103,18 @@ class AgentMachine(Machine):
     options: ClassVar[RunOptions] = {}
     """Those of `Runtime.run`, such as a budget."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        test_case: Any = cls.TestCase
+        explore = test_case.runTest
+
+        @wraps(explore)
+        def run_test(case: Any) -> None:
+            cls._crash_before_each_line()
+            explore(case)
+
+        test_case.runTest = run_test
+
     def __init__(self) -> None:
         super().__init__()
         self.deps = self.make_deps()
@@ -125,6 +139,19 @@ class AgentMachine(Machine):
     @rule(move=moves.own_faults)
     def disturb(self, move: Move) -> None:
         move.make(self.world)
+
+    @classmethod
+    def _crash_before_each_line(cls) -> None:
+        """Chance alone would often miss the one line of a tool at which a crash does harm."""
+        for lines in range(MOST_LINES):
+            machine = cls()
+            try:
+                machine.begin()
+                has_crashed = machine.world.crash_inside_a_tool(lines)
+            finally:
+                machine.teardown()
+            if not has_crashed:
+                return
 
     def _settle(self) -> None:
         super()._settle()

@@ -16,9 +16,6 @@ class Move(NamedTuple):
     """The method of the world that makes it."""
     args: tuple[Any, ...]
 
-    def __repr__(self) -> str:
-        return f"<after {self.after} steps: {self.name}({', '.join(map(repr, self.args))})>"
-
     def make(self, world: World) -> None:
         world.go_on(self.after)
         getattr(world, self.name)(*self.args)

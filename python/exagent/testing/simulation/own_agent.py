@@ -85,15 +85,19 @@ class OwnWorld(World):
         self._start_threads()
         super().freeze(number, how)
 
-    def crash_inside_a_tool(self, lines: int) -> None:
-        """Go on, and kill the process that has run so many more lines of tools' own functions."""
+    def crash_inside_a_tool(self, lines: int) -> bool:
+        """Go on, and kill the process that has run so many more lines of tools' own functions.
+
+        Returns whether they ran that many.
+        """
         self._lines_left, before = lines, sys.gettrace()
         sys.settrace(lambda frame, *_: self._count if frame.f_code in self._codes else None)
         try:
             for _ in range(MOST_STEPS_TO_A_TOOL):
                 if self._lines_left < 0 or self.state.status in FINAL:
-                    return
+                    break
                 self.go_on(1)
+            return self._lines_left < 0
         finally:
             sys.settrace(before)
             self._lines_left = -1
