@@ -49,11 +49,9 @@ def test_the_python_of_a_page_runs_and_prints_what_it_says(page, tmp_path):
     assert output_of("page.py", cwd=tmp_path).splitlines() == promised
 
 
-@pytest.mark.parametrize("name", ["testing.md", "conformance.md"])
-def test_the_tests_that_a_page_shows_pass(name, tmp_path):
-    (tmp_path / "test_page.py").write_text(blocks(ROOT / "docs" / name, "python"))
-    only_the_new = ["-k", "not MyStore or UnderFaults"]
-    assert " passed" in output_of("-m", "pytest", "-q", *only_the_new, cwd=tmp_path)
+def test_the_property_tests_that_the_manual_shows_pass(tmp_path):
+    (tmp_path / "test_page.py").write_text(blocks(ROOT / "docs/testing.md", "python"))
+    assert "2 passed" in output_of("-m", "pytest", "-q", cwd=tmp_path)
 
 
 def test_the_commands_that_the_page_on_conformance_shows_do_what_it_says(tmp_path):

@@ -103,6 +103,7 @@ def test_a_command_must_answer_every_vector(tmp_path):
     assert "none wrong" in cli("conformance", "--command", f"{command} 0")
     assert "has no answer" in cli("conformance", "--command", f"{command} 1", code=1)
     assert "nothing to check" in cli("conformance", "--command", f"{command} 999", code=1)
+    assert "needs a state or an error" in cli("conformance", "--command", "head -1", code=1)
     assert "exited with 1" in cli("conformance", "--command", "false", code=1)
     assert "Could not run" in cli("conformance", "--command", tmp_path / "absent", code=1)
 

@@ -71,3 +71,20 @@ def test_the_trials_log_what_a_tool_raises_and_nothing_of_their_own_faults(caplo
     assert caplog.messages == []
     next(fault_trials()).run(tool(lambda: 1 / 0, name="divide"), {})
     assert caplog.messages == ["In run 'trial', divide raised an exception"]
+
+
+def test_the_trials_wait_out_each_settle_of_a_tool_that_ctx_run_brings():
+    @tool
+    def pay(ctx):
+        ctx.deps.append("paid" if ctx.deps else "lost")
+        if ctx.deps == ["lost"]:
+            raise ConnectionError
+
+    @tool(effect="idempotent")
+    async def parent(ctx):
+        await ctx.run(pay, {})
+
+    pay.reconcile(settle=300)(lambda ctx: Done() if "paid" in ctx.deps else NOT_DONE)
+    for trial in fault_trials():
+        run = trial.run(parent, {}, deps=(bank := []))
+        assert (run.status, bank) == ("succeeded", ["lost", "paid"]), trial

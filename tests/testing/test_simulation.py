@@ -1,8 +1,12 @@
 """The state machines and the strategy, as a user would run them on an agent or a store."""
 
+import threading
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
 import pytest
 from hypothesis import Phase, given, settings
-from hypothesis.stateful import invariant, run_state_machine_as_test
+from hypothesis.stateful import initialize, invariant, run_state_machine_as_test
 
 from exagent import NOT_DONE, Agent, Budget, DefinitionError, Done, ToolCall, tool
 from exagent.journal import MemoryStore, SQLiteStore
@@ -68,15 +72,84 @@ def test_a_sound_agent_passes_and_nothing_is_logged(is_async, caplog):
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_crash_inside_a_tool_finds_a_reconciler_that_looks_in_the_wrong_place(is_async):
     with pytest.raises(AssertionError, match="paid twice") as found:
-        machine_for(shop(is_atomic=False, is_async=is_async)).TestCase().runTest()
+        run_machine(machine_for(shop(is_atomic=False, is_async=is_async)), examples=1)
     story = story_of(found.value)
     assert any("is killed inside pay" in line for line in story)
     assert len(story) < 15
 
 
-def test_a_write_that_is_wrongly_declared_idempotent_is_found():
-    with pytest.raises(AssertionError, match="paid twice"):
-        run_machine(machine_for(shop(effect="idempotent")))
+def append(ctx, to="paid"):
+    ctx.deps[to].append(1)
+
+
+class Appender:
+    def __call__(self, ctx):
+        ctx.deps["paid"].append(1)
+
+
+def through_ctx_run(child):
+    async def parent(ctx):
+        return await ctx.run(child, {})
+
+    return tool(parent, effect="idempotent")
+
+
+@pytest.mark.parametrize("wrap", [lambda it: it, through_ctx_run])
+@pytest.mark.parametrize("function", [append, partial(append, to="paid"), Appender()])
+def test_a_write_that_is_wrongly_declared_idempotent_is_always_found(function, wrap):
+    machine = machine_for(wrap(tool(function, name="pay", effect="idempotent")))
+    machine.input = {}
+    with pytest.raises(AssertionError, match="paid twice") as found:
+        run_machine(machine, examples=1)
+    assert any(line.endswith("as it returns") for line in story_of(found.value))
+
+
+def test_a_crash_leaves_no_lock_held_and_a_childs_settle_and_a_real_date_are_respected():
+    lock = threading.Lock()
+
+    @tool
+    def pay(ctx):
+        assert not lock.locked()
+        with lock:
+            try:
+                ctx.deps["paid"].append(1)
+            finally:
+                ctx.deps["receipts"].clear()
+        lock.acquire()
+        try:
+            ctx.deps["receipts"].append(1)
+        finally:
+            lock.release()
+
+    pay.reconcile(settle=3600)(lambda ctx: Done() if ctx.deps["paid"] else NOT_DONE)
+
+    class Locking(machine_for(through_ctx_run(pay))):
+        @initialize()
+        def prepare(self):
+            self.input, self.options = {}, {"deadline": datetime.now(UTC) + timedelta(days=2)}
+
+    run_machine(Locking, examples=5)
+    assert not lock.locked()
+
+
+async def never_awaited(self, *args): ...
+
+
+@pytest.mark.parametrize(
+    ("members", "said"),
+    [
+        ({"settle": print}, "Call it `settled`"),
+        ({"teardown": print}, "Call it `settled`"),
+        ({"deps": []}, "Call it `make_deps`"),
+        ({"settled": never_awaited}, "must not be async"),
+        ({"decide": print}, "must be async"),
+        ({"make_store": lambda *_: MemoryStore()}, "the given clock"),
+        ({"root": tool(append, effect="read", retries=0)}, "(?s)tests nothing.*TypeError"),
+    ],
+)
+def test_a_mistake_that_would_make_a_test_unable_to_fail_is_named(members, said):
+    with pytest.raises(DefinitionError, match=said):
+        run_machine(type("Mine", (AgentMachine,), {"root": tool(lambda: 1, name="one"), **members}))
 
 
 @given(schedules())
@@ -89,7 +162,9 @@ def test_a_schedule_drives_a_run_to_where_it_settles(schedule):
 @settings(max_examples=20)
 @given(schedules())
 def test_a_request_that_is_left_undecided_ends_the_schedule(schedule):
-    run = schedule.run(shop(approval=True), "Pay", decide=lambda rt, request: None)
+    async def ignore(rt, request): ...
+
+    run = schedule.run(shop(approval=True), "Pay", decide=ignore)
     assert (run.status, len(run.pending)) == ("needs_human", 1)
 
 

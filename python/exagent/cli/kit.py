@@ -1,6 +1,7 @@
 """Commands that check another implementation, and that measure a store."""
 
 import json
+import math
 import shlex
 import shutil
 import signal
@@ -76,6 +77,8 @@ def bench(seconds: float) -> None:
     from exagent.testing.benchmark import measure
     from exagent.testing.scratch import scratch
 
+    if math.isnan(seconds):
+        raise click.BadParameter("give a number", param_hint="--seconds")
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with plain_errors(), scratch(setting("db") or ".") as place:

@@ -25,6 +25,11 @@ _current: ContextVar["Caller | None"] = ContextVar("caller", default=None)
 _in_flight: set["Caller"] = set()
 
 
+def running_tool() -> "AnyTool | None":
+    caller = _current.get()
+    return caller.tool if caller else None
+
+
 class Caller:
     """The user's code that does one piece of work. Enter it in that work's own task."""
 

@@ -62,7 +62,7 @@ class RecordClaim(Claim):
 
 
 class Answer(RecordClaim):
-    """What the implementation makes of a vector, which it only names."""
+    """What the implementation makes of a vector, which it need only name."""
 
     @model_validator(mode="before")
     @classmethod
@@ -108,7 +108,8 @@ def read_claims(source: str, data: bytes) -> Iterator[tuple[str, Claim]]:
         if not isinstance(given, dict):
             raise InvalidInput(f"{where} is no JSON object.")
         is_trace = "model" in given or "steps" in given
-        kind = TraceClaim if is_trace else RecordClaim if "commits" in given else Answer
+        is_own = "commits" in given and str(given.get("name")) not in vectors()
+        kind = TraceClaim if is_trace else RecordClaim if is_own else Answer
         try:
             claim = kind.model_validate(given)
         except ValidationError as invalid:

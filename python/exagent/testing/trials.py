@@ -1,13 +1,15 @@
 """Runs the user's own agent with a fault at every commit, one after another."""
 
+import inspect
 import itertools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias, Unpack, get_args
+from functools import partial
+from typing import Any, TypeAlias, Unpack, cast, get_args
 
 from exagent.blocking import Runtime
-from exagent.definitions.catalog import Catalog
+from exagent.core import State, ToolJob
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.journal import MemoryStore
 from exagent.journal.audit import audit_record
@@ -15,7 +17,7 @@ from exagent.journal.store import Key
 from exagent.runtime.api.inputs import RunOptions
 from exagent.testing.clock import TestClock
 from exagent.testing.faults import Fault, FaultyStore, InjectedFault, SimulatedCrash
-from exagent.values.errors import ExAgentError
+from exagent.values.errors import DefinitionError, ExAgentError
 from exagent.values.runs import Request, Run
 
 Decider: TypeAlias = Callable[[Runtime, Request], object]
@@ -56,19 +58,22 @@ class Trial:
         A crash is simulated in this process, and a new runtime takes over. Time is skipped until
         reconcilers have settled, and the journal is checked against the invariants.
         """
+        if inspect.iscoroutinefunction(decide):
+            raise DefinitionError("`decide` must not be async, since it gets a blocking Runtime.")
         options["id"] = id = options.get("id") or "trial"
         with TestClock() as clock, _quiet_about_injected_faults():
             store = MemoryStore(clock=clock)
             faulty = FaultyStore(store, {self.commit: self.fault})
+            skip = partial(_skip_settling, store, key := Key("default", id.strip()), clock)
             try:
                 with Runtime(faulty, deps=deps) as rt:
-                    run = _drive(rt, clock, root, input, decide, options)
+                    run = _drive(rt, skip, root, input, decide, options)
             except SimulatedCrash:
                 faulty.has_left.wait()
                 with Runtime(store, deps=deps) as rt:
-                    run = _drive(rt, clock, root, input, decide, options)
+                    run = _drive(rt, skip, root, input, decide, options)
         self.reached = bool(faulty.injected)
-        audit_record(store, Key("default", id.strip()))
+        audit_record(store, key)
         return run
 
 
@@ -102,20 +107,37 @@ def _quiet_about_injected_faults() -> Iterator[None]:
         logging.getLogger("exagent").removeFilter(is_news)
 
 
+def is_settling(state: State) -> bool:
+    """Whether a reconciler has been asked too early for its `NOT_DONE` to count."""
+    jobs = (each for each in state.jobs.values() if isinstance(each, ToolJob) and each.unknown)
+    is_early = any(job.unknown_ended_at and job.consulted and not job.consulted[1] for job in jobs)
+    return is_early and state.status == "uncertain"
+
+
 def _drive(
-    rt: Runtime, clock: TestClock, root: Runnable, input: Any, decide: Decider, options: RunOptions
+    rt: Runtime,
+    skip: Callable[[], bool],
+    root: Runnable,
+    input: Any,
+    decide: Decider,
+    options: RunOptions,
 ) -> Run[Any]:
     start: Any = rt.run if isinstance(root, AgentOrFlow) else rt.call
-    tools = (tool for node in Catalog(root).policy.values() for tool in node.tools.values())
-    settle_ms = max((tool.settle_ms or 0 for tool in tools), default=0)
     for _ in range(MAX_ROUNDS):
         run: Run[Any] = start(root, input, **options)
-        if run.status == "uncertain" and settle_ms:
-            clock.advance(settle_ms / 1000 + 0.002)
-            run = rt.resume(run.id)
+        if skip():
+            continue
         for request in run.pending:
             decide(rt, request)
         after = rt.get(run.id)
         if after.status != "ready":
             return after
     raise ExAgentError(f"The run still goes on after {MAX_ROUNDS} rounds of decisions.")
+
+
+def _skip_settling(store: MemoryStore, key: Key, clock: TestClock) -> bool:
+    """Move the clock to when a reconciler is to be asked again, if one is."""
+    state = cast(State, audit_record(store, key))
+    if alarm := is_settling(state) and state.alarm:
+        clock.advance(max(0, alarm - clock()) / 1000)
+    return bool(alarm)

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import wraps
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, ClassVar, Unpack
 
@@ -30,7 +30,8 @@ from exagent.values.errors import DefinitionError
 from exagent.values.runs import Request, Run
 
 MOST_MOVES = 12
-MOST_LINES = 200
+MOST_PLACES = 200
+MEMBERS = ("root", "input", "options", "make_deps", "decide", "settled", "make_store", "connect")
 
 
 @contextmanager
@@ -52,6 +53,8 @@ class Machine(RuleBasedStateMachine):
         cls.TestCase.settings = settings(
             cls.TestCase.settings, stateful_step_count=MOST_MOVES, report_multiple_bugs=False
         )
+        if cls.__module__ != __name__:
+            _refuse_what_would_never_run(cls)
 
     def make_store(self, clock: Clock, folder: Path) -> Store:
         """An empty store, whose leases run on this clock."""
@@ -60,9 +63,6 @@ class Machine(RuleBasedStateMachine):
     def connect(self, store: Store, clock: Clock, folder: Path) -> Store:
         """Another process's connection to that store. By default they all share the one."""
         return store
-
-    def settled(self, run: Run[Any]) -> None:
-        """Called when the faults are over, and the run has gone as far as it can."""
 
     def teardown(self) -> None:
         if self.world is None:
@@ -76,6 +76,17 @@ class Machine(RuleBasedStateMachine):
 
     def _settle(self) -> None:
         self.world.settle()
+
+
+def _refuse_what_would_never_run(machine: type) -> None:
+    """Such a mistake would otherwise make a test that cannot fail."""
+    for name, member in vars(machine).items():
+        meant = "make_deps" if name == "deps" else "settled" if name == "teardown" else None
+        meant = meant or next(iter(get_close_matches(name, MEMBERS, cutoff=0.85)), name)
+        if meant != name:
+            raise DefinitionError(f"{machine.__name__} has `{name}`. Call it `{meant}`.")
+        if name in MEMBERS and name != "decide" and inspect.iscoroutinefunction(member):
+            raise DefinitionError(f"{machine.__name__}.{name} must not be async.")
 
 
 class StoreMachine(Machine):
@@ -103,17 +114,7 @@ class AgentMachine(Machine):
     options: ClassVar[RunOptions] = {}
     """Those of `Runtime.run`, such as a budget."""
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        test_case: Any = cls.TestCase
-        explore = test_case.runTest
-
-        @wraps(explore)
-        def run_test(case: Any) -> None:
-            cls._crash_before_each_line()
-            explore(case)
-
-        test_case.runTest = run_test
+    _has_been_swept: ClassVar[bool]
 
     def __init__(self) -> None:
         super().__init__()
@@ -127,31 +128,50 @@ class AgentMachine(Machine):
         """What the operator does. By default it approves, and leaves other requests undecided."""
         await approve_all(rt, request)
 
-    @initialize()
-    def begin(self) -> None:
-        if (root := inspect.getattr_static(self, "root", None)) is None:
-            raise DefinitionError(f"{type(self).__name__} needs a root: an agent, flow or tool.")
-        database = Database(self.make_store, self.connect)
-        self.world = OwnWorld(
-            database, as_runnable(root), self.input, self.options, self.deps, self.decide
-        )
+    def settled(self, run: Run[Any]) -> None:
+        """Called when the faults are over, and the run has gone as far as it can."""
 
     @rule(move=moves.own_faults)
     def disturb(self, move: Move) -> None:
-        move.make(self.world)
+        if "_has_been_swept" not in vars(type(self)):
+            self._sweep()
+            type(self)._has_been_swept = True
+        move.make(self.world or self._begin())
 
-    @classmethod
-    def _crash_before_each_line(cls) -> None:
-        """Chance alone would often miss the one line of a tool at which a crash does harm."""
-        for lines in range(MOST_LINES):
-            machine = cls()
+    def _begin(self) -> OwnWorld:
+        """This is no `@initialize`, so that it comes after all of the user's."""
+        if (root := inspect.getattr_static(self, "root", None)) is None:
+            raise DefinitionError(f"{type(self).__name__} needs a root: an agent, flow or tool.")
+        database, options = Database(self.make_store, self.connect), self.options or {}
+        self.world = world = OwnWorld(
+            database, as_runnable(root), self.input, options, self.deps, self.decide
+        )
+        return world
+
+    def _sweep(self) -> None:
+        """Chance alone would often miss the one line of a tool at which a crash does harm.
+
+        A machine that draws its own beginning cannot be copied, and is left to chance.
+        """
+        initializers = self.setup_state().initializers
+        if any(each.arguments for each in initializers):
+            return
+        for places in (None, *range(MOST_PLACES)):
+            copy = type(self)()
             try:
-                machine.begin()
-                has_crashed = machine.world.crash_inside_a_tool(lines)
+                for each in initializers:
+                    each.function(copy)
+                world = copy._begin()
+                if places is not None and not world.crash_inside_a_tool(places):
+                    return
             finally:
-                machine.teardown()
-            if not has_crashed:
-                return
+                copy.teardown()
+            is_in_vain = world.run.status == "failed" or not world.run.usage.tool_calls
+            if places is None and is_in_vain and type(self).settled is AgentMachine.settled:
+                raise DefinitionError(
+                    "Even with no faults the run fails or calls no tool, so it tests nothing. If "
+                    f"that is meant, say so in `settled`. {tell(world.notes)}"
+                )
 
     def _settle(self) -> None:
         super()._settle()

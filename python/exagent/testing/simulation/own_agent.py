@@ -1,30 +1,26 @@
 """A world that runs the user's own agent, and can kill its process inside a tool."""
 
 import inspect
-import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from types import FrameType
+from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
 from exagent.async_runtime import AsyncRuntime
-from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.journal.store import Key
 from exagent.runtime.api.inputs import RunOptions
-from exagent.testing.simulation.process import LEASE, Halt, Process
+from exagent.testing.simulation.process import EPOCH, LEASE, Halt, Process
 from exagent.testing.simulation.stage import Database
+from exagent.testing.simulation.tripwire import Tripwire
 from exagent.testing.simulation.world import REFUSALS, World
-from exagent.values.errors import InvalidInput
+from exagent.testing.trials import is_settling
+from exagent.values.errors import DefinitionError, InvalidInput
 from exagent.values.runs import FINAL, Request, Run
 
 Decider: TypeAlias = Callable[[AsyncRuntime, Request], Awaitable[object]]
 
 MOST_STEPS_TO_A_TOOL = 200
 MOST_ROUNDS = 1000
-
-
-class Killed(BaseException):
-    """Unwinds a tool whose process has been killed."""
 
 
 async def approve_all(rt: AsyncRuntime, request: Request) -> None:
@@ -46,20 +42,19 @@ class OwnWorld(World):
         deps: object,
         decide: Decider,
     ) -> None:
+        if not inspect.iscoroutinefunction(decide):
+            raise DefinitionError("`decide` must be async, since it gets an AsyncRuntime.")
         self._root, self._input, self._deps, self._decide = root, input, deps, decide
         self._options: RunOptions = {**options, "id": (id := options.get("id") or "simulated")}
-        catalog = Catalog(root)
-        tools = [tool for each in catalog.tools.values() for tool in each.values()]
-        self._settle_ms = max((tool.policy.settle_ms or 0 for tool in tools), default=0)
-        functions = (inspect.unwrap(tool.function) for tool in tools if hasattr(tool, "function"))
-        self._codes = {each.__code__ for each in functions if hasattr(each, "__code__")}
-        self._lines_left = 0
+        if isinstance(deadline := options.get("deadline"), datetime) and deadline.tzinfo:
+            left = deadline - datetime.now(UTC)
+            self._options["deadline"] = datetime.fromtimestamp(EPOCH / 1000, UTC) + left
         self.run: Run[Any]
         """What a driver was last given."""
         super().__init__(database, 0, Key("default", id.strip()))
 
     def spawn(self, number: int) -> Process:
-        return Process(number, self, deps=self._deps)
+        return Process(number, self, deps=self._deps, agents=[self._root])
 
     def begin(self, rt: AsyncRuntime, version: int) -> Coroutine[Any, Any, Any]:
         start: Any = rt.run if isinstance(self._root, AgentOrFlow) else rt.call
@@ -72,8 +67,7 @@ class OwnWorld(World):
     def attend(self) -> None:
         async def decide_each(rt: AsyncRuntime) -> None:
             for request in await rt.pending():
-                if inspect.isawaitable(decided := self._decide(rt, request)):
-                    await decided
+                await self._decide(rt, request)
 
         self.operate(decide_each)
 
@@ -85,22 +79,14 @@ class OwnWorld(World):
         self._start_threads()
         super().freeze(number, how)
 
-    def crash_inside_a_tool(self, lines: int) -> bool:
-        """Go on, and kill the process that has run so many more lines of tools' own functions.
-
-        Returns whether they ran that many.
-        """
-        self._lines_left, before = lines, sys.gettrace()
-        sys.settrace(lambda frame, *_: self._count if frame.f_code in self._codes else None)
-        try:
+    def crash_inside_a_tool(self, places: int) -> bool:
+        """Go on, and kill a process when tools have passed so many places. Says if they did."""
+        with Tripwire(places, self._kill_the_busy_process) as tripwire:
             for _ in range(MOST_STEPS_TO_A_TOOL):
-                if self._lines_left < 0 or self.state.status in FINAL:
+                if tripwire.has_tripped or self.state.status in FINAL:
                     break
                 self.go_on(1)
-            return self._lines_left < 0
-        finally:
-            sys.settrace(before)
-            self._lines_left = -1
+            return tripwire.has_tripped
 
     def check(self) -> None:
         for process in self.processes:
@@ -113,7 +99,9 @@ class OwnWorld(World):
         self.calm_down()
         earlier = None
         for _ in range(MOST_ROUNDS):
-            self.wait(max(LEASE, self._settle_ms / 1000) + 1)
+            alarm = self.state.alarm if is_settling(self.state) else None
+            ms = alarm - EPOCH - self.ms if alarm else self.ms_to_next_timer() or 0
+            self.wait(max(LEASE + 1, ms / 1000))
             for _ in list(self.unproven):
                 self.declare()
                 self.run_dry()
@@ -123,7 +111,8 @@ class OwnWorld(World):
             self.run_dry()
             state = self.state
             standing = state.status, state.job_count, set(state.pending)
-            if standing == earlier or (state.status in FINAL and not state.pending):
+            is_still = standing == earlier and not (is_settling(state) or self.ms_to_next_timer())
+            if is_still or (state.status in FINAL and not state.pending):
                 return self.witness.finish()
             earlier = standing
         raise AssertionError(f"The run still goes on after {MOST_ROUNDS} rounds of decisions.")
@@ -134,15 +123,7 @@ class OwnWorld(World):
             if call.kind == "user" and call.ending is None and call in self.calls():
                 self.step(self.calls().index(call), whole=False)
 
-    def _count(self, frame: FrameType, event: str, _: object) -> Any:
-        if event == "line" and self._lines_left >= 0:
-            self._lines_left -= 1
-            if self._lines_left < 0:
-                process = next(
-                    each for each in self.processes if each.doing or each.loop.is_running()
-                )
-                where = f" inside {frame.f_code.co_name}, before line {frame.f_lineno}"
-                self.note("crashed", process, with_proof=True, where=where)
-                process.is_dead = True
-                raise Killed
-        return self._count
+    def _kill_the_busy_process(self, where: str) -> None:
+        process = next(each for each in self.processes if each.doing or each.loop.is_running())
+        self.note("crashed", process, with_proof=True, where=where)
+        process.is_dead = True

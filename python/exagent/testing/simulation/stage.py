@@ -14,7 +14,7 @@ from exagent.runtime.api.attention import AttentionList
 from exagent.runtime.engine import POLL_SECONDS
 from exagent.testing.simulation.process import EPOCH, LEASE, Call, Halt, Process
 from exagent.testing.simulation.story import Note
-from exagent.values.errors import StoreUnavailable
+from exagent.values.errors import DefinitionError, StoreUnavailable
 
 PAUSES = [0.001, 0.2, 1, 6, 11, LEASE + 1, 70, 700]
 THRESHOLDS_MS = [100, LEASE * 500, LEASE * 750, LEASE * 1000]
@@ -50,6 +50,9 @@ class Stage:
         """How far the store's clock is ahead of the processes' clocks."""
         self._database, self._folder = database, tempfile.TemporaryDirectory()
         self.store = database.make(self.store_clock, Path(self._folder.name))
+        if not hasattr(self.store, "now") or self.store.now() != self.store_clock():
+            self._folder.cleanup()
+            raise DefinitionError("make_store must return a store whose `now` is the given clock.")
         self.is_calm = False
         """Whether the faults are over."""
         self.processes: list[Process] = []
@@ -165,7 +168,7 @@ class Stage:
             elif (wait := self.ms_to_next_timer()) and wait < 2000:
                 self.wait(wait / 1000)
             elif self.is_waited_for():
-                self.wait(1)
+                self.wait(wait / 1000 if wait else 1)
             else:
                 return
         raise AssertionError("live: a call never returned")
