@@ -10,6 +10,7 @@ import difflib
 import hashlib
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ import tomllib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -117,6 +119,12 @@ class Reach:
         return [[test for test in ordered if test.startswith(commonest)][:QUICK_TESTS], ordered]
 
 
+@cache
+def require_to_pass(test: str) -> None:
+    if (done := run_tests(shlex.quote(test), [])).returncode:
+        raise RuntimeError(f"{test} fails even without a mutant:\n{done.stdout[-3000:]}")
+
+
 def is_killed(mutant: Mutant, reach: Reach) -> bool:
     edit = mutant.path, (PACKAGE / mutant.path).read_text(), mutant.source()
     for tests in reach.rounds(mutant):
@@ -124,10 +132,10 @@ def is_killed(mutant: Mutant, reach: Reach) -> bool:
             print(*tests, sep="\n", file=listed, flush=True)
             done = run_tests(f"--timeout={TEST_SECONDS} @{listed.name}", [edit])
         if done.returncode:
-            causes = re.findall(r"^(?:FAILED|ERROR|E ) (.*)", done.stdout + done.stderr, re.M)
-            if not causes:
-                raise RuntimeError(f"No test ran for {mutant}:\n{done.stdout}{done.stderr}")
-            print(f"killed   {mutant.id} by {causes[-1][:120]}", flush=True)
+            # If no test is named, the package cannot even be imported.
+            failed = re.findall(r"^(?:FAILED|ERROR) (tests/.*?)(?: - .*)?$", done.stdout, re.M)
+            require_to_pass(killer := (failed or tests)[0])
+            print(f"killed   {mutant.id} by {killer}", flush=True)
             return True
     print(f"SURVIVED {mutant}", flush=True)
     return False
