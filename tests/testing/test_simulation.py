@@ -1,6 +1,7 @@
 """The state machines and the strategy, as a user would run them on an agent or a store."""
 
 import threading
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -12,6 +13,8 @@ from exagent import NOT_DONE, Agent, Budget, DefinitionError, Done, ToolCall, to
 from exagent.journal import MemoryStore, SQLiteStore
 from exagent.testing import ScriptedModel
 from exagent.testing.simulation import AgentMachine, StoreMachine, schedules
+from exagent.testing.simulation.random_agents import AgentWorld, Plan
+from exagent.testing.simulation.stage import Database
 
 SHRINKING = [Phase.generate, Phase.shrink]
 
@@ -241,3 +244,22 @@ def test_a_store_with_a_connection_for_each_process_passes():
 def test_a_machine_that_is_not_told_what_to_test_says_so(base, lacks):
     with pytest.raises(DefinitionError, match=lacks):
         run_machine(type("Mine", (base,), {}))
+
+
+class WithoutRoster:
+    def __init__(self, clock):
+        self._store = MemoryStore(clock=clock)
+
+    def __getattr__(self, name):
+        if name in ("announce", "processes", "declare_dead"):
+            raise AttributeError(name)
+        return getattr(self._store, name)
+
+
+def test_a_store_that_does_not_list_its_processes_always_has_proof_of_a_death():
+    database = Database(lambda clock, folder: WithoutRoster(clock))
+    with closing(AgentWorld(database, 0, Plan(script=[[ToolCall("write")]]))) as world:
+        while not world.bank.working.total():
+            world.go_on(1)
+        world.crash(0, with_proof=False)
+        world.settle()

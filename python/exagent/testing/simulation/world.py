@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from exagent.async_runtime import AsyncRuntime
 from exagent.core import State
-from exagent.journal.store import Append, Key, Reply
+from exagent.journal.store import Append, Key, Reply, roster_of
 from exagent.testing.simulation.process import EPOCH, Process
 from exagent.testing.simulation.stage import THRESHOLDS_MS, Database, Loss, Stage
 from exagent.testing.simulation.witness import Witness
@@ -118,6 +118,7 @@ class World(Stage):
 
     def crash(self, number: int, version: int | None = None, with_proof: bool = True) -> None:
         """Kill a process, and start another in its place."""
+        with_proof |= roster_of(self.store) is None  # Such a store lets nobody be declared dead.
         self.note("crashed", self.processes[number], version=version, with_proof=with_proof)
         self.replace(number, version, with_proof)
 
