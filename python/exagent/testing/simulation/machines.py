@@ -83,7 +83,7 @@ def _refuse_what_would_never_run(machine: type) -> None:
     for name, member in vars(machine).items():
         meant = "make_deps" if name == "deps" else "settled" if name == "teardown" else None
         meant = meant or next(iter(get_close_matches(name, MEMBERS, cutoff=0.85)), name)
-        if meant != name:
+        if meant != name and not name.startswith("_"):
             raise DefinitionError(f"{machine.__name__} has `{name}`. Call it `{meant}`.")
         if name in MEMBERS and name != "decide" and inspect.iscoroutinefunction(member):
             raise DefinitionError(f"{machine.__name__}.{name} must not be async.")
