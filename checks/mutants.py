@@ -523,10 +523,10 @@ def is_killed(mutant: Mutant) -> bool:
 
 
 def main() -> bool:
-    for tests in sorted({mutant.tests for mutant in MUTANTS}):
-        if (done := run_tests(tests, [])).returncode:
-            sys.exit(f"The tests fail even without a mutant:\n{done.stdout[-3000:]}")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for done in pool.map(lambda tests: run_tests(tests, []), {each.tests for each in MUTANTS}):
+            if done.returncode:
+                sys.exit(f"The tests fail even without a mutant:\n{done.stdout[-3000:]}")
         return all(list(pool.map(is_killed, MUTANTS)))
 
 

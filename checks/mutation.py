@@ -37,7 +37,8 @@ LEFT_OUT = "postgres sqlite test_traces test_simulation every_reachable every_in
 EQUIVALENTS = Path(__file__).with_name("equivalents.toml")
 LEAST_SCORE = 0.95
 QUICK_TESTS = 30
-TEST_SECONDS = 60
+TIMEOUT = "--timeout=60 --timeout-method=thread"
+"""This method ends the process. A mutant that loops for ever may swallow an exception."""
 
 
 class Mutant(NamedTuple):
@@ -130,9 +131,9 @@ def is_killed(mutant: Mutant, reach: Reach) -> bool:
     for tests in reach.rounds(mutant):
         with tempfile.NamedTemporaryFile("w") as listed:
             print(*tests, sep="\n", file=listed, flush=True)
-            done = run_tests(f"--timeout={TEST_SECONDS} @{listed.name}", [edit])
+            done = run_tests(f"{TIMEOUT} @{listed.name}", [edit])
         if done.returncode:
-            # If no test is named, the package cannot even be imported.
+            # If no test is named, one has hung, or the package cannot even be imported.
             failed = re.findall(r"^(?:FAILED|ERROR) (tests/.*?)(?: - .*)?$", done.stdout, re.M)
             require_to_pass(killer := (failed or tests)[0])
             print(f"killed   {mutant.id} by {killer}", flush=True)
