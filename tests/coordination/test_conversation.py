@@ -29,7 +29,7 @@ from exagent.core.audit.pairs import check_pairs
 from exagent.journal.store import Key
 from exagent.runtime.storage import client as journal
 from exagent.testing import FaultyStore, FunctionModel
-from tests.support import until
+from tests.support import scripted, until
 from tests.support.provider import error
 from tests.support.wire import Say
 
@@ -128,6 +128,21 @@ def test_messages_wait_behind_an_approval_and_are_then_answered_in_order(rt, how
         "assistant",
         "user",
         "assistant",
+    ]
+
+
+def test_the_history_of_an_open_turn_says_how_far_each_call_has_come(rt):
+    def history():
+        seen.extend((each.call_id, each.status, each.content) for each in chat.history()[2:])
+
+    calls = [ToolCall(name, id=name) for name in ("first", "history", "last")]
+    tools = [tool(lambda: "ran", name=name) for name in ("first", "last")]
+    seen, chat = [], rt.conversation(scripted([calls, "ok"], history, *tools))
+    chat.chat("Go")
+    assert seen == [
+        ("first", "succeeded", "ran"),
+        ("history", "unknown", "This has not finished yet."),
+        ("last", "not_executed", "This has not finished yet."),
     ]
 
 

@@ -47,16 +47,21 @@ def decide_both_ways(state, observation, policy):
 
 
 class Driver:
-    """One run of an agent with these tools. `work` is what its last decision asked for."""
+    """One run of an agent with these tools. `work` is what its last decision asked for.
 
-    def __init__(self, limits=None, **tools):
+    `options` are further fields of the agent's `NodePolicy`.
+    """
+
+    def __init__(self, limits=None, options=None, **tools):
+        self._options = options or {}
         self.state, self.now, self._auditor = EMPTY, 0, Auditor()
         self.deploy(**tools)
         about = {"id": "run", "lifetime": "0" * 24, "kind": "agent", "name": "agent"}
         self.observe(Start, owner="first", input="Go", limits=limits or {}, **about)
 
     def deploy(self, **tools):
-        self.policy = {("agent", "agent"): NodePolicy(model=ModelPolicy(name="m"), tools=tools)}
+        agent = NodePolicy(model=ModelPolicy(name="m"), tools=tools, **self._options)
+        self.policy = {("agent", "agent"): agent}
 
     def observe(self, kind, /, **fields):
         """Returns the names of the events that were committed."""

@@ -118,6 +118,18 @@ def test_a_field_is_stored_by_its_type_and_within_its_measure(monkeypatch, added
     assert len(body) - 1 <= measure(event)
 
 
+@attrs.frozen
+class Listing:
+    results: list[Returned]
+    costs: list[Amount] | None = attrs.field(default=None, kw_only=True)
+
+
+def test_the_items_of_a_list_are_stored_by_their_type_too(monkeypatch):
+    monkeypatch.setitem(names.NAMES, Listing, "listing")
+    event = Listing([Returned(1), Returned("a")], costs=[Amount(steps=1)])
+    assert decode(encode([event]), {"listing": Listing}) == [event]
+
+
 @pytest.mark.parametrize(
     "row",
     [

@@ -12,9 +12,15 @@ from exagent.core import (
     MOVES,
     Amount,
     Approve,
+    Crashed,
+    Hooking,
     JobPhase,
+    ModelResponse,
     Observation,
+    Refused,
+    Responded,
     Result,
+    Returned,
     ToolPolicy,
     Verdict,
     WaitReason,
@@ -69,3 +75,35 @@ def test_an_event_that_its_phase_does_not_list_is_refused(approve, phase, event)
     assert driver.phase == phase
     with pytest.raises(IllegalEvent, match="job 1"):
         reduce(driver.state, event)
+
+
+@pytest.mark.parametrize("wrong", [1, 3])
+def test_an_intent_or_an_outcome_for_any_attempt_but_the_next_is_refused(wrong):
+    driver = Driver(look=ToolPolicy(contract="v1", effect="read"))
+    driver.model_calls("look")
+    driver.finish(Crashed("timeout", ended=True))
+    state = driver.state
+    for event in (
+        lambda attempt: events.Intent(1, attempt, "read", Amount(slots=1)),
+        lambda attempt: events.Outcome(1, attempt, Returned("seen"), Amount()),
+    ):
+        with pytest.raises(IllegalEvent, match=f"job 1 .* cannot accept .*attempt={wrong}"):
+            reduce(state, event(wrong))
+        state = reduce(state, event(2))
+
+
+@pytest.mark.parametrize("job", [0, 1])
+def test_a_hook_can_replace_a_result_only_with_its_own_kind_and_not_after_a_veto(job):
+    hooked = Hooking(responses=job == 0, results=job == 1)
+    driver = Driver(options={"hooked": hooked}, pay=ToolPolicy(contract="v1"))
+    driver.model_calls("pay")
+    if job:
+        driver.finish(Returned("receipt"))
+    assert driver.phase == "awaiting_hooks"
+    kinds = [Responded(ModelResponse("other")), Returned("other")]
+    replaced = reduce(driver.state, events.Reviewed(job, kinds[job]))
+    assert core.view(replaced).messages[-1].text == "other"
+    vetoed = reduce(driver.state, events.Reviewed(job, Refused("failed", "no")))
+    for state, instead in [(driver.state, kinds[1 - job]), (vetoed, kinds[job]), (vetoed, None)]:
+        with pytest.raises(IllegalEvent, match=f"job {job} of run 'run' cannot accept Reviewed"):
+            reduce(state, events.Reviewed(job, instead))

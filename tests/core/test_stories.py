@@ -4,21 +4,34 @@ import pytest
 
 from exagent import MayStillLand, ModelRetry
 from exagent.core import (
+    Amount,
     Approve,
     CallModel,
     CallReconciler,
     CallTool,
+    CallVerifier,
     Cancel,
     Crashed,
     Extend,
     Finished,
+    IllegalEvent,
     Landed,
+    ModelResponse,
     NotFoundDone,
     NotLanded,
+    NotStarted,
+    Refused,
     Report,
+    Responded,
     Returned,
+    ToolCall,
     ToolPolicy,
+    Validate,
+    Validated,
+    Validation,
     Wake,
+    events,
+    reduce,
 )
 from tests.core.driver import Driver
 
@@ -76,6 +89,25 @@ def test_a_call_that_a_deploy_makes_invalid_waits_for_its_approver_until_it_is_v
     assert driver.claim() == ["Claimed", "Intent"]
 
 
+def test_a_call_that_is_edited_beside_a_write_in_flight_is_judged_only_after_that_write():
+    def judge():
+        (work,) = driver.work
+        calls = tuple(Validation(c.job, c.call.args, c.call.args, gated=True) for c in work.calls)
+        return driver.observe(Validated, node=work.node, token=work.token, calls=calls)
+
+    driver = Driver(pay=PAY, refund=ToolPolicy(contract="v1", validate=None, judges=True))
+    calls = (ToolCall("pay"), ToolCall("refund", {"cents": 5}))
+    driver.finish(Responded(ModelResponse(calls=calls)), Amount(steps=1))
+    assert judge() == ["Checked", "Raised", "Intent"]
+    (paying,) = driver.work
+    driver.decide(Approve({"cents": 1}))
+    assert (driver.observe(Wake), driver.work) == ([], [])
+
+    driver.observe(Finished, job=paying.job, attempt=paying.attempt, result=Returned("receipt"))
+    assert [type(work) for work in driver.work] == [Validate]
+    assert (judge(), driver.work[0].args) == (["Checked", "Intent"], {"cents": 1})
+
+
 def test_a_write_whose_owner_died_is_unknown_and_is_not_repeated():
     driver = Driver(pay=PAY)
     driver.model_calls("pay")
@@ -98,6 +130,44 @@ def test_finding_nothing_proves_nothing_while_the_old_owner_may_live():
     late = Finished(at=(0, 0), job=work.job, attempt=work.attempt, result=Returned("receipt"))
     assert driver.observe(Report, owner="first", finished=late) == ["Late", "Stopped"]
     assert (driver.run.status, driver.run.pending) == ("ready", ())
+
+
+@pytest.mark.parametrize(
+    ("result", "then", "status"),
+    [
+        (NotStarted(), ["Intent"], None),
+        (Refused("retry", "declined"), ["Closed", "ModelIntent"], "validation_error"),
+        (Refused("failed", "declined"), ["Closed", "Failed", "Stopped"], "failed"),
+    ],
+)
+def test_late_news_that_a_write_changed_nothing_counts_as_if_it_were_on_time(result, then, status):
+    driver = Driver(pay=PAY)
+    driver.model_calls("pay")
+    (work,) = driver.work
+    driver.claim()
+    late = Finished(at=(0, 0), job=work.job, attempt=work.attempt, result=result)
+    driver.observe(Report, owner="first", finished=late)
+    assert driver.claim() == ["Claimed", *then]
+    if status:
+        told = driver.run.messages[-1]
+        assert (told.status, told.content) == (status, "declined")
+
+
+@pytest.mark.parametrize(
+    ("verdict", "result"),
+    [(NotLanded(force=True), Returned("receipt")), (Landed("receipt"), Refused("failed", "no"))],
+)
+def test_late_news_that_contradicts_a_person_is_raised_once_however_often_it_comes(verdict, result):
+    driver = Driver(pay=PAY)
+    driver.model_calls("pay")
+    (work,) = driver.work
+    driver.claim()
+    driver.decide(verdict)
+
+    late = Finished(at=(0, 0), job=work.job, attempt=work.attempt, result=result)
+    assert driver.observe(Report, owner="first", finished=late)[:2] == ["Late", "Raised"]
+    assert driver.observe(Report, owner="first", finished=late) == []
+    assert [request.kind for request in driver.run.pending] == ["uncertain"]
 
 
 def test_a_reconciler_is_believed_only_after_settle():
@@ -123,6 +193,19 @@ def test_a_read_that_crashes_is_retried_at_an_alarm():
     assert driver.observe(Wake) == ["Intent"]
 
 
+def test_a_verifier_that_crashes_is_retried_after_a_wait_that_doubles():
+    driver = Driver(options={"verifies": True})
+    driver.model_says("Done.")
+    for alarm in (100, 300):
+        assert driver.finish(Crashed("timeout", ended=True)) == ["Outcome"]
+        driver.now = alarm - 1
+        assert (driver.observe(Wake), driver.alarm) == ([], alarm)
+
+        driver.now = alarm
+        assert driver.observe(Wake) == ["Intent"]
+        assert [type(work) for work in driver.work] == [CallVerifier]
+
+
 def test_what_the_budget_cannot_cover_gets_no_intent():
     driver = Driver(limits={"effects": 0}, pay=PAY)
     assert driver.model_calls("pay") == ["Outcome", "Checked", "Stopped"]
@@ -142,3 +225,23 @@ def test_a_cancel_waits_for_the_write_in_flight():
     paid = {"job": work.job, "attempt": work.attempt, "result": Returned("receipt")}
     assert driver.observe(Finished, **paid) == ["Outcome", "Stopped"]
     assert (driver.run.status, driver.run.messages[-1].content) == ("cancelled", "receipt")
+
+
+def test_a_run_that_is_halting_can_only_go_from_failing_to_being_cancelled():
+    driver = Driver(pay=ToolPolicy(contract="v1", concurrent=True))
+    calls = (ToolCall("pay", {"cents": 1}), ToolCall("pay", {"cents": 2}))
+    driver.finish(Responded(ModelResponse(calls=calls)), Amount(steps=1))
+    unsafe, other = ({"job": work.job, "attempt": work.attempt} for work in driver.work)
+    assert "Halted" in driver.observe(Finished, **unsafe, result=Refused("unsafe", "no"))
+    failing = driver.state
+    assert driver.observe(Cancel, by="ops") == ["Halted"]
+    for state, status in [
+        (failing, "failed"),
+        (driver.state, "failed"),
+        (driver.state, "cancelled"),
+    ]:
+        with pytest.raises(IllegalEvent, match="already halted"):
+            reduce(state, events.Halted(status, "again", ""))
+
+    driver.observe(Finished, **other, result=Returned("receipt"))
+    assert driver.run.status == "cancelled"

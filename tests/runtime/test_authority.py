@@ -93,6 +93,20 @@ def test_a_decision_records_who_and_when_and_must_suit_its_request(rt):
     assert (decision.data["by"], decision.at >= request.created_at) == ("ops", True)
 
 
+def test_a_decision_may_be_sent_again_and_may_not_be_contradicted(rt):
+    run = rt.call(tool(lambda cents: cents, name="pay", approval=True), {"cents": 5})
+    (request,) = run.pending
+    rt.approve(request.id, by="ann", args={"cents": 1})
+    for _ in ("before the call", "after the run"):
+        journal = rt.events(run.id)
+        rt.approve(request.id, by="bob", args={"cents": 1})
+        with pytest.raises(AlreadyDecided, match=r"already approved by ann, differently\.$"):
+            rt.approve(request.id, by="bob", args={"cents": 2})
+        with pytest.raises(AlreadyDecided, match=r"already approved by ann\.$"):
+            rt.deny(request.id, by="bob")
+        assert (rt.events(run.id), rt.resume(run.id).status) == (journal, "succeeded")
+
+
 def test_authorize_can_refuse_every_operator_call(store):
     asked = []
 

@@ -8,8 +8,11 @@ from exagent import (
     Agent,
     Budget,
     Context,
+    Hooks,
     InvalidInput,
+    Map,
     ModelResponse,
+    NeedsHuman,
     Price,
     ToolCall,
     ToolFailed,
@@ -17,6 +20,8 @@ from exagent import (
     Usage,
     tool,
 )
+from exagent.core import Answer
+from exagent.primitives import measure
 from exagent.testing import FunctionModel
 from tests.support import results, scripted
 
@@ -168,6 +173,21 @@ def test_work_that_does_not_fit_waits_for_open_reservations(rt, budget):
     assert max(most) == 2
 
 
+def test_a_waiting_branch_starts_as_soon_as_there_is_room_and_not_when_all_is_quiet(rt):
+    ended, last_has_run = [], asyncio.Event()
+
+    @tool(effect="read", timeout=10, retries=0)
+    async def act(n: int):
+        if n == 0:
+            await last_has_run.wait()
+        if n == 3:
+            last_has_run.set()
+        ended.append(n)
+
+    rt.run(Map("m", act, concurrency=4), [0, 1, 2, 3], budget=Budget(concurrency=2))
+    assert ended == [1, 2, 3, 0]
+
+
 def test_fifty_concurrent_writes_fit_the_default_bytes(rt):
     everyone = asyncio.Barrier(50)
     act = tool(everyone.wait, name="act", concurrent=True, repeatable=True)
@@ -180,6 +200,74 @@ def test_a_result_is_stored_whole_if_it_fits_its_slot_or_the_free_bytes(rt, size
     agent = scripted([ToolCall("act"), "done"], tool(lambda: text, name="act"))
     ((_, content),) = results(rt.run(agent, "go", budget=Budget(slot=4096, bytes=70_000)))
     assert (content == text) is whole
+
+
+@pytest.mark.parametrize(
+    ("beside", "is_kept"),
+    [
+        ({"receipt": "R7"}, True),
+        ({"receipt": "R7", "omitted": "two lines"}, False),
+        ({"receipt": "R" * 600}, False),
+        ({f"line {n}": "R" * 400 for n in range(10)}, False),
+    ],
+)
+def test_a_result_that_is_too_large_keeps_its_small_fields_if_they_fit_and_none_is_overwritten(
+    rt, beside, is_kept
+):
+    act = tool(lambda: {"log": "x" * 70_000, **beside}, name="act")
+    run = rt.run(
+        scripted([ToolCall("act"), "done"], act), "go", budget=Budget(slot=4096, bytes=70_000)
+    )
+    ((_, content),) = results(run)
+    if is_kept:
+        assert (content.keys(), content["receipt"]) == ({"log", "receipt", "omitted"}, "R7")
+    marker = content["log"] if is_kept else content
+    assert (marker.keys(), marker["size"] > 70_000) == (
+        {"omitted", "size", "digest", "head", "tail"},
+        True,
+    )
+
+
+@pytest.mark.parametrize("source", ["a default", "a hook"])
+@pytest.mark.parametrize(("size", "fits"), [(20_000, True), (70_000, False)])
+def test_arguments_that_grow_too_large_to_store_are_refused_and_not_asked_about(
+    rt, source, size, fits
+):
+    def act(text: str = "x" * size if source == "a default" else ""):
+        pass
+
+    hooks = Hooks(before_tool=lambda: {"text": "x" * size}) if source == "a hook" else None
+    agent = scripted([ToolCall("act"), "done"], tool(act, approval=True), hooks=hooks)
+    run = rt.run(agent, "go", budget=Budget(slot=4096, bytes=70_000))
+    if fits:
+        assert [len(each.args["text"]) for each in run.pending] == [size]
+    else:
+        ((status, content),) = results(run)
+        assert (run.output, status) == ("done", "validation_error")
+        assert "The arguments take 70" in content
+
+
+@pytest.mark.parametrize(
+    ("size", "has_free_bytes", "is_taken"),
+    [(16_384, False, True), (16_385, False, False), (40_000, True, True), (40_001, True, False)],
+)
+def test_an_answer_must_fit_the_slot_and_needs_free_bytes_beyond_its_reserve(
+    rt, size, has_free_bytes, is_taken
+):
+    def ask():
+        raise NeedsHuman("What now?")
+
+    run = rt.call(tool(ask, effect="read"), budget=Budget(slot=40_000))
+    (request,) = run.pending
+    if not has_free_bytes:
+        rt.limit(run.id, Budget(bytes=1), by="ops")
+    text = "x" * (size - measure(Answer("x" * 1000)) + 1000)
+    if is_taken:
+        rt.answer(request.id, text, by="ops")
+    else:
+        with pytest.raises(InvalidInput, match=f"takes {size} bytes"):
+            rt.answer(request.id, text, by="ops")
+    assert rt.pending() == ([] if is_taken else [request])
 
 
 def test_a_run_out_of_bytes_can_still_be_cancelled_or_extended(rt):

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from exagent import Agent, Budget, Context, Map, RunError, ToolCall, tool
+from exagent import Agent, Budget, Context, Hooks, Map, RunError, ToolCall, tool
 from exagent.testing import FunctionModel, ScriptedModel
-from tests.support import results, scripted, statuses
+from tests.support import results, scripted, statuses, until
 
 SHOUT = Agent("shout", FunctionModel(lambda request: request.messages[0].content.upper()))
 BROKEN = Agent("broken", ScriptedModel([]))
@@ -119,6 +119,26 @@ def test_recursion_ends_at_the_depth_limit(rt):
     assert (len(run.nodes), "16 nodes deep" in run.nodes[-1].error) == (16, True)
 
 
+@pytest.mark.parametrize("hooks", [None, Hooks(after_tool=lambda: None)])
+def test_a_delegation_past_the_depth_limit_is_a_failed_call_that_the_model_hears_of(rt, hooks):
+    def model(request):
+        if not request.step:
+            return ask(request.tools[0].name)
+        heard.append(request.messages[-1])
+        return "done"
+
+    @tool(effect="read")
+    async def outer(ctx: Context):
+        return await ctx.run(agent, "go")
+
+    agent, heard = SHOUT, []
+    for n in range(15):
+        agent = Agent(f"a{n}", FunctionModel(model), tools=[agent], hooks=hooks)
+    run = rt.call(outer)
+    assert (run.output, len(run.nodes), "16 nodes deep" in heard[0].text) == ("done", 16, True)
+    assert [each.status for each in heard] == ["failed"] + ["succeeded"] * 14
+
+
 def test_a_write_cannot_start_a_child(rt):
     async def outer(ctx: Context):
         return await ctx.run(SHOUT, "a")
@@ -148,6 +168,32 @@ def test_waiting_tools_leave_the_bytes_to_their_children(rt):
 
     budget = Budget(bytes=5 << 20)  # Four slots.
     assert rt.run(Map("m", outer, concurrency=8), ["a"] * 8, budget=budget).output == ["A"] * 8
+
+
+@pytest.mark.parametrize(("size", "reason", "entries"), [(10, None, 1), (90_000, "byte_budget", 2)])
+def test_a_tool_that_returns_while_it_waits_is_entered_again_only_if_its_result_has_no_room(
+    rt, size, reason, entries
+):
+    entered, started = [], asyncio.Event()
+
+    @tool(effect="read")
+    async def slow():
+        started.set()
+        await asyncio.to_thread(until, lambda: "outcome" in [e.type for e in rt.events("r")])
+
+    @tool(effect="read")
+    async def outer(ctx: Context):
+        entered.append(1)
+        if not started.is_set():
+            child = asyncio.ensure_future(ctx.run(slow, None))
+            await started.wait()
+            child.cancel()
+        return "x" * size
+
+    assert rt.call(outer, id="r", budget=Budget(slot=100_000, bytes=190_000)).reason == reason
+    if reason:
+        rt.extend("r", Budget(bytes=10**6), by="ops")
+    assert (len(rt.resume("r").output), len(entered)) == (size, entries)
 
 
 def test_children_that_are_gathered_all_open_before_the_run_stops(rt):

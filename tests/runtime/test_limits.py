@@ -19,6 +19,7 @@ from exagent import (
 )
 from exagent.blocking import Runtime
 from exagent.definitions.agent import Agent
+from exagent.testing.faults import FaultyStore, SimulatedCrash
 from exagent.testing.models import ScriptedModel
 from exagent.values.errors import NotFound
 from tests.support import scripted
@@ -184,6 +185,44 @@ def test_extending_a_conversation_reaches_the_delegate_that_has_stopped_it(rt):
     assert chat.chat("Go").reason == "effect_budget"
     chat.extend(effects(20), by="ops")
     assert chat.resume().output == "ok"
+
+
+@pytest.mark.parametrize(
+    ("option", "total", "steps"),
+    [("turn_budget", 3, 5), ("turn_budget", 4, 4), ("budget", 6, 5), ("budget", 7, 4)],
+)
+def test_a_total_of_steps_that_a_conversation_has_spent_only_lifts_max_steps(
+    rt, option, total, steps
+):
+    script = [ToolCall("inner", {"prompt": "Go"}), ToolCall("work"), "ok"]
+    tools = looker("inner", 2, max_steps=9), tool(lambda: None, name="work")
+    chat = rt.conversation(scripted(script, *tools, max_steps=1))
+    assert chat.chat("Go").usage.steps == 3
+    chat.abort()
+    assert chat.chat("Go").usage.steps == 3
+    chat.extend(**{option: Budget(steps=total)}, by="ops")
+    assert chat.resume().usage.steps == steps
+
+
+def test_a_spent_total_of_steps_still_raises_a_limit_that_a_crash_kept_from_the_turn(rt, store):
+    chat = rt.conversation(looker("a", 9, max_steps=3), "c")
+    chat.chat("Go")
+    with Runtime(FaultyStore(store, {1: "crash_after"})) as other, pytest.raises(SimulatedCrash):
+        other.conversation(id="c").limit(turn_budget=Budget(steps=1), by="ops")
+    chat.extend(turn_budget=Budget(steps=3), by="ops")
+    chat.abort()
+    assert chat.chat("Go").usage.steps == 3
+
+
+@pytest.mark.parametrize(("first", "limit"), [(None, 256 << 20), (Budget(bytes=10**7), 10**7)])
+def test_extending_a_conversation_cannot_lower_the_bytes_of_its_turns(rt, first, limit):
+    chat = rt.conversation(looker("a", 1, max_steps=9), turn_budget=first)
+    chat.chat("Go")
+    with pytest.raises(InvalidInput, match="use limit"):
+        chat.extend(turn_budget=Budget(bytes=limit - 1), by="ops")
+    chat.extend(turn_budget=Budget(bytes=limit + 1), by="ops")
+    with pytest.raises(InvalidInput, match="use limit"):
+        chat.extend(turn_budget=Budget(bytes=limit), by="ops")
 
 
 def test_extending_a_conversation_again_leaves_a_limit_on_its_turn(rt):

@@ -71,6 +71,24 @@ def test_code_that_asks_for_the_old_child_again_resumes_the_run(rt, bank, charge
     assert (run.output, run.pending, bank) == (["receipt A", "shipped"], (), [("A", 1)])
 
 
+@pytest.mark.parametrize("keyed", [False, True])
+def test_the_old_child_is_not_repeated_if_it_is_asked_for_after_all(rt, bank, charge, keyed):
+    run = approved(rt, fulfilling(charge, iter([1, 2, 1]), keyed=keyed))
+    rt.answer(run.pending[0].id, "new", by="ops")
+    assert (rt.resume("r").output, bank) == (["receipt A", "shipped"], [("A", 1)])
+
+
+def test_new_children_stay_apart_if_their_long_keys_differ_only_at_the_end(rt, bank, charge):
+    orders = ["x" * 255 + each for each in "AB"]
+    stamps = itertools.chain([1], itertools.repeat(2))
+    run = approved(rt, fulfilling(charge, stamps, orders=orders, keyed=True))
+    for _ in orders:
+        rt.answer(run.pending[0].id, "new", by="ops")
+        run = rt.resume("r")
+    assert run.output == [*(f"receipt {each}" for each in orders), "shipped"]
+    assert sorted(bank) == [*itertools.product(orders, (1, 2))]
+
+
 def test_a_new_child_is_only_held_if_the_old_one_is_asked_for_beside_it(rt, bank, charge):
     orders = ["A"]
     fulfil = fulfilling(charge, itertools.repeat(1), orders=orders)
@@ -85,6 +103,22 @@ def test_same_does_not_cover_a_child_that_differs_elsewhere(rt, bank, charge):
     rt.answer(run.pending[0].id, "same", by="ops")
     orders.insert(0, "B")
     assert (rt.resume("r").output[:2], bank) == (["receipt B", "receipt A"], [("A", 1), ("B", 3)])
+
+
+@pytest.mark.parametrize(
+    ("third", "reason"),
+    [("pay w x y z today", None), ("owe w x y z today", "diverged"), ("pay x y z now", "diverged")],
+)
+def test_same_covers_a_part_whose_length_varies_and_nothing_around_it(rt, bank, third, reason):
+    notes = iter(["pay a today", "pay b c today", third])
+
+    @tool(effect="read")
+    async def fulfil(ctx: Context):
+        await ctx.run(tool(lambda note: bank.append(note), name="write"), next(notes))
+        await ctx.run(SHIP, {})
+
+    rt.answer(approved(rt, fulfil).pending[0].id, "same", by="ops")
+    assert (rt.resume("r").reason, bank) == (reason, ["pay a today"])
 
 
 def test_a_tool_that_returns_without_its_old_child_has_diverged(rt, bank, charge):

@@ -60,6 +60,28 @@ def test_a_denial_voids_it_too(fleet):
     assert (old.resume("r").output, paid) == ("ok", [])
 
 
+@pytest.mark.parametrize(
+    ("approval", "rule", "found", "then"),
+    [
+        (False, "allow", [], "succeeded"),
+        (True, "allow", [("asks_again", "pay at agent now needs approval.")], "needs_human"),
+        (False, "ask", [("asks_again", "pay at agent now needs approval.")], "needs_human"),
+        (True, "deny", [("denied", "The permissions now deny pay at agent.")], "succeeded"),
+    ],
+)
+def test_check_foresees_what_a_deploy_makes_of_a_call_that_needed_no_approval(
+    store, approval, rule, found, then
+):
+    def agent(approval, rule):
+        pay = tool(lambda: "paid", name="pay", approval=approval)
+        return scripted([ToolCall("pay"), "ok"], pay, permissions={"pay": rule})
+
+    with Runtime(store) as old, Runtime(store, agents=[agent(approval, rule)]) as new:
+        old.run(agent(False, "allow"), "Go", id="r", budget=Budget(effects=0))
+        old.extend("r", Budget(effects=1), by="ops")
+        assert (new.check("r"), new.resume("r").status) == (found, then)
+
+
 def test_check_finds_nothing_in_a_write_that_will_only_be_reconciled(store):
     def pay(version):
         return tool(lambda: 1 / 0, name="pay", approval=True, version=version)

@@ -22,6 +22,8 @@ from exagent import (
     ToolCall,
     tool,
 )
+from exagent.journal.store import Key
+from exagent.primitives import CLAIM, GUEST, OWNER
 from exagent.testing import FunctionModel
 from tests.support import results, scripted
 
@@ -308,3 +310,11 @@ def test_none_never_picks_the_dangerous_meaning(rt):
     with pytest.raises(RunConflict):
         rt.conversation(ECHO, id="c", context=None).history()
     assert (rt.get("kept").status, len(rt.conversation(id="c").history())) == ("succeeded", 2)
+
+
+def test_each_commit_has_the_role_and_the_fence_of_its_writer(rt, store):
+    rt.approve(rt.run(scripted([ToolCall("pay"), "ok"], GATED), "Go", id="r").pending[0].id, by="x")
+    rt.resume("r")
+    _, commits = store.read(Key("default", "r"))
+    writers = [(each[4], int.from_bytes(each[21:25])) for each in commits]  # See docs/journal.md.
+    assert writers == [(CLAIM, 1), (OWNER, 1), (GUEST, 1), (CLAIM, 2), (OWNER, 2), (OWNER, 2)]

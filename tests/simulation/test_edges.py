@@ -32,6 +32,13 @@ def test_the_last_millisecond_in_which_a_call_starts_on_its_old_look(kind, place
     assert held_up(kind, place, last_ms + 1, news).times_of("started") == []
 
 
+@pytest.mark.parametrize("ms", [100, 101])
+def test_a_thread_that_looks_again_and_finds_no_news_starts_the_same_attempt(ms):
+    world = held_up("sync", 2, ms, "none")
+    assert world.times_of("started") == [ms]
+    assert world.state.decisions == held_up("sync", 2, 0, "none").state.decisions
+
+
 @pytest.mark.parametrize("kind", edges.TOOLS)
 def test_after_a_lost_acknowledgement_no_look_is_recent_enough(kind):
     assert held_up(kind, "after a lost answer", 0, "cancel").times_of("started") == []
