@@ -67,15 +67,16 @@ def mutants_of(path: Path) -> Iterator[Mutant]:
     source, name = path.read_text(), str(path.relative_to(PACKAGE))
     # mutmut passes over properties, since its own runner cannot switch them.
     module, changes, *_ = create_mutations(name, source.replace("@property", "@classmethod"))
+    seen = Counter()
     for change in changes:
         function, node = change.contained_by_top_level_function, change.original_node
         is_sentence = isinstance(node, libcst.SimpleString) and " " in node.value
         if isinstance(function, libcst.FunctionDef) and not is_sentence:
             line = source.splitlines()[change.source_span.start_line - 1]
             about = name, function.name.value, line, module.code_for_node(change.mutated_node)
-            yield Mutant(
-                hashlib.sha256(repr(about).encode()).hexdigest()[:10], name, module, change
-            )
+            seen[about] += 1
+            text = repr(about) + "+" * (seen[about] - 1)
+            yield Mutant(hashlib.sha256(text.encode()).hexdigest()[:10], name, module, change)
 
 
 def subjects() -> list[Path]:

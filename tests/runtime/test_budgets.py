@@ -173,7 +173,8 @@ def test_work_that_does_not_fit_waits_for_open_reservations(rt, budget):
     assert max(most) == 2
 
 
-def test_a_waiting_branch_starts_as_soon_as_there_is_room_and_not_when_all_is_quiet(rt):
+@pytest.mark.parametrize("budget", [Budget(concurrency=2), Budget(bytes=2_400_000)])
+def test_a_waiting_branch_starts_as_soon_as_there_is_room_and_not_when_all_is_quiet(rt, budget):
     ended, last_has_run = [], asyncio.Event()
 
     @tool(effect="read", timeout=10, retries=0)
@@ -184,7 +185,7 @@ def test_a_waiting_branch_starts_as_soon_as_there_is_room_and_not_when_all_is_qu
             last_has_run.set()
         ended.append(n)
 
-    rt.run(Map("m", act, concurrency=4), [0, 1, 2, 3], budget=Budget(concurrency=2))
+    rt.run(Map("m", act, concurrency=4), [0, 1, 2, 3], budget=budget)
     assert ended == [1, 2, 3, 0]
 
 

@@ -61,11 +61,15 @@ def _climb(draft: Draft, id: int | None) -> None:
 def _serve(draft: Draft, limiter: int) -> None:
     """Let the nodes that queue under this limit go on, until one of them still does not fit."""
     while limiter in draft.agenda.queues:
-        stalls = len(draft.stalls)
-        _visit(draft, node := draft.state.nodes[draft.agenda.first(limiter)])
+        stalls, node = len(draft.stalls), draft.state.nodes[draft.agenda.first(limiter)]
+        # A fan opens nothing while anybody queues under it, so it leaves its own queue first.
+        if has_left := node.id == limiter and node.width > 0:
+            draft.agenda = draft.agenda.without_first(limiter)
+        _visit(draft, node)
         if any(each.why.is_for_budget and each.node == limiter for each in draft.stalls[stalls:]):
             return
-        draft.agenda = draft.agenda.without_first(limiter)
+        if not has_left:
+            draft.agenda = draft.agenda.without_first(limiter)
         _climb(draft, node.parent)
 
 
