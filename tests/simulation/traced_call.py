@@ -30,7 +30,8 @@ class Write(TimedTrace):
         """`payer` is the node whose budget is followed."""
         super().__init__(0)
         self._job, self._key, self._payer = job, key, payer
-        self._digests, self._standing, self._worker, self._request = {}, WAITING, None, None
+        self._digests, self._standing, self._worker = {}, WAITING, None
+        self._request = self._shown = None
         self._is_gated = self._is_forced = False
         self.step(0, "Begin", SETTLE * 1000)
 
@@ -64,7 +65,7 @@ class Write(TimedTrace):
                 self.step(ms, "Retract")
         if getattr(event, "job", None) != self._job or isinstance(event, events.Opened):
             return
-        self._authority(ms, event, before, after)
+        self._authority(ms, event, after)
         for action in self._actions(event, before.jobs[self._job]):
             is_done = action in ("Confirm", "Answer")
             self._standing = DONE if is_done else standing(after, self._job)
@@ -72,7 +73,7 @@ class Write(TimedTrace):
             self._worker = None if action == "Undo" else self._worker
             self._charge(ms, action, before.nodes[self._payer], after.nodes[self._payer])
 
-    def _authority(self, ms, event, before, after):
+    def _authority(self, ms, event, after):
         job = after.jobs.get(self._job)
         match event:
             case events.Checked(problem=None):
@@ -81,11 +82,13 @@ class Write(TimedTrace):
             case events.Raised(kind="approval"):
                 self._gate(ms, True)
                 self._request = event.request
-                self.step(ms, "Ask", view=self._shown(after, event.request))
+                self._shown = job.checked.contract, after.pending[event.request].request.args
+                self.step(ms, "Ask", view=self._digest(*self._shown))
             case events.Decided(verdict=verdicts.Approve(args=None)):
-                self.step(ms, "Approve", view=self._shown(before, event.request))
+                self.step(ms, "Approve", view=self._digest(*self._shown))
             case events.Decided(verdict=verdicts.Approve()):
-                self.step(ms, "Edit", self._shown(before, event.request, event.verdict.args))
+                contract, args = self._shown
+                self.step(ms, "Edit", self._digest(contract, args | event.verdict.args))
             case events.Decided(verdict=verdicts.Deny()):
                 self.step(ms, "Deny")
 
@@ -129,10 +132,6 @@ class Write(TimedTrace):
     def _end(self, ms, action):
         self._worker = None
         self.step(ms, action)
-
-    def _shown(self, state, request, edit=None):
-        args = state.pending[request].request.args | (edit or {})
-        return self._digest(state.jobs[self._job].checked.contract, args)
 
     def _digest(self, contract, args):
         call = contract, json.dumps(args, sort_keys=True)

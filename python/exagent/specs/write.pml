@@ -223,6 +223,8 @@ inline proceed(r, p) {
             r.flight = LOOK; r.consulted = DOUBTFUL; intends[p] = LOOK
         :: r.doubt == OPEN && r.consulted != TRUSTED && HAS_ENDED(r) && in_transit == 0 ->
             r.flight = LOOK; r.consulted = TRUSTED; intends[p] = LOOK
+        :: r.doubt == OPEN && r.consulted != NONE && MAY_FAIL ->  /* Again, after a while. */
+            FAIL; r.flight = LOOK; intends[p] = LOOK
         :: r.doubt == OPEN -> ask_person(r); r.status = UNCERTAIN
         fi
     fi

@@ -203,8 +203,8 @@ class AgentWorld(BankWorld):
         totals: dict[str, Any] = {
             name: limits[name] + more[name] for name in more if name in limits
         }
-        if "usd" in limits:
-            totals["usd"] = limits["usd"] // DOLLAR + 2
+        if "usd" in limits:  # Entering paid tools again could take all of a little, for ever.
+            totals["usd"] = limits["usd"] // DOLLAR + (20 if self.is_calm else 2)
         if "seconds" in limits:
             totals["seconds"] = max(state.active_ms, limits["seconds"]) // 1000 + 100
         if state.reason == "step_budget" and "steps" not in limits:
