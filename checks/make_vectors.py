@@ -22,6 +22,7 @@ from exagent.testing.simulation.random_agents import TOOLS, AgentWorld, Plan
 from exagent.testing.simulation.stage import IN_MEMORY
 from tests.simulation.storms import sample_world, storm
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
+from tests.simulation.traced_approval import ApprovalWorld
 
 MAX_BYTES = 9000
 
@@ -52,6 +53,9 @@ def worlds():
             storm(world, 15 + seed % 90, seed)
             yield world
     for seed in range(200):
+        with closing(ApprovalWorld(IN_MEMORY, seed)) as world:
+            storm(world, 100, seed)
+            yield world
         with closing((ChatWorld if seed % 2 else SessionWorld)(IN_MEMORY, seed)) as world:
             world.storm(30 + seed, seed)
             yield world
