@@ -8,6 +8,7 @@ from exagent.journal import cas
 from exagent.journal.indexes import UNMOVED, entries_of
 from exagent.journal.kinds import RUN, AnyState
 from exagent.journal.record import (
+    MALFORMED,
     damaged,
     kind_in,
     read,
@@ -37,7 +38,7 @@ def audit_store(store: Store, namespace: str | None = None) -> Iterator[tuple[Ke
             continue
         except StoreUnavailable:
             raise
-        except (ExAgentError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except (ExAgentError, *MALFORMED) as error:
             yield head.key, f"{type(error).__name__}: {error}"
         else:
             yield head.key, None

@@ -28,6 +28,8 @@ from exagent.values.runs import Request
 S = TypeVar("S", bound=AnyState, default=State)
 
 NO_LIMIT = 2**62
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+"""What decoding or folding raises for an event whose fields are not of their types."""
 
 
 class Record(NamedTuple, Generic[S]):
@@ -110,7 +112,7 @@ def catch_up(
         news += (events := list(events))
     try:
         state = kind.fold(record.state, events)
-    except (IllegalEvent, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (IllegalEvent, *MALFORMED) as error:
         raise damaged(key, str(error)) from error
     if not state.lifetime or (state.id, kind.listing(state)) != (head.key.id, head.listing):
         raise damaged(key, "its head does not agree with its commits")

@@ -6,15 +6,14 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from exagent import _native
 from exagent.core import Auditor, State
 from exagent.core.encoding import codec
+from exagent.core.encoding.names import NAMES
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
 from exagent.journal.kinds import KINDS, RUN, AnyState
+from exagent.journal.record import MALFORMED
 from exagent.values.errors import IllegalEvent, InvariantViolated, NewerFormat
 
 Fault: TypeAlias = Literal["corrupt", "newer", "illegal"]
-
-MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
-"""What decoding or folding raises for an event whose fields are not of their types."""
 
 
 class Refusal(NamedTuple):
@@ -35,7 +34,7 @@ def judge(kind: str, lifetime: str, commits: Sequence[bytes]) -> AnyState | Refu
             where = f"commit {revision}"
             tip, (body,) = _native.verify(tip, [commit])
             for number, event in enumerate(codec.decode(body, record.events), 1):
-                where = f"commit {revision}, event {number} ({codec.describe(event)['type']})"
+                where = f"commit {revision}, event {number} ({NAMES[type(event)]})"
                 if record is RUN:
                     auditor.event(event)
                 state = auditor.state if record is RUN else record.fold(state, [event])

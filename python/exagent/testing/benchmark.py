@@ -82,15 +82,16 @@ def _appender(store: Store, count: int) -> Callable[[], None]:
     """Seals a commit for each of so many records, and appends them together."""
     lifetimes = [os.urandom(12).hex() for _ in range(count)]
     tips, revisions = {each: _native.origin(each) for each in lifetimes}, itertools.count(1)
+    unlisted = {
+        id: Listing(id, "conversation", "", "idle", None, 0, None, None, None) for id in lifetimes
+    }
     body = cbor2.dumps([["note", os.urandom(PAYLOAD_BYTES // 2).hex()]])
 
     def append() -> None:
         revision, appends = next(revisions), []
         for id in lifetimes:
             commit, tips[id] = _native.seal(tips[id], (GUEST, 0, 0), body, NO_LIMIT, 0)
-            listing = Listing(id, "conversation", "", "idle", None, 0, None, None, None)
-            first = listing if revision == 1 else None
-            appends.append(Append(Key("records", id), revision, commit, listing=first))
+            appends.append(Append(Key("records", id), revision, commit, unlisted.pop(id, None)))
         if set(replies := store.append(appends)) != {"committed"}:
             raise StoreError(f"The store has refused a commit: {set(replies)}.")
 

@@ -6,13 +6,14 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeAlias, Unpack, cast, get_args
+from typing import Any, TypeAlias, Unpack, get_args
 
 from exagent.blocking import Runtime
-from exagent.core import State, ToolJob
+from exagent.core import EMPTY, State, ToolJob
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.journal import MemoryStore
 from exagent.journal.audit import audit_record
+from exagent.journal.record import Record, catch_up
 from exagent.journal.store import Key
 from exagent.runtime.api.inputs import RunOptions
 from exagent.testing.clock import TestClock
@@ -137,7 +138,8 @@ def _drive(
 
 def _skip_settling(store: MemoryStore, key: Key, clock: TestClock) -> bool:
     """Move the clock to when a reconciler is to be asked again, if one is."""
-    state = cast(State, audit_record(store, key))
+    found = store.read(key)
+    state = catch_up(Record(key), *found).state if found else EMPTY
     if alarm := is_settling(state) and state.alarm:
         clock.advance(max(0, alarm - clock()) / 1000)
     return bool(alarm)

@@ -44,9 +44,8 @@ def events_of(append: Append) -> list[Any]:
 
 def tell(notes: Sequence[Note]) -> str:
     """The faults, the calls and the commits, each with its time in seconds."""
-    jobs = (
-        job for note in notes if note.what == "event" for job in note.facts["after"].jobs.values()
-    )
+    intents = (each.facts for each in notes if isinstance(each.facts.get("event"), Intent))
+    jobs = (each["after"].jobs[each["event"].job] for each in intents)
     tools = {job.id: job.call.name for job in jobs if isinstance(job, ToolJob)}
     told = ((note, doing) for note in notes if note.process and (doing := _doing(note, tools)))
     lines = []
