@@ -75,5 +75,5 @@ $(SETUP): pyproject.toml $(RUST)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q 'pip>=25.1'
 	$(BIN)/pip install -q --group dev
-	$(BIN)/maturin develop -q --release --extras anthropic,mcp,openai,otel,postgres,temporal,testing
+	$(BIN)/maturin develop -q --release --extras anthropic,langchain,mcp,openai,openai-agents,otel,postgres,pydantic-ai,temporal,testing
 	touch $@

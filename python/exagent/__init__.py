@@ -82,11 +82,12 @@ if TYPE_CHECKING:
     from exagent.definitions.attachments import read_file
     from exagent.definitions.catalog import policy_of
     from exagent.definitions.compaction import Compaction, Summariser, Window
-    from exagent.definitions.context import Context
+    from exagent.definitions.context import Context, current_context
     from exagent.definitions.flows import Flow, Loop, Map, Parallel, Pipeline, Router, Step
     from exagent.definitions.hooks import Hooks
     from exagent.definitions.tool_protocols import Tool
     from exagent.definitions.tools import tool
+    from exagent.definitions.workflows import Workflow, workflow
     from exagent.integrations.mcp import MCP
     from exagent.journal import PubSub, Store
     from exagent.models import Model, Price
@@ -99,7 +100,8 @@ else:
         "policy_of": "definitions.catalog",
         "Hooks": "definitions.hooks",
         "MCP": "integrations.mcp",
-        "Context": "definitions.context",
+        **dict.fromkeys(["Context", "current_context"], "definitions.context"),
+        **dict.fromkeys(["Workflow", "workflow"], "definitions.workflows"),
         **dict.fromkeys(
             ["Flow", "Loop", "Map", "Parallel", "Pipeline", "Router", "Step"], "definitions.flows"
         ),
@@ -226,8 +228,11 @@ __all__ = [
     "UserMessage",
     "Voided",
     "Window",
+    "Workflow",
+    "current_context",
     "policy_of",
     "read_file",
     "run",
     "tool",
+    "workflow",
 ]

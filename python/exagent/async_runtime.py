@@ -33,6 +33,7 @@ from exagent.journal.store import Head, Key, WorkQuery
 from exagent.runtime.api.authorizer import Authorize
 from exagent.runtime.api.inputs import (
     RunOptions,
+    SubmitOptions,
     check_keys,
     checked_input,
     new_lifetime,
@@ -58,6 +59,7 @@ from exagent.values.stream import StreamEvent
 from exagent.values.text import name
 
 T = TypeVar("T")
+In = TypeVar("In")
 
 
 class RuntimeOptions(TypedDict, total=False):
@@ -139,9 +141,9 @@ class AsyncRuntime(Operator):
         self._records, self._trials = RecordCache(engine), Trials()
 
     async def run(
-        self, agent: AgentOrFlow[T], prompt: Any, **options: Unpack[RunOptions]
+        self, agent: AgentOrFlow[T, In], prompt: In, **options: Unpack[RunOptions]
     ) -> Run[T]:
-        """Drive a run until it is final, or stops for a person or for its budget.
+        """Drive a run until it is final, or stops for a person, for its budget or to wait.
 
         An agent's prompt is text, or a list of texts and files. A flow takes any value that can be
         stored.
@@ -171,11 +173,15 @@ class AsyncRuntime(Operator):
         return await self._start(as_runnable(tool), args, options, None)
 
     async def submit(
-        self, agent: Runnable | Callable[..., Any], prompt: Any, **options: Unpack[RunOptions]
+        self,
+        agent: Runnable | Callable[..., Any],
+        prompt: Any = None,
+        **options: Unpack[SubmitOptions],
     ) -> Run[Any]:
-        """Store a `ready` run of an agent, flow or tool, for a worker. A known id gives its run."""
-        engine, root = self._engine, as_runnable(agent)
-        start = new_start(engine.host, identify(root), checked_input(root, prompt), options)
+        """Store a run of an agent, flow or tool, for a worker. A known id gives its run."""
+        check_keys("submit", options, SubmitOptions.__optional_keys__)
+        engine, root, at = self._engine, as_runnable(agent), options.pop("at", None)
+        start = new_start(engine.host, identify(root), checked_input(root, prompt), options, at)
         key = Key(self.namespace, start.id)
         record = await engine.submit(key, start, policy := Catalog(root).policy)
         record = record or await engine.redeliver(await engine.load(key), start, policy)

@@ -138,6 +138,7 @@ class Runtime(_Front[AsyncRuntime]):
     processes = _blocking(AsyncRuntime.processes)
     declare_dead = _blocking(AsyncRuntime.declare_dead)
     retry = _blocking(AsyncRuntime.retry)
+    signal = _blocking(AsyncRuntime.signal)
     approve = _blocking(AsyncRuntime.approve)
     deny = _blocking(AsyncRuntime.deny)
     answer = _blocking(AsyncRuntime.answer)

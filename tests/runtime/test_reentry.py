@@ -6,14 +6,14 @@ import itertools
 import pytest
 
 from exagent import Context, InvalidInput, tool
-from exagent.runtime.execute import ctx_run
+from exagent.runtime.execute import children
 
 SHIP = tool(lambda: "shipped", name="ship", approval=True)
 
 
 @pytest.fixture(autouse=True)
 def _impatient(monkeypatch):
-    monkeypatch.setattr(ctx_run, "IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(children, "IDLE_SECONDS", 0.05)
 
 
 @pytest.fixture

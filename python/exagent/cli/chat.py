@@ -65,7 +65,7 @@ def chat(target: str, id: str | None, context: Json, deps: str, by: str, **limit
             talk.take("/resume")
             while (line := _read("> ")).lower() not in ("/quit", "/exit"):
                 talk.take(line)
-        is_waiting = talk.conversation.get().status != "idle"
+        is_waiting = talk.conversation.get().status not in ("idle", "waiting")
     sys.exit(STOPPED if is_waiting else 0)
 
 

@@ -96,6 +96,18 @@ def retry(run_id: str, by: str) -> None:
 
 
 @command
+@click.argument("run_id")
+@click.argument("name")
+@click.argument("value", type=lambda text: Done(json_or_text(text)), default="null")
+@click.option("--id", help="A known id is not taken again.")
+@by_option
+def signal(run_id: str, name: str, value: Done, id: str | None, by: str) -> None:
+    """Send a run the signal NAME with VALUE, which is JSON or plain text."""
+    with runtime() as rt:
+        _report("Sent.", rt.signal(run_id, name, value.value, id=id, by=by))
+
+
+@command
 @click.argument("process")
 @by_option
 def declare_dead(process: str, by: str) -> None:
@@ -142,7 +154,8 @@ def _report(done: str, run: Run[Any]) -> None:
     click.echo(render.safe(f"{done} Run {run.id} is {run.status}{waiting}{resume}."))
 
 
-# Let `answer` take a value such as -5, which click would read as an option.
+# Let these take a value such as -5, which click would read as an option.
 answer.context_settings["ignore_unknown_options"] = True
+signal.context_settings["ignore_unknown_options"] = True
 
-COMMANDS = [approve, deny, answer, resolve, cancel, retry, declare_dead, extend, limit]
+COMMANDS = [approve, deny, answer, resolve, signal, cancel, retry, declare_dead, extend, limit]

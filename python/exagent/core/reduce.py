@@ -7,6 +7,7 @@ folded in `folding/`, and `types/phases.py` says which are legal for a job in ea
 from collections.abc import Iterable
 
 from exagent._native import measure
+from exagent.core.folding import waits
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.folding.job_events import forget_divergence, reduce_job
 from exagent.core.folding.retry import undo_failure
@@ -30,6 +31,7 @@ from exagent.core.types.events import (
     Retried,
     Sealed,
     Shaped,
+    Signalled,
     Stopped,
     Tick,
 )
@@ -80,6 +82,9 @@ def apply(builder: StateBuilder, event: Event) -> None:
             state.deadline, state.byte_limit = event.deadline, event.byte_limit
             state.slot, state.trace, state.parent = event.slot, event.trace, event.parent
             state.context_types, state.max_steps = event.types, event.max_steps or {}
+            state.starts_at = event.starts_at
+        case Signalled():
+            waits.receive(state, event)
         case Claimed() | Recovered():
             _claim(builder, event)
         case Halted():
@@ -107,7 +112,7 @@ def apply(builder: StateBuilder, event: Event) -> None:
 
 
 def _may_follow_the_end(state: State, event: Event) -> bool:
-    if state.may_retry and isinstance(event, Retried | Extended | Limited):
+    if state.may_retry and isinstance(event, Retried | Extended | Limited | Signalled):
         return True
     return isinstance(event, Late | Raised | Decided | Sealed)
 
@@ -121,7 +126,8 @@ def _tick(state: State, tick: Tick) -> None:
         raise IllegalEvent(f"run {state.id!r} is {state.status}, so it has no owner")
     state.owner_wall_ms = tick.wall
     if tick.steady > state.owner_steady_ms:
-        state.active_ms += tick.steady - state.owner_steady_ms
+        if not (state.open_waits and state.is_resting):
+            state.active_ms += tick.steady - state.owner_steady_ms
         state.owner_steady_ms = tick.steady
 
 
@@ -156,6 +162,8 @@ def _claim(builder: StateBuilder, event: Claimed | Recovered) -> None:
     state.status, state.reason, state.detail, state.alarm = "running", None, "", None
     state.owner, state.owner_steady_ms, state.owner_wall_ms = event.owner, event.steady, state.now
     state.fence, state.changes = state.fence + 1, state.changes + 1
+    if state.starts_at is not None and state.now >= state.starts_at:
+        state.starts_at = None
 
 
 def _give_another_chance(builder: StateBuilder) -> None:

@@ -19,7 +19,7 @@ _BY_URGENCY = tuple(dict.fromkeys(each.status for each in WaitReason))
 def stop_reason(state: State, stalls: list[Stall], *, busy: bool) -> Stopped | None:
     """The stop that the owner must commit, or None if the run goes on. The first rule wins.
 
-    `busy` says that some node waits for a computation, or for the time of a retry.
+    `busy` says that some node waits for a computation, for a time that is near or for its tool.
     """
     root = state.root
     if root.in_flight:  # What is in flight ends first, so that its outcome is recorded.

@@ -16,8 +16,7 @@ from exagent.core.decide.agent import model_request
 from exagent.core.decide.agent.advance import record_agent_evaluation
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.tools.validation import record_validation
-from exagent.core.decide.tree import flows
-from exagent.core.decide.tree.ctx_run import record_spawn
+from exagent.core.decide.tree import ctx_run, flows, waits
 from exagent.core.decide.tree.open_node import opening
 from exagent.core.rules import byte_budget
 from exagent.core.rules.byte_budget import DEFAULT_BYTES, DEFAULT_SLOT
@@ -44,6 +43,7 @@ from exagent.core.types.observations import (
     Report,
     Retry,
     Seal,
+    Signal,
     Spawn,
     Start,
     Steer,
@@ -70,8 +70,10 @@ def transition(state: State, observation: Observation, policy: Policy) -> Decisi
             return _proceed(draft, outcomes.record_outcome(draft, observation, state.owner))
         case Spawn():
             job = state.jobs.get(observation.job)
-            record_spawn(draft, observation)
-            return _proceed(draft, job.node if job else ROOT)
+            ctx_run.record_spawn(draft, observation)
+            # Another wait may be able to take a signal that is put back.
+            is_for_all = observation.given_up and draft.state.signals
+            return _proceed(draft, None if is_for_all else job.node if job else ROOT)
         case Validated():
             for validation in observation.calls:
                 record_validation(draft, validation, observation.token)
@@ -93,6 +95,9 @@ def transition(state: State, observation: Observation, policy: Policy) -> Decisi
         case Start():
             _start(draft, observation)
             if observation.owner is None:
+                if at := observation.starts_at:
+                    alarm = min(at, observation.deadline or at)
+                    draft.emit(Stopped("waiting", "scheduled", waits.about_start(at), alarm))
                 return draft.decision(as_owner=False)
             return _proceed(draft, ROOT)
         case Claim():
@@ -112,17 +117,21 @@ def _proceed(draft: Draft, node: int | None) -> Decision:
     if not state.halt:
         if node is not None and draft.before.agenda:
             schedule.follow_up(draft, node)
-            if state.nodes[ROOT].in_flight or draft.agenda.is_busy:
+            if _goes_on(draft):
                 return draft.decision(as_owner=True)
         schedule.visit_all(draft)
-    if stop := stop_reason(state, draft.stalls, busy=draft.agenda.is_busy):
-        for job in state.all_jobs():
-            if job.waiting:
-                outcomes.suspend(draft, job)
+    if stop := stop_reason(state, draft.stalls, busy=not state.halt and _goes_on(draft)):
+        ctx_run.suspend_all(draft)
         if state.halt:
             attempts.abandon(draft, state.all_jobs(), "Not run, because the run was stopped.")
         draft.emit(stop if stop.status in FINAL else evolve(stop, alarm=draft.alarm))
     return draft.decision(as_owner=True)
+
+
+def _goes_on(draft: Draft) -> bool:
+    """Whether the owner has more to hear, so that the run cannot stop yet."""
+    is_busy = draft.state.nodes[ROOT].in_flight or draft.agenda.is_busy
+    return bool(is_busy) or ctx_run.must_hear_tools(draft)
 
 
 def _check_deadline(draft: Draft) -> None:
@@ -150,6 +159,7 @@ def _start(draft: Draft, start: Start) -> None:
         trace=start.trace,
         parent=start.parent,
         types=start.context_types,
+        starts_at=start.starts_at,
         max_steps={key[1]: draft.policy[key].max_steps for key in below} or None,
     )
     *shapes, opened = opening(
@@ -176,6 +186,7 @@ def _claim(draft: Draft, claim: Claim) -> Decision:
         check_definitions(before, draft.policy)
     if before.status == "running":
         lost = max(0, min(claim.at.wall, claim.lease_end) - before.owner_wall_ms)
+        lost *= not before.is_resting
         draft.emit(Recovered(owner=claim.owner, steady=claim.at.steady, lost_ms=lost))
         outcomes.record_lost_attempts(draft, claim.dead)
     else:
@@ -220,6 +231,8 @@ def _record_guest(draft: Draft, observation: GuestObservation) -> Decision:
             limits.limit(draft, observation)
         case Steer():
             guests.steer(draft, observation)
+        case Signal():
+            guests.signal(draft, observation)
         case Report():
             outcomes.record_outcome(draft, observation.finished, observation.owner)
         case OwnersDied():

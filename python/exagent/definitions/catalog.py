@@ -15,6 +15,7 @@ from exagent.definitions.flows import Flow
 from exagent.definitions.permissions import check_matches
 from exagent.definitions.tool_protocols import Tool, Toolbox, Toolset
 from exagent.definitions.tree import definitions_in
+from exagent.definitions.workflows import Workflow
 from exagent.values.messages import OUTPUT_TOOL, Message
 
 
@@ -38,7 +39,7 @@ class Catalog:
         self.root = root
         self.policy: dict[Definition, NodePolicy] = {}
         self.agents: dict[Definition, Agent[Any]] = {}
-        self.flows: dict[Definition, Flow] = {}
+        self.flows: dict[Definition, Flow | Workflow] = {}
         self.tools: dict[Definition, dict[str, Tool]] = {}
         self.call_ids: Container[str] = ()
         """The ids of the calls in the earlier messages of a conversation."""
@@ -62,6 +63,9 @@ class Catalog:
                 self._add_agent(key, runnable)
             elif isinstance(runnable, Flow):
                 self.flows[key], self.policy[key] = runnable, runnable.policy
+            elif isinstance(runnable, Workflow):
+                self.flows[key], self.policy[key] = runnable, runnable.policy
+                self.tools[key] = {name: runnable.body}
             elif not isinstance(runnable, AgentOrFlow):
                 self.tools[key] = {name: runnable}
                 self.policy[key] = NodePolicy(tools={name: runnable.policy})

@@ -20,10 +20,11 @@ from exagent.values.normalise import Json
 from exagent.values.type_notes import Types
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
+In_contra = TypeVar("In_contra", contravariant=True, default=Any)
 
 
-class AgentOrFlow(Composite, Generic[T_co]):
-    """The base class of agents and flows. Its type parameter is the type of the output."""
+class AgentOrFlow(Composite, Generic[T_co, In_contra]):
+    """The base class of agents, flows and workflows, with the types of their output and input."""
 
     __slots__ = ()
 
@@ -39,6 +40,11 @@ class AgentOrFlow(Composite, Generic[T_co]):
     @property
     def children(self) -> "list[Runnable]":
         raise NotImplementedError
+
+    @property
+    def steps(self) -> "list[Runnable]":
+        """All that it is known to run as a child, including what a workflow's code names."""
+        return self.children
 
     @property
     def definition(self) -> Definition:
@@ -90,6 +96,12 @@ def may_write(runnable: Runnable) -> bool:
         return runnable.may_write
     policy = runnable.policy
     return policy.starts_writes or (policy.effect == "write" and not policy.repeatable)
+
+
+def versions_of(step: Runnable) -> dict[str, str]:
+    if isinstance(step, AgentOrFlow):
+        return step.versions()
+    return {f"the step {step.spec.name}": step.policy.contract}
 
 
 class Delegation(FunctionTool[..., Any], Composite):

@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 
 AnyTool: TypeAlias = "FunctionTool[..., Any]"
 
-_current: ContextVar["Caller | None"] = ContextVar("caller", default=None)
+CURRENT_CALLER: ContextVar["Caller | None"] = ContextVar("caller", default=None)
 _in_flight: set["Caller"] = set()
 
 
 def running_tool() -> "AnyTool | None":
-    caller = _current.get()
+    caller = CURRENT_CALLER.get()
     return caller.tool if caller else None
 
 
@@ -41,7 +41,7 @@ class Caller:
         self._work, self._catalog, self._state = work, catalog, state
 
     def __enter__(self) -> None:
-        _current.set(self)
+        CURRENT_CALLER.set(self)
         _in_flight.add(self)
 
     def __exit__(self, *_: object) -> None:
@@ -109,7 +109,7 @@ class Caller:
 
 def check_direct_call(callee: AnyTool) -> None:
     """A pool's thread has no context, so there any running code that names `callee` is suspect."""
-    if caller := _current.get():
+    if caller := CURRENT_CALLER.get():
         caller.check(callee)
     elif threading.current_thread() is not threading.main_thread():
         for suspect in list(_in_flight):

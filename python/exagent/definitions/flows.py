@@ -13,7 +13,7 @@ from exagent._native import digest
 from exagent.core import Definition, FlowPolicy, NodePolicy, StepPolicy, limits_of
 from exagent.core.types.events import NodeKind
 from exagent.definitions.declared import Classes, classes_in
-from exagent.definitions.delegation import AgentOrFlow, Runnable, may_write
+from exagent.definitions.delegation import AgentOrFlow, Runnable, may_write, versions_of
 from exagent.definitions.permissions import check_rules, read_rules
 from exagent.definitions.reach import reached_from
 from exagent.definitions.signatures import Positional, hints_of, positional
@@ -176,10 +176,7 @@ class Flow(AgentOrFlow):
     def versions(self) -> dict[str, str]:
         found: dict[str, str] = {}
         for child in self._children:
-            if isinstance(child, AgentOrFlow):
-                found |= child.versions()
-            else:
-                found[f"the step {child.spec.name}"] = child.policy.contract
+            found |= versions_of(child)
         if self._callbacks:
             found[f"a function of {self.name}"] = self._version_of_callbacks
         return found

@@ -60,11 +60,11 @@ def check_matches(holder: AgentOrFlow, below: Iterable[Runnable]) -> None:
 
 
 def _names_in(runnable: Runnable) -> Iterator[str]:
-    """The names of an agent's tools, or of a flow's steps."""
+    """The names of an agent's tools, or of the steps of a flow or a workflow."""
     if not isinstance(runnable, AgentOrFlow):
         return
     if runnable.definition[0] != "agent":
-        yield from (identify(step)[1] for step in runnable.children)
+        yield from (identify(step)[1] for step in runnable.steps)
     for tool in getattr(runnable, "own_tools", ()):
         yield tool.spec.name
         yield from () if isinstance(tool, FunctionTool) else tool.policy.aliases

@@ -33,6 +33,11 @@ def check_name(kind: str, name: object) -> str:
     )
 
 
+def legal(name: str) -> str:
+    """A name from elsewhere, with only the characters that ours may have."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_"
+
+
 def is_number(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < math.inf
 

@@ -133,8 +133,9 @@ class RunTrace:
         self, work: EffectWork | Computation, answer: Awaitable[WorkResult]
     ) -> WorkResult:
         state = self._state
-        if not isinstance(work, Attempt):
-            with _current(self._node_span(state.nodes[work.node])):
+        if not isinstance(work, Attempt) or work.definition[0] == "workflow":
+            node = state.jobs[work.job].node if isinstance(work, Attempt) else work.node
+            with _current(self._node_span(state.nodes[node])):
                 return await answer
         job, started = state.jobs[work.job], time.perf_counter()
         name, labels = self._labels(work)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import cast
 
 from exagent._native import CommitRejected, admit
-from exagent.journal.store import PRUNED, Append, Head, Lease, ProcessRow, Reply
+from exagent.journal.store import NEVER, PRUNED, Append, Head, Lease, ProcessRow, Reply
 from exagent.values.runs import FINAL, process_of
 
 TURN_GRACE_MS = 2000
@@ -102,6 +102,13 @@ def due_since(head: Head) -> int:
     if head.listing.status == "ready":
         return head.lease_until
     return head.listing.alarm or head.updated_at
+
+
+def movable_since(head: Head) -> int:
+    """From when a worker could take a record that is ready, running or waiting."""
+    if head.listing.status != "waiting":
+        return head.lease_until
+    return NEVER if head.listing.alarm is None else head.listing.alarm
 
 
 def announce(stored: ProcessRow | None, process: ProcessRow, now: int) -> ProcessRow | None:

@@ -18,7 +18,7 @@ FAILED = "failed"
 UNMOVED = "unmoved"
 """Workers' notes on records that they have taken in vain. These alone follow from no journal."""
 
-INDEXED_STATUSES = (*dict.fromkeys(each.status for each in WaitReason), "failed")
+INDEXED_STATUSES = ("uncertain", "needs_human", "exhausted", "failed")
 """Only records with these statuses have entries, so a migration folds no others."""
 _WITH_A_REQUEST = {each.reason for each in WaitReason if each.request}
 

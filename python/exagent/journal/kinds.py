@@ -54,7 +54,7 @@ def _unowned_listing(kind: str, name: str, state: ConversationState | SessionSta
         status=state.status,
         reason=None,
         pending=0,
-        alarm=None,
+        alarm=state.alarm if isinstance(state, ConversationState) else None,
         owner=None,
         link=state.run,
     )

@@ -227,6 +227,6 @@ def _matches(head: Head, query: RunQuery) -> bool:
         and query.kind in (None, head.listing.kind)
         and query.name in (None, head.listing.name)
         and head.listing.name not in query.other_than
-        and head.lease_until <= query.lease_ended_by
+        and cas.movable_since(head) <= query.movable_by
         and (status in query.statuses if query.statuses else status != PRUNED)
     )

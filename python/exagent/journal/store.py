@@ -8,6 +8,7 @@ from exagent.journal.pubsub import PubSub
 
 PRUNED = "pruned"
 """The status of a tombstone."""
+NEVER = 2**62
 
 Reply: TypeAlias = Literal[
     "committed",
@@ -134,8 +135,8 @@ class RunQuery(NamedTuple):
     kind: str | None = "run"
     other_than: tuple[str, ...] = ()
     """Names of agents to leave out."""
-    lease_ended_by: int = 2**62
-    """Selects only the heads whose `lease_until` is no later."""
+    movable_by: int = NEVER
+    """Selects only the heads whose `cas.movable_since` is no later."""
 
 
 class WorkQuery(NamedTuple):

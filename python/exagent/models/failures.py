@@ -30,6 +30,8 @@ NESTED = ("metadata", "details", "violations", "innererror", "headers")
 other fields may quote the request or the model's output."""
 NO_ACCESS = (401, 402, 403, 404, 405, 407, 410, 451, 501, 505)
 NO_ENDPOINT = (404, 405, 501)
+UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout")
+"""The errors with which an HTTP client says that a request never left."""
 SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 

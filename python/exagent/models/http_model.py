@@ -17,7 +17,7 @@ from attrs import evolve
 
 from exagent.models import quirks, refused_files, wire
 from exagent.models.extras import Extras, extras_of
-from exagent.models.failures import ProviderError
+from exagent.models.failures import UNSENT, ProviderError
 from exagent.models.metering import UNCOUNTED, Metered
 from exagent.models.prices import Pricing, list_price
 from exagent.models.sdk_model import ModelOptions, SdkModel
@@ -31,7 +31,6 @@ from exagent.values.tool_outcomes import ModelError, ModelFailure, ModelUnavaila
 if TYPE_CHECKING:
     from exagent.models.sse import Assembler
 
-UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout")
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 MAX_MENDS = 8
 """The most times that one request is corrected and resent. Several may be needed, because a

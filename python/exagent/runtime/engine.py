@@ -33,6 +33,7 @@ from exagent.journal.store import STORED, Head, Key, Lease
 from exagent.runtime.execute.computations import CALLBACK_SECONDS
 from exagent.runtime.execute.ctx_run import ChildWaits
 from exagent.runtime.execute.env import ExecutionEnv, Tracing
+from exagent.runtime.execute.scopes import Scopes
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import Host, invoke
 from exagent.runtime.ownership.guests import LateOutcomeSender, commit_as_guest, decide
@@ -365,7 +366,7 @@ class Engine:
         trace = self._tracing.begin(key.id, catalog, run.trace) if self._tracing else None
         if trace and isinstance(opening, Start):
             opening = evolve(opening, trace=trace.parent)
-        child_waits = ChildWaits(catalog, self.host, self._toolbox)
+        child_waits = ChildWaits(Scopes(catalog, self._toolbox), self.lease_ms)
         env = ExecutionEnv(
             host=self.host,
             catalog=catalog,

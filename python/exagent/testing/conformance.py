@@ -302,9 +302,19 @@ class StoreConformance:
         queries = (query, query, query, query._replace(ignores_holds=True))
         taken = [[(head.key.id, head.taken_until) for head in store.take(each)] for each in queries]
         assert taken == [[("new", 0)], [("old", 0)], [], [("new", self.now + 10)]]
-        early = RunQuery("default", lease_ended_by=self.now - 2)
+        early = RunQuery("default", movable_by=self.now - 2)
         assert [head.key for head in store.runs(early)] == [new.key]
         assert store.runs(early._replace(other_than=("agent",))) == []
+
+    def test_a_waiting_run_can_move_from_its_alarm(self, store: Store) -> None:
+        for number, alarm in enumerate([self.now + 5, self.now + 6, None]):
+            chain = Chain(number, f"waits {number}")
+            listing = chain.listing._replace(status="waiting", owner=None, alarm=alarm)
+            store.append([chain.add(listing=listing)])
+        query = RunQuery("default", ("waiting",))
+        assert len(store.runs(query)) == 3
+        due = store.runs(query._replace(movable_by=self.now + 5))
+        assert [head.key.id for head in due] == ["waits 0"]
 
     def test_a_process_is_declared_dead_only_once_it_is_silent(self, store: Store) -> None:
         if (roster := roster_of(store)) is None:

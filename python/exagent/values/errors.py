@@ -54,7 +54,7 @@ class DeclaredDead(ExAgentError):
 
 
 class QueueFull(ExAgentError):
-    """A conversation has as many messages waiting as it may. This one was not taken."""
+    """As many messages or signals are waiting as may. This one was not taken."""
 
     reason = "capacity_budget"
 
@@ -64,7 +64,18 @@ class OutOfTurn(ExAgentError):
 
 
 class RunError(ExAgentError):
-    """The output of a run that has not succeeded was asked for."""
+    """The output of a run, or of a child of `ctx.run`, that has not succeeded was asked for."""
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        status: str = "failed",
+        reason: str | None = None,
+        detail: str = "",
+    ) -> None:
+        super().__init__(message)
+        self.status, self.reason, self.detail = status, reason, detail
 
 
 class AlreadyDecided(ExAgentError):

@@ -12,7 +12,15 @@ from exagent.values.messages import Message
 from exagent.values.normalise import Json
 
 Status: TypeAlias = Literal[
-    "ready", "running", "needs_human", "uncertain", "exhausted", "succeeded", "failed", "cancelled"
+    "ready",
+    "running",
+    "waiting",
+    "needs_human",
+    "uncertain",
+    "exhausted",
+    "succeeded",
+    "failed",
+    "cancelled",
 ]
 RequestKind: TypeAlias = Literal["approval", "question", "uncertain", "diverged"]
 
@@ -70,7 +78,7 @@ class Request:
 
 @frozen
 class NodeInfo:
-    """One agent, tool or flow of a run. `id` is its index in `Run.nodes`."""
+    """One agent, tool, flow or wait of a run. `id` is its index in `Run.nodes`."""
 
     id: int
     parent: int | None
@@ -145,5 +153,8 @@ class Run(Generic[T_co]):
         raise RunError(
             f"Run {self.id!r} has no output: its status is {self.status}{cause}{self.detail}\n"
             f"So far it made {self.usage.steps} model requests and {self.usage.tool_calls} tool "
-            f"calls. {self.next_step}"
+            f"calls. {self.next_step}",
+            status=self.status,
+            reason=self.reason,
+            detail=self.detail,
         )

@@ -86,7 +86,7 @@ class ToolFinished:
 
 @frozen
 class NodeStarted:
-    """A notice that a child node has started. The child is an agent, a tool or a flow."""
+    """A notice that a child node has started. The child is an agent, a tool, a flow or a wait."""
 
     path: str
     kind: str

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from datetime import datetime, timedelta
 from typing import Any, Generic, TypeVar, Unpack, cast
 
 from attrs import evolve
@@ -15,6 +16,7 @@ from exagent.core.multi_run.conversation import (
     ConversationState,
     Queued,
     Reset,
+    due,
     enqueue,
     reduce,
 )
@@ -22,7 +24,13 @@ from exagent.core.multi_run.history import messages_of
 from exagent.core.multi_run.shared_budget import consumed
 from exagent.definitions.agent import Agent
 from exagent.runtime.api.authorizer import Authorizer
-from exagent.runtime.api.inputs import check_keys, checked_context, checked_input, new_lifetime
+from exagent.runtime.api.inputs import (
+    check_keys,
+    checked_context,
+    checked_input,
+    checked_start,
+    new_lifetime,
+)
 from exagent.runtime.api.streams import open_stream
 from exagent.runtime.engine import DriveOptions
 from exagent.runtime.execute.stream_events import StreamEmitter
@@ -94,9 +102,15 @@ class AsyncConversation(Generic[T]):
             async for event in events:
                 yield event
 
-    async def send(self, message: Any, *, id: str | None = None) -> str:
-        """Only queue a message, for a worker, `resume` or a later `chat`. Gives its id."""
-        queued = self._message(message, id)
+    async def send(
+        self, message: Any, *, id: str | None = None, at: datetime | timedelta | None = None
+    ) -> str:
+        """Only queue a message, for a worker, `resume` or a later `chat`. Gives its id.
+
+        With `at`, it joins the queue at that time, or after that long.
+        """
+        at_ms = checked_start(at, self._engine.host.time().wall)
+        queued = evolve(self._message(message, id), at=at_ms)
         await self._enqueue(queued, to_answer=False)
         return queued.id
 
@@ -155,7 +169,7 @@ class AsyncConversation(Generic[T]):
         )
         run = await self._record.open_run(state)
         usage = (state.budget.after(consumed(run.state)) if run else state.budget).usage
-        queued = tuple(each.id for each in state.queue)
+        queued = tuple(each.id for each in (*state.queue, *state.later))
         return ConversationInfo(
             id=self.id,
             status=state.status,
@@ -217,7 +231,8 @@ class AsyncConversation(Generic[T]):
 
     async def _enqueue(self, message: Queued, *, to_answer: bool) -> ConversationState:
         def decide(state: ConversationState) -> list[ConversationEvent]:
-            for event in (opening := self._opening(state)):
+            opening = [*self._opening(state), *due(state, self._engine.host.time().wall)]
+            for event in opening:
                 state = reduce(state, event)
             if "queue" in self._options and self._capacity < state.capacity:
                 state = evolve(state, capacity=self._capacity)

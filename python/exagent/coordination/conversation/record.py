@@ -63,7 +63,8 @@ class ConversationRecord(TurnRecord[ConversationState]):
                 if until and (answered := state.run_of(until)) not in (None, state.run):
                     return (await self.engine.load(self.run_key(answered))).state
                 if state.run is None:
-                    state, is_new = await self.change(open_turn), True
+                    now = self.engine.host.time().wall
+                    state, is_new = await self.change(partial(open_turn, now=now)), True
                     if until and state.run_of(until) not in (None, state.run):
                         continue
                     if state.run is None:

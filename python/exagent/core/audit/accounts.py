@@ -46,7 +46,7 @@ class Accounts:
         self._accounts: dict[int, Account] = {}
         self.active_ms = 0
         """How long the run has had an owner."""
-        self.open_nodes = 0
+        self.open_nodes = self.open_waits = 0
         self._granted_steps = 0
         """An `extend` of the root's steps lifts `max_steps` to this."""
         self._lowered: frozenset[str] = frozenset()
@@ -70,12 +70,19 @@ class Accounts:
         scope = event.scope or ("" if event.parent is None else self._accounts[event.parent].scope)
         account = Account(event, scope, event.limits, event.max_steps, event.width)
         self._accounts[event.node], self.open_nodes = account, self.open_nodes + 1
+        self.open_waits += event.kind == "wait"
         if event.max_steps and event.max_steps < (self._max_steps.get(account.name, 1) or inf):
             self._lower_max_steps(account.name, event.max_steps)
 
     def set_open(self, id: int, is_open: bool) -> None:
-        self.open_nodes += is_open - self._accounts[id].is_open
+        self.open_nodes += (change := is_open - self._accounts[id].is_open)
+        self.open_waits += change * (self._accounts[id].opened.kind == "wait")
         self._accounts[id] = self._accounts[id]._replace(is_open=is_open)
+
+    def pass_time(self, milliseconds: int) -> None:
+        """A run that only waits is not charged for it."""
+        if not self.open_waits or self._accounts[0].held.slots:
+            self.active_ms += milliseconds
 
     def extend(self, event: Extended) -> None:
         account = self._accounts[event.node]
@@ -134,7 +141,9 @@ class Accounts:
 
     def rulings(self, id: int, tool: str) -> set[str]:
         """What the permissions of the node, and those of each ancestor, say of a tool."""
-        found = set()
+        found: set[str] = set()
+        if self._accounts[id].opened.kind == "workflow":
+            return found
         for account in self.lineage(id):
             rules = account.opened.rules
             found.update([what for glob, what in rules if fnmatchcase(tool.lower(), glob)][-1:])

@@ -9,6 +9,7 @@ from exagent.core.audit.accounts import NOTHING, Accounts
 from exagent.core.audit.attempts import Attempts
 from exagent.core.audit.consents import Consent, about_to_run
 from exagent.core.audit.pairs import check_pairs
+from exagent.core.audit.signals import Signals
 from exagent.core.audit.violations import require
 from exagent.core.reduce import reduce
 from exagent.core.types import events
@@ -32,6 +33,7 @@ class Auditor:
     def __init__(self) -> None:
         self.state = EMPTY
         self._accounts = Accounts()
+        self._signals = Signals()
         self._attempts: dict[int, Attempts] = {}
         self._consents: dict[int, tuple[Consent, ...]] = {}
         """For each job that needs approval: the approvals that it has."""
@@ -42,13 +44,14 @@ class Auditor:
         self._is_halted = self._is_sealed = False
         self._now = self._steady = 0
         self._deadline: int | None = None
+        self._starts_at = 0
 
     def copy(self) -> Self:
         """An auditor that can go on with another continuation of the journal."""
         other = copy(self)
         other._accounts, other._attempts = self._accounts.copy(), dict(self._attempts)
         other._consents, other._shown = dict(self._consents), dict(self._shown)
-        other._paired = dict(self._paired)
+        other._paired, other._signals = dict(self._paired), self._signals.copy()
         return other
 
     def commit(self, batch: Iterable[Event]) -> None:
@@ -57,6 +60,7 @@ class Auditor:
         _check_room(
             self.state, open_nodes=self._accounts.open_nodes, is_over=self._ending is not None
         )
+        self._signals.compare(sum(map(len, self.state.signals.values())))
         if self._ending:
             asked = {each.raised.job for each in self.state.pending.values()}
             for id, attempts in self._attempts.items():
@@ -92,20 +96,29 @@ class Auditor:
             case events.Tick(wall, steady):
                 self._now = wall
                 if steady is not None and steady > self._steady:
-                    accounts.active_ms += steady - self._steady
+                    accounts.pass_time(steady - self._steady)
                     self._steady = steady
             case events.Created():
                 accounts.create(event)
-                self._deadline = event.deadline
+                self._deadline, self._starts_at = event.deadline, event.starts_at or 0
+            case events.Signalled():
+                self._signals.arrive(event, self._now)
+            case events.PutBack():
+                self._signals.put_back(event.node)
             case events.Claimed() | events.Recovered():
                 self._steady = event.steady
+                self._starts_at *= self._now < self._starts_at  # A clock may later be set back.
                 accounts.active_ms += getattr(event, "lost_ms", 0)
             case events.Opened():
                 accounts.open(event)
+                if event.kind == "wait":
+                    self._signals.open(event, self._now)
                 if event.job is not None and event.source == "argument":
                     self._check_authority(before.jobs[event.job])
             case events.Succeeded() | events.Failed():
                 accounts.set_open(event.node, False)
+                if (node := self.state.nodes[event.node]).kind == "wait":
+                    self._signals.end(node, self._now)
             case events.Extended():
                 accounts.extend(event)
             case events.Limited():
@@ -182,6 +195,7 @@ class Auditor:
 
     def _admit(self, before: State, job: Job, hold: Amount) -> None:
         require(not (self._is_halted or self._ending), "final", "an effect came after a halt")
+        require(not self._starts_at, "not-early", "an effect came before the run's start")
         for account in self._accounts.lineage(before.nodes[job.node].parent):
             id = account.opened.node
             require(not before.nodes[id].draining, "final", f"node {id} admitted while it drained")
@@ -210,6 +224,8 @@ class Auditor:
             later = self.state.nodes[id]
             self._accounts.set_open(id, later.status == "open")
             self._accounts.compare(later)
+            if (node.kind, node.reason, later.status) == ("wait", "timeout", "open"):
+                self._signals.begin_again(id, self._now)
             is_kept = (later.status, later.output) == (node.status, node.output)
             require(is_kept or node.status == "failed", "final", f"a retry reopened node {id}")
         for id, attempts in self._attempts.items():

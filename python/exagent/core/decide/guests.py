@@ -6,9 +6,10 @@ from exagent.core.decide.draft import Draft
 from exagent.core.read.advice import about_starting_again, next_step
 from exagent.core.rules import byte_budget
 from exagent.core.rules.byte_budget import DETAIL_TEXT
-from exagent.core.types.events import Decided, Halted, Retried, Sealed, Steered, Stopped
+from exagent.core.rules.waits import MAX_SIGNALS
+from exagent.core.types.events import Decided, Halted, Retried, Sealed, Signalled, Steered, Stopped
 from exagent.core.types.node import ROOT
-from exagent.core.types.observations import Cancel, Decide, Retry, Steer
+from exagent.core.types.observations import Cancel, Decide, Retry, Signal, Steer
 from exagent.core.types.state import Pending, State
 from exagent.core.types.verdicts import Answer, Approve, Deny, Landed, NotLanded, Verdict
 from exagent.values.errors import (
@@ -16,6 +17,7 @@ from exagent.values.errors import (
     InvalidInput,
     MayStillLand,
     NotFound,
+    QueueFull,
 )
 from exagent.values.runs import FINAL
 from exagent.values.text import clip
@@ -109,6 +111,23 @@ def steer(draft: Draft, observation: Steer) -> None:
     is_open = root.status == "open" and state.status not in FINAL and not state.halt
     if is_open and not is_known:
         emit_if_fits(draft, Steered(node=ROOT, id=observation.id, content=observation.content))
+
+
+def signal(draft: Draft, observation: Signal) -> None:
+    """Sending a signal again is harmless, even after the run has ended."""
+    state, name = draft.state, observation.name
+    if (name, observation.id) in state.signal_ids:
+        return
+    if state.is_over or state.halt:
+        status = state.halt.status if state.halt else state.status
+        raise InvalidInput(f"Run {state.id!r} is {status}, so nothing will read {name!r}.")
+    if sum(map(len, state.signals.values())) >= MAX_SIGNALS:
+        raise QueueFull(
+            f"Run {state.id!r} has {MAX_SIGNALS} signals that it has not read, which is its limit."
+        )
+    event = Signalled(name, observation.id, observation.value, observation.types, observation.by)
+    if (size := measure(event)) > state.slot or not emit_if_fits(draft, event):
+        raise InvalidInput(f"The signal takes {size} bytes, more than run {state.id!r} can store.")
 
 
 def halt(draft: Draft, reason: str, detail: str, by: str | None = None) -> None:

@@ -54,7 +54,7 @@ def record_outcome(draft: Draft, finished: Finished, owner: str) -> int | None:
         outcome = _outcome(job, intent, result, finished.used)
         if causes := [*finished.causes]:
             has_room = measure(result) + measure(causes) <= state.slot
-            outcome = evolve(outcome, causes=causes if has_room else causes[:1])
+            outcome = evolve(outcome, causes=causes if has_room else causes[:1], told=finished.told)
         # A tool that ends while it waits in `ctx.run` has no bytes reserved for its result. Such
         # a tool is no write, so it can safely be entered again when there is room.
         if job.waiting and not byte_budget.fits(state, outcome):

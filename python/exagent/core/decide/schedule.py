@@ -4,15 +4,18 @@ A visit takes one node as far as it can go. What happens to a node can matter on
 ancestors, to the nodes that queue under one of their limits, and to the children that they open.
 """
 
+from typing import cast
+
 from exagent.core.decide.admission import emit_if_fits, emit_or_stall
 from exagent.core.decide.agent.advance import advance_agent
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.limits import lowered_by_deploy
 from exagent.core.decide.tools.batch import advance_tool
-from exagent.core.decide.tree import flows
+from exagent.core.decide.tree import flows, waits
+from exagent.core.rules.waits import those_over
 from exagent.core.types.agenda import BLANK
 from exagent.core.types.events import Paused
-from exagent.core.types.node import ROOT, AgentNode, Node
+from exagent.core.types.node import ROOT, AgentNode, Node, WaitNode
 
 
 def follow_up(draft: Draft, id: int) -> None:
@@ -21,7 +24,8 @@ def follow_up(draft: Draft, id: int) -> None:
     if draft.agenda is not BLANK:
         if draft.agenda.alarm is not None and draft.agenda.alarm <= draft.state.now:
             due, draft.agenda = draft.agenda.due(draft.state.now)
-            for sleeper in due:
+            over = those_over(draft.state, map(draft.state.nodes.__getitem__, due))
+            for sleeper in dict.fromkeys([*(each.id for each in over), *due]):
                 _climb(draft, sleeper)
         for limiter in draft.state.lineage(draft.state.nodes[id]):
             _serve(draft, limiter.id)
@@ -34,12 +38,15 @@ def visit_all(draft: Draft) -> None:
 
     Children come before their parents, so that a failure is known before anything new is opened.
     """
-    draft.agenda, draft.stalls = BLANK, []
+    draft.agenda, draft.stalls = draft.agenda.without_nodes(), []
+    if draft.state.starts_at is not None:
+        waits.stall_until_start(draft, draft.state.starts_at)
+        return
     nodes = draft.state.open_subtree(draft.state.root)
     lowered = lowered_by_deploy(draft.state, nodes, draft.policy)
     if lowered and not emit_or_stall(draft, *lowered):
         return
-    for node in nodes:
+    for node in (*those_over(draft.state, nodes), *nodes) if draft.state.open_waits else nodes:
         _visit(draft, draft.state.nodes[node.id])
     _visit_fresh(draft)
 
@@ -77,8 +84,8 @@ def _visit(draft: Draft, node: Node) -> None:
     if draft.agenda is not BLANK:
         draft.agenda = draft.agenda.visiting(node.id)
     # A child of `ctx.run` has no definition until its tool has been entered again.
-    policy = draft.policy.get(node.definition) if node.status == "open" else None
-    if policy is None:
+    policy = draft.policy.get(node.definition)
+    if node.status != "open" or not (policy or isinstance(node, WaitNode)):
         return
     draft.visited, stalls = node.id, len(draft.stalls)
     draft.draining, above = False, node
@@ -87,7 +94,9 @@ def _visit(draft: Draft, node: Node) -> None:
         if above.remaps:
             return
         draft.draining = draft.draining or above.draining or _is_failing(draft, above)
-    if policy.flow:
+    if policy is None:
+        waits.advance(draft, cast(WaitNode, node))
+    elif policy.flow:
         flows.advance(draft, node, policy.flow)
     elif isinstance(node, AgentNode):
         advance_agent(draft, node, policy)
@@ -104,7 +113,7 @@ def _is_failing(draft: Draft, node: Node) -> bool:
 
 
 def _pause(draft: Draft, first_stall: int) -> None:
-    """Have a branch that waits for a person, or for its own budget, give up its place in a fan."""
+    """Have a branch that waits, unless for a budget that it shares, give up its place in a fan."""
     state = draft.state
     for stall in draft.stalls[first_stall:]:
         node = state.nodes[stall.node]

@@ -20,6 +20,7 @@ EVENTS: dict[str, type] = {
     "stop": events.Stopped,
     "retry": events.Retried,
     "seal": events.Sealed,
+    "signal": events.Signalled,
     "open": events.Opened,
     "shape": events.Shaped,
     "compute": events.Computed,
@@ -37,6 +38,7 @@ EVENTS: dict[str, type] = {
     "object": events.Objected,
     "succeed": events.Succeeded,
     "fail": events.Failed,
+    "put_back": events.PutBack,
     "check": events.Checked,
     "intent": events.Intent,
     "prompt": events.ModelIntent,
@@ -57,6 +59,7 @@ _SHARED: dict[str, type] = {
 CONVERSATION_EVENTS = _SHARED | {
     "begin": conversation.ConversationCreated,
     "queue": conversation.Queued,
+    "due": conversation.Due,
     "turn": conversation.TurnOpened,
     "reset": conversation.Reset,
 }

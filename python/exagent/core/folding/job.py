@@ -9,6 +9,7 @@ from attrs import evolve
 
 from exagent._native import canonical
 from exagent.core.rules.authority import with_changes
+from exagent.core.rules.model_calls import loop_of
 from exagent.core.rules.reentry import SAME
 from exagent.core.types.events import (
     Checked,
@@ -72,6 +73,8 @@ def after_intent(state: State, job: Job, intent: Intent) -> None:
         job.consulted = (state.fence, intent.trusted)
     elif intent.attempt > 1 and isinstance(job, ToolJob):
         job.caught_up = not job.children
+    elif isinstance(job, ToolJob):
+        job.began_at = state.now
     if isinstance(job, ToolJob) and job.checked and job.checked.alone and type(intent) is Intent:
         state.alone = job.id
 
@@ -116,8 +119,9 @@ def after_late(state: State, job: Job, doubt: Doubt, result: Result) -> None:
 def after_close(state: State, job: Job, event: Closed) -> None:
     more = UNEXPECTED if event.quiet else error_of(job.last)
     if event.repeats is not None and isinstance(job, ToolJob):
-        node = state.agent(job.node)
-        first = state.tool_job(event.repeats) if event.repeats in node.jobs else node.last_write
+        node = state.nodes[job.node]
+        loop = loop_of(state, node) or node
+        first = state.tool_job(event.repeats) if event.repeats in node.jobs else loop.last_write
         if first and first.result:
             job.was_repeat, more = True, clip(first.result.text, FIRST_RESULT)
     job.closed_in = state.decisions
@@ -211,7 +215,7 @@ def _failed(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
     if isinstance(job, ModelJob):
         job.overflows += is_refused(result, "overflow")
     elif isinstance(job, ToolJob):
-        job.causes = tuple(outcome.causes or ())
+        job.causes, job.told = tuple(outcome.causes or ()), outcome.told
     if intent.effect != "read" and inconclusive(result):
         job.doubts += (_doubt(state, job, intent, outcome),)
         if isinstance(job, ToolJob):

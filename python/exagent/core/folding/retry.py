@@ -10,7 +10,7 @@ from exagent.core.folding.builder import StateBuilder
 from exagent.core.folding.job_events import after_change
 from exagent.core.rules.byte_budget import NODE_RESERVE, SMALL_EVENT, for_request
 from exagent.core.types.job import Doubt, Job, ModelJob, ToolJob
-from exagent.core.types.node import ROOT, AgentNode, Node, Rewind
+from exagent.core.types.node import ROOT, AgentNode, Node, Rewind, WaitNode
 from exagent.core.types.policy import COLLECTS
 from exagent.core.types.results import Asked, Crashed, Omitted, Refused, Responded, Unavailable
 from exagent.core.types.state import State
@@ -29,16 +29,20 @@ def undo_failure(builder: StateBuilder) -> None:
 
 def _reopen(builder: StateBuilder, id: int) -> None:
     state, node = builder.state, builder.node(id)
-    rewind, node.rewind, has_failed_by_itself = node.rewind, None, node.reason == "flow_error"
+    rewind, node.rewind, reason = node.rewind, None, node.reason
     node.status, node.reason, node.detail, node.unexpected = "open", None, "", False
     node.evidence, node.draining, node.failed_child = None, False, None
     state.reserved_bytes += NODE_RESERVE
     if node.parent is not None:
         builder.node(node.parent).open_children += 1
-    if rewind and rewind.batch:
+    if isinstance(node, WaitNode):
+        state.open_waits += 1
+        if reason == "timeout":
+            node.begin(state.now)
+    elif rewind and rewind.batch:
         _restore_batch(builder, node, rewind)
     else:
-        _restore_flow(builder, node, has_failed_by_itself)
+        _restore_flow(builder, node, has_failed_by_itself=reason == "flow_error")
 
 
 def after_remapping(builder: StateBuilder, flow: Node) -> None:
@@ -142,9 +146,11 @@ def _undo_call(builder: StateBuilder, node: Node, job: ToolJob) -> None:
     if isinstance(node, AgentNode):
         node.found_out = node.found_out.discard(job.call.id)
         node.found_out_below = node.found_out_below.discard(job.call.id)
-    causes, job.causes = set(job.causes), ()
+    untold = () if job.told is None else (each.node for each in job.ended[job.told :])
+    causes, job.causes, job.told = {*job.causes, *untold}, (), None
     for child in (state.nodes[id] for id in sorted(job.children.values())):
         has_ended_it = child.key is None or child.id in causes
         if child.status == "failed" and (has_ended_it or child.reason == "cancelled"):
-            job.open_children += 1
+            job.open_children = job.open_children.insert(child.id)
             _reopen(builder, child.id)
+    job.ended = Log(each for each in job.ended if each.node not in job.open_children)

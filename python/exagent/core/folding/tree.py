@@ -3,7 +3,7 @@
 import math
 
 from exagent.core.folding import agent as agents
-from exagent.core.folding import batches
+from exagent.core.folding import batches, waits, writes
 from exagent.core.folding import job as jobs
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.folding.job_events import after_change
@@ -18,10 +18,12 @@ from exagent.core.types.events import (
     NodeEvent,
     Opened,
     Paused,
+    PutBack,
     Source,
     Succeeded,
 )
-from exagent.core.types.node import ROOT, AgentNode, Node
+from exagent.core.types.job import Ended
+from exagent.core.types.node import ROOT, AgentNode, Node, WaitNode
 from exagent.core.types.phases import MOVES
 from exagent.core.types.results import Refused, Returned
 from exagent.core.types.state import State
@@ -29,6 +31,8 @@ from exagent.values.errors import IllegalEvent
 from exagent.values.messages import ToolCall
 from exagent.values.normalise import Json
 from exagent.values.type_notes import Types, of_parts
+
+_CLASSES: dict[str, type[Node]] = {"agent": AgentNode, "wait": WaitNode}
 
 
 def open_node(builder: StateBuilder, event: Opened) -> None:
@@ -46,14 +50,17 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         scope, parent = scope or parent.scope, builder.node(parent.id)
         parent.children, parent.computed = parent.children.plus(event.node), None
         parent.open_children += 1
+    response = None
     if event.job is not None:
         job = builder.tool_job(event.job)
         job.children = job.children.insert(event.key, event.node)
-        job.open_children, job.caught_up = job.open_children + 1, True
+        job.open_children, job.caught_up = job.open_children.insert(event.node), True
+        job.requests += event.kind == "agent"
+        response = job.requests if event.by_model else None
     declared, is_for_a_model = event.limits, isinstance(parent, AgentNode)
     if parent is None:
         declared, state.asked = event.given or [{**declared, "bytes": state.byte_limit}] * 2
-    node = (AgentNode if event.kind == "agent" else Node).Thawed(
+    node = _CLASSES.get(event.kind, Node).Thawed(
         id=event.node,
         parent=event.parent,
         kind=event.kind,
@@ -62,6 +69,7 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         input=input,
         input_types=types,
         call=state.tool_job(event.job).call if is_for_a_model and event.job is not None else None,
+        response=response,
         key=event.key,
         job=event.job,
         source=event.source,
@@ -79,7 +87,10 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         if (node.max_steps or math.inf) < (state.max_steps.get(node.definition[1], 1) or math.inf):
             lower_max_steps(state, node)
         agents.begin(builder, node)
-    elif node.kind in ("tool", "gate"):
+    elif isinstance(node, WaitNode):
+        node.begin(state.now)
+        node.in_place, state.open_waits = bool(event.in_place), state.open_waits + 1
+    elif node.kind in ("tool", "gate", "workflow"):
         _begin_call(builder, node, event.parameter)
 
 
@@ -95,18 +106,25 @@ def _begin_call(builder: StateBuilder, node: Node, parameter: str | None) -> Non
         args = {parameter: args} if parameter else {}
         types = of_parts([(parameter, types)]) if parameter else None
     batches.begin_calls(builder, node, [ToolCall(node.name, args)])
-    if builder.state.root.input_types is not None and node.kind == "tool":
+    is_from_code = node.kind != "gate" and node.response is None
+    if is_from_code and (builder.state.root.input_types is not None or node.kind == "workflow"):
         builder.tool_job(node.jobs[0]).types = types or {}
 
 
 def reduce_node(builder: StateBuilder, event: NodeEvent | AgentEvent) -> None:
     state = builder.state
+    if isinstance(event, PutBack):
+        waits.put_back(builder, event.node)
+        return
     node = builder.node(event.node) if event.node in state.nodes else None
     if node is None or node.status != "open":
         raise IllegalEvent(f"node {event.node} of run {state.id!r} is not open")
     match event:
         case Succeeded():
-            node.output, node.output_types = _output(state, node, event.source)
+            if isinstance(node, WaitNode):
+                waits.succeed(state, node)
+            else:
+                node.output, node.output_types = _output(state, node, event.source)
             node.status = "succeeded"
             _close(builder, node)
         case Failed():
@@ -153,6 +171,10 @@ def _close(builder: StateBuilder, node: Node) -> None:
     state.reserved_bytes -= NODE_RESERVE
     if isinstance(node, AgentNode):
         agents.end_history(state, node)
+    elif isinstance(node, WaitNode):
+        state.open_waits -= 1
+    elif node.response is not None:
+        writes.after_models_call(builder, node)
     batches.end(builder, node)
     if node.paused:
         builder.set_paused(node, False)
@@ -165,7 +187,8 @@ def _close(builder: StateBuilder, node: Node) -> None:
         parent.failed_child = min(node.id, parent.failed_child or node.id)
     if node.job is not None and node.job in state.jobs:
         job = builder.tool_job(node.job)
-        job.open_children -= 1
+        job.open_children = job.open_children.remove(node.id)
+        job.ended = job.ended.plus(Ended(node.id, state.now))
         if node.key is None and not job.done:  # A delegate's end is the result of the call.
             if node.status == "succeeded":
                 jobs.succeed(job, Returned(node.output, types=node.output_types))

@@ -4,7 +4,7 @@ from exagent.core.folding.builder import StateBuilder
 from exagent.core.rules.repeats import calls_above, has_unknown_below
 from exagent.core.types.events import Decided, Late
 from exagent.core.types.job import Job, ToolJob
-from exagent.core.types.node import AgentNode
+from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.results import SUCCESSES, inconclusive
 from exagent.core.types.verdicts import Landed
 from exagent.values.messages import Effect
@@ -26,6 +26,18 @@ def after_write(builder: StateBuilder, job: ToolJob, effect: Effect) -> None:
             above.wrote, above.wrote_once = True, above.wrote_once or once
         node = builder.node(node.parent)
         node.has_written = True
+
+
+def after_models_call(builder: StateBuilder, node: Node) -> None:
+    """A child of `ctx.run` that carried out a model's call is about to end."""
+    call = builder.state.tool_job(node.jobs[0])
+    node.note = call.note
+    if node.job is not None and node.job in builder.state.jobs:
+        loop = builder.tool_job(node.job)
+        if call.wrote:
+            loop.last_write, loop.warned_in = call.as_write, None
+        elif call.was_repeat and loop.warned_in is None:
+            loop.warned_in = node.response
 
 
 def after_news(builder: StateBuilder, job: Job) -> None:

@@ -44,6 +44,15 @@ class Queued:
     steers: bool
     """Whether the message is to join the open turn, or else the next one, instead of starting its
     own. If that turn ends before reading it, it starts the turn after."""
+    at: int | None = field(default=None, kw_only=True)
+    """The time until which it is kept out of the queue."""
+
+
+@frozen
+class Due:
+    """The time of the earliest message that was sent for later has come, so it joins the queue."""
+
+    message: str
 
 
 @frozen
@@ -62,7 +71,7 @@ class Reset:
 
 
 ConversationEvent: TypeAlias = (
-    Tick | ConversationCreated | Funded | Queued | TurnOpened | Parked | Consumed | Reset
+    Tick | ConversationCreated | Funded | Queued | Due | TurnOpened | Parked | Consumed | Reset
 )
 
 
@@ -87,6 +96,8 @@ class ConversationState:
     capacity: int = 0
     budget: SharedBudget = SharedBudget()
     queue: tuple[Queued, ...] = ()
+    later: tuple[Queued, ...] = ()
+    """The messages whose time has yet to come, earliest first."""
     asked: Queued | None = None
     """The message that the open turn answers."""
     run: str | None = None
@@ -107,7 +118,13 @@ class ConversationState:
 
     @property
     def status(self) -> str:
-        return "busy" if self.run else "ready" if self.queue else "idle"
+        return (
+            "busy" if self.run else "ready" if self.queue else "waiting" if self.later else "idle"
+        )
+
+    @property
+    def alarm(self) -> int | None:
+        return self.later[0].at if self.status == "waiting" else None
 
     @property
     def runs(self) -> list[str]:
@@ -136,10 +153,15 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
         case Funded():
             return evolve(state, budget=state.budget.after_funding(event))
         case Queued() if event.id not in state.seen:
+            seen = state.seen.insert(event.id, (digest(event.content), None))
+            if event.at is not None:
+                later = sorted((*state.later, event), key=lambda each: each.at or 0)
+                return evolve(state, later=tuple(later), seen=seen)
             place = _place_of_steer(state) if event.steers else len(state.queue)
             queue = (*state.queue[:place], event, *state.queue[place:])
-            seen = state.seen.insert(event.id, (digest(event.content), None))
             return evolve(state, queue=queue, seen=seen)
+        case Due(message) if state.later and state.later[0].id == message:
+            return evolve(state, queue=(*state.queue, state.later[0]), later=state.later[1:])
         case TurnOpened(message, run) if state.status == "ready" and state.queue[0].id == message:
             seen = state.seen.insert(message, (state.seen[message][0], run))
             asked, queue, count = state.queue[0], state.queue[1:], state.count + 1
@@ -166,22 +188,30 @@ def enqueue(
     if message.id in state.seen:
         if state.seen[message.id][0] != digest(message.content):
             raise RunConflict(f"Conversation {state.id!r} has another message {message.id!r}.")
+        if to_answer and any(each.id == message.id for each in state.later):
+            raise RunConflict(f"Conversation {state.id!r} keeps {message.id!r} for a later time.")
         return []
     most = min(MAX_SLOT, state.budget.funds.turn_limits.get("bytes", DEFAULT_BYTES) // 2)
     if (size := measure(message.content) + measure(state.context)) > most:
         raise InvalidInput(f"The message takes {size} bytes, and a turn has room for {most}.")
-    if to_answer and state.status == "idle":
+    if to_answer and not (state.run or state.queue):
         return [message, _turned(state, message)]
-    if len(state.queue) >= state.capacity:
+    if (count := len(state.queue) + len(state.later)) >= state.capacity:
         raise QueueFull(
-            f"Conversation {state.id!r} has {len(state.queue)} messages waiting, which is its "
+            f"Conversation {state.id!r} has {count} messages waiting, which is its "
             f"limit ({QueueFull.reason}). Send this one again when some have been answered."
         )
     return [message]
 
 
-def open_turn(state: ConversationState) -> list[ConversationEvent]:
-    return [_turned(state, state.queue[0])] if state.status == "ready" else []
+def due(state: ConversationState, now: int) -> list[ConversationEvent]:
+    return [Due(each.id) for each in state.later if (each.at or 0) <= now]
+
+
+def open_turn(state: ConversationState, now: int) -> list[ConversationEvent]:
+    for event in (events := due(state, now)):
+        state = reduce(state, event)
+    return [*events, _turned(state, state.queue[0])] if state.status == "ready" else []
 
 
 def consume(state: ConversationState, event: Consumed) -> list[ConversationEvent]:

@@ -49,4 +49,6 @@ def _for_status(state: State) -> str:
         "running": "Wait for its owner with resume(wait=True).",
         "exhausted": "Extend its budget, then resume it.",
         "ready": "Resume it.",
+        "waiting": "Send it the signal. " * (state.reason == "signal")
+        + "A worker goes on with it when its wait is over, as does resume.",
     }.get(state.status, "Fix the cause, then resume it.")

@@ -31,6 +31,8 @@ def ruling(rules: Rules, tool: str) -> str:
 
 def permission(state: State, node: Node, policy: Policy, tool: str) -> str:
     """The strictest ruling of the node and its ancestors, as they began and as they are today."""
+    if node.kind == "workflow" and tool == node.name:  # Its function is no tool.
+        return "allow"
     strictest, own = "allow", policy[node.definition]
     while True:
         for rules in (node.rules, policy[node.definition].rules):

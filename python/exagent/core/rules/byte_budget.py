@@ -19,6 +19,7 @@ from exagent.core.types.events import (
     Raised,
     Resumed,
     Reviewed,
+    Signalled,
     Waited,
 )
 from exagent.core.types.job import Job
@@ -143,7 +144,7 @@ def _reserved_by(state: State, event: Event) -> int:
         case Reviewed():  # A response's calls become jobs, each of which must be able to close.
             result = event.instead or state.jobs[event.job].last
             return SMALL_EVENT * len(result.response.calls) if type(result) is Responded else 0
-        case Decided():  # The run must still be able to be claimed, and to stop.
+        case Decided() | Signalled():  # The run must still be able to be claimed, and to stop.
             return 3 * SMALL_EVENT
         case _:
             return 0

@@ -18,7 +18,7 @@ def check_definitions(state: State, policy: Policy) -> None:
     check_shapes(state, policy, "")
     priced = set()
     for node in reversed(state.open_subtree(state.root)):  # So that a missing root is named.
-        if node.scope:
+        if node.scope or node.kind == "wait":
             continue
         if missing := _missing(state, node, policy):
             raise DefinitionChanged(

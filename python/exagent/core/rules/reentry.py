@@ -32,9 +32,11 @@ def has_definition(stored: Node, child: Child) -> bool:
 
 def is_same_child(job: ToolJob, stored: Node, child: Child) -> bool:
     """Whether the child that is stored under a key is the one that is now asked for under it."""
-    return has_definition(stored, child) and (
-        canonical(stored.input) == canonical(child.input) or is_ruled_same(job, stored, child)
-    )
+    if not has_definition(stored, child):
+        return False
+    if stored.kind == "wait":  # It keeps the length that it was first given.
+        return bool(stored.input["signal"] == child.input["signal"])
+    return canonical(stored.input) == canonical(child.input) or is_ruled_same(job, stored, child)
 
 
 def is_ruled_same(job: ToolJob, stored: Node, child: Child) -> bool:
@@ -45,20 +47,16 @@ def is_ruled_same(job: ToolJob, stored: Node, child: Child) -> bool:
     return _differences(stored.input, child.input) <= _differences(stored.input, shown["input"])
 
 
-def is_released(job: ToolJob, key: str) -> bool:
-    """Whether a person has said that this child need not be asked for."""
-    return key in job.rulings and job.rulings[key] is None
-
-
 def owed(state: State, job: ToolJob, asked: Mapping[str, Child], policy: Policy) -> list[Node]:
     """The children that this attempt has yet to ask for again, oldest first."""
     found, stranded = [], []
     for id in () if job.caught_up else sorted(job.children.values()):
         node = state.nodes[id]
         key = node.key or ""
-        if is_released(job, key) or (key in asked and is_same_child(job, node, asked[key])):
+        if job.is_released(key) or (key in asked and is_same_child(job, node, asked[key])):
             continue
-        if node.has_written or (node.status == "open" and node.definition in policy):
+        may_start = node.definition in policy or node.response is not None
+        if node.has_written or (node.status == "open" and may_start):
             found.append(node)
         elif _has_approval(state, node):
             stranded.append(node)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from exagent._native import canonical
 from exagent.core.rules.call_results import open_results
 from exagent.core.rules.left_out import calls_that_wrote
+from exagent.core.rules.model_calls import call_of, calls_before, loop_of
 from exagent.core.types.job import Job, ToolJob, Write
 from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.policy import NodePolicy, Policy, ToolPolicy
@@ -36,26 +37,52 @@ def find_repeat(state: State, node: Node, job: ToolJob, policies: Policy) -> Rep
     if job.attempts or tool.repeatable:
         return None
     of_earlier_runs = policies[state.root.definition].unknown_writes
-    if not isinstance(node, AgentNode):  # A step repeats itself if a session tries its flow again.
+    if isinstance(node, AgentNode):
+        repeat = _of_an_agent(state, node, job, policy)
+    elif loop := loop_of(state, node):
+        repeat = _of_a_loop(state, node, job, loop, tool)
+    else:  # A step repeats itself if a session tries its flow again.
         return None if state.root.kind == "agent" else _among(of_earlier_runs, job, tool)
+    if repeat is None and (state.doubted or of_earlier_runs):
+        return _among([*of_earlier_runs, *unknown_writes(state)], job, tool)
+    return repeat
+
+
+def _of_an_agent(state: State, node: AgentNode, job: ToolJob, policy: NodePolicy) -> Repeat | None:
+    tool = policy.tools[job.call.name]
     # Whether a call's children write is known only once its twin has ended.
     for id in reversed(range(node.jobs.start, job.id)) if tool.starts_writes else ():
         if not (twin := state.tool_job(id)).done and _is_identical(twin, job):
             return Repeat("unfinished", twin.as_write)
     is_named_alike = node.last_write and node.last_write.call.name == job.call.name
-    if tool.effect == "write" or tool.starts_writes or is_named_alike:
-        earlier = _previous_write(state, node, job, policy)
-        if earlier and _is_identical(earlier, job):
-            if earlier.result is None:
-                return Repeat("unfinished", earlier)
-            if earlier.once and earlier.result.status == "succeeded":
-                is_warned = node.is_warned and earlier.job not in node.jobs
-                return Repeat("insisted" if is_warned else "done", earlier)
-            if earlier.once and earlier.has_children:
-                return Repeat("partly", earlier)
-    if state.doubted or of_earlier_runs:
-        return _among([*of_earlier_runs, *unknown_writes(state)], job, tool)
-    return None
+    may_write = tool.effect == "write" or tool.starts_writes or is_named_alike
+    earlier = _previous_write(state, node, job, policy) if may_write else None
+    return earlier and _of(earlier, job, is_warned=node.is_warned and earlier.job not in node.jobs)
+
+
+def _of_a_loop(
+    state: State, node: Node, job: ToolJob, loop: ToolJob, tool: ToolPolicy
+) -> Repeat | None:
+    """As for an agent, where each call of the model is a child of the call that runs its loop."""
+    unfinished = [call_of(state, each) for each in calls_before(state, node)]
+    for twin in unfinished if tool.effect == "write" or tool.starts_writes else ():
+        if _is_identical(twin, job):
+            return Repeat("unfinished", twin.as_write)
+    if not all(each.is_shared for each in unfinished):  # One of those may yet be the last write.
+        return None
+    is_warned = loop.warned_in is not None and loop.warned_in != node.response
+    return loop.last_write and _of(loop.last_write, job, is_warned=is_warned)
+
+
+def _of(earlier: Write, job: ToolJob, *, is_warned: bool) -> Repeat | None:
+    """Whether the call repeats the model's previous write."""
+    if not _is_identical(earlier, job):
+        return None
+    if earlier.result is None:
+        return Repeat("unfinished", earlier)
+    if earlier.once and earlier.result.status == "succeeded":
+        return Repeat("insisted" if is_warned else "done", earlier)
+    return Repeat("partly", earlier) if earlier.once and earlier.has_children else None
 
 
 def _among(writes: Iterable[Write], job: ToolJob, tool: ToolPolicy) -> Repeat | None:

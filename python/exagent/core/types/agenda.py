@@ -40,11 +40,25 @@ class Agenda(NamedTuple):
     """The node that last asked about a call that runs alone."""
     ready_calls: "HashTrieMap[int, ReadyCalls]" = HashTrieMap()
     """The ready calls of each node. See `decide/tools/ready_calls.py`."""
+    unheard: "HashTrieSet[int]" = HashTrieSet()
+    """The jobs in `ctx.run` that have been asked whether they have anything left to do."""
+    idle: "HashTrieMap[int, int]" = HashTrieMap()
+    """For each that has said no: how many of its children had ended by then."""
 
     @property
     def is_busy(self) -> bool:
         """Whether some node will move by itself, so that the run must not stop yet."""
         return bool(self.computing or self.backing_off)
+
+    def without_nodes(self) -> "Agenda":
+        """Only what tools have been asked and have said, which no visit could find out again."""
+        return Agenda(unheard=self.unheard, idle=self.idle) if self.unheard or self.idle else BLANK
+
+    def after_hearing(self, job: int, seen: int | None) -> "Agenda":
+        if seen is None and job not in self.unheard and job not in self.idle:
+            return self
+        idle = self.idle.discard(job) if seen is None else self.idle.insert(job, seen)
+        return self._replace(unheard=self.unheard.discard(job), idle=idle)
 
     def visiting(self, node: int) -> "Agenda":
         """Forget what the node waited for. Its visit will note again whatever still holds."""

@@ -17,10 +17,11 @@ from exagent.values.runs import RequestKind, Status
 from exagent.values.type_notes import Types
 
 NodeKind: TypeAlias = Literal[
-    "agent", "tool", "pipeline", "router", "parallel", "map", "loop", "gate"
+    "agent", "tool", "pipeline", "router", "parallel", "map", "loop", "gate", "workflow", "wait"
 ]
 """A gate stands for an agent or a flow that a permission names. It has one call, which it delegates
-to that step once the call is allowed."""
+to that step once the call is allowed. A workflow has one call too, which is its function. A wait is
+a `ctx.sleep` or a `ctx.wait_for`."""
 Source: TypeAlias = Literal[
     "input", "item", "previous", "computed", "argument", "outputs", "outcomes"
 ]
@@ -71,6 +72,8 @@ class Created:
     """The types of the context."""
     max_steps: dict[str, int | None] | None = field(default=None, kw_only=True)
     """Those of the agents below the root, to tell later whether a deploy has lowered one."""
+    starts_at: int | None = field(default=None, kw_only=True)
+    """The time before which nothing of it may begin."""
 
 
 @frozen
@@ -157,6 +160,17 @@ class Sealed:
 
 
 @frozen
+class Signalled:
+    """A signal arrives. It is kept until a wait for its name takes it."""
+
+    name: str
+    id: str | None
+    value: Json
+    types: Types = None
+    by: str | None = None
+
+
+@frozen
 class Shaped:
     """The steps of a flow are fixed, so that no later code may change them under this run."""
 
@@ -198,6 +212,10 @@ class Opened:
     """The types of `input`. The root's are None only in a run that keeps no types."""
     given: list[Limits] | None = field(default=None, kw_only=True)
     """For the root: its definition's limits and its caller's, of which `limits` has the lower."""
+    by_model: bool | None = field(default=None, kw_only=True)
+    """For a tool that `ctx.run` has asked for: it carries out a call that a model has made."""
+    in_place: bool | None = field(default=None, kw_only=True)
+    """For a wait: it is so short that the run keeps its owner meanwhile."""
 
 
 @frozen
@@ -227,7 +245,7 @@ class Draining:
 
 @frozen
 class Succeeded:
-    """A node ends with an output."""
+    """A node ends with an output. That of a wait for a signal is the oldest one of its name."""
 
     node: int
     source: Source | None = None
@@ -243,6 +261,13 @@ class Failed:
     detail: str
     unexpected: bool | None = field(default=None, kw_only=True)
     """`detail` has the text of an exception that was not written for a model to read."""
+
+
+@frozen
+class PutBack:
+    """A wait was given up before its signal was read. It is cancelled, and the signal is kept."""
+
+    node: int
 
 
 # Agents
@@ -408,6 +433,9 @@ class Outcome:
     """The attempt is no read, has timed out and still runs. Later writes must wait for it."""
     causes: list[int] | None = field(default=None, kw_only=True)
     """The failed children of `ctx.run` whose errors the tool did not catch."""
+    told: int | None = field(default=None, kw_only=True)
+    """With `causes`: of how many of its children's ends the tool was told. It has caught no later
+    failure."""
 
 
 @frozen
@@ -512,9 +540,10 @@ RunEvent: TypeAlias = (
     | Stopped
     | Retried
     | Sealed
+    | Signalled
     | Shaped
 )
-NodeEvent: TypeAlias = Opened | Computed | Paused | Draining | Succeeded | Failed
+NodeEvent: TypeAlias = Opened | Computed | Paused | Draining | Succeeded | Failed | PutBack
 AgentEvent: TypeAlias = Recalled | Steered | Heard | RequestPrepared | Hooked | Compacted | Objected
 JobEvent: TypeAlias = (
     Outcome

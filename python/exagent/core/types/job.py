@@ -3,12 +3,13 @@
 from typing import ClassVar, Literal, NamedTuple
 
 from attrs import evolve, field, frozen
-from rpds import HashTrieMap
+from rpds import HashTrieMap, HashTrieSet
 
 from exagent.core.types.copy_on_write import Editable, editable
 from exagent.core.types.events import Checked, Intent, ModelIntent
 from exagent.core.types.phases import JobPhase
-from exagent.core.types.results import Refused, Result, Success
+from exagent.core.types.results import Refused, Result, Success, Suspended
+from exagent.values.log import Log
 from exagent.values.messages import Effect, ToolCall, ToolResult
 from exagent.values.normalise import Json
 from exagent.values.type_notes import Types
@@ -61,6 +62,13 @@ class Write(NamedTuple):
     """Whether it has made a change that must not be repeated unasked."""
     has_children: bool = False
     request: str | None = None
+
+
+class Ended(NamedTuple):
+    """A child of a tool that has ended, and the time of the decision that ended it."""
+
+    node: int
+    at: int
 
 
 @editable
@@ -201,14 +209,29 @@ class ToolJob(Job):
     # Children
     children: "HashTrieMap[str | None, int]" = HashTrieMap()
     """The nodes that work for this call, by their key in `ctx.run`. A delegate's key is None."""
-    open_children: int = 0
+    open_children: "HashTrieSet[int]" = HashTrieSet()
+    ended: Log[Ended] = Log()
+    """The other children, in the order in which they ended. The tool is told of them in this
+    order, however often it is entered."""
+    began_at: int = 0
+    """When its first attempt was admitted."""
     causes: tuple[int, ...] = ()
     """The failed children whose errors ended the latest attempt."""
+    told: int | None = None
+    """How many of `ended` that attempt had been told of."""
     caught_up: bool = True
     """False while this attempt may not have asked again for the children of earlier ones."""
     rulings: "HashTrieMap[str, Json]" = HashTrieMap()
     """For a child that the tool diverged from: the one that a person has called the same, or None
     if it need not be asked for."""
+
+    # The children that carry out a model's calls, if this call runs a model's loop
+    requests: int = 0
+    """How many of its children are agents, as a model step is."""
+    last_write: Write | None = None
+    """The latest of those calls that wrote."""
+    warned_in: int | None = None
+    """The number of the response in which the model first repeated that call."""
 
     @property
     def phase(self) -> JobPhase:
@@ -221,6 +244,16 @@ class ToolJob(Job):
         if self.doubts and self.unknown:
             return "unknown"
         return "asking" if self.request else "idle" if self.checked else "unchecked"
+
+    @property
+    def is_parked(self) -> bool:
+        """Whether it was suspended with nothing to do, and no child of it has ended since."""
+        last = self.last
+        return not self.intent and type(last) is Suspended and last.seen == len(self.ended)
+
+    def is_released(self, key: str) -> bool:
+        """Whether a person has said that this child need not be asked for."""
+        return key in self.rulings and self.rulings[key] is None
 
     @property
     def as_write(self) -> Write:

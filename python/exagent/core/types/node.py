@@ -1,4 +1,4 @@
-"""A node is one agent, tool or flow in the tree of a run."""
+"""A node is one agent, tool, flow or wait in the tree of a run."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -15,6 +15,7 @@ from exagent.core.types.events import (
     NodeKind,
     RequestPrepared,
     Rules,
+    Signalled,
     Source,
     Steered,
 )
@@ -43,6 +44,14 @@ class Rewind(NamedTuple):
     """The jobs of that batch which have left the state, as they last were."""
 
 
+class Arrival(NamedTuple):
+    """A signal, with the time and the number of the decision that took it in."""
+
+    at: int
+    decision: int
+    signal: Signalled
+
+
 @editable
 class Node(Editable):
     """A tool or a flow, and all that an agent has in common with those."""
@@ -58,6 +67,10 @@ class Node(Editable):
 
     call: ToolCall | None = None
     """The call of a model that it was opened for, which may since have left the state."""
+    response: int | None = None
+    """For a child of `ctx.run` that carries out a model's call: which response had that call."""
+    note: str = ""
+    """What that model must be told beside the output, such as that an approver edited the call."""
 
     # Its place in the tree
     key: str | None = None
@@ -136,6 +149,8 @@ class Node(Editable):
 
     @property
     def label(self) -> str:
+        if self.key and self.key.startswith(f"{self.name}#") and self.job is not None:
+            return self.key
         return self.name if self.key in (None, self.name) else f"{self.name}[{self.key}]"
 
     @property
@@ -147,6 +162,23 @@ class Node(Editable):
     def recipe(self) -> Json:
         """What a typed output is rebuilt from, if its JSON alone will not do."""
         return self.computed.recipe if self.computed else None
+
+
+@editable
+class WaitNode(Node):
+    """A sleep, or a wait for a signal. Its input is the signal's name and its length, if any."""
+
+    until: int | None = None
+    in_place: bool = False
+    taken: Arrival | None = None
+
+    @property
+    def signal(self) -> str | None:
+        name: str | None = self.input["signal"]
+        return name
+
+    def begin(self, now: int) -> None:
+        self.until = None if self.input["ms"] is None else now + self.input["ms"]
 
 
 @editable

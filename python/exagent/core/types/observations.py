@@ -50,6 +50,8 @@ class Start:
     input_types: Types = None
     """Give `{}` for plain JSON from the user's code, or None to treat it as a model's JSON."""
     context_types: Types = None
+    starts_at: int | None = None
+    """The wall time before which nothing of the run may begin."""
 
 
 @frozen
@@ -89,6 +91,8 @@ class Finished:
     """For a tool that was entered again: as in `Spawn`."""
     causes: tuple[int, ...] = ()
     """The failed children of `ctx.run` whose errors the tool did not catch."""
+    told: int | None = None
+    """With `causes`: of how many of its children's ends, from the first, the tool was told."""
 
 
 @frozen
@@ -155,19 +159,24 @@ class Evaluated:
 
 @frozen
 class Child:
-    """A node that a tool asks for with `ctx.run`."""
+    """A node that a tool asks for with `ctx.run`, `ctx.sleep` or `ctx.wait_for`."""
 
     key: str
     definition: tuple[NodeKind, str]
     scope: str
     """The prefix under which the policy has its definition, and those below it."""
     input: Json
+    """For a wait: `{"signal": name, "ms": length}`, either of which may be None."""
     types: Types = None
+    by_model: bool = False
+    """For a tool: it carries out a model's call, so it takes its turn and repeats no write."""
+    in_place: bool = False
+    """For a wait: it is so short that the run is to keep its owner meanwhile."""
 
 
 @frozen
 class Spawn:
-    """A tool has called `ctx.run`, for all these children at once."""
+    """A tool asks for these children, or says that it has nothing to do but wait for others."""
 
     at: Time
     job: int
@@ -178,6 +187,10 @@ class Spawn:
     """The first child that this attempt has asked for under each key, these included."""
     is_idle: bool = False
     """The tool has waited for a while for nothing but children that are held."""
+    given_up: tuple[str, ...] = ()
+    """The keys of the waits that the tool has stopped waiting for, without reading them."""
+    seen: int | None = None
+    """If the tool can do nothing until another child ends: how many have, as far as it knows."""
 
 
 # From anybody
@@ -252,6 +265,18 @@ class Steer:
 
 
 @frozen
+class Signal:
+    """A signal for a `ctx.wait_for`, now or later. Under one name, an `id` counts once."""
+
+    at: Time
+    name: str
+    value: Json
+    id: str | None = None
+    types: Types = None
+    by: str | None = None
+
+
+@frozen
 class Report:
     """An attempt has finished after `owner`, which started it, lost or left the run."""
 
@@ -279,6 +304,6 @@ class OwnersDied:
 Answered: TypeAlias = Validated | Instructed | Inspected | Evaluated
 OwnerObservation: TypeAlias = Start | Claim | Wake | Finished | Answered | Spawn
 GuestObservation: TypeAlias = (
-    Decide | Cancel | Retry | Seal | Extend | Limit | Steer | Report | Release | OwnersDied
+    Decide | Cancel | Retry | Seal | Extend | Limit | Steer | Signal | Report | Release | OwnersDied
 )
 Observation: TypeAlias = OwnerObservation | GuestObservation

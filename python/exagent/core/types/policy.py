@@ -216,6 +216,9 @@ class NodePolicy:
     unknown_writes: Sequence[Write] = ()
     """The calls of earlier runs that a model may not repeat unasked: those that are still unknown,
     and the writes of a session's failed tries at this turn."""
+    is_one_request: bool = False
+    """Whether the agent stands for one request of a loop that a tool runs. Any reply then ends it,
+    and no permission names it."""
     verifies: bool = False
     reports_errors: bool = False
     """Whether a tool's failure is told to the model, and does not fail the agent."""

@@ -92,6 +92,8 @@ class Suspended:
 
     wants_bytes: int = 0
     """If bytes were lacking: how many must be free before the tool is entered again."""
+    seen: int | None = field(default=None, kw_only=True)
+    """If it had nothing to do but wait: how many of its children had ended by then."""
 
 
 @frozen

@@ -17,7 +17,7 @@ from exagent.core.types.copy_on_write import Editable, editable
 from exagent.core.types.events import Decided, Halted, Raised, Sealed
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.ledger import Limits
-from exagent.core.types.node import ROOT, AgentNode, Node
+from exagent.core.types.node import ROOT, AgentNode, Arrival, Node
 from exagent.values.errors import IllegalEvent
 from exagent.values.normalise import Json
 from exagent.values.runs import FINAL, Request, Status
@@ -48,6 +48,8 @@ class State(Editable):
     trace: str | None = None
     parent: str | None = None
     """The conversation or session that the run is a turn of."""
+    starts_at: int | None = None
+    """The time that it was submitted for, until an owner has found that it has come."""
 
     # Why it has stopped, or is about to
     status: Status = "ready"
@@ -82,7 +84,7 @@ class State(Editable):
     owner_steady_ms: int = 0
     """The owner's monotonic clock at the same moment."""
     active_ms: int = 0
-    """How long the run has had an owner. `Budget(seconds=)` limits this."""
+    """How long it has had an owner, and has not been resting. `Budget(seconds=)` limits this."""
 
     # The limits that belong to the whole run
     byte_limit: int = 0
@@ -123,6 +125,13 @@ class State(Editable):
     shapes: "HashTrieMap[str, list[str]]" = HashTrieMap()
     """The steps of each flow, by its name. No later code may change them under this run."""
 
+    # Its waits and signals
+    open_waits: int = 0
+    signals: "HashTrieMap[str, tuple[Arrival, ...]]" = HashTrieMap()
+    """The signals of each name that no wait has taken, oldest first."""
+    signal_ids: "HashTrieSet[tuple[str, str]]" = HashTrieSet()
+    """The name and the id of every signal that has come with an id."""
+
     # Its requests, by id
     pending: "HashTrieMap[str, Pending]" = HashTrieMap()
     decided: "HashTrieMap[str, Decided | None]" = HashTrieMap()
@@ -134,6 +143,11 @@ class State(Editable):
     @property
     def root(self) -> Node:
         return self.nodes[ROOT]
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether it has a wait, and nothing in flight."""
+        return self.open_waits > 0 and not self.root.in_flight
 
     @property
     def may_retry(self) -> bool:

@@ -26,6 +26,9 @@ class WaitReason(Enum):
     CAPACITY = "exhausted", "capacity_budget", None
     TIME = "exhausted", "time_budget", None
     BYTES = "exhausted", "byte_budget", None
+    SIGNAL = "waiting", "signal", None
+    SLEEP = "waiting", "sleep", None
+    SCHEDULED = "waiting", "scheduled", None
 
     def __init__(self, status: Status, reason: str, request: RequestKind | None) -> None:
         self.status, self.reason, self.request = status, reason, request
@@ -37,7 +40,7 @@ class WaitReason(Enum):
     @property
     def spares_siblings(self) -> bool:
         """Whether the cause lies in the node's own work, so that its siblings need not share it."""
-        return self.request is not None or self is WaitReason.NO_PROGRESS
+        return bool(self.request) or self is WaitReason.NO_PROGRESS or self.status == "waiting"
 
 
 BY_REQUEST = {each.request: each for each in WaitReason if each.request}

@@ -158,7 +158,7 @@ class Evaluate:
 
 @frozen
 class ChildNotice:
-    """News for a tool that waits in `ctx.run`. Deliver it after the commit; it has no answer."""
+    """News for a tool that waits in `ctx.run`. Deliver it after the commit."""
 
     job: int
     attempt: int
@@ -166,10 +166,12 @@ class ChildNotice:
 
 @frozen
 class Continue(ChildNotice):
-    """The children have ended. Give the tool their outputs, which are in the state."""
+    """Tell the tool of the children in its job's `ended`, one at a time and in that order."""
 
-    waited: bool
-    """False if they had all ended before the tool asked for them."""
+    is_reply: bool = False
+    """Each `Spawn` of a live attempt gets one such reply, after any notices about its children."""
+    must_answer: bool = False
+    """The run could stop. It will not until the tool has finished, or has sent a `Spawn`."""
 
 
 @frozen

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from attrs import field, frozen
 
 from exagent._native import digest
+from exagent.definitions.tool_options import legal
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect
 from exagent.values.normalise import normalise
@@ -103,7 +104,3 @@ class ServerConfig:
         names = {tool.lower(), (self.prefix + tool).lower()}
         names |= {legal(name) for name in names}
         return [glob for glob in globs if any(fnmatchcase(name, glob) for name in names)]
-
-
-def legal(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_"

@@ -18,7 +18,8 @@ from exagent.core.types.policy import fingerprints, last_wait_ms
 from exagent.definitions.context import Context
 from exagent.definitions.mending import mend
 from exagent.definitions.schemas import SchemaCheck
-from exagent.integrations.mcp.config import ServerConfig, legal
+from exagent.definitions.tool_options import legal
+from exagent.integrations.mcp.config import ServerConfig
 from exagent.integrations.mcp.connection import HttpRefusal, ServerConnection, describe, is_refusal
 from exagent.values.errors import DefinitionError, InvalidInput, ToolsUnavailable
 from exagent.values.files import File

@@ -5,7 +5,7 @@ or is frozen, and a pooler may hand out any connection for each.
 """
 
 from exagent.journal.cas import TURN_GRACE_MS
-from exagent.journal.store import Head, Listing
+from exagent.journal.store import NEVER, Head, Listing
 
 NOW = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
 HEAD = ", ".join(["namespace", "id", *Listing._fields, *Head._fields[2:]])
@@ -63,7 +63,8 @@ RUNS = f"""
 SELECT number, {HEAD} FROM $.exagent_heads
 WHERE namespace = %(namespace)s AND status {{test}} %(status)s AND number < %(below)s
 AND (%(name)s::text IS NULL OR name = %(name)s) AND (%(kind)s::text IS NULL OR kind = %(kind)s)
-AND name <> ALL (%(other_than)s::text[]) AND lease_until <= %(lease_ended_by)s
+AND name <> ALL (%(other_than)s::text[])
+AND CASE status WHEN 'waiting' THEN coalesce(alarm, {NEVER}) ELSE lease_until END <= %(movable_by)s
 ORDER BY number DESC LIMIT %(limit)s
 """
 REQUESTS = """

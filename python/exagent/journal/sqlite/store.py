@@ -26,6 +26,7 @@ from exagent.journal.sqlite.rows import (
     update,
 )
 from exagent.journal.store import (
+    NEVER,
     PRUNED,
     Append,
     EntryQuery,
@@ -136,13 +137,14 @@ class SQLiteStore:
                 raise NotFound(f"There is no run {query.after!r} to list after.")
             # One query for each status, since each is in order only within its own index range.
             tests = [("=", status) for status in set(query.statuses)] or [("!=", PRUNED)]
-            others = json.dumps(query.other_than), query.lease_ended_by
+            others = json.dumps(query.other_than), query.movable_by
             rows: list[Any] = []
             for test, status in tests:
                 rows += db.execute(
                     f"SELECT * FROM heads WHERE namespace = ? AND status {test} ? AND number < ? "
                     "AND name = coalesce(?, name) AND kind = coalesce(?, kind) "
-                    "AND name NOT IN (SELECT value FROM json_each(?)) AND +lease_until <= ? "
+                    "AND name NOT IN (SELECT value FROM json_each(?)) "
+                    f"AND iif(status = 'waiting', coalesce(alarm, {NEVER}), lease_until) <= ? "
                     "ORDER BY number DESC LIMIT coalesce(?, -1)",
                     (query.namespace, status, below, query.name, query.kind, *others, query.limit),
                 ).fetchall()

@@ -12,6 +12,7 @@ from heapq import merge
 from itertools import chain, islice
 from operator import attrgetter
 
+from exagent.journal.cas import movable_since
 from exagent.journal.indexes import FAILED, STOPPED, UNMOVED, index_and_place, range_of
 from exagent.journal.record import request_from
 from exagent.journal.store import (
@@ -117,11 +118,11 @@ class AttentionList:
         served = {name for row in seen for name in json.loads(row.serves).get(self._namespace, ())}
         return RunQuery(
             self._namespace,
-            ("ready", "running"),
+            ("ready", "running", "waiting"),
             limit=self._page,
             kind=None,
             other_than=tuple(served),
-            lease_ended_by=self._store.now() - UNSERVED_MS,
+            movable_by=self._store.now() - UNSERVED_MS,
         )
 
     def _heads_and_parents(self, ids: Sequence[str]) -> list[tuple[Head | None, Head | None]]:
@@ -135,5 +136,5 @@ class AttentionList:
 
 
 def _is_unserved(head: Head, query: RunQuery) -> bool:
-    is_due = head.listing.status in query.statuses and head.lease_until <= query.lease_ended_by
+    is_due = head.listing.status in query.statuses and movable_since(head) <= query.movable_by
     return is_due and head.listing.name not in query.other_than

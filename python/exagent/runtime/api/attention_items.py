@@ -7,6 +7,7 @@ from functools import partial
 from typing import cast
 
 from exagent.core.rules.limits import MAX_CRASHES
+from exagent.journal.cas import movable_since
 from exagent.journal.indexes import FAILED, index_and_place
 from exagent.journal.store import Head, IndexEntry
 from exagent.journal.unmoved import note_in
@@ -103,7 +104,7 @@ def for_unserved(head: Head) -> Attention:
         kind="no_worker",
         detail=f"It could go on, but no live worker has {head.listing.name} among its agents.",
         next_step=_step_for("no_worker", head),
-        since=moment(head.lease_until),
+        since=moment(movable_since(head)),
     )
 
 

@@ -5,7 +5,8 @@ from datetime import datetime, timedelta
 from typing import Any, TypedDict
 
 from exagent._native import measure
-from exagent.core import Definition, Limits, Start, limits_of
+from exagent.core import Definition, Limits, Signal, Start, limits_of
+from exagent.core.rules.waits import LONGEST_WAIT_MS
 from exagent.definitions.agent import Agent
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.definitions.typed_values import Typed, keep, restore, types_of, without_secrets
@@ -31,10 +32,25 @@ class RunOptions(TypedDict, total=False):
     """If the run has a live owner, wait for it rather than raise `RunBusy`."""
 
 
-def new_start(host: Host, definition: Definition, input: Typed, options: RunOptions) -> Start:
+class SubmitOptions(RunOptions, total=False):
+    """The options of `submit`."""
+
+    at: datetime | timedelta | None
+    """The run waits until this time, or for this long, before it starts."""
+
+
+def new_start(
+    host: Host, definition: Definition, input: Typed, options: RunOptions, at: object = None
+) -> Start:
     check_keys("A run", options, RunOptions.__optional_keys__)
     now, id, lifetime = host.time(), options.get("id"), new_lifetime(host)
     (kind, root_name), context = definition, checked_context(options.get("context"))
+    deadline, starts_at = (
+        _time("deadline", options.get("deadline"), now.wall),
+        checked_start(at, now.wall),
+    )
+    if starts_at and deadline is not None and deadline <= starts_at:
+        raise InvalidInput("The run's deadline comes before `at`, so it could never start.")
     return Start(
         at=now,
         owner=None,
@@ -47,7 +63,8 @@ def new_start(host: Host, definition: Definition, input: Typed, options: RunOpti
         context=context.json,
         context_types=context.types,
         limits=checked_limits(options.get("budget")),
-        deadline=_deadline(options.get("deadline"), now.wall),
+        deadline=deadline,
+        starts_at=starts_at,
     )
 
 
@@ -70,6 +87,18 @@ def checked_input(root: Runnable, given: object) -> Typed:
                 f"The prompt must be text, or a list of texts and files, not {type(part).__name__}."
             )
     return Typed(normalise(parts if File in map(type, parts) else "\n\n".join(parts)), None)
+
+
+def checked_signal(host: Host, given: object, value: object, id: object, by: str) -> Signal:
+    stored, types = keep(value)
+    return Signal(
+        at=host.time(),
+        name=name("A signal's name", given),
+        value=stored,
+        id=None if id is None else name("A signal's id", id),
+        types=types,
+        by=name("by", by) if by else None,
+    )
 
 
 def checked_limits(budget: object) -> Limits:
@@ -99,11 +128,19 @@ def check_keys(what: str, options: Mapping[str, object], known: frozenset[str]) 
         )
 
 
-def _deadline(deadline: object, now: int) -> int | None:
-    if isinstance(deadline, datetime) and 1 < deadline.year < 9999:
-        return round(deadline.timestamp() * 1000)
-    if isinstance(deadline, timedelta):
-        return now + round(deadline.total_seconds() * 1000)
-    if deadline is not None:
-        raise InvalidInput(f"The deadline must be a datetime or a timedelta, not {deadline!r}.")
+def checked_start(at: object, now: int) -> int | None:
+    """The time that `at=` stands for, or None if that has already come."""
+    time = _time("at", at, now)
+    if time is not None and time > now + LONGEST_WAIT_MS:
+        raise InvalidInput(f"at is more than a hundred years from now: {at!r}.")
+    return time if time is not None and time > now else None
+
+
+def _time(option: str, given: object, now: int) -> int | None:
+    if isinstance(given, datetime) and 1 < given.year < 9999:
+        return round(given.timestamp() * 1000)
+    if isinstance(given, timedelta):
+        return now + round(given.total_seconds() * 1000)
+    if given is not None:
+        raise InvalidInput(f"{option} must be a datetime or a timedelta, not {given!r}.")
     return None

@@ -25,7 +25,7 @@ from exagent.journal.store import PRUNED, Head, Key
 from exagent.runtime.api import processes
 from exagent.runtime.api.authorizer import Authorize, Authorizer
 from exagent.runtime.api.edits import checked_changes, edited
-from exagent.runtime.api.inputs import checked_limits
+from exagent.runtime.api.inputs import checked_limits, checked_signal
 from exagent.runtime.api.prune import Pruner
 from exagent.runtime.api.reader import Reader, milliseconds_in
 from exagent.runtime.engine import Engine
@@ -109,6 +109,20 @@ class Operator(Reader):
         record = await self._open_run(self._key(run_id), by, "cancel")
         cancel = Cancel(self._engine.host.time(), name("by", by), _reason(reason))
         return self._engine.registry.view(await self._engine.commit_as_guest(record, [cancel]))
+
+    async def signal(
+        self, run_id: str, name: str, value: object = None, *, id: str | None = None, by: str = ""
+    ) -> Run[Any]:
+        """Give a value to a `ctx.wait_for(name)` of the run. It is kept until one asks for it.
+
+        Under one name, a known `id` is not taken again. `by` is needed only for `authorize`.
+        """
+        if self._is_guarded and not by:
+            raise InvalidInput("Say who signals with by=, since this runtime has `authorize`.")
+        signal, key = checked_signal(self._engine.host, name, value, id, by), self._key(run_id)
+        record = await self._engine.load(key, to_decide=True)
+        await self._authorizer.check(by, "signal", key, record.state)
+        return self._engine.registry.view(await self._engine.commit_as_guest(record, [signal]))
 
     async def retry(self, run_id: str, *, by: str) -> Run[Any]:
         """Make a failed run `ready` again, for today's code. Nothing that it did is repeated."""

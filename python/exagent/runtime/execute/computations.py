@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 from inspect import isawaitable
-from typing import Any
+from typing import Any, cast
 
 from attrs import evolve
 
@@ -30,7 +30,7 @@ from exagent.core.types.observations import Answered
 from exagent.core.types.work import ToValidate
 from exagent.definitions.agent import NOT_SETTINGS, Agent
 from exagent.definitions.delegation import Delegation
-from exagent.definitions.flows import Outputs
+from exagent.definitions.flows import Flow, Outputs
 from exagent.definitions.typed_values import Declared, Typed, Unrebuilt, keep, restore
 from exagent.models.model import CAPS
 from exagent.runtime.execute import results
@@ -192,7 +192,7 @@ async def _inspect(
 
 async def _evaluate(work: Parse | Keep | Evaluate, env: ExecutionEnv) -> Json:
     if isinstance(work, Evaluate):
-        flow = env.catalog.flows[work.definition]
+        flow = cast(Flow, env.catalog.flows[work.definition])
         stored, declared = [*map(Typed, work.args, work.types)], env.catalog.declared
         if flow.kind == "pipeline":
             values = [restore(*stored[0], declared), _outputs(stored[1], declared)]

@@ -29,7 +29,7 @@ from exagent.core import (
 from exagent.core.rules.tokens import MAX_OVERFLOWS, could_be_shorter
 from exagent.core.types.results import NotStarted
 from exagent.definitions.catalog import Catalog
-from exagent.definitions.context import Context
+from exagent.definitions.context import CURRENT_CONTEXT, Context
 from exagent.definitions.signatures import was_not_entered
 from exagent.definitions.tool_protocols import Tool
 from exagent.definitions.typed_values import Unrebuilt
@@ -37,10 +37,10 @@ from exagent.models import Model
 from exagent.models.metering import Metered
 from exagent.runtime.execute import lazy, results
 from exagent.runtime.execute.computations import CALLBACK_SECONDS, compute, pass_on_shutdown
-from exagent.runtime.execute.ctx_run import Suspension
 from exagent.runtime.execute.env import ExecutionEnv, WorkResult
 from exagent.runtime.execute.tickets import Ticket, Withdrawn
-from exagent.values.errors import DefinitionError
+from exagent.runtime.execute.uncaught import NO_CAUSES
+from exagent.values.errors import DefinitionError, RunError
 from exagent.values.messages import OUTPUT_TOOL, Emit, ModelRequest, ModelResponse
 from exagent.values.money import to_pico
 from exagent.values.normalise import Json
@@ -121,19 +121,23 @@ def _forces_a_call(choice: Json) -> bool:
 
 
 async def _attempt(work: EffectWork, env: ExecutionEnv, ticket: Ticket) -> Finished:
-    ctx, used, served_by, causes = None, None, "", tuple[int, ...]()
+    ctx, used, served_by, (causes, told) = None, None, "", NO_CAUSES
     try:
         if isinstance(work, CallModel):
             result, used, served_by = await _call_model(work, env, ticket)
         else:
-            ctx = env.ctx(work)
+            CURRENT_CONTEXT.set(ctx := env.ctx(work))
             result = await _call(work, ctx, env, ticket)
     except BaseException as error:
-        result, causes = _failure(error, work, env), env.child_waits.causes_of(work, error)
+        result, (causes, told) = _failure(error, work, env), env.child_waits.causes_of(work, error)
+    if ctx and env.child_waits.was_suspended(work):  # It may have caught its cancellation.
+        result = Suspended()
     if ctx and ctx.charged is not None:
         used = Amount(picodollars=to_pico(ctx.charged))
-    done = Finished(env.host.time(), work.job, work.attempt, result, used, served_by, causes=causes)
-    return evolve(done, asked=env.child_waits.asked_by(work)) if work.attempt > 1 else done
+    done = Finished(env.host.time(), work.job, work.attempt, result, used, served_by)
+    if work.attempt == 1 and not causes:
+        return done
+    return evolve(done, asked=env.child_waits.asked_by(work), causes=causes, told=told)
 
 
 async def _call_model(
@@ -192,7 +196,7 @@ async def _call(
     if isinstance(work, CallVerifier):
         return await _verify(work, ctx, env, ticket)
     tool = env.tool(work.definition, work.call.name, work.types)
-    is_for_code = work.types is not None and work.definition[0] == "tool"
+    is_for_code = work.types is not None and work.definition[0] in ("tool", "workflow")
     if isinstance(work, CallTool):
         returned = await _enter(tool, ctx, work, ticket)
         whole = results.whole_value(returned, is_for_code=is_for_code)
@@ -255,12 +259,8 @@ def _failure(error: BaseException, work: EffectWork, env: ExecutionEnv) -> Resul
     pass_on_shutdown(error)
     if isinstance(error, Withdrawn):
         return NotStarted()
-    if isinstance(error, Suspension) or (
-        isinstance(error, BaseExceptionGroup) and error.subgroup(Suspension)
-    ):
-        return Suspended()
     result = results.failure(error, from_model=isinstance(work, CallModel))
-    if isinstance(result, Crashed):
+    if isinstance(result, Crashed) and not isinstance(error, RunError):  # That says it all.
         name = work.call.name if isinstance(work, CallTool | CallReconciler) else work.definition[1]
         logger.error("In run %r, %s raised an exception", env.run_id, name, exc_info=error)
     return result

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 from attrs import Factory, frozen
 
@@ -81,8 +81,9 @@ class ExecutionEnv:
         context = restore(*self.context) if self.context.json else {}
         key = work.key if isinstance(work, Attempt) else ""
         answers = self._answers(work) if type(work) is CallVerifier else ()
-        spawn = partial(self.child_waits.run, work) if type(work) is CallTool else None
-        return Context(self.run_id, context, self.deps, key, answers, spawn)
+        task = asyncio.current_task() if type(work) is CallTool else None
+        steps = partial(self.child_waits.steps_of, cast(CallTool, work), task) if task else None
+        return Context(self.run_id, context, self.deps, key, answers, steps)
 
     def _answers(self, work: CallVerifier) -> tuple[object, ...]:
         given = zip(work.answers, work.answer_types, strict=True)

@@ -19,7 +19,7 @@ from exagent.core import (
     Unavailable,
 )
 from exagent.core.rules.limits import time_left
-from exagent.core.types.results import Lost, NotStarted, Refused, Result
+from exagent.core.types.results import SUCCESSES, Lost, NotStarted, Refused, Result
 from exagent.core.types.state import State
 from exagent.definitions.direct_calls import Caller
 from exagent.runtime.execute.effects import execute, timeout_of
@@ -97,7 +97,7 @@ class Flights:
     def _withdraw(self) -> None:
         for flight, task in self._tasks.items():
             if flight.ticket.withdraw():
-                self._interrupt(task, NotStarted())
+                self.interrupt(task, NotStarted())
 
     def _when_spent(self, flight: Flight) -> float:
         work, state = flight.work, self._state()
@@ -134,7 +134,8 @@ class Flights:
         if task := self._tasks.pop(flight, None):
             self._env.interrupted.pop(task, None)
         if type(flight.work) is CallTool:
-            self._env.child_waits.forget(flight.work)
+            has_succeeded = type(answer) is Finished and isinstance(answer.result, SUCCESSES)
+            self._env.child_waits.forget(flight.work, has_succeeded=has_succeeded)
         self._deliver(answer)
         if self._abandoned:
             self._check_deadlines()
@@ -160,11 +161,13 @@ class Flights:
     def _cut_short(self, flight: Flight, work: Attempt, task: asyncio.Task[Any]) -> None:
         """Interrupt a read. A tool that waits in `ctx.run` is left for the core to suspend."""
         job, flight.spent_at = self._state().jobs.get(work.job), math.inf
-        if job and job.waiting:
+        if (spent_at := self._when_spent(flight)) > self._loop.time() + 0.005:
+            flight.spent_at = spent_at  # It has waited since, which has cost it nothing.
+        elif job and job.waiting:
             flight.spent_at = self._loop.time() + GRACE_SECONDS / 10
         elif task not in self._env.interrupted:
             flight.deadline = self._loop.time() + GRACE_SECONDS
-            self._interrupt(task, NotStarted() if flight.ticket.withdraw() else Lost(ended=False))
+            self.interrupt(task, NotStarted() if flight.ticket.withdraw() else Lost(ended=False))
 
     def _time_out(self, flight: Flight, work: Attempt, task: asyncio.Task[Any]) -> None:
         error = f"TimeoutError: no result after {flight.seconds:g} s"
@@ -177,7 +180,7 @@ class Flights:
             flight.deadline = math.inf
             why = f"Not called: no thread was free for {patience:g} s."
             outage = Unavailable(why, transient=True, retry_after_ms=0, sent=False)
-            self._interrupt(task, outage if isinstance(work, CallModel) else Refused("failed", why))
+            self.interrupt(task, outage if isinstance(work, CallModel) else Refused("failed", why))
         elif begun_at is not None and begun_at + flight.seconds > flight.deadline:
             flight.deadline = begun_at + flight.seconds  # The wait for its thread does not count.
         elif waited > flight.waited and task not in self._env.interrupted:
@@ -191,7 +194,7 @@ class Flights:
             flight.deadline = self._loop.time() + GRACE_SECONDS
             outage = Unavailable(error, transient=True, retry_after_ms=0, sent=True)
             crash = Crashed(error, ended=True)
-            self._interrupt(task, outage if isinstance(work, CallModel) else crash)
+            self.interrupt(task, outage if isinstance(work, CallModel) else crash)
 
     def _goes_on(self, work: Attempt) -> bool:
         """Cancelling would not stop a thread or a server that a write waits for, only hide it."""
@@ -200,6 +203,6 @@ class Flights:
             return getattr(tool, "is_remote", False)
         return work.effect == "write"
 
-    def _interrupt(self, task: asyncio.Task[Any], result: Result) -> None:
+    def interrupt(self, task: asyncio.Task[Any], result: Result) -> None:
         self._env.interrupted[task] = result
         task.cancel()

@@ -155,7 +155,7 @@ class StreamEmitter:
 
 
 def _started(state: State, job: Job) -> Iterator[ToolStarted]:
-    if isinstance(job, ToolJob):
+    if isinstance(job, ToolJob) and state.nodes[job.node].kind != "workflow":
         call = evolve(job.call, args=copy_json(job.args))
         yield ToolStarted(state.path(state.nodes[job.node]), call)
 
@@ -163,6 +163,8 @@ def _started(state: State, job: Job) -> Iterator[ToolStarted]:
 def _finished(before: State, job: Job, after: State) -> Iterator[ToolFinished]:
     """Tell of a call if it has just become done, which is after any hooks have passed it."""
     if not isinstance(job, ToolJob) or job.phase == "done":
+        return
+    if after.nodes[job.node].kind == "workflow":
         return
     now, node = after.jobs.get(job.id), after.nodes[job.node]
     batch = before.nodes[job.node].jobs

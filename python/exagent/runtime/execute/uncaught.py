@@ -16,6 +16,16 @@ class ChildFailure(NamedTuple):
     """How many calls of `ctx.run` the attempt had made by then."""
 
 
+class Causes(NamedTuple):
+    """The fields of `Finished` that say why a tool has failed."""
+
+    causes: tuple[int, ...] = ()
+    told: int | None = None
+
+
+NO_CAUSES = Causes()
+
+
 def uncaught(error: BaseException, failures: Sequence[ChildFailure], asked: int) -> tuple[int, ...]:
     """The children behind the error that has ended a tool, after `asked` calls of `ctx.run`.
 

@@ -35,6 +35,7 @@ from exagent.core import (
 from exagent.core.types.observations import Answered
 from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import STORED, Append, Lease, Reply
+from exagent.runtime.execute.children import OwnerLink
 from exagent.runtime.execute.env import ExecutionEnv
 from exagent.runtime.execute.flights import Flights
 from exagent.runtime.execute.tickets import STALE_SECONDS
@@ -86,7 +87,9 @@ class Owner:
         self._flights = Flights(env, self._deliver, lambda: self.record.state)
         self._lookout = Lookout(client.store, env.host, presence, lease, lambda: self.record)
         self._child_waits = env.child_waits
-        self._child_waits.deliver = self._deliver
+        self._child_waits.owner = OwnerLink(
+            lambda: self.record.state, env.host.time, self._deliver, self._flights.interrupt
+        )
         self._watchers = [each.committed for each in (env.emitter, env.trace) if each]
 
         self.phase: Phase = "idle"
@@ -337,7 +340,7 @@ class Owner:
                 for effect in effects:
                     self._flights.start(effect, may_start)
         while self._notices:
-            self._child_waits.notify(self._notices.pop(0), state)
+            self._child_waits.notify(self._notices.pop(0))
         while self._computations:
             computation = self._computations.pop()  # The latest for a node is the one that counts.
             is_open = state.status == "running" and state.nodes[computation.node].status == "open"

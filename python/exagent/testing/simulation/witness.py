@@ -102,7 +102,8 @@ class Witness:
             state = owner.record.state
             assert state == self.states[owner.record.revision], "replay"
             if owner.phase == "idle":
-                check_live(state, computes=bool(owner._computing), alarm=owner._alarm)
+                computes = bool(owner._computing) or owner._child_waits.owes_an_answer
+                check_live(state, computes=computes, alarm=owner._alarm)
         return head
 
     def finish(self) -> None:

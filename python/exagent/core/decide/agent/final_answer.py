@@ -18,7 +18,7 @@ VERIFIER_RETRIES = 2
 
 def advance(draft: Draft, node: AgentNode, job: VerifyJob, policy: NodePolicy) -> None:
     call, text = node.output_call, node.history[-1].content
-    if not (call or text.strip()):
+    if not (call or text.strip() or policy.is_one_request):
         _send_back(draft, node, policy, "Your reply was empty. Call a tool or give your answer.")
     elif node.output_contract and not node.computed:
         parse = Parse(definition=node.definition, node=node.id, token=job.id, answer=call or text)

@@ -17,6 +17,7 @@ from exagent.core.decide.tree import ctx_run
 from exagent.core.decide.tree.open_node import start_child
 from exagent.core.rules.blocked import in_turn
 from exagent.core.rules.limits import why_no_child
+from exagent.core.rules.model_calls import loop_of, waits_its_turn
 from exagent.core.types.events import Closed, Intent
 from exagent.core.types.job import ToolJob
 from exagent.core.types.ledger import Amount
@@ -31,11 +32,22 @@ OpenCall: TypeAlias = tuple[ToolJob, ToolPolicy, NextAction]
 
 
 def advance_tool(draft: Draft, node: Node, policy: NodePolicy) -> None:
-    """Advance a node that is a tool, and so has one call. The node ends when that call does."""
-    state, id = draft.state, node.jobs[0]
-    if not state.jobs[id].done:
+    """Advance a tool or a workflow, which has one call. The node ends when that call does."""
+    state, job = draft.state, draft.state.tool_job(node.jobs[0])
+    if job.phase == "awaiting_children":
+        ctx_run.attend(draft, node, job)
+        return
+    if not (job.done or job.intent):
         advance_calls(draft, node, policy)
-    if state.nodes[node.id].status != "open" or (job := state.tool_job(id)).result is None:
+    if state.nodes[node.id].status == "open":
+        _end_if_done(draft, node, state.tool_job(job.id))
+    if node.response is not None and state.nodes[node.id].status != "open":
+        loop = loop_of(state, node)  # The model's later calls may have waited for this one.
+        draft.fresh += sorted(id for id in loop.open_children if id > node.id) if loop else ()
+
+
+def _end_if_done(draft: Draft, node: Node, job: ToolJob) -> None:
+    if job.result is None:
         return
     if job.result.status != "succeeded":
         endings.fail(draft, node, job.result.status, str(job.result.content))
@@ -111,7 +123,14 @@ def _fail(draft: Draft, node: Node, calls: list[OpenCall], policy: NodePolicy) -
 
     cause = next(job for job, _, action in calls if has_failed(job, action))
     if endings.wind_down(draft, node) and all(action != "wait" for _, _, action in calls):
-        endings.fail_for_job(draft, node, cause, "tool_error")
+        endings.fail_for_job(draft, node, cause, _reason_for_failure(draft, node, cause))
+
+
+def _reason_for_failure(draft: Draft, node: Node, job: ToolJob) -> str:
+    """A workflow fails as a flow does: for its child's reason, or else for an error of its own."""
+    if node.kind != "workflow":
+        return "tool_error"
+    return (job.causes and draft.state.nodes[job.causes[0]].reason) or "flow_error"
 
 
 def _handle_not_due(
@@ -120,7 +139,7 @@ def _handle_not_due(
     """Deal with a call that is neither in flight nor due to run."""
     if action == "wait_for_children":
         if job.waiting:
-            ctx_run.resume_if_ready(draft, node, job)
+            ctx_run.attend(draft, node, job)
     elif action == "find_out":
         reconcile(draft, node, job, tool)
     elif action == "ask":
@@ -136,6 +155,8 @@ def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
 
     Returns False if it must be judged again first, as must the calls beside it.
     """
+    if node.response is not None and waits_its_turn(draft.state, node):
+        return True
     if draft.state.doubted and tool.effect != "read" and overdue.must_wait(draft, node, job):
         return True
     if tool.judges and tool.runs_alone and validation.must_queue(draft, node):
@@ -155,7 +176,8 @@ def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
     if job.open_children and ctx_run.stall_for_children(draft, job):
         return True
     reservation = tool.reservation
-    if type(job.last) is Suspended:  # Entering the tool again does not count as another call.
+    # A workflow is no call of a tool, and entering a tool again is not another one.
+    if type(job.last) is Suspended or node.kind == "workflow":
         reservation = Amount(slots=1, picodollars=reservation.picodollars)
     intent = Intent(job.id, job.attempts + 1, tool.effect, reservation)
     is_last_try = job.failures == tool.retries and not job.causes

@@ -1,30 +1,34 @@
-"""`ctx.run`: a tool in flight starts a child, and stops counting as in flight while it waits.
+"""`ctx.run`: a tool in flight starts children, and stops counting as in flight while it waits.
 
-If the run must stop meanwhile, the attempt ends as `Suspended`. The tool is entered again later,
-asks for the same key, and finds its child where it was. New children are held until it has asked
-again for the old ones that may have written: see `rules/reentry.py`.
+It is told of each child as that ends. Before the run stops, the tool must say that it has nothing
+left to do. Its attempt then ends as `Suspended`. It is entered again later, asks for the same keys,
+and finds its children where they were. New children are held until it has asked again for the old
+ones that may have written: see `rules/reentry.py`.
 """
+
+from rpds import HashTrieSet
 
 from exagent._native import digest, measure
 from exagent.core.decide.admission import admit, emit_if_fits
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.limits import lowered_by_deploy
 from exagent.core.decide.outcomes import suspend
-from exagent.core.decide.tree.open_node import opening
+from exagent.core.decide.tree import waits
+from exagent.core.decide.tree.open_node import opening, opening_wait
 from exagent.core.rules import byte_budget
-from exagent.core.rules.blocked import blocked_by
+from exagent.core.rules.blocked import blocking_all
 from exagent.core.rules.compatibility import check_output, check_prices, check_shapes
 from exagent.core.rules.limits import has_cost_limit, why_no_child
 from exagent.core.rules.reentry import (
     divergence,
-    is_released,
     is_ruled_same,
     is_same_child,
     owed,
 )
+from exagent.core.rules.waits import those_over
 from exagent.core.types.events import Event, Resumed, Waited
 from exagent.core.types.job import ToolJob
-from exagent.core.types.node import Node
+from exagent.core.types.node import Node, WaitNode
 from exagent.core.types.observations import Child, Spawn
 from exagent.core.types.results import Suspended
 from exagent.core.types.waits import most_urgent
@@ -37,57 +41,111 @@ def record_spawn(draft: Draft, spawn: Spawn) -> None:
     job = state.jobs.get(spawn.job)
     if not (isinstance(job, ToolJob) and job.intent and job.intent.attempt == spawn.attempt):
         return
-    unasked, held = owed(state, job, spawn.asked, draft.policy), []
-    for child in spawn.children:
-        if not (job := state.tool_job(spawn.job)).intent:
-            return
-        stored = state.nodes[job.children[child.key]] if child.key in job.children else None
-        is_known = stored is not None and is_same_child(job, stored, child)
-        if not is_known and (to := _ruled_key(job, child, unasked)):
-            draft.work.append(Redirect(job.id, spawn.attempt, key=child.key, to=to))
-        elif not is_known and unasked and (stored is None or stored.id in (n.id for n in unasked)):
-            held.append(child)
-            draft.work.append(Hold(job.id, spawn.attempt, key=child.key))
-        else:
-            _attach(draft, state.nodes[job.node], job, child, stored)
-        if spawn.job not in state.jobs:
-            return
-    job = state.tool_job(spawn.job)
-    if job.intent and not job.waiting:  # Any children that it may have have ended already.
-        if spawn.is_idle and len(held) == len(spawn.children) > 0:
-            suspend(draft, job, divergence(state, unasked, instead=held[0]))
-        else:
-            draft.work.append(Continue(job=job.id, attempt=spawn.attempt, waited=False))
-
-
-def resume_if_ready(draft: Draft, node: Node, job: ToolJob) -> None:
-    """Let a waiting tool go on if every child that this attempt has asked for has ended."""
-    if job.open_children and (job.attempts == 1 or _has_attached_child(draft, job)):
+    draft.agenda = draft.agenda.after_hearing(job.id, spawn.seen)
+    for key in spawn.given_up:
+        if key in job.children and isinstance(wait := state.nodes[job.children[key]], WaitNode):
+            waits.give_up(draft, wait)
+    held = _take_children(draft, job, spawn)
+    if state.signals and len(draft.fresh) > 1:
+        draft.fresh[:0] = (
+            n.id for n in those_over(state, map(state.nodes.__getitem__, draft.fresh))
+        )
+    job = state.jobs.get(spawn.job)
+    if not (isinstance(job, ToolJob) and job.intent):
         return
-    if admit(draft, node, resumed := Resumed(job.id)):
+    if spawn.is_idle and len(held) == len(spawn.children) > 0:
+        unasked = owed(state, job, spawn.asked, draft.policy)
+        suspend(draft, job, divergence(state, unasked, instead=held[0]))
+    else:
+        draft.work.append(Continue(job.id, spawn.attempt, is_reply=True))
+
+
+def attend(draft: Draft, node: Node, job: ToolJob) -> None:
+    """Tell a waiting tool of children that have ended. After its last, it is in flight again."""
+    if _has_attached_child(draft, job):
+        before = draft.before.jobs.get(job.id)
+        if isinstance(before, ToolJob) and len(before.ended) < len(job.ended):
+            draft.work.append(Continue(job.id, job.attempts))
+    elif admit(draft, node, resumed := Resumed(job.id)):
         draft.emit(resumed)
-        draft.work.append(Continue(job=job.id, attempt=job.attempts, waited=True))
+        draft.work.append(Continue(job.id, job.attempts))
+
+
+def must_hear_tools(draft: Draft) -> bool:
+    """Whether some waiting tool may have more to do. Each is asked once whether it has."""
+    state, agenda = draft.state, draft.agenda
+    if any(id in state.jobs and state.jobs[id].waiting for id in agenda.unheard):
+        return True
+    waiting = (job for job in state.all_jobs() if job.waiting and isinstance(job, ToolJob))
+    unheard = [
+        job
+        for job in waiting
+        if not (job.done or _is_idle(draft, job)) and _has_attached_child(draft, job)
+    ]
+    draft.work += (Continue(job.id, job.attempts, must_answer=True) for job in unheard)
+    if unheard:
+        draft.agenda = agenda._replace(unheard=HashTrieSet(job.id for job in unheard))
+    return bool(unheard)
+
+
+def suspend_all(draft: Draft) -> None:
+    """The run stops, so the attempts of the tools that wait are over."""
+    for job in draft.state.all_jobs():
+        if job.waiting and isinstance(job, ToolJob):
+            suspend(draft, job, Suspended(seen=len(job.ended) if _is_idle(draft, job) else None))
 
 
 def stall_for_children(draft: Draft, job: ToolJob) -> bool:
-    """Stall if all the tool's open children wait for people. Returns whether it did.
+    """Stall if a parked tool's children all wait for people or signals. Returns whether it did.
 
     Entering the tool again would then only suspend it again, unless a reconciler can be asked.
     """
     state = draft.state
-    children = [state.nodes[id] for id in job.children.values() if state.nodes[id].status == "open"]
+    if not job.is_parked:
+        return False
+    children = [state.nodes[id] for id in sorted(job.open_children)]
     below = (node for child in children for node in state.open_subtree(child))
     if state.doubted and any(c.unknown and c.consulted for n in below for c in state.calls(n)):
         return False
-    reasons = [blocked_by(state, child) for child in children]
-    if why := all(reasons) and most_urgent(filter(None, reasons)):
+    why = most_urgent(blocking_all(state, children) or ())
+    if why and why.request:  # A wait says for itself what it waits for.
         draft.stall(why, "A child of `ctx.run` waits for a person.")
     return bool(why)
 
 
+def _take_children(draft: Draft, job: ToolJob, spawn: Spawn) -> list[Child]:
+    """Open, attach or redirect each child. Returns those that are held instead."""
+    state, held, unasked = draft.state, [], None
+    for child in spawn.children:
+        if spawn.job not in state.jobs or not (job := state.tool_job(spawn.job)).intent:
+            break
+        stored = state.nodes[job.children[child.key]] if child.key in job.children else None
+        is_known = stored is not None and is_same_child(job, stored, child)
+        if unasked is None and (child.by_model or not is_known):
+            unasked = owed(state, job, spawn.asked, draft.policy)
+        if not is_known and (to := _ruled_key(job, child, unasked or [])):
+            draft.work.append(Redirect(job.id, spawn.attempt, key=child.key, to=to))
+        elif unasked and _must_be_held(stored, unasked, is_known=is_known):
+            held.append(child)
+            draft.work.append(Hold(job.id, spawn.attempt, key=child.key))
+        else:
+            _attach(draft, state.nodes[job.node], job, child, stored)
+    return held
+
+
+def _must_be_held(stored: Node | None, unasked: list[Node], *, is_known: bool) -> bool:
+    if stored is None:
+        return True
+    if not is_known:
+        return any(each.id == stored.id for each in unasked)
+    # A model's call takes its turn after the earlier ones, which cannot move until they are asked.
+    earlier = (each for each in unasked if each.id < stored.id and each.status == "open")
+    return stored.response is not None and stored.status == "open" and any(earlier)
+
+
 def _ruled_key(job: ToolJob, child: Child, unasked: list[Node]) -> str | None:
     """The key that a child which is not known is to have, if a person has said what it is."""
-    if is_released(job, child.key):
+    if job.is_released(child.key):
         return f"{child.key[:200]}+{digest(child.key)[:4]}"
     return next((node.key for node in unasked if is_ruled_same(job, node, child)), None)
 
@@ -108,6 +166,8 @@ def _attach(draft: Draft, node: Node, job: ToolJob, child: Child, stored: Node |
     events: list[Event] = []
     if stored:
         events += lowered_by_deploy(state, state.open_subtree(stored), draft.policy)
+    elif child.definition[0] == "wait":
+        events.append(opening_wait(state, node, job.id, child))
     else:
         events += opening(
             draft,
@@ -118,6 +178,7 @@ def _attach(draft: Draft, node: Node, job: ToolJob, child: Child, stored: Node |
             key=child.key,
             job=job.id,
             scope=child.scope,
+            by_model=child.by_model,
         )
     if not job.waiting:
         events.append(Waited(job.id))
@@ -128,10 +189,14 @@ def _attach(draft: Draft, node: Node, job: ToolJob, child: Child, stored: Node |
         suspend(draft, job, Suspended(wants_bytes=byte_budget.needed_for(state, *events)))
 
 
+def _is_idle(draft: Draft, job: ToolJob) -> bool:
+    return draft.agenda.idle.get(job.id) == len(job.ended)
+
+
 def _has_attached_child(draft: Draft, job: ToolJob) -> bool:
     """A child's definition is in the policy only once the present attempt has asked for it."""
-    children = (draft.state.nodes[id] for id in job.children.values())
-    return any(child.status == "open" and child.definition in draft.policy for child in children)
+    children = (draft.state.nodes[id] for id in job.open_children)
+    return any(child.kind == "wait" or child.definition in draft.policy for child in children)
 
 
 def _check(draft: Draft, node: Node, job: ToolJob, child: Child, stored: Node | None) -> None:
@@ -144,6 +209,8 @@ def _check(draft: Draft, node: Node, job: ToolJob, child: Child, stored: Node | 
         raise InvalidInput(
             f"The child's input takes {size} bytes, and the run has room for {room}."
         )
+    if child.definition[0] == "wait":
+        return
     capped = has_cost_limit(state, node)
     check_prices(state, draft.policy, child.definition, child.scope, capped=capped)
     if stored:

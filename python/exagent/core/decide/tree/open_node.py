@@ -8,6 +8,7 @@ from exagent.core.rules.authority import is_restricted
 from exagent.core.rules.sources import value_from
 from exagent.core.types.events import Event, Opened, Shaped, Source
 from exagent.core.types.node import Node
+from exagent.core.types.observations import Child
 from exagent.core.types.policy import Definition, NodePolicy, Policy
 from exagent.core.types.state import State
 from exagent.values.normalise import Json
@@ -25,6 +26,7 @@ def opening(
     key: str | None = None,
     job: int | None = None,
     scope: str = "",
+    by_model: bool = False,
 ) -> list[Event]:
     """The events that open the next node: the shapes of any new flows in it, and then `Opened`.
 
@@ -38,8 +40,10 @@ def opening(
         if source or not isinstance(input, dict) or CLASS in (types or ()):
             value = value_from(state, parent, source, job) if source else input
             parameter = _parameter_for(draft.policy[kind, prefix + name], value)
-    elif parent and source != "argument" and is_restricted(state, parent, draft.policy, name):
+    elif parent and source != "argument" and _needs_gate(draft, parent, definition, prefix):
         kind, parameter = "gate", "input"
+    elif kind == "workflow":
+        parameter = "input"
     policy = draft.policy[kind, prefix + name]
     opened = Opened(
         node=len(state.nodes),
@@ -58,8 +62,28 @@ def opening(
         scope=scope,
         output=policy.output,
         types=types,
+        by_model=by_model or None,
     )
+    if policy.flow is None:
+        return [opened]
     return [*_new_shapes(state, draft.policy, (kind, name), prefix), opened]
+
+
+def opening_wait(state: State, parent: Node, job: int, child: Child) -> Opened:
+    """A wait has no definition, so it can end while its tool is not entered."""
+    return Opened(
+        node=len(state.nodes),
+        parent=parent.id,
+        kind="wait",
+        name=child.definition[1],
+        input=child.input,
+        limits={},
+        max_steps=None,
+        rules=[],
+        key=child.key,
+        job=job,
+        in_place=child.in_place or None,
+    )
 
 
 def start_child(
@@ -75,6 +99,12 @@ def start_child(
     id = len(draft.state.nodes)
     if emit_or_stall(draft, *opening(draft, child, parent=parent, source=source, key=key, job=job)):
         draft.fresh.append(id)
+
+
+def _needs_gate(draft: Draft, parent: Node, definition: Definition, scope: str) -> bool:
+    kind, name = definition
+    is_a_step = not draft.policy[kind, scope + name].is_one_request
+    return is_a_step and is_restricted(draft.state, parent, draft.policy, name)
 
 
 def _parameter_for(policy: NodePolicy, input: Json) -> str | None:

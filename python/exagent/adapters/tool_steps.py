@@ -1,0 +1,265 @@
+"""Ad hoc steps: calls of tools that belong to another framework, or of any function at hand."""
+
+import copy
+import math
+import time
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextvars import copy_context
+from difflib import get_close_matches
+from functools import cached_property, partial
+from typing import Any, Literal, Unpack, cast, get_args
+
+from attrs import frozen
+
+from exagent._native import canonical, digest
+from exagent.adapters.variables import adopt
+from exagent.core import ToolPolicy
+from exagent.core.types.policy import fingerprints, last_wait_ms
+from exagent.definitions.context import Context, steps_of
+from exagent.definitions.mending import fields_in, mend
+from exagent.definitions.reach import reached_from
+from exagent.definitions.schemas import SchemaCheck
+from exagent.definitions.signatures import binder
+from exagent.definitions.tool_options import Options, check_options, is_number, legal
+from exagent.definitions.tools import NAN_AS_TEXT
+from exagent.definitions.typed_values import restore
+from exagent.definitions.uses import may_look_outside
+from exagent.definitions.versions import version_of
+from exagent.values.errors import DefinitionError
+from exagent.values.messages import ToolSpec
+from exagent.values.money import dollars, to_pico
+from exagent.values.normalise import Json, copy_json, normalise
+from exagent.values.tool_outcomes import ModelRetry
+from exagent.values.type_notes import Types
+
+MAX_NAMESAKES = 16
+"""A framework may make a tool anew for each run, so only the latest of one name are kept."""
+
+Told = Literal["denied", "not_executed", "validation_error"]
+"""The ends of a call that its model is to be told of, and that fail nothing."""
+
+
+class StepOptions(Options, total=False):
+    """The options of `@tool`, and those of its reconciler."""
+
+    reconcile: Callable[..., Any]
+    settle: float
+
+
+@frozen
+class CallResult:
+    """What became of a model's call."""
+
+    status: Literal["succeeded"] | Told
+    value: Json
+    """What the function, a reconciler or a person gave. Without success, the text for the model."""
+    note: str = ""
+    """What else the model must be told, such as that an approver has changed the arguments."""
+
+
+class ToolStep:
+    """The safeguards of one tool, whose function is given anew with each call."""
+
+    is_remote = True
+    """The function may have work on a thread, so a call that is no read is never cancelled."""
+
+    def __init__(
+        self,
+        name: str,
+        /,
+        *,
+        source: object = None,
+        schema: Json = None,
+        parse: Callable[[Json], Mapping[str, Any]] | None = None,
+        **options: Unpack[StepOptions],
+    ) -> None:
+        """An approval is bound to `schema` and to `source`: the tool's own function, a list of
+        functions, or JSON that identifies code which cannot be seen.
+
+        `parse` makes Python values of the arguments for a predicate or a reconciler. It raises
+        `ValueError` for arguments that are invalid.
+        """
+        check_step_options(name, options)
+        self.options, self._parse, self._defined_at = options, parse, time.time()
+        self._schema = {"type": "object", "properties": {}} | normalise(schema or {})
+        self.spec = ToolSpec(legal(options.get("name", name))[:64], "", self._schema)
+        self._alias = name
+        self.timeout = options.get("timeout", 300)
+        self._sources = source if isinstance(source, list | tuple) else [source]
+        self._versions = [version_of(it) if callable(it) else normalise(it) for it in self._sources]
+        fields = self._schema["properties"]
+        self._defaults = {
+            name: field["default"]
+            for name, field in fields.items()
+            if isinstance(field, dict) and "default" in field
+        }
+        self._approval, reconcile = options.get("approval", False), options.get("reconcile")
+        self._rule = version_of(self._approval) if callable(self._approval) else self._approval
+        self._predicate = binder(self._approval, fields) if callable(self._approval) else None
+        self._reconciler = binder(reconcile, fields) if reconcile else None
+        self._function: Callable[[Json], Awaitable[object]] | None = None
+
+    def __repr__(self) -> str:
+        return f"<step {self.spec.name}>"
+
+    async def call(
+        self, ctx: Context, function: Callable[[Json], Awaitable[object]], args: Json
+    ) -> CallResult:
+        """Carry out a model's call with `await function(args)`, unless that has been done.
+
+        Calls take their turns, and repeat no write, as an agent's do. `function` gets the arguments
+        with any approver's changes. Raises `RunError` if the call fails.
+        """
+        steps = steps_of(ctx, "run")
+        node = await steps.node(self.with_function(function), args, None, by_model=True)
+        if node.status == "succeeded":
+            return CallResult("succeeded", restore(node.output, None), node.note)
+        if node.reason in get_args(Told):
+            return CallResult(cast(Told, node.reason), node.detail)
+        raise steps.error_for(node)
+
+    def with_function(self, function: Callable[[Json], Awaitable[object]]) -> "ToolStep":
+        """A tool for `ctx.run`, which calls `function` with the dict of its arguments."""
+        variables = copy_context()
+
+        async def call(args: Json) -> object:
+            adopt(variables)
+            return await function(copy_json(args))
+
+        _ = self.policy  # Copies share it.
+        twin = copy.copy(self)
+        twin._function = call
+        return twin
+
+    # The `Tool` protocol
+
+    @cached_property
+    def policy(self) -> ToolPolicy:
+        options, schema, approval = self.options, self._schema, self._approval
+        effect = options.get("effect", "write")
+        parts = {
+            "its code": options.get("version", self._versions),
+            "its schema": schema,
+            "its effect class": effect,
+            "its approval rule": self._rule,
+        }
+        for source in filter(callable, () if "version" in options else self._sources):
+            parts |= reached_from(source, loaded_by=self._defined_at).parts
+        return ToolPolicy(
+            contract=digest([self.spec.name, parts])[:32],
+            parts=fingerprints(parts),
+            schema=schema,
+            effect=effect,
+            retries=options.get("retries", 2),
+            last_wait_ms=last_wait_ms(effect, options.get("retries")),
+            concurrent=options.get("concurrent", False),
+            repeatable=options.get("repeatable", False),
+            max_picodollars=to_pico(dollars(options.get("max_usd", 0))),
+            settle_ms=math.ceil(options.get("settle", 60) * 1000) if self._reconciler else None,
+            mend=partial(mend, schema) if approval else lambda given: given,
+            validate=None if approval and (self._predicate or self._parse) else self._shown,
+            gated=approval is True,
+            judges=callable(approval) and may_look_outside(approval, fields_in(schema)),
+            starts_writes=effect != "write",
+            aliases=(self._alias,) if self._alias != self.spec.name else (),
+        )
+
+    def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
+        args, values = self._shown(given), self._values(given)
+        if self._predicate is None:
+            return args, bool(self._approval)
+        # A text that the predicate might read as NaN would pass its comparisons.
+        return args, bool(NAN_AS_TEXT.search(canonical(args))) or self._predicate(ctx, values)()
+
+    def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
+        if self._function is None:
+            raise DefinitionError(f"Give {self.spec.name} its function with `with_function`.")
+        return partial(self._function, given)
+
+    def bind_reconciler(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
+        if self._reconciler is None:
+            raise DefinitionError(f"{self.spec.name} has no reconciler.")
+        return self._reconciler(ctx, self._values(given))
+
+    def _shown(self, given: Json, _: Types = None) -> Json:
+        """The arguments with their defaults. The framework validates those that nobody reads."""
+        if not isinstance(given, dict):
+            raise ModelRetry("The arguments must be a JSON object.")
+        if self._approval and self._parse is None and (problems := self._check.problems(given)):
+            raise ModelRetry(f"Invalid arguments. {problems}")
+        return self._defaults | given
+
+    def _values(self, given: Json) -> dict[str, Any]:
+        values: dict[str, Any] = dict.fromkeys(self._schema["properties"])
+        values |= copy_json(self._defaults | given)
+        try:
+            return values | dict(self._parse(copy_json(given)) if self._parse else {})
+        except ValueError as error:
+            raise ModelRetry(f"Invalid arguments. {error}") from None
+
+    @cached_property
+    def _check(self) -> SchemaCheck:
+        return SchemaCheck(self._schema)
+
+
+class ToolTable:
+    """The `tools=` of an adapter: options by the name of a tool. One that has none is a write."""
+
+    def __init__(self, options: Mapping[str, StepOptions] | None) -> None:
+        if not isinstance(options, Mapping | None):
+            raise DefinitionError(
+                f"tools is a dict of options by each tool's name, not {options!r}."
+            )
+        self._options = dict(options or {})
+        for name, each in self._options.items():
+            if not isinstance(name, str):
+                raise DefinitionError(f"The keys of tools are the tools' names, not {name!r}.")
+            check_step_options(name, each)
+        self._steps: dict[str, list[tuple[object, Json, ToolStep]]] = {}
+
+    @property
+    def steps(self) -> list[ToolStep]:
+        return [step for made in self._steps.values() for *_, step in made]
+
+    def options(self, name: str) -> StepOptions:
+        return self._options.get(name, {})
+
+    def check_names(self, names: Collection[str]) -> None:
+        """Raise for an entry that is none of these tools, since its safeguards would not apply."""
+        for name in sorted(self._options.keys() - set(names)):
+            nearest = get_close_matches(name, names, n=1, cutoff=0)
+            hint = f"The nearest is {nearest[0]!r}." if nearest else "The agent has none."
+            raise DefinitionError(f"{name!r} in tools matches no tool. {hint}")
+
+    def step(
+        self,
+        name: str,
+        source: object,
+        schema: Json,
+        parse: Callable[[Json], Mapping[str, Any]] | None = None,
+    ) -> ToolStep:
+        """The step for a tool. It is made again only when its source or its schema is another."""
+        made = self._steps.setdefault(name, [])
+        for known, known_schema, step in made:
+            if known == source and known_schema == schema:
+                return step
+        step = ToolStep(name, source=source, schema=schema, parse=parse, **self.options(name))
+        made[:] = [(source, copy.deepcopy(schema), step), *made[:MAX_NAMESAKES]]
+        return step
+
+
+def check_step_options(name: str, options: StepOptions) -> None:
+    if not isinstance(options, Mapping):
+        raise DefinitionError(f"The options of the tool {name} are a dict, not {options!r}.")
+    own = {key: value for key, value in options.items() if key not in ("reconcile", "settle")}
+    check_options(name, cast(Options, own))
+    if "description" in options:
+        raise DefinitionError(
+            f"The framework describes {name} to its model, so drop `description`."
+        )
+    if "reconcile" in options and not callable(options["reconcile"]):
+        raise DefinitionError(f"reconcile of the tool {name} must be a function.")
+    if "reconcile" in options and options.get("effect") == "read":
+        raise DefinitionError(f"{name} is a read, so it has nothing to reconcile.")
+    if "settle" in options and not ("reconcile" in options and is_number(options["settle"])):
+        raise DefinitionError(f"settle of the tool {name} is a number of seconds, for `reconcile`.")
