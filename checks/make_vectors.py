@@ -23,6 +23,7 @@ from exagent.testing.simulation.stage import IN_MEMORY
 from tests.simulation.storms import sample_world, storm
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
 from tests.simulation.traced_approval import ApprovalWorld
+from tests.simulation.traced_waits import WaitsWorld
 
 MAX_BYTES = 9000
 
@@ -54,6 +55,9 @@ def worlds():
             yield world
     for seed in range(200):
         with closing(ApprovalWorld(IN_MEMORY, seed)) as world:
+            storm(world, 100, seed)
+            yield world
+        with closing(WaitsWorld(IN_MEMORY, seed)) as world:
             storm(world, 100, seed)
             yield world
         with closing((ChatWorld if seed % 2 else SessionWorld)(IN_MEMORY, seed)) as world:

@@ -187,7 +187,7 @@ MUTANTS = [
         "unrepeated",
         "a call that is identical to the previous write is not run",
         TRACES.format("repeat"),
-        [("core/rules/repeats.py", "if earlier and _is_identical(earlier, job):", "if False:")],
+        [("core/rules/repeats.py", "if not _is_identical(earlier, job):", "if True:")],
     ),
     Mutant(
         "unrepeated",
@@ -465,6 +465,72 @@ MUTANTS = [
                 "Consumed() if",
             ),
         ],
+    ),
+    Mutant(
+        "delivered-once",
+        "a signal's id is remembered",
+        SIMULATION,
+        [("core/folding/waits.py", "if event.id is not None:", "if False:")],
+    ),
+    Mutant(
+        "delivered-once",
+        "a signal that came after the timeout is left for the next wait",
+        SIMULATION,
+        [("core/rules/waits.py", "kept[0].at <= node.until", "True")],
+    ),
+    Mutant(
+        "delivered-once",
+        "a wait that is given up puts its signal back",
+        TRACES.format("waits"),
+        [("core/decide/tree/waits.py", "elif node.taken:", "elif False:")],
+    ),
+    Mutant(
+        "not-early",
+        "a wait lasts until its time",
+        SIMULATION,
+        [("core/rules/waits.py", "node.until <= state.now", "node.until <= state.now + 1000")],
+    ),
+    Mutant(
+        "not-early",
+        "a run that is submitted for later waits",
+        SIMULATION,
+        [("core/decide/schedule.py", "if draft.state.starts_at is not None:", "if False:")],
+    ),
+    Mutant(
+        "same-winner",
+        "ends are released in the order of their commits",
+        SIMULATION,
+        [("runtime/execute/in_order.py", "(self._ends[ask.child.key][0], next(", "(0, next(")],
+    ),
+    Mutant(
+        "same-winner",
+        "a tool reacts to one end before it hears of the next",
+        SIMULATION,
+        [("runtime/execute/in_order.py", "PASSES = 16", "PASSES = 1")],
+    ),
+    Mutant(
+        "same-winner",
+        "waits end in the order in which they were over",
+        TRACES.format("waits"),
+        [("core/rules/waits.py", "key=moment)", "key=lambda each: each.id)")],
+    ),
+    Mutant(
+        "live",
+        "a signal makes a waiting run ready",
+        TRACES.format("waits"),
+        [("core/rules/blocked.py", " or waits.is_over(state, node)", "")],
+    ),
+    Mutant(
+        "unrepeated",
+        "the calls of another framework's model are checked for repeats",
+        TRACES.format("repeat"),
+        [("core/rules/repeats.py", "return loop.last_write and ", "return None and ")],
+    ),
+    Mutant(
+        "ordered",
+        "the calls of another framework's model take their turns",
+        "tests/adapters/test_steps.py -k memory",
+        [("core/decide/tools/batch.py", "and waits_its_turn(draft.state, node):", "and False:")],
     ),
 ]
 

@@ -200,7 +200,8 @@ APP = """
     def find(ctx):
         return Done("found") if any(ctx.idempotency_key in each for each in ledger()) else NOT_DONE
 
-    agent = durable(make({url!r}, [refund]), tools={{"refund": {{"approval": True, "reconcile": find}}}})
+    options = {{"approval": True, "reconcile": find}}
+    agent = durable(make({url!r}, [refund]), tools={{"refund": options}})
 """
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from datetime import timedelta
 from itertools import count, pairwise
 
 from hypothesis import strategies as st
@@ -32,6 +33,7 @@ from exagent.testing.simulation.stage import PAUSES, Stage
 from exagent.values.errors import AlreadyDecided, InvalidInput, InvariantViolated, NotFound, RunBusy
 
 REFUSALS = (AlreadyDecided, InvalidInput, NotFound, OutOfTurn, QueueFull, RunBusy, StoreUnavailable)
+LATER = timedelta(seconds=LEASE)
 
 
 class Talk(Stage):
@@ -226,6 +228,7 @@ class ChatWorld(Talk):
         "chat",
         "send",
         "send",
+        "send_later",
         "steer",
         "steer",
         "again",
@@ -255,9 +258,10 @@ class ChatWorld(Talk):
                 self.dice.choice(list(self.sent)) if action == "again" else f"m{next(self.numbers)}"
             )
             how, _ = self.sent.setdefault(id, (action, list(self.accepted)))
+            method, options = ("send", {"at": LATER}) if how == "send_later" else (how, {})
             self.start(
                 number,
-                lambda rt: getattr(self.handle(rt), how)(id, id=id),
+                lambda rt: getattr(self.handle(rt), method)(id, id=id, **options),
                 lambda _: self.accepted.append(id),
             )
 
@@ -279,7 +283,11 @@ class ChatWorld(Talk):
             how, earlier = self.sent[id]
             self.reached["heard"] += id not in [run.messages[0].content for run in runs]
             for other in earlier if how != "steer" else ():
-                assert said.index(other) <= said.index(id), "turns keep their order"
+                is_in_order = said.index(other) <= said.index(id)
+                assert is_in_order or self.sent[other][0] == "send_later", "turns keep their order"
+        times = {e.data["id"]: e.data.get("at") for e in events if e.type == "queue"}
+        for event in (each for each in events if each.type == "due"):
+            assert round(event.at.timestamp() * 1000) >= times[event.data["message"]], "not-early"
         check_pairs(self.ask(lambda rt: self.handle(rt).history()))
 
 

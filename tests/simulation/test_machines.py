@@ -21,6 +21,8 @@ RARE = [
     *("LeaseLost", "MayStillLand", "AlreadyDecided", "landed late", "lost_ack", "lost_request"),
     *("Retried", "declared", "StillAlive", "Draining", "Paused", "Waited", "Resumed", "Computed"),
     *("Hooked", "Reviewed", "Compacted", "Objected", "Stopped failed hook_error"),
+    *(f"Stopped waiting {each}" for each in ("signal", "sleep", "scheduled")),
+    *("Signalled", "PutBack"),
 ]
 
 

@@ -26,6 +26,7 @@ from tests.simulation.traced_retry import RetryWorld
 from tests.simulation.traced_start import start_traces
 from tests.simulation.traced_tree import FanWorld
 from tests.simulation.traced_turns import turns_trace
+from tests.simulation.traced_waits import WaitsWorld
 from tests.simulation.traced_write import WriteWorld
 from tests.support import require
 
@@ -37,6 +38,7 @@ FIXED = {
     "overdue": OverdueWorld,
     "reentry": ReentryWorld,
     "retry": RetryWorld,
+    "waits": WaitsWorld,
     "tree": lambda database, seed: FanWorld(database, seed, dollars=1 + seed % 7),
 }
 """The models of one program."""
@@ -50,6 +52,7 @@ TAMPERING = {
     "overdue": ("Hear", "Admit"),
     "reentry": ("Write", "Diverge"),
     "retry": ("Fail", "Retry"),
+    "waits": ("Send", "Take"),
     "tree": ("Open", "Admit"),
     "start": ("Hear", "Start"),
     "call": ("Approve", "Start"),

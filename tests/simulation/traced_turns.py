@@ -18,7 +18,10 @@ def turns_trace(world):
         talk = states["it"]
         view = (talk.count * 1000 + len(talk.queue)) * 10 + bool(talk.run)
         match event:
-            case conversation.Queued():
+            case conversation.Due():  # Only now does a message that was sent for later count.
+                messages.append(event.message)
+                trace.append(Step("Queue", messages.index(event.message), view))
+            case conversation.Queued(at=None):
                 messages.append(event.id)
                 trace.append(
                     Step("Steer" if event.steers else "Queue", messages.index(event.id), view)

@@ -1,8 +1,9 @@
 """A world whose tools use the bank, and whose operator is truthful but may be slow."""
 
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
+from exagent.async_runtime import AsyncRuntime
 from exagent.core.types import events, results
 from exagent.definitions.context import Context
 from exagent.definitions.tools import tool
@@ -18,6 +19,7 @@ from exagent.values.tool_outcomes import NOT_DONE, Done
 How: TypeAlias = Literal["approve", "edit", "deny", "stop", "force"]
 
 LONG_NAME = "o" * 256
+SIGNAL = "go"
 
 
 class Sight(NamedTuple):
@@ -93,6 +95,15 @@ class BankWorld(World):
         """Go on with the run as a worker would."""
         self.drive(number)
 
+    def serve(self, number: int, root: Any) -> None:
+        """Have a worker take the run, if the store says that it is due."""
+
+        def work(rt: AsyncRuntime) -> Coroutine[Any, Any, int]:
+            rt._engine.registry.given = {root.definition: root}
+            return rt.work(until_idle=True)
+
+        self.ask(number, work)
+
     def contract(self, tool: Any, version: int) -> str:
         """What an approval of this tool is bound to."""
         return str(tool.policy.contract)
@@ -140,6 +151,11 @@ class BankWorld(World):
     def cancel(self) -> None:
         self.operate(lambda rt: rt.cancel(self.key.id, by=LONG_NAME, reason="why" * 999))
 
+    def signal(self) -> None:
+        """It may be one that was sent before."""
+        id = self.dice.choice([None] if self.is_calm else [None, "a", "b"])
+        self.operate(lambda rt: rt.signal(self.key.id, SIGNAL, self.bank.value(), id=id))
+
     def retry(self) -> None:
         if self.state.retries < self.retries:
             self.operate(lambda rt: rt.retry(self.key.id, by=LONG_NAME))
@@ -167,6 +183,9 @@ class BankWorld(World):
             kinds = {each.kind for each in self.attention()}
             self.attend()
             self.run_dry()
+            if self.state.open_waits and not self.state.signals:  # One that is kept must do.
+                self.signal()
+                self.run_dry()
             if "exhausted" in kinds:
                 self.extend()
             elif "failed" in kinds:

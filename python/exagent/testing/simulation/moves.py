@@ -55,6 +55,6 @@ interventions = st.one_of(
     move("look", choices),
     move("hang", choices),
     move("work", drivers),
-    st.sampled_from(["decide", "extend", "limit", "retry", "cancel"]).flatmap(move),
+    st.sampled_from(["decide", "extend", "limit", "retry", "cancel", "signal"]).flatmap(move),
 )
 """What workers and the operator can do in a world that has a bank."""

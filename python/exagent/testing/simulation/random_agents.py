@@ -67,6 +67,8 @@ class Plan:
     bytes: int = 10**7
     deadline: int | None = None
     """In seconds."""
+    starts_in: int = 0
+    """The seconds for which the run is submitted ahead."""
     model_effect: Literal["read", "write"] = "read"
     compaction: type[Window] | type[Summariser] | None = None
     reports_errors: bool = False
@@ -102,6 +104,7 @@ plans = st.builds(
     limits=st.fixed_dictionaries({}, optional=_limits),
     bytes=st.just(10**7) | st.integers(12_000, 70_000),
     deadline=st.sampled_from([None, None, None, 12, 900]),
+    starts_in=st.sampled_from([0, 0, 0, 20]),
     model_effect=st.sampled_from(["read", "read", "read", "write"]),
     compaction=st.sampled_from([None, None, Window, Summariser]),
     **{option: st.booleans() for option in _options},
@@ -135,15 +138,13 @@ class AgentWorld(BankWorld):
             seconds = 40 if roll < 0.02 else seconds
         deadline = timedelta(seconds=seconds) if seconds else None
         budget = Budget(**limits)
+        if plan.starts_in and not (self.state.lifetime or seconds):
+            at = timedelta(seconds=plan.starts_in)
+            return rt.submit(self.root(version), "go", id=self.key.id, budget=budget, at=at)
         return rt.run(self.root(version), "go", id=self.key.id, budget=budget, deadline=deadline)
 
     def work(self, number: int) -> None:
-        def serve(rt: AsyncRuntime) -> Coroutine[Any, Any, int]:
-            root = self.root(self.versions[number])
-            rt._engine.registry.given = {root.definition: root}
-            return rt.work(until_idle=True)
-
-        self.ask(number, serve)
+        self.serve(number, self.root(self.versions[number]))
 
     def root(self, version: int) -> Any:
         return self.agent(

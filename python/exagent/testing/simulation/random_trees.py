@@ -1,4 +1,4 @@
-"""A world with a random tree of flows, delegations and `ctx.run`, with budgets at any depth."""
+"""A world with a random tree of flows, workflows and delegations, with budgets at any depth."""
 
 import asyncio
 import itertools
@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from exagent.definitions.context import Context
 from exagent.definitions.flows import Loop, Map, Parallel, Pipeline, Router, Step
 from exagent.definitions.tools import tool
+from exagent.testing.simulation import random_workflows
 from exagent.testing.simulation.bank import TIMEOUT
 from exagent.testing.simulation.bank_world import bank_tool
 from exagent.testing.simulation.process import Process
@@ -22,6 +23,7 @@ from exagent.values.messages import ToolCall
 from exagent.values.tool_outcomes import ToolFailed
 
 KINDS = ["pipeline", "router", "parallel", "collect", "map", "loop", "delegate", "spawn"]
+KINDS += ["waiting", "waiting", "looping"]
 BUDGETS = [None, None, Budget(seconds=8), Budget(effects=1), Budget(usd=3), Budget(concurrency=1)]
 
 Tree: TypeAlias = "str | tuple[str, Sequence[Tree], int]"
@@ -47,6 +49,8 @@ class TreeWorld(AgentWorld):
     def __init__(self, database: Database, seed: int, plan: Plan, tree: Tree) -> None:
         super().__init__(database, seed, plan)
         self._tree, self._stamp = tree, 0
+        self.seen: dict[tuple[str, int], object] = {}
+        """What each chain of a workflow saw of its past when it first came so far."""
         self._roots: dict[int, Pipeline] = {}
         self.bank.behaviours["return"] = 25
 
@@ -56,6 +60,12 @@ class TreeWorld(AgentWorld):
             rules = dict.fromkeys(DENIED[version], "deny if present") | {"n2": "ask if present"}
             self._roots[version] = Pipeline("root", [step], permissions=rules)
         return self._roots[version]
+
+    def stamp(self, *, changes: bool) -> int:
+        """A part of a child's input. One that `changes` is as when the time is put into it."""
+        if changes and not self.is_calm and self.dice.random() < 0.4:
+            self._stamp += 1
+        return self._stamp * changes
 
     def _build(self, tree: Tree, version: int, names: Iterator[str]) -> Any:
         if tree == "agent":
@@ -91,6 +101,10 @@ class TreeWorld(AgentWorld):
                 tools = [Pipeline(next(names), [each]).as_tool() for each in children]
                 calls = [ToolCall(each.spec.name, {"prompt": "go"}) for each in tools]
                 return self.agent(name, [calls] * (1 + (pick > 8)), tools, version, budget)
+            case "waiting":
+                return random_workflows.waiting(self, name, children, pick, budget)
+            case "looping":
+                return random_workflows.looping(self, name, version, budget)
             case _:
                 return self._spawner(name, children, pick)
 
@@ -100,10 +114,9 @@ class TreeWorld(AgentWorld):
     def _spawner(self, name: str, children: list[Any], pick: int) -> Any:
         async def spawn(ctx: Context[Process], input: object) -> str:
             self.starts.invoked(ctx)
-            if pick > 5 and not self.is_calm and self.dice.random() < 0.4:
-                self._stamp += 1  # As when the time is put into an input.
+            stamp = self.stamp(changes=pick > 5)
             runs = (
-                ctx.run(child, f"go {self._stamp * (pick > 5)}", key=str(key) if pick < 9 else None)
+                ctx.run(child, f"go {stamp}", key=str(key) if pick < 9 else None)
                 for key, child in enumerate(children)
             )
             try:

@@ -16,6 +16,7 @@ from exagent.core.decide.outcomes import halt_if_unsafe
 from exagent.core.rules.authority import is_approved, permission
 from exagent.core.rules.blocked import in_turn
 from exagent.core.rules.byte_budget import ERROR_TEXT, largest_value
+from exagent.core.rules.model_calls import calls_before
 from exagent.core.types.events import Checked
 from exagent.core.types.job import ToolJob
 from exagent.core.types.node import Node
@@ -44,8 +45,12 @@ def check_batch(draft: Draft, node: Node, jobs: list[ToolJob], policy: NodePolic
             continue
         if permission(draft.state, node, draft.policy, job.call.name) == "deny":
             continue
-        if tool.judges and node.in_flight and not tool.is_shared:
-            is_put_off = True  # What is in flight could land while this is being judged.
+        if (
+            tool.judges
+            and not tool.is_shared
+            and (node.in_flight or calls_before(draft.state, node))
+        ):
+            is_put_off = True  # An earlier call could land while this is being judged.
         elif tool.validate is None and tool is not NO_TOOL:
             asked.append(ToValidate(job.id, job.call, job.types))
         elif not _record(draft, job, tool, _validate(job, tool, policy)):
