@@ -210,10 +210,12 @@ def test_a_fallback_is_its_own_step_at_its_own_price(rt, make, provider):
     assert (run.output, run.usage.usd) == ("Done.", Decimal("0.00022"))
 
 
-def test_an_outage_stops_the_run_and_starts_no_fallback(rt, make, provider):
+def test_an_outage_starts_a_fallback_and_one_of_the_last_model_stops_the_run(rt, make, provider):
     fallback = mw.ModelFallbackMiddleware(chat(provider.url, "large"))
-    run = rt.run(make(error(401), middleware=[fallback]), "Hi")
-    assert (run.reason, len(provider.requests)) == ("model_unavailable", 1)
+    run = rt.run(make(error(502), error(401), Say("Hello."), middleware=[fallback]), "Hi")
+    assert (run.reason, run.usage.accuracy) == ("model_unavailable", "unknown")
+    assert rt.resume(run.id).output == "Hello."
+    assert [each["model"] for each in provider.requests] == ["small", "large", "large"]
 
 
 def test_a_summary_is_a_step_that_is_not_streamed(rt, make, provider):

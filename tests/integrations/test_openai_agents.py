@@ -42,8 +42,8 @@ from exagent import (
 from tests.integrations.peers.openai_agents import durable
 from tests.integrations.test_adapters import Receipt, calls, told
 from tests.support import ROOT
-from tests.support.provider import KEY, error, stream
-from tests.support.wire import FORMATS, Say
+from tests.support.provider import KEY, error
+from tests.support.wire import Say
 
 READ = {"effect": "read", "retries": 0}
 
@@ -100,18 +100,9 @@ def test_responses_keep_their_reasoning_and_usage_on_replay(rt, make, provider):
     assert provider.requests[1]["input"][1]["type"] == "reasoning"
 
 
-def chat_stream(say):
-    *chunks, end = FORMATS["OpenAIChat"].events(say)
-    numbered = [it | {"choices": [c | {"index": 0} for c in it["choices"]]} for it in chunks]
-    return stream([*numbered, end])
-
-
-@pytest.mark.parametrize(
-    ("api", "wire"),
-    [(OpenAIResponsesModel, lambda say: say), (OpenAIChatCompletionsModel, chat_stream)],
-)
-def test_both_apis_stream(rt, make, provider, api, wire):
-    provider.replies += [wire(calls(("pay", {"order": "A"}))), wire(Say("It is paid."))]
+@pytest.mark.parametrize("api", [OpenAIResponsesModel, OpenAIChatCompletionsModel])
+def test_both_apis_stream(rt, make, provider, api):
+    provider.replies += [calls(("pay", {"order": "A"})), Say("It is paid.")]
     agent = durable(make(api=api, tools=[pay]), tools={"pay": {"approval": False}})
     *events, last = rt.stream(agent, "go")
     texts = [each.text for each in events if isinstance(each, TextDelta)]

@@ -131,6 +131,7 @@ def sample_world(seed, database=IN_MEMORY):
 
 def explore(worlds, examples, finished=lambda world: None, **options):
     """`worlds` is a strategy for functions of a seed. `finished` gets each world that settles."""
+    usual = moves.faults | moves.interventions
 
     class Stormy(Machine):
         @initialize(make=worlds, seed=seeds)
@@ -138,11 +139,10 @@ def explore(worlds, examples, finished=lambda world: None, **options):
             self.world = make(seed)
             self.world.reached["worlds"] += 1
 
-        @rule(data=st.data())
-        def disturb(self, data):
-            data.draw(getattr(self.world, "moves", moves.faults | moves.interventions)).make(
-                self.world
-            )
+        # `st.data()` would fail whenever a thread of PostgreSQL's pool used `random` meanwhile.
+        @rule(move=st.runner().flatmap(lambda machine: getattr(machine.world, "moves", usual)))
+        def disturb(self, move):
+            move.make(self.world)
 
         @rule(steps=st.sampled_from([10, 40, 150]), seed=seeds)
         def rage(self, steps, seed):

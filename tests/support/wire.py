@@ -123,8 +123,12 @@ class Chat:
             rest = pieces(call["function"]["arguments"] or "")
             parts = [head, *({"index": index, "function": {"arguments": each}} for each in rest)]
             deltas += [{"tool_calls": [part]} for part in parts]
-        chunks = [{"choices": [{"delta": delta, "finish_reason": None}]} for delta in deltas]
-        chunks.append({"choices": [{"delta": {}, "finish_reason": choice["finish_reason"]}]})
+        chunks = [
+            {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas
+        ]
+        chunks.append(
+            {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]}
+        )
         return [*chunks, {"choices": [], "usage": reply["usage"]}, "[DONE]"]
 
     def unfinished(self, say):

@@ -5,6 +5,7 @@ and tool calls a step. `docs/adapters.md` builds one.
 """
 
 from exagent.adapters.model_steps import ModelInfo, ModelSteps
+from exagent.adapters.prices import Prices, price_of
 from exagent.adapters.tool_steps import CallResult, StepOptions, ToolStep, ToolTable
 from exagent.adapters.workflows import AdapterOptions, agent_workflow
 from exagent.models.prices import Pricing, list_price
@@ -14,10 +15,12 @@ __all__ = [
     "CallResult",
     "ModelInfo",
     "ModelSteps",
+    "Prices",
     "Pricing",
     "StepOptions",
     "ToolStep",
     "ToolTable",
     "agent_workflow",
     "list_price",
+    "price_of",
 ]

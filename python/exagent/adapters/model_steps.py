@@ -20,14 +20,14 @@ from exagent.definitions.context import Context, steps_of
 from exagent.definitions.tool_options import legal
 from exagent.models.extras import Extras, extras_of
 from exagent.models.failures import UNSENT, ProviderError
-from exagent.models.metering import Metered
+from exagent.models.metering import UNCOUNTED, Metered
 from exagent.models.model import Model
 from exagent.models.prices import Pricing
 from exagent.models.quirks import TOOLS_WITHOUT_FEE
 from exagent.values.budget import Usage
 from exagent.values.messages import Effect, ModelRequest, ModelResponse
 from exagent.values.normalise import Json, copy_json, normalise
-from exagent.values.tool_outcomes import ModelFailure, ModelUnavailable
+from exagent.values.tool_outcomes import ModelError, ModelFailure, ModelUnavailable
 
 Send = Callable[[ModelRequest], Awaitable[ModelResponse]]
 
@@ -47,6 +47,9 @@ class ModelInfo:
     settings: Mapping[str, Json] = Factory(dict)
     """What may add to the bill, as the provider's API spells it: a tier, or server-side tools."""
     effect: Effect = "read"
+    has_fallback: bool = False
+    """Whether the framework has another model to try. An outage then fails the step at once, where
+    it would otherwise be retried and waited out."""
     overhead_tokens: int = 1024
     """The most tokens that the provider adds to a prompt."""
 
@@ -135,6 +138,16 @@ class _OneRequest(Model):
     async def respond(self, request: ModelRequest) -> ModelResponse:
         adopt(self._variables)
         try:
+            return await self._respond(request)
+        except ModelUnavailable as outage:
+            if not self._info.has_fallback:
+                raise
+            failure = ModelError(str(outage))
+            failure.usage = UNCOUNTED if outage.sent else None
+            raise failure from None
+
+    async def _respond(self, request: ModelRequest) -> ModelResponse:
+        try:
             response = await self._send(request)
         except ModelFailure:
             raise
@@ -146,7 +159,7 @@ class _OneRequest(Model):
                 request.max_tokens or 0
             ):
                 self._info = evolve(self._info, max_tokens=refusal.largest_cap)
-                return await self.respond(request.replace(max_tokens=refusal.largest_cap))
+                return await self._respond(request.replace(max_tokens=refusal.largest_cap))
             raise refusal.failure(self.effect) from None
         # The framework deals with any ending but one that is due to a cap of exagent's.
         is_our_cap = request.max_tokens not in (None, self._info.max_tokens)

@@ -110,6 +110,8 @@ class ToolStep:
         Calls take their turns, and repeat no write, as an agent's do. `function` gets the arguments
         with any approver's changes. Raises `RunError` if the call fails.
         """
+        if not isinstance(args, dict):
+            return CallResult("validation_error", "The arguments must be a JSON object.")
         steps = steps_of(ctx, "run")
         node = await steps.node(self.with_function(function), args, None, by_model=True)
         if node.status == "succeeded":
@@ -183,8 +185,6 @@ class ToolStep:
 
     def _shown(self, given: Json, _: Types = None) -> Json:
         """The arguments with their defaults. The framework validates those that nobody reads."""
-        if not isinstance(given, dict):
-            raise ModelRetry("The arguments must be a JSON object.")
         if self._approval and self._parse is None and (problems := self._check.problems(given)):
             raise ModelRetry(f"Invalid arguments. {problems}")
         return self._defaults | given
@@ -221,6 +221,11 @@ class ToolTable:
     def steps(self) -> list[ToolStep]:
         return [step for made in self._steps.values() for *_, step in made]
 
+    @property
+    def names(self) -> Collection[str]:
+        """The names of the steps that it has made so far."""
+        return self._steps.keys()
+
     def options(self, name: str) -> StepOptions:
         return self._options.get(name, {})
 
@@ -237,14 +242,19 @@ class ToolTable:
         source: object,
         schema: Json,
         parse: Callable[[Json], Mapping[str, Any]] | None = None,
+        defaults: StepOptions | None = None,
     ) -> ToolStep:
-        """The step for a tool. It is made again only when its source or its schema is another."""
+        """The step for a tool. It is made again only for another source, schema or `defaults`.
+
+        `defaults` are what the framework's own flags say, for options that the user has not given.
+        """
+        options, identity = (defaults or {}) | self.options(name), (source, defaults)
         made = self._steps.setdefault(name, [])
         for known, known_schema, step in made:
-            if known == source and known_schema == schema:
+            if known == identity and known_schema == schema:
                 return step
-        step = ToolStep(name, source=source, schema=schema, parse=parse, **self.options(name))
-        made[:] = [(source, copy.deepcopy(schema), step), *made[:MAX_NAMESAKES]]
+        step = ToolStep(name, source=source, schema=schema, parse=parse, **options)
+        made[:] = [(identity, copy.deepcopy(schema), step), *made[:MAX_NAMESAKES]]
         return step
 
 

@@ -55,7 +55,8 @@ class MemoryPubSub:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._topics: dict[str, frozenset[Subscription]] = {}
+        self._topics: dict[str, tuple[Subscription, ...]] = {}
+        """Subscribers are told in the order in which they came, so that a simulation repeats."""
 
     def publish(self, topic: str, message: Json) -> None:
         for subscription in self._topics.get(topic, ()):
@@ -66,12 +67,13 @@ class MemoryPubSub:
     def subscribe(self, topic: str, *, buffer: int = BUFFER) -> Subscription:
         subscription = Subscription(self, topic, buffer)
         with self._lock:
-            self._topics[topic] = self._topics.get(topic, frozenset()) | {subscription}
+            self._topics[topic] = (*self._topics.get(topic, ()), subscription)
         return subscription
 
     def unsubscribe(self, subscription: Subscription) -> None:
         with self._lock:
-            if others := self._topics.get(subscription.topic, frozenset()) - {subscription}:
+            present = self._topics.get(subscription.topic, ())
+            if others := tuple(each for each in present if each is not subscription):
                 self._topics[subscription.topic] = others
             else:
                 self._topics.pop(subscription.topic, None)

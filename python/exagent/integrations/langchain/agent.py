@@ -4,7 +4,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Unpack
 
 from langchain.agents import create_agent
-from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest, hook_config
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    ModelFallbackMiddleware,
+    ModelRequest,
+    ToolCallRequest,
+    hook_config,
+)
 from langchain.agents.structured_output import AutoStrategy, ProviderStrategy, ToolStrategy
 from langchain.chat_models import init_chat_model
 from langchain_core.messages import convert_to_messages
@@ -17,7 +23,7 @@ from exagent import Context, DefinitionError, Workflow
 from exagent.adapters import (
     AdapterOptions,
     ModelSteps,
-    Pricing,
+    Prices,
     StepOptions,
     ToolTable,
     agent_workflow,
@@ -32,7 +38,7 @@ def durable(
     agent: Mapping[str, Any],
     *,
     tools: Mapping[str, StepOptions] | None = None,
-    price: Pricing | Mapping[str, Pricing] | None = None,
+    price: Prices = None,
     config: RunnableConfig | None = None,
     **options: Unpack[AdapterOptions],
 ) -> Workflow[Any, Any]:
@@ -52,7 +58,7 @@ def durable(
     steps = Tools(table, static)
     if not may_add_tools:
         steps.check_names([])
-    middleware.append(DurableSteps(steps))
+    middleware.append(DurableSteps(steps, middleware))
     if any(each.return_direct for each in static):
         middleware.append(UntoldCalls())
     model = stepped(init_chat_model(model) if isinstance(model, str) else model)
@@ -80,8 +86,9 @@ def durable(
 class DurableSteps(AgentMiddleware[Any, Any]):
     """The innermost middleware, so that each retry and fallback of the user's is its own step."""
 
-    def __init__(self, steps: Tools) -> None:
-        self._steps = steps
+    def __init__(self, steps: Tools, middleware: list[AgentMiddleware[Any, Any]]) -> None:
+        chains = (each.models for each in middleware if isinstance(each, ModelFallbackMiddleware))
+        self._steps, self._last_resort = steps, next((chain[-1] for chain in chains), None)
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[Any]]
@@ -96,7 +103,13 @@ class DurableSteps(AgentMiddleware[Any, Any]):
             entry.refusal = error
             raise
         entry.has_asked, entry.has_untold_call = True, False
-        return await handler(request.override(model=model))
+        entry.has_fallback = (
+            self._last_resort is not None and request.model is not self._last_resort
+        )
+        try:
+            return await handler(request.override(model=model))
+        finally:
+            entry.has_fallback = False
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]

@@ -1,12 +1,11 @@
 """The state of one entry into the loop. Runs share one graph, so a context variable holds it."""
 
-from collections.abc import Mapping
 from contextvars import ContextVar
 
 from attrs import define
 
 from exagent import Context, DefinitionError
-from exagent.adapters import ModelSteps, Pricing
+from exagent.adapters import ModelSteps, Prices
 
 
 @define
@@ -14,9 +13,11 @@ class Entry:
     ctx: Context
     agent: str
     steps: ModelSteps
-    price: Pricing | Mapping[str, Pricing] | None
+    price: Prices
     has_asked: bool = False
     """Whether the agent's model has been asked yet."""
+    has_fallback: bool = False
+    """Whether middleware will try another model if the present request fails."""
     has_untold_call: bool = False
     """Whether a `return_direct` call has not succeeded, and the model has yet to hear of it."""
     refusal: DefinitionError | None = None

@@ -72,7 +72,7 @@ class Stepped:
                 native=message_to_dict(message),
             )
 
-        info = providers.model_info(self, kwargs, entry.price)
+        info = providers.model_info(self, kwargs, entry)
         prompt = metering.prompt_parts(input, kwargs)
         response = await entry.steps.request(entry.agent, info, prompt, send)
         return cast(AIMessage, messages_from_dict([response.native])[0])

@@ -1,13 +1,13 @@
 """The settings of a chat model, which each provider's package names in its own way."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any, TypeVar
 
 from langchain_core.language_models import BaseChatModel
 
 from exagent import DefinitionError
-from exagent.adapters import ModelInfo, Pricing, list_price
+from exagent.adapters import ModelInfo, price_of
+from exagent.integrations.langchain.entry import Entry
 
 Chat = TypeVar("Chat", bound=BaseChatModel)
 Settings = Mapping[str, Any]
@@ -21,8 +21,6 @@ REFUSED = {
     "conversation": "The history that the provider keeps has no bound. Send the messages instead.",
     "previous_response_id": "That history has no bound. Send the messages instead.",
 }
-
-_list_price = lru_cache(256)(list_price)
 
 
 def check_model(model: object) -> None:
@@ -52,19 +50,17 @@ def for_steps(model: Chat) -> Chat:
     return model.model_copy(update=changes)
 
 
-def model_info(
-    model: BaseChatModel, kwargs: Settings, price: Pricing | Mapping[str, Pricing] | None
-) -> ModelInfo:
+def model_info(model: BaseChatModel, kwargs: Settings, entry: Entry) -> ModelInfo:
     fields, settings = vars(model), _settings(model, kwargs)
     name = _first(settings, ["model"]) or _first(fields, NAMES) or type(model).__name__
     url = getattr(fields.get("root_async_client"), "base_url", None) or _first(fields, URLS)
-    given = price.get(name) if isinstance(price, Mapping) else price
     cap = _first(settings, CAPS) or _first(fields, CAPS)
     return ModelInfo(
         name,
-        given or (_list_price(name, str(url)) if url else None),
+        price_of(name, entry.price, url),
         cap if cap and cap > 0 else None,  # To Ollama, a negative number means no cap.
         settings=settings,
+        has_fallback=entry.has_fallback,
     )
 
 

@@ -6,12 +6,12 @@ from typing import Any
 from agents import GuardrailFunctionOutput, InputGuardrail, OutputGuardrail
 from pydantic_core import to_jsonable_python
 
+from exagent.adapters import ToolTable
 from exagent.integrations.openai_agents.entry import ENTRY
 from exagent.integrations.openai_agents.refusals import check_no_runner
-from exagent.integrations.openai_agents.tools import Table
 
 
-def input_step(guardrail: InputGuardrail[Any], table: Table) -> InputGuardrail[Any]:
+def input_step(guardrail: InputGuardrail[Any], table: ToolTable) -> InputGuardrail[Any]:
     def run(context: Any, agent: Any, input: Any) -> Awaitable[Any]:
         return guardrail.run(agent, input, context)
 
@@ -20,18 +20,18 @@ def input_step(guardrail: InputGuardrail[Any], table: Table) -> InputGuardrail[A
     return InputGuardrail(check, guardrail.get_name(), run_in_parallel=False)
 
 
-def output_step(guardrail: OutputGuardrail[Any], table: Table) -> OutputGuardrail[Any]:
+def output_step(guardrail: OutputGuardrail[Any], table: ToolTable) -> OutputGuardrail[Any]:
     return OutputGuardrail(_as_step(guardrail, guardrail.run, table), guardrail.get_name())
 
 
 def _as_step(
     guardrail: InputGuardrail[Any] | OutputGuardrail[Any],
     run: Callable[[Any, Any, Any], Awaitable[Any]],
-    table: Table,
+    table: ToolTable,
 ) -> Callable[[Any, Any, Any], Awaitable[GuardrailFunctionOutput]]:
     name, function = guardrail.get_name(), guardrail.guardrail_function
     check_no_runner(name, function, table.options(name))
-    step = table.step_with({"effect": "read"}, name, function, {})
+    step = table.step(name, function, {}, defaults={"effect": "read"})
 
     async def check(context: Any, agent: Any, subject: Any) -> GuardrailFunctionOutput:
         async def judge(_: object) -> object:

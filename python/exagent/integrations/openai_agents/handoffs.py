@@ -8,8 +8,9 @@ import jsonschema_rs
 from agents import Agent, Handoff, ModelBehaviorError, RunContextWrapper, handoff
 
 from exagent import DefinitionError, ModelRetry, RunError
+from exagent.adapters import ToolTable
 from exagent.integrations.openai_agents.entry import ENTRY
-from exagent.integrations.openai_agents.tools import Table, call_step, is_tool_error
+from exagent.integrations.openai_agents.tools import call_step, is_tool_error
 
 ELSEWHERE = {"exagent": "handed off to another agent"}
 """The step's value if the handoff has not led to the agent that it names."""
@@ -20,14 +21,14 @@ class _NotHandedOff(Exception):
 
 
 def handoff_step(
-    original: Handoff[Any, Any], target: Agent[Any], twin: Agent[Any], table: Table
+    original: Handoff[Any, Any], target: Agent[Any], twin: Agent[Any], table: ToolTable
 ) -> Handoff[Any, Any]:
     """A handoff to `twin`, which is the copy of the original's `target`."""
     name, schema = original.tool_name, original.input_json_schema
     own = original.on_invoke_handoff
     source = own if inspect.isroutine(own) else {"handoff": original.agent_name}
     # Agents may pass a conversation back and forth.
-    step = table.step_with({"repeatable": True}, name, source, schema)
+    step = table.step(name, source, schema, defaults={"repeatable": True})
 
     async def invoke(context: RunContextWrapper[Any], text: str) -> Agent[Any]:
         async def run(args: Any) -> object:

@@ -20,8 +20,8 @@ class WatchedServer:
 
     async def call_tool(self, *args: Any, **options: Any) -> Any:
         result = await self._server.call_tool(*args, **options)
-        # The first version of `mcp` has the second spelling.
-        if getattr(result, "is_error", False) or getattr(result, "isError", False):
+        # The field has another name in each version of `mcp`, and only one on the wire.
+        if result.model_dump(by_alias=True, exclude={"content"}).get("isError"):
             texts = (each.text for each in result.content if each.type == "text")
             REPORTED_ERRORS.get().append("\n".join(texts))
         return result

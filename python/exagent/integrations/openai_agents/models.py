@@ -3,8 +3,6 @@
 import asyncio
 import dataclasses
 import os
-from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any, NoReturn
 
 import agents
@@ -25,19 +23,15 @@ from agents import (
 )
 
 from exagent import DefinitionError, ModelRequest, ModelResponse
-from exagent.adapters import ModelInfo, Pricing, list_price
+from exagent.adapters import ModelInfo, Prices, price_of
 from exagent.integrations.openai_agents.entry import ENTRY
 from exagent.integrations.openai_agents.prompts import part_for, preamble
 from exagent.integrations.openai_agents.refusals import extra_settings
 from exagent.integrations.openai_agents.replies import rebuilt, stored, streamed
 
-Prices = Pricing | Mapping[str, Pricing] | None
-
 CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 CUT_OFF = ("finish_reason='length'", "reason='max_output_tokens'")
 """The SDK raises for some replies that reach the cap, and only its message says why."""
-
-_list_price = lru_cache(maxsize=256)(list_price)
 
 
 class DurableProvider(ModelProvider):
@@ -61,8 +55,7 @@ class DurableModel(Model):
         """`url` serves to find a list price. The SDK's OpenAI models do not reveal their own."""
         name = getattr(model, "model", None)
         self._model, self._name = model, name if isinstance(name, str) else type(model).__name__
-        self._price = prices.get(self._name) if isinstance(prices, Mapping) else prices
-        self._url = url or getattr(model, "base_url", None)
+        self._price = price_of(self._name, prices, url or getattr(model, "base_url", None))
 
     def get_default_model_settings(self) -> ModelSettings | None:
         return self._model.get_default_model_settings()
@@ -120,8 +113,7 @@ class DurableModel(Model):
             "prompt_cache_options": settings.prompt_cache_options,
         }
         body |= {name: value for name, value in billed.items() if value}
-        price = self._price or (_list_price(self._name, str(self._url)) if self._url else None)
-        return ModelInfo(self._name, price, cap, settings=body)
+        return ModelInfo(self._name, self._price, cap, settings=body)
 
 
 def _capped(settings: ModelSettings, request: ModelRequest) -> ModelSettings:

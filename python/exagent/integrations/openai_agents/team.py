@@ -19,14 +19,14 @@ from agents import (
 )
 
 from exagent import DefinitionError
-from exagent.adapters import StepOptions
+from exagent.adapters import Prices, StepOptions, ToolTable
 from exagent.integrations.openai_agents.entry import ENTRY
 from exagent.integrations.openai_agents.guardrails import input_step, output_step
 from exagent.integrations.openai_agents.handoffs import handoff_step
 from exagent.integrations.openai_agents.mcp_servers import WatchedServer
-from exagent.integrations.openai_agents.models import DurableModel, Prices
+from exagent.integrations.openai_agents.models import DurableModel
 from exagent.integrations.openai_agents.refusals import check_agent, check_hosted_tool, origin_of
-from exagent.integrations.openai_agents.tools import DurableCall, Table, tool_step
+from exagent.integrations.openai_agents.tools import DurableCall, tool_step
 
 
 class Team:
@@ -39,7 +39,7 @@ class Team:
         tools: Mapping[str, StepOptions] | None,
         price: Prices,
     ) -> None:
-        self.table, self._price = Table(tools), price
+        self.table, self._price = ToolTable(tools), price
         self._listed = set(tools or ())
         self._agents = _reached_from([first, *others])
         self._copies = {id(agent): self._copy(agent) for agent in self._agents}
@@ -64,7 +64,7 @@ class Team:
 
     async def check_names(self, deps: object) -> None:
         """List the agents' tools if the options name one that has not been seen yet."""
-        if not self._listed <= self.table.names:
+        if not self._listed.issubset(self.table.names):
             for each in self._copies.values():
                 await each.get_all_tools(RunContextWrapper(deps))
             self.table.check_names(self.table.names)

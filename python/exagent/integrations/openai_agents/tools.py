@@ -29,35 +29,7 @@ from exagent.integrations.openai_agents.results import is_parts, storable, with_
 Parse = Callable[[Any], Mapping[str, Any]]
 
 
-class Table(ToolTable):
-    """A table in which the SDK's own flags fill in the options that the user has not given."""
-
-    def __init__(self, options: Mapping[str, StepOptions] | None) -> None:
-        super().__init__(options)
-        self.names: set[str] = set()
-        self._defaults: StepOptions = {}
-
-    def options(self, name: str) -> StepOptions:
-        return self._defaults | super().options(name)
-
-    def step_with(
-        self,
-        defaults: StepOptions,
-        name: str,
-        source: object,
-        schema: Any,
-        parse: Parse | None = None,
-    ) -> ToolStep:
-        self.names.add(name)
-        self._defaults = defaults
-        try:
-            # Two agents may have one function under different flags, and then need two steps.
-            return self.step(name, [source, defaults], schema, parse)
-        finally:
-            self._defaults = {}
-
-
-def tool_step(tool: FunctionTool, table: Table) -> FunctionTool:
+def tool_step(tool: FunctionTool, table: ToolTable) -> FunctionTool:
     """A copy of the tool whose calls are steps."""
     name, origin = tool.qualified_name, get_function_tool_origin(tool)
     check_function_tool(tool, table.options(name))
@@ -71,7 +43,7 @@ def tool_step(tool: FunctionTool, table: Table) -> FunctionTool:
     else:
         source = function or tool.on_invoke_tool
         check_no_runner(name, source, table.options(name))
-    step = table.step_with(flags, name, source, tool.params_json_schema, _parser(function))
+    step = table.step(name, source, tool.params_json_schema, _parser(function), defaults=flags)
     twin = _without_failure_handler(tool)
     twin.on_invoke_tool = DurableCall(tool, step)
     twin.needs_approval, twin.timeout_seconds = False, None
@@ -124,9 +96,6 @@ async def call_step(
         args = json.loads(text or "{}", parse_constant=int)  # `int` raises for NaN and Infinity.
     except (ValueError, RecursionError):
         args = None
-    # A step would take anything else for the value of a tool's only parameter.
-    if not isinstance(args, dict):
-        return CallResult("validation_error", "The arguments must be a JSON object.")
     return await step.call(ENTRY.get().ctx, function, args)
 
 

@@ -17,13 +17,12 @@ from agents import (
 )
 
 from exagent import Context, DefinitionError, ExAgentError, InvalidInput, Workflow
-from exagent.adapters import AdapterOptions, StepOptions, agent_workflow
+from exagent.adapters import AdapterOptions, Prices, StepOptions, ToolTable, agent_workflow
 from exagent.integrations.openai_agents.entry import ENTRY, Entry
 from exagent.integrations.openai_agents.guardrails import input_step, output_step
-from exagent.integrations.openai_agents.models import DurableModel, DurableProvider, Prices
+from exagent.integrations.openai_agents.models import DurableModel, DurableProvider
 from exagent.integrations.openai_agents.refusals import check_config
 from exagent.integrations.openai_agents.team import Team
-from exagent.integrations.openai_agents.tools import Table
 
 
 class RunOptions(TypedDict, total=False):
@@ -82,7 +81,7 @@ def durable(
     return agent_workflow(loop, agent.name, team.table, team.output_type, **options)
 
 
-def _durable_config(config: RunConfig, table: Table, price: Prices) -> RunConfig:
+def _durable_config(config: RunConfig, table: ToolTable, price: Prices) -> RunConfig:
     # This also turns off the retries of the OpenAI client, which would be outside the budget.
     no_retries = ModelSettings(retry=ModelRetrySettings(max_retries=0))
     model = config.model
