@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.integrations.peers import PEERS
 from tests.support import ROOT
 from tests.support.manual import blocks, try_the_commands_of_the_kit
 from tests.support.provider import Provider
@@ -68,6 +69,10 @@ def try_the_extras(wheel: Path) -> None:
             "otel": "from exagent.integrations.otel import OpenTelemetry; "
             "say(run(hello, 'Hello', tracing=OpenTelemetry()))",
             "postgres": f"say(Runtime({postgres.url()!r}).run(hello, 'Hello'))",
+            **{
+                name.replace("_", "-"): f"from exagent.integrations.{name} import durable"
+                for name in PEERS
+            },
             "temporal": "from exagent.integrations.temporal import Activities; "
             "assert Activities(AsyncRuntime()).all",
         }

@@ -173,3 +173,13 @@ def test_a_span_has_the_model_that_answered(provider, api, streamed):
         rt.run(Agent("a", provider.model(api, stream=streamed)), "Go")
     chat = exporter.get_finished_spans()[0].attributes
     assert (chat["gen_ai.request.model"], chat["gen_ai.response.model"]) == ("small", "small-001")
+
+
+def test_a_workflow_has_one_span_and_its_steps_are_below_it(sdk):
+    @exagent.workflow
+    async def fulfil(ctx: Context):
+        await ctx.sleep(0)
+        await ctx.run(tool(lambda: "paid", name="pay"))
+
+    exagent.run(fulfil, None, tracing=sdk.tracing())
+    assert sdk.paths() == ["invoke_workflow fulfil", "invoke_workflow fulfil > execute_tool pay"]

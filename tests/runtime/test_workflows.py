@@ -1,6 +1,9 @@
 """A workflow is a kind of node, whose function is entered again from the top."""
 
 import asyncio
+import re
+import subprocess
+import sys
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -355,3 +358,43 @@ def _sync(ctx: Context): ...
 def test_mistakes_in_a_definition_are_named(function, options, words):
     with pytest.raises(DefinitionError, match=words):
         workflow(function, **options)
+
+
+TYPED = """
+from typing import assert_type
+
+from exagent import Agent, Context, Run, Runtime, tool, workflow
+from exagent.testing import ScriptedModel
+
+@tool
+def price(sku: str) -> float:
+    return 1.0
+
+@tool
+async def stock(sku: str) -> int:
+    return 1
+
+@workflow(name="inner")
+async def count(ctx: Context, skus: list[str]) -> int:
+    return len(skus)
+
+@workflow
+async def outer(ctx: Context, sku: str) -> bool:
+    assert_type(await ctx.run(price, {"sku": sku}), float)
+    assert_type(await ctx.run(stock, sku), int)
+    assert_type(await ctx.run(count, [sku]), int)
+    assert_type(await ctx.run(Agent("a", ScriptedModel([]), output=bytes), "Go"), bytes)
+    await ctx.run(count, 7)  # Wrong
+    return True
+
+assert_type(Runtime().run(outer, "tea"), Run[bool])
+Runtime().run(outer, 7)  # Wrong
+"""
+
+
+def test_inputs_and_outputs_check_under_mypy(tmp_path):
+    (tmp_path / "typed.py").write_text(TYPED)
+    command = [sys.executable, "-m", "mypy", "--strict", "typed.py"]
+    found = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    wrong = {n for n, line in enumerate(TYPED.splitlines(), 1) if line.endswith("# Wrong")}
+    assert {int(n) for n in re.findall(r"typed.py:(\d+): error", found)} == wrong, found
