@@ -515,6 +515,18 @@ MUTANTS = [
         [("core/rules/waits.py", "key=moment)", "key=lambda each: each.id)")],
     ),
     Mutant(
+        "delivered-once",
+        "a wait at another place is not given the end of a stored one",
+        "tests/runtime/test_waits.py -k 'removed'",
+        [("core/rules/reentry.py", 'wait["signal"], wait["after"]', 'wait["signal"], None')],
+    ),
+    Mutant(
+        "delivered-once",
+        "a child that has waited must be asked for again",
+        "tests/runtime/test_waits.py -k 'no_longer_asked'",
+        [("core/rules/reentry.py", " or _has_waited(state, node):", ":")],
+    ),
+    Mutant(
         "live",
         "a signal makes a waiting run ready",
         TRACES.format("waits"),

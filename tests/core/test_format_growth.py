@@ -136,7 +136,7 @@ def test_the_items_of_a_list_are_stored_by_their_type_too(monkeypatch):
         ["tick", 0, None, 7],
         ["tick", 0, None, {}],
         ["tick", 0, None, 7, {"zone": "UTC"}],
-        ["stop", "waiting", None, "", None, 0],
+        ["stop", "dozing", None, "", None, 0],
         ["outcome", 0, 1, ["slept"], [0] * 12],
         ["outcome", 0, 1, ["refused", "bored", "", None], [0] * 12],
         ["outcome", 0, 1, ["returned", 1, {"units": []}], [0] * 12],

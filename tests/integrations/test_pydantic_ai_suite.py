@@ -25,9 +25,7 @@ class Engine:
         self.durability = durability
 
     async def run(self, agent, prompt):
-        # The scenarios' tool is the framework's own code, all of which would be read for a version.
-        tools = {"work": {"version": 1}} if agent.name.startswith("RunContext") else None
-        self.workflow, store = durable(agent, tools=tools), open_store(":memory:")
+        self.workflow, store = durable(agent), open_store(":memory:")
         async with AsyncRuntime(store) as rt:
             run = await rt.run(self.workflow, prompt, id=KEY.id)
         self.head, self.commits = store.read(KEY)

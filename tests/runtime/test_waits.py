@@ -24,6 +24,7 @@ from exagent import (
 )
 from exagent.core.decide import guests
 from exagent.journal import MemoryStore
+from exagent.runtime.execute import children
 from exagent.testing import FunctionModel, TestClock
 from tests.conftest import assert_sound
 from tests.support import results, scripted
@@ -335,3 +336,127 @@ def test_a_message_that_is_sent_for_later_holds_up_no_other(timed, clock):
     clock.advance(DAY)
     chat.chat("fourth")
     assert [each.content for each in chat.history()][::2] == ["first", "second", "third", "fourth"]
+
+
+class TestDeploys:
+    @pytest.fixture(autouse=True)
+    def _impatient(self, monkeypatch):
+        monkeypatch.setattr(children, "IDLE_SECONDS", 0.05)
+
+    @pytest.fixture
+    def sent(self):
+        return []
+
+    @pytest.fixture
+    def send(self, sent):
+        return tool(lambda text: sent.append(text), name="send")
+
+    @pytest.mark.parametrize(("answer", "expected"), [("new", "no"), ("same", "yes")])
+    def test_a_wait_does_not_get_the_signal_of_one_that_was_removed(
+        self, timed, send, answer, expected
+    ):
+        def deployed(asks_first):
+            @workflow
+            async def publish(ctx: Context):
+                if asks_first:
+                    await ctx.wait_for("review")
+                await ctx.run(send, {"text": "draft"})
+                return await ctx.wait_for("review")
+
+            return publish
+
+        rt = timed()
+        rt.submit(deployed(asks_first=True), None, id="r")
+        rt.signal("r", "review", "yes")
+        assert rt.resume("r").status == "waiting"
+        rt = timed(deployed(asks_first=False))
+        rt.signal("r", "review", "no")
+        run = rt.resume("r")
+        assert run.reason == "diverged"
+        assert (
+            "a wait for 'review' at its start. Entered again, it begins one after send"
+            in run.detail
+        )
+        rt.answer(run.pending[0].id, answer, by="ops")
+        assert rt.resume("r").output == expected
+
+    def test_a_sleep_is_not_ended_by_one_that_was_removed(self, timed, clock, send, sent):
+        def deployed(pauses):
+            @workflow
+            async def trial(ctx: Context):
+                if pauses:
+                    await ctx.sleep(DAY)
+                await ctx.run(send, {"text": "welcome"})
+                await ctx.sleep(30 * DAY)
+                await ctx.run(send, {"text": "invoice"})
+
+            return trial
+
+        timed().run(deployed(pauses=True), None, id="r")
+        clock.advance(DAY)
+        timed(deployed(pauses=True)).resume("r")
+        clock.advance(30 * DAY)
+        rt = timed(deployed(pauses=False))
+        run = rt.resume("r")
+        assert (run.reason, sent) == ("diverged", ["welcome"])
+        rt.answer(run.pending[0].id, "new", by="ops")
+        assert (rt.resume("r").status, sent) == ("succeeded", ["welcome", "invoice"])
+
+    def test_a_read_may_be_added_before_a_wait(self, timed):
+        def deployed(reads):
+            @workflow
+            async def patient(ctx: Context):
+                for each in reads:
+                    await ctx.run(each)
+                return await ctx.wait_for("news")
+
+            return patient
+
+        timed().run(deployed([]), None, id="r")
+        rt = timed(deployed([tool(lambda: 1, name="look", effect="read")]))
+        rt.signal("r", "news", 7)
+        assert rt.resume("r").output == 7
+
+    @pytest.mark.parametrize("answer", ["same", "new"])
+    def test_a_child_that_is_no_longer_asked_for_takes_no_signal_with_it(self, timed, answer):
+        @workflow
+        async def confirm(ctx: Context, reference: str):
+            return await ctx.wait_for("go")
+
+        def deployed(reference):
+            @workflow
+            async def order(ctx: Context):
+                await asyncio.gather(ctx.run(SHIP), task := asyncio.create_task(child(ctx)))
+                return task.result()
+
+            def child(ctx):
+                return ctx.run(confirm, reference)
+
+            return order
+
+        approval = timed().run(deployed("a"), None, id="r").pending[0]
+        rt = timed(deployed("b"))
+        rt.approve(approval.id, by="ops")
+        run = rt.resume("r")
+        assert (run.reason, "which has waited" in run.detail) == ("diverged", True)
+        rt.answer(run.pending[0].id, answer, by="ops")
+        assert rt.resume("r").status == "waiting"
+        rt.signal("r", "go", 1)
+        assert rt.resume("r").output == 1
+
+    def test_another_wait_does_not_hide_a_divergence(self, timed, send, sent):
+        def deployed(greeting):
+            @workflow
+            async def order(ctx: Context):
+                async def main():
+                    await ctx.run(send, {"text": greeting})
+                    await ctx.wait_for("paid")
+
+                await first_of(main(), ctx.wait_for("abort"))
+
+            return order
+
+        timed().run(deployed("Welcome"), None, id="r")
+        rt = timed(deployed("Welcome!"))
+        rt.signal("r", "paid")
+        assert (rt.resume("r").reason, sent) == ("diverged", ["Welcome"])

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
@@ -351,7 +352,7 @@ def _sync(ctx: Context): ...
         (_no_context, {}, "must take `ctx`"),
         (_two_inputs, {}, "at most one input"),
         (_sync, {}, "async function"),
-        (_good, {"timeout": 3}, "no option 'timeout'"),
+        (_good, {"retries": 3}, "no option 'retries'"),
         (_good, {"budget": 3}, "needs a Budget"),
     ],
 )
@@ -398,3 +399,118 @@ def test_inputs_and_outputs_check_under_mypy(tmp_path):
     found = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     wrong = {n for n, line in enumerate(TYPED.splitlines(), 1) if line.endswith("# Wrong")}
     assert {int(n) for n in re.findall(r"typed.py:(\d+): error", found)} == wrong, found
+
+
+class Account:
+    def __init__(self, name, debited):
+        self.name, self.debited = name, debited
+
+    @tool
+    def debit(self, cents: int):
+        self.debited.append(self.name)
+
+
+@pytest.mark.parametrize("kind", ["instance", "partial", "closure"])
+def test_steps_that_differ_only_in_what_they_hold_need_keys(rt, kind):
+    debited = []
+
+    def pay(name: str, cents: int):
+        debited.append(name)
+
+    def step_for(name):
+        def closure(cents: int):
+            pay(name, cents)
+
+        made = {"partial": partial(pay, name), "closure": closure}
+        return accounts[name].debit if kind == "instance" else made[kind]
+
+    accounts = {name: Account(name, debited) for name in "ab"}
+
+    @workflow
+    async def payroll(ctx: Context, has_keys: bool):
+        for name in "aab":
+            key = f"{name}{len(debited)}" if has_keys else None
+            await ctx.run(step_for(name), {"cents": 5}, key=key)
+
+    assert "give each step its own key=" in rt.run(payroll, False).detail
+    assert debited == ["a", "a"]
+    assert (rt.run(payroll, True).status, debited[2:]) == ("succeeded", ["a", "a", "b"])
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_retry_leaves_a_failure_that_has_been_made_up_for(rt, together):
+    done, is_down = [], True
+
+    def ship():
+        if is_down:
+            raise ToolFailed("The carrier is down.")
+        done.append("ship")
+
+    def refund():
+        done.append("refund")
+
+    @workflow
+    async def saga(ctx: Context):
+        def run(step):
+            return asyncio.gather(ctx.run(step)) if together else ctx.run(step)
+
+        try:
+            await run(ship)
+        except RunError:
+            await run(refund)
+            raise
+
+    run, is_down = rt.run(saga, None), False
+    rt.retry(run.id, by="ops")
+    assert (rt.resume(run.id).status, done) == ("failed", ["refund"])
+
+
+def test_a_retry_repeats_a_failure_beside_which_other_steps_began(rt):
+    done, down = [], {0}
+
+    def ship(parcel: int):
+        if parcel in down:
+            raise ToolFailed("The carrier is down.")
+        done.append(parcel)
+
+    @workflow
+    async def ship_all(ctx: Context):
+        async def in_turn(parcel, turn):
+            async with turn:
+                await ctx.run(ship, parcel)
+
+        turn = asyncio.Semaphore()
+        ends = await asyncio.gather(*(in_turn(n, turn) for n in range(3)), return_exceptions=True)
+        for error in filter(None, ends):
+            raise error
+
+    run = rt.run(ship_all, None)
+    down.clear()
+    rt.retry(run.id, by="ops")
+    assert (rt.resume(run.id).status, done) == ("succeeded", [1, 2, 0])
+
+
+def test_a_workflow_that_waits_for_nothing_of_ours_times_out(rt):
+    @workflow(timeout=0.05)
+    async def stuck(ctx: Context):
+        await ctx.sleep(0.1)
+        entered.append(True)
+        await asyncio.Event().wait()
+
+    entered = []
+    run = rt.run(stuck, None)
+    assert (run.status, entered) == ("failed", [True])
+    assert "no result after 0.05 s" in run.detail
+
+
+def test_a_default_input_is_used_and_a_task_group_names_its_error(rt):
+    @workflow
+    async def divide(ctx: Context, by: int = 0):
+        async def work():
+            return 1 / by
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(work())
+
+    assert rt.run(divide, 1).status == "succeeded"
+    assert "ZeroDivisionError" in rt.run(divide, None).detail

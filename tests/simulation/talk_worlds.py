@@ -96,9 +96,8 @@ class Talk(Stage):
 
         self.start(number, retry)
 
-    @property
-    def is_exhausted(self):
-        return bool(self.store.runs(RunQuery("default", ("exhausted",), limit=1)))
+    def has_runs(self, status):
+        return bool(self.store.runs(RunQuery("default", (status,), limit=1)))
 
     def extend(self, number):
         self.granted += 3
@@ -126,10 +125,10 @@ class Talk(Stage):
                 (0.7, (self.freeze, number)),
                 (2, (self.thaw, number)),
                 (2, (self.wait_for_edge, choice, dice.randint(-1, 1))),
-                (1 + 3 * self.is_exhausted, (self.extend, number)),
+                (1 + 3 * self.has_runs("exhausted"), (self.extend, number)),
                 (0.3, (self.limit, number)),
                 (3, (self.operate, number)),
-                (3, (self.retry, number)),
+                (3 + 20 * self.has_runs("failed"), (self.retry, number)),
                 (14, (self.act, number, dice.choice(self.actions))),
                 strict=True,
             )

@@ -108,9 +108,12 @@ class Chat:
         usage = say.usage and {
             "prompt_tokens": say.usage[0],
             "completion_tokens": say.usage[1],
+            "total_tokens": sum(say.usage[:2]),
             "prompt_tokens_details": {"cached_tokens": sum(say.usage[2:])},
         }
-        return {"choices": [{"message": message, "finish_reason": finish}], "usage": usage}
+        about = {"id": "1", "object": "chat.completion", "created": 1, "model": "small"}
+        choice = {"index": 0, "message": message, "finish_reason": finish}
+        return about | {"choices": [choice], "usage": usage}
 
     def events(self, say):
         reply = self.reply(say)

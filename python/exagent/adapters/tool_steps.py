@@ -71,23 +71,27 @@ class ToolStep:
         source: object = None,
         schema: Json = None,
         parse: Callable[[Json], Mapping[str, Any]] | None = None,
+        framework: tuple[str, ...] = (),
         **options: Unpack[StepOptions],
     ) -> None:
         """An approval is bound to `schema` and to `source`: the tool's own function, a list of
-        functions, or JSON that identifies code which cannot be seen.
+        functions, or JSON that identifies code which cannot be seen. It covers what they reach,
+        except in the packages whose names begin as one in `framework` does.
 
         `parse` makes Python values of the arguments for a predicate or a reconciler. It raises
-        `ValueError` for arguments that are invalid.
+        `ValueError` for arguments that are invalid. Without it, arguments must fit the schema.
         """
         check_step_options(name, options)
         self.options, self._parse, self._defined_at = options, parse, time.time()
         self._schema = {"type": "object", "properties": {}} | normalise(schema or {})
         self.spec = ToolSpec(legal(options.get("name", name))[:64], "", self._schema)
-        self._alias = name
+        self._alias, self._framework = name, framework
         self.timeout = options.get("timeout", 300)
         self._sources = source if isinstance(source, list | tuple) else [source]
         self._versions = [version_of(it) if callable(it) else normalise(it) for it in self._sources]
         fields = self._schema["properties"]
+        # A server's refusal of wrong arguments could not be told from a write that has gone wrong.
+        self._check = SchemaCheck(self._schema) if fields and parse is None else None
         self._defaults = {
             name: field["default"]
             for name, field in fields.items()
@@ -146,7 +150,9 @@ class ToolStep:
             "its approval rule": self._rule,
         }
         for source in filter(callable, () if "version" in options else self._sources):
-            parts |= reached_from(source, loaded_by=self._defined_at).parts
+            parts |= reached_from(
+                source, loaded_by=self._defined_at, libraries=self._framework
+            ).parts
         return ToolPolicy(
             contract=digest([self.spec.name, parts])[:32],
             parts=fingerprints(parts),
@@ -158,7 +164,7 @@ class ToolStep:
             repeatable=options.get("repeatable", False),
             max_picodollars=to_pico(dollars(options.get("max_usd", 0))),
             settle_ms=math.ceil(options.get("settle", 60) * 1000) if self._reconciler else None,
-            mend=partial(mend, schema) if approval else lambda given: given,
+            mend=partial(mend, schema) if approval or self._check else lambda given: given,
             validate=None if approval and (self._predicate or self._parse) else self._shown,
             gated=approval is True,
             judges=callable(approval) and may_look_outside(approval, fields_in(schema)),
@@ -184,8 +190,8 @@ class ToolStep:
         return self._reconciler(ctx, self._values(given))
 
     def _shown(self, given: Json, _: Types = None) -> Json:
-        """The arguments with their defaults. The framework validates those that nobody reads."""
-        if self._approval and self._parse is None and (problems := self._check.problems(given)):
+        """The arguments with their defaults."""
+        if self._check and (problems := self._check.problems(given)):
             raise ModelRetry(f"Invalid arguments. {problems}")
         return self._defaults | given
 
@@ -197,20 +203,18 @@ class ToolStep:
         except ValueError as error:
             raise ModelRetry(f"Invalid arguments. {error}") from None
 
-    @cached_property
-    def _check(self) -> SchemaCheck:
-        return SchemaCheck(self._schema)
-
 
 class ToolTable:
     """The `tools=` of an adapter: options by the name of a tool. One that has none is a write."""
 
-    def __init__(self, options: Mapping[str, StepOptions] | None) -> None:
+    def __init__(
+        self, options: Mapping[str, StepOptions] | None, framework: tuple[str, ...] = ()
+    ) -> None:
         if not isinstance(options, Mapping | None):
             raise DefinitionError(
                 f"tools is a dict of options by each tool's name, not {options!r}."
             )
-        self._options = dict(options or {})
+        self._options, self._framework = dict(options or {}), framework
         for name, each in self._options.items():
             if not isinstance(name, str):
                 raise DefinitionError(f"The keys of tools are the tools' names, not {name!r}.")
@@ -253,7 +257,9 @@ class ToolTable:
         for known, known_schema, step in made:
             if known == identity and known_schema == schema:
                 return step
-        step = ToolStep(name, source=source, schema=schema, parse=parse, **options)
+        step = ToolStep(
+            name, source=source, schema=schema, parse=parse, framework=self._framework, **options
+        )
         made[:] = [(identity, copy.deepcopy(schema), step), *made[:MAX_NAMESAKES]]
         return step
 

@@ -28,6 +28,7 @@ from exagent.core.read.deploy_check import Finding
 from exagent.definitions.agent import Agent
 from exagent.definitions.delegation import AgentOrFlow
 from exagent.definitions.tree import identify
+from exagent.definitions.workflows import Workflow
 from exagent.values.budget import Budget
 from exagent.values.errors import CorruptJournal, NewerFormat, NotFound
 from exagent.values.normalise import Json
@@ -38,7 +39,7 @@ wait_option = click.option("--wait", is_flag=True, help="Wait if the run has a l
 
 @command
 @click.argument("target", metavar="MODULE:OBJECT")
-@click.argument("prompt")
+@click.argument("prompt", required=False)
 @click.option("--id", help="A known id continues its run.")
 @click.option("--context", type=json_object, metavar="JSON")
 @click.option("--submit", is_flag=True, help="Only store it, for a worker.")
@@ -47,7 +48,7 @@ wait_option = click.option("--wait", is_flag=True, help="Wait if the run has a l
 @budget_options
 def run(
     target: str,
-    prompt: str,
+    prompt: str | None,
     id: str | None,
     context: Json,
     submit: bool,
@@ -55,13 +56,15 @@ def run(
     wait: bool,
     **limits: Any,
 ) -> None:
-    """Run an agent, a flow or a tool on PROMPT. This may create the database."""
+    """Run an agent, a flow, a workflow or a tool on PROMPT. This may create the database."""
     with _keep_stdout_for_json():
         root = runnable(target)
+        if prompt is None and not isinstance(root, Workflow):
+            raise click.MissingParameter(param_hint="'PROMPT'", param_type="argument")
         try:
             is_tool = not isinstance(root, AgentOrFlow)
             read = str if isinstance(root, Agent) else json_object if is_tool else json_or_text
-            input = read(prompt)
+            input = None if prompt is None else read(prompt)
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="PROMPT") from None
         id = f"run-{secrets.token_hex(8)}" if id is None else id

@@ -21,7 +21,6 @@ from exagent.values.runs import moment
 
 if TYPE_CHECKING:
     from exagent.definitions.delegation import AgentOrFlow, Runnable
-    from exagent.definitions.tool_protocols import Tool
 
 Deps = TypeVar("Deps", default=Any)
 In = TypeVar("In")
@@ -52,6 +51,12 @@ class Steps(Protocol):
         """The real time, which unlike `now` does not repeat itself."""
 
     def uuid(self) -> UUID: ...
+
+
+class AdHocStep(Protocol):
+    """A `ToolStep`. If every tool matched this too, mypy could not tell a step's output."""
+
+    def with_function(self, function: Any, /) -> object: ...
 
 
 @define
@@ -85,7 +90,7 @@ class Context(Generic[Deps]):
         self, child: Callable[..., Out], input: object = ..., *, key: str | None = ...
     ) -> Out: ...
     @overload
-    async def run(self, child: "Tool", input: object = ..., *, key: str | None = ...) -> Any: ...
+    async def run(self, child: AdHocStep, input: object = ..., *, key: str | None = ...) -> Any: ...
     async def run(self, child: Any, input: object = NO_INPUT, *, key: str | None = None) -> Any:
         """Run an agent, flow or tool under this run's budget and permissions, and give its output.
 

@@ -54,21 +54,29 @@ class Reached(NamedTuple):
 
 
 def reached_from(
-    function: Callable[..., Any], *, loaded_by: float, stop_at: object = None
+    function: Callable[..., Any],
+    *,
+    loaded_by: float,
+    stop_at: object = None,
+    libraries: tuple[str, ...] = (),
 ) -> Reached:
     """Nothing is followed into `stop_at`, whose version is known otherwise.
 
-    `loaded_by` is a time by which the function's modules had been loaded.
+    `loaded_by` is a time by which the function's modules had been loaded. Its own package
+    counts as the project's, unless the name of that begins as one of `libraries` does.
     """
-    return _Search(function, loaded_by, stop_at).run()
+    *_, own = layers(function)
+    package = str(getattr(own, "__module__", "")).split(".")[0]
+    project = Project("" if package.startswith(libraries) else package, loaded_by)
+    return _Search(function, project, stop_at).run()
 
 
 class _Search:
     """One walk from a function through all that it reaches."""
 
-    def __init__(self, function: Callable[..., Any], loaded_by: float, stop_at: object) -> None:
+    def __init__(self, function: Callable[..., Any], project: Project, stop_at: object) -> None:
         *outer, self._own = layers(function)
-        self._project = Project(str(getattr(self._own, "__module__", "")).split(".")[0], loaded_by)
+        self._project = project
         self._own_partials = [] if stop_at else [it for it in outer if type(it) is partial]
         self._todo: list[tuple[object, bool]] = [(function, True)]
         """Each thing to visit, and whether the values that it holds count. Those of what a module

@@ -373,6 +373,8 @@ def as_tool(item: Tool | Callable[..., Any]) -> Tool:
     # This is a tool that was declared under `@classmethod`.
     if inspect.ismethod(item) and isinstance(item.__func__, FunctionTool):
         return item.__func__.__get__(item.__self__)
+    if item is None:  # `tool(None)` would give a decorator.
+        raise DefinitionError("A tool is made from a function, not from None.")
     made = _made_once(item) if inspect.isfunction(item) else item
     made = made if is_tool(made) else tool(made)
     if isinstance(made, FunctionTool) and made._receiver:

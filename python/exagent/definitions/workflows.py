@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Protocol, Unpack, overload
+from typing import Any, Optional, Protocol, Unpack, overload
 
 from typing_extensions import TypeVar
 
@@ -39,6 +39,8 @@ class WorkflowOptions(FlowOptions, total=False):
     """The options of `@workflow`. Its `version` is what approvals of it are bound to."""
 
     name: str
+    timeout: float | None
+    """Seconds for one entry of the function, not counting its waits for `ctx`; 300."""
     uses: Iterable[StepLike]
     """Steps that its code does not name, for permissions to match and approvals to cover."""
 
@@ -69,7 +71,7 @@ class Workflow(AgentOrFlow[T_co, In_contra]):
         self.function, self.__doc__, self._defined_at = function, function.__doc__, time.time()
         self._uses = [*map(as_runnable, options.get("uses", ()))]
         self._given_version, self._version = options.get("version"), version_of(function)
-        self.input_type, self.body = _body_of(function, self.name)
+        self.input_type, self.body = _body_of(function, self.name, options.get("timeout", 300))
         self.policy = NodePolicy(
             limits=limits_of(self.budget),
             rules=read_rules(self.permissions),
@@ -165,7 +167,7 @@ def workflow(function: Any = None, /, **options: Unpack[WorkflowOptions]) -> Any
 
 
 def _body_of(
-    function: Callable[..., Awaitable[Any]], name: str
+    function: Callable[..., Awaitable[Any]], name: str, timeout: float | None
 ) -> tuple[Any, FunctionTool[..., Any]]:
     """The type of the input, and the call that runs the function.
 
@@ -176,16 +178,22 @@ def _body_of(
     is_positional = all(each.kind in BY_POSITION for each in parameters)
     if not (0 < len(parameters) <= 2 and is_positional and signature.is_context(parameters[0])):
         raise DefinitionError(
-            f"The workflow {name} must take `ctx`, and then at most one input. For several values, "
-            "take a dataclass or a dict."
+            f"The workflow {name} must take `ctx`, and then at most one input, both by position "
+            "and with no `self`. For several values, take a dataclass or a dict."
         )
     hints = [signature.with_type(each).annotation for each in others]
     input_type = Any if not hints or hints[0] is inspect.Parameter.empty else hints[0]
 
-    async def body(ctx: Context, input: Any) -> Any:
-        return await (function(ctx, input) if others else function(ctx))
+    has_default = any(each.default is not each.empty for each in others)
 
-    body.__annotations__ |= {"input": input_type, "return": signature.hints().get("return", Any)}
+    async def body(ctx: Context, input: Any) -> Any:
+        is_given = others and not (has_default and input is None)
+        return await (function(ctx, input) if is_given else function(ctx))
+
+    body.__annotations__ |= {
+        "input": Optional[input_type] if has_default else input_type,  # noqa: UP045
+        "return": signature.hints().get("return", Any),
+    }
     return input_type, FunctionTool(
-        body, name=name, effect="read", timeout=None, retries=0, version="workflow"
+        body, name=name, effect="read", timeout=timeout, retries=0, version="workflow"
     )

@@ -2,7 +2,7 @@
 
 Each module has `durable`, and `agent(url, functions, **extra)`, which makes the framework's own
 agent, named "support", with these plain functions as its tools. Its model is "small", on the Chat
-Completions API at `url`, with no retries of the SDK's. `output=` gives it an output type.
+Completions API at `url`. `output=` gives it an output type.
 """
 
 PEERS = ["pydantic_ai", "openai_agents", "langchain"]

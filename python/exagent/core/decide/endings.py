@@ -24,6 +24,7 @@ def fail(draft: Draft, node: Node, reason: str, detail: str, unexpected: bool = 
     if wind_down(draft, node):
         abandon(draft, draft.state.batch(node), "Not run, because something else failed.")
         draft.emit(Failed(node.id, reason, clip(detail, ERROR_TEXT), unexpected=unexpected or None))
+        draft.agenda = draft.agenda.visiting(node.id)  # It waits for no computation or time now.
 
 
 def fail_for_job(draft: Draft, node: Node, job: Job, reason: str) -> None:
@@ -52,7 +53,6 @@ def wind_down(draft: Draft, node: Node) -> bool:
         return False
     for child in draft.state.open_children(node):
         fail(draft, child, "cancelled", UNFINISHED)
-        draft.agenda = draft.agenda.visiting(child.id)
     return True
 
 

@@ -166,7 +166,8 @@ class Child:
     scope: str
     """The prefix under which the policy has its definition, and those below it."""
     input: Json
-    """For a wait: `{"signal": name, "ms": length}`, either of which may be None."""
+    """For a wait: `{"signal": name, "ms": length, "after": name}`, any of which may be None. It
+    comes after the step or the wait that its task awaited last, not counting reads."""
     types: Types = None
     by_model: bool = False
     """For a tool: it carries out a model's call, so it takes its turn and repeats no write."""

@@ -54,7 +54,10 @@ def durable(
     static = [*(tool for each in middleware for tool in getattr(each, "tools", ())), *given]
     static = [each for each in static if isinstance(each, BaseTool)]
 
-    table, may_add_tools = ToolTable(tools), any(map(_may_add_tools, middleware))
+    table, may_add_tools = (
+        ToolTable(tools, ("langchain", "langgraph")),
+        any(map(_may_add_tools, middleware)),
+    )
     steps = Tools(table, static)
     if not may_add_tools:
         steps.check_names([])

@@ -39,7 +39,7 @@ class Team:
         tools: Mapping[str, StepOptions] | None,
         price: Prices,
     ) -> None:
-        self.table, self._price = ToolTable(tools), price
+        self.table, self._price = ToolTable(tools, ("agents",)), price
         self._listed = set(tools or ())
         self._agents = _reached_from([first, *others])
         self._copies = {id(agent): self._copy(agent) for agent in self._agents}

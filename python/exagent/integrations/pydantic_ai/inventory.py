@@ -22,6 +22,8 @@ from exagent.integrations.pydantic_ai.refusals import refusal
 
 Toolset = AbstractToolset[Any]
 
+FRAMEWORK = ("pydantic_ai",)
+
 
 class Leaf(NamedTuple):
     """A toolset that runs its own tools, and the wrappers that it is in, innermost first."""
@@ -48,7 +50,7 @@ class Inventory:
         options: Mapping[str, StepOptions] | None,
         operations: Collection[str],
     ) -> None:
-        self.table = ToolTable(options)
+        self.table = ToolTable(options, FRAMEWORK)
         self._asking: dict[str, ToolTable] = {}
         self.leaves = [leaf for toolset in agent.toolsets for leaf in _leaves_in(toolset)]
         self.names = set(operations)
@@ -87,7 +89,9 @@ class Inventory:
         table = self.table
         if must_ask:
             if name not in self._asking:
-                self._asking[name] = ToolTable({name: table.options(name) | {"approval": True}})
+                self._asking[name] = ToolTable(
+                    {name: table.options(name) | {"approval": True}}, FRAMEWORK
+                )
             table = self._asking[name]
         if isinstance(toolset, FunctionToolset):
             return table.step(name, *_identity_of(toolset.tools[own_name]))

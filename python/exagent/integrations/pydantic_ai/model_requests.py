@@ -1,10 +1,9 @@
 """Makes a step of a model request, which is then reserved, capped, streamed and settled."""
 
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from functools import lru_cache
 from typing import Any
 
 from pydantic_ai import ModelAPIError, ModelHTTPError, ModelSettings, RunContext, messages
@@ -20,28 +19,25 @@ from pydantic_ai.models.wrapper import WrapperModel
 
 from exagent import (
     Context,
-    ModelError,
     ModelRequest,
     ModelResponse,
-    Price,
+    ModelUnavailable,
     RunError,
     Usage,
     current_context,
 )
-from exagent.adapters import ModelInfo, ModelSteps, list_price
+from exagent.adapters import ModelInfo, ModelSteps, Prices, price_of
 from exagent.integrations.pydantic_ai import refusals
 from exagent.integrations.pydantic_ai.prompts import prompt_of
 
 SENDING: ContextVar[ModelRequest | None] = ContextVar("sending", default=None)
-PASSED_ON = re.compile(r"Left to the next model(?: after status (\d+))?: (.*)", re.S)
-
-_list_price = lru_cache(256)(list_price)
+STATUS = re.compile(r"HTTP (\d+): ")
 
 
 class ModelRequests:
     """The requests of one entry of the workflow."""
 
-    def __init__(self, ctx: Context, name: str, price: Price | Mapping[str, Price] | None) -> None:
+    def __init__(self, ctx: Context, name: str, price: Prices) -> None:
         self._ctx, self._steps, self._name, self._price = ctx, ModelSteps(ctx), name, price
         self.models: dict[str, Model] = {}
         """The latest model of each name, since an operation gives only the name."""
@@ -56,10 +52,12 @@ class ModelRequests:
             try:
                 with durable_unit_scope():
                     result = await operation.handler(params)
-            except ModelAPIError as error:
-                if not _has_fallback(params):
-                    raise
-                raise _passed_on(error, request) from error
+            except ModelHTTPError as error:
+                if error.in_stream:  # Whatever its status says, the request has been accepted.
+                    raise ModelUnavailable(
+                        f"HTTP {error.status_code}: {error}", sent=True
+                    ) from error
+                raise
             return _ours(getattr(result, "response", result), operation.result_codec.dump(result))
 
         # An agent that one of its own tools runs makes its requests as steps of that tool.
@@ -68,11 +66,11 @@ class ModelRequests:
         try:
             response = await steps.request(self._name, info, prompt_of(params), send)
         except RunError as error:
-            if (found := PASSED_ON.search(error.detail)) is None:
+            if not (info.has_fallback and error.reason == "model_error"):
                 raise
-            if found[1]:
-                raise ModelHTTPError(int(found[1]), name, found[2]) from error
-            raise ModelAPIError(name, found[2]) from error
+            if status := STATUS.match(error.detail):
+                raise ModelHTTPError(int(status[1]), name, error.detail) from error
+            raise ModelAPIError(name, error.detail) from error
         return operation.result_codec.load(response.native)
 
     def _info(self, model: Model, params: ModelRequestParams) -> ModelInfo:
@@ -85,9 +83,14 @@ class ModelRequests:
         supported = tuple(model.profile.get("supported_native_tools", ())) if offered else ()
         if tools := refusals.native_tools(each for each in offered if isinstance(each, supported)):
             billed["tools"] = [*billed.get("tools", ()), *tools]
-        given = self._price.get(name) if isinstance(self._price, Mapping) else self._price
-        price = given or (_list_price(name, url) if url else None)
-        return ModelInfo(name, price, settings.get("max_tokens"), model.system, billed)
+        return ModelInfo(
+            name,
+            price_of(name, self._price, url),
+            settings.get("max_tokens"),
+            provider=model.system,
+            settings=billed,
+            has_fallback=_has_fallback(params),
+        )
 
 
 class CappedModel(WrapperModel):
@@ -189,17 +192,3 @@ def _has_fallback(params: ModelRequestParams) -> bool:
     root = params.run_context.root_capability
     chains = refusals.capabilities_in(root, ModelFallback) if root else []
     return params.attempt <= sum(len(chain.models) for chain in chains)
-
-
-def _passed_on(error: ModelAPIError, request: ModelRequest) -> ModelError:
-    """A failure that is committed, so that a later entry falls back at the same place."""
-    status = f" after status {error.status_code}" if isinstance(error, ModelHTTPError) else ""
-    failure = ModelError(f"Left to the next model{status}: {error}")
-    was_refused = isinstance(error, ModelHTTPError) and not error.in_stream
-    if not was_refused and getattr(error, "phase", None) not in ("pool", "connect"):
-        failure.usage = Usage(
-            input_tokens=request.input_bound,
-            output_tokens=request.max_tokens or 0,
-            accuracy="estimated",
-        )
-    return failure

@@ -12,9 +12,9 @@ from exagent import File, InvalidInput
 from exagent.integrations.pydantic_ai.refusals import refusal
 
 UNSENT: Any = {"__all__": {"timestamp", "metadata"}}
-IMAGE_TOKENS = 6_000
-DOCUMENT_TOKENS = 80_000
-"""The allowance for a document that only the provider sees, which is about ten pages."""
+IMAGE_TOKENS = File(b"", "image/png", url="elsewhere").tokens
+DOCUMENT_TOKENS = File(b"", "application/pdf", url="elsewhere").tokens
+"""The allowances for files that only the provider sees."""
 
 
 def prompt_of(params: ModelRequestParams) -> list[str]:

@@ -99,8 +99,6 @@ class ToolCall:
         with durable_unit_scope():
             if args != self._args:
                 params = replace(params, tool_args=await self._edited(args))
-            if is_mcp(self._toolset):
-                _check_schema(self._definition.parameters_json_schema, args)
             dumped: Any = self._operation.result_codec.dump(await self._operation.handler(params))
         envelope = {key: value for key, value in dumped.items() if value is not None}
         match envelope["kind"]:
@@ -181,14 +179,3 @@ def _as_text(envelope: dict[str, Any]) -> str:
 def _envelope_in(text: str) -> Any:
     with suppress(ValueError):
         return opened(json.loads(text))
-
-
-def _check_schema(schema: Any, args: Any) -> None:
-    """A server's refusal of wrong arguments could not be told from a write that has gone wrong."""
-    import jsonschema  # type: ignore[import-untyped]  # The SDK for MCP depends on both.
-    import referencing
-
-    # With a registry of our own, no reference in the schema is fetched.
-    kind = jsonschema.validators.validator_for(schema)
-    for error in kind(schema, registry=referencing.Registry()).iter_errors(args):
-        raise ModelRetry(f"Invalid arguments at {error.json_path}: {error.message}")

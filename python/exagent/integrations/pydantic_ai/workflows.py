@@ -13,8 +13,8 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter, UserContent
 from pydantic_ai.models import Model
 from pydantic_ai.output import NativeOutput, PromptedOutput, TextOutput, ToolOutput
 
-from exagent import Context, DefinitionError, Price, Workflow
-from exagent.adapters import AdapterOptions, StepOptions, agent_workflow
+from exagent import Context, DefinitionError, Workflow
+from exagent.adapters import AdapterOptions, Prices, StepOptions, agent_workflow
 from exagent.integrations.pydantic_ai.capability import Durability, Entry
 from exagent.integrations.pydantic_ai.inventory import Inventory
 from exagent.integrations.pydantic_ai.model_requests import ModelRequests
@@ -40,7 +40,7 @@ def durable(
     agent: Agent[Any, Out],
     *,
     tools: Mapping[str, StepOptions] | None = None,
-    price: Price | Mapping[str, Price] | None = None,
+    price: Prices = None,
     run_options: RunOptions | None = None,
     **options: Unpack[AdapterOptions],
 ) -> Workflow[Out, Any]:

@@ -27,7 +27,7 @@ from exagent.runtime.execute.in_order import Ask, InOrder
 from exagent.runtime.execute.scopes import Scopes
 
 IDLE_SECONDS = 2
-"""A tool that has waited this long for nothing but children that are held has fallen idle."""
+"""A tool has fallen idle when its children are held for this long, and no others can move."""
 LINGER_SECONDS = 0.05
 """How long the tasks of a tool get to ask for more before the run stops, as after a thread."""
 
@@ -213,7 +213,7 @@ class Children:
             return
         if self._may_open_held and self._held_asks():
             self._send()
-        elif self._held and asks.keys() <= self._held:
+        elif self._held_asks() and (self.must_answer or asks.keys() <= self._held):
             self.order.later(IDLE_SECONDS, partial(self._send, is_idle=True))
         elif self.must_answer:
             self.order.later(LINGER_SECONDS * self.order.is_concurrent, self._say_idle)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
+from contextvars import ContextVar
 from itertools import count
 from typing import Any
 from uuid import UUID
@@ -23,10 +24,14 @@ from exagent.definitions.flows import StepLike, as_runnable
 from exagent.definitions.tree import definitions_in, identify
 from exagent.definitions.typed_values import keep, restore
 from exagent.runtime.execute.children import Children, OwnerLink, Redirected
+from exagent.runtime.execute.namesakes import Namesakes
 from exagent.runtime.execute.scopes import Scopes, scope_of
-from exagent.runtime.execute.uncaught import NO_CAUSES, Causes, ChildFailure, uncaught
+from exagent.runtime.execute.uncaught import NO_CAUSES, Causes, Failures
 from exagent.values.errors import DefinitionError, RunError
 from exagent.values.text import clip, name
+
+LAST_AWAITED = ContextVar("last_awaited", default=("", ""))
+"""The key of the call that a task works for, and the name of its latest child that is no read."""
 
 
 class AttemptSteps:
@@ -39,8 +44,7 @@ class AttemptSteps:
         """How often it has asked for each child with no key of its own."""
         self._given_up: dict[str, list[str]] = {}
         """For each such child: the keys under which it was asked for, and then not awaited."""
-        self._calls, self._uuids = 0, count()
-        self._failures: list[ChildFailure] = []
+        self._uuids, self._failures, self._namesakes = count(), Failures(task), Namesakes()
 
     async def run(self, child: StepLike, input: object, key: str | None) -> Any:
         runnable = as_runnable(child)
@@ -65,6 +69,12 @@ class AttemptSteps:
     ) -> Node:
         children, definition, stored = self._children("run"), identify(runnable), keep(input)
         same = digest([definition, stored.json])[:8] if key is None else ""
+        is_read = not isinstance(runnable, AgentOrFlow) and runnable.policy.effect == "read"
+        if not is_read:
+            self._failures.note_write()
+            if same and not by_model:
+                self._namesakes.check(same, runnable)
+            LAST_AWAITED.set((self._work.key, definition[1]))
         key = self._key_for(same) if same else name("The key", str(key))
         while True:
             scope = scope_of(self._work.job, key)
@@ -80,7 +90,10 @@ class AttemptSteps:
 
     async def wait(self, signal: str | None, milliseconds: int | None) -> Any:
         children = self._children("wait_for" if signal else "sleep")
-        label, input = signal or "sleep", {"signal": signal, "ms": milliseconds}
+        label, (call, last) = signal or "sleep", LAST_AWAITED.get()
+        LAST_AWAITED.set((self._work.key, label))
+        after = last if call == self._work.key else None
+        input = {"signal": signal, "ms": milliseconds, "after": after}
         is_short = milliseconds is not None and milliseconds < self._waits.lease_ms
         child, node = Child("", ("wait", label), "", input, in_place=is_short), None
         # One that an earlier attempt gave up, and that this one does not, is replaced.
@@ -90,7 +103,7 @@ class AttemptSteps:
             except Redirected:
                 node = None
         if node.status != "succeeded":
-            raise self._noted(node, TimeoutError(node.detail))
+            raise self._failures.noted(node.id, TimeoutError(node.detail))
         return restore(node.output, node.output_types, self._waits.scopes.catalog.declared, "plain")
 
     def numbered(self, label: str) -> str:
@@ -101,7 +114,7 @@ class AttemptSteps:
         status = node_status(self._waits.owner.state(), node)
         message = f"{node.label} failed ({node.reason}): {node.detail}"
         error = RunError(message, status=status, reason=node.reason, detail=node.detail)
-        return self._noted(node, error)
+        return self._failures.noted(node.id, error)
 
     def now(self) -> int:
         if self.children:
@@ -115,7 +128,7 @@ class AttemptSteps:
         return UUID(digest([self._work.key, next(self._uuids)])[:32], version=4)
 
     def causes_of(self, error: BaseException) -> Causes:
-        found = uncaught(error, self._failures, self._calls)
+        found = self._failures.behind(error)
         return Causes(found, self.children.order.told if found and self.children else None)
 
     def _children(self, method: str) -> Children:
@@ -124,7 +137,7 @@ class AttemptSteps:
                 f"{self._work.call.name} cannot use ctx.{method}: it may be entered again after it "
                 "has waited, so it must be a read, idempotent or a workflow."
             )
-        self._calls += 1
+        self._failures.note_call()
         if self.children is None:
             self.children = Children(self._work, self._task, self._waits.owner, self._waits.scopes)
             if self._waits.is_closed:
@@ -137,10 +150,6 @@ class AttemptSteps:
             return keys.pop(0)
         self._uses[child] += 1
         return child if self._uses[child] == 1 else f"{child}#{self._uses[child]}"
-
-    def _noted(self, node: Node, error: Exception) -> Exception:
-        self._failures.append(ChildFailure(node.id, error, asyncio.current_task(), self._calls))
-        return error
 
 
 class ChildWaits:

@@ -192,5 +192,7 @@ def _text(error: BaseException) -> str:
 
 
 def _typed_text(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):  # Its own text says only how many there are.
+        error = error.exceptions[0]
     name, text = type(error).__name__, _text(error)
     return clip(text if text == name else f"{name}: {text}", ERROR_TEXT)

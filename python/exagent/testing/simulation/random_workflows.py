@@ -38,6 +38,10 @@ def waiting(
             )
 
     async def chain(ctx: Context[Process], child: Any, number: int, stamp: int) -> None:
+        if (
+            pick > 8 and stamp % 2
+        ):  # Other entries have no sleep here, so their waits are displaced.
+            await ctx.sleep(0)
         winner = await _first(wait(ctx, number), wait(ctx, number + 1)) if pick % 2 else 0
         if pick % 4 == 0:
             await wait(ctx, number)

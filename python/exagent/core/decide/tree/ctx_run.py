@@ -20,6 +20,7 @@ from exagent.core.rules.blocked import blocking_all
 from exagent.core.rules.compatibility import check_output, check_prices, check_shapes
 from exagent.core.rules.limits import has_cost_limit, why_no_child
 from exagent.core.rules.reentry import (
+    displaced,
     divergence,
     is_ruled_same,
     is_same_child,
@@ -54,8 +55,7 @@ def record_spawn(draft: Draft, spawn: Spawn) -> None:
     if not (isinstance(job, ToolJob) and job.intent):
         return
     if spawn.is_idle and len(held) == len(spawn.children) > 0:
-        unasked = owed(state, job, spawn.asked, draft.policy)
-        suspend(draft, job, divergence(state, unasked, instead=held[0]))
+        suspend(draft, job, divergence(state, _owed(draft, job, spawn), instead=held[0]))
     else:
         draft.work.append(Continue(job.id, spawn.attempt, is_reply=True))
 
@@ -122,7 +122,7 @@ def _take_children(draft: Draft, job: ToolJob, spawn: Spawn) -> list[Child]:
         stored = state.nodes[job.children[child.key]] if child.key in job.children else None
         is_known = stored is not None and is_same_child(job, stored, child)
         if unasked is None and (child.by_model or not is_known):
-            unasked = owed(state, job, spawn.asked, draft.policy)
+            unasked = _owed(draft, job, spawn)
         if not is_known and (to := _ruled_key(job, child, unasked or [])):
             draft.work.append(Redirect(job.id, spawn.attempt, key=child.key, to=to))
         elif unasked and _must_be_held(stored, unasked, is_known=is_known):
@@ -131,6 +131,11 @@ def _take_children(draft: Draft, job: ToolJob, spawn: Spawn) -> list[Child]:
         else:
             _attach(draft, state.nodes[job.node], job, child, stored)
     return held
+
+
+def _owed(draft: Draft, job: ToolJob, spawn: Spawn) -> list[Node]:
+    children = owed(draft.state, job, spawn.asked, draft.policy)
+    return children + displaced(draft.state, job, spawn.children)
 
 
 def _must_be_held(stored: Node | None, unasked: list[Node], *, is_known: bool) -> bool:

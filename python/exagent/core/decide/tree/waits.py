@@ -4,6 +4,7 @@ from exagent.core.decide.admission import emit_if_fits
 from exagent.core.decide.attempts import UNFINISHED
 from exagent.core.decide.draft import Draft
 from exagent.core.rules import waits
+from exagent.core.rules.reentry import is_left_behind
 from exagent.core.types.events import Failed, PutBack, Succeeded
 from exagent.core.types.node import WaitNode
 from exagent.core.types.waits import WaitReason
@@ -13,7 +14,7 @@ from exagent.values.runs import moment
 def advance(draft: Draft, node: WaitNode) -> None:
     state = draft.state
     job = None if node.job is None else state.jobs.get(node.job)
-    if job is None or job.done:
+    if job is None or job.done or is_left_behind(state, node):
         give_up(draft, node)
     elif draft.draining:  # It is about to be cancelled, and must not take a signal with it.
         return
