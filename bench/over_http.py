@@ -7,13 +7,12 @@ import argparse
 import asyncio
 import json
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from bench.provider import serving
 from bench.workload import Workload
 
 Fetch = Callable[[int], Awaitable[str]]
@@ -124,18 +123,10 @@ def main() -> None:
     parser.add_argument("size", type=int, help="turns, or deltas")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    command = [sys.executable, "-m", "bench.provider"]
-    with (
-        subprocess.Popen(command, stdout=subprocess.PIPE) as server,
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        try:
-            url = f"http://127.0.0.1:{int(server.stdout.readline())}/v1"
-            seconds = asyncio.run(
-                measure(args.runtime, args.kind, args.size, args.repeats, url, folder)
-            )
-        finally:
-            server.kill()
+    with serving() as url, tempfile.TemporaryDirectory() as folder:
+        seconds = asyncio.run(
+            measure(args.runtime, args.kind, args.size, args.repeats, url, folder)
+        )
     print(json.dumps({"ms": round(seconds * 1000, 1)}))
 
 

@@ -7,6 +7,10 @@ answers in N deltas. It prints its port.
 import asyncio
 import json
 import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
@@ -52,6 +56,17 @@ async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
             reply = stream(int(size))
             about = b"Content-Type: text/event-stream\r\nTransfer-Encoding: chunked"
         writer.write(b"HTTP/1.1 200 OK\r\n%b\r\n\r\n%b" % (about, reply))
+
+
+@contextmanager
+def serving() -> Iterator[str]:
+    """Gives the URL of this server, in a process of its own."""
+    command = [sys.executable, "-m", "bench.provider"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            yield f"http://127.0.0.1:{int(server.stdout.readline())}/v1"
+        finally:
+            server.kill()
 
 
 async def main() -> None:

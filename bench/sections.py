@@ -44,8 +44,7 @@ def tool_loop() -> Iterator[Ratio]:
 
 def postgres() -> Iterator[Ratio]:
     def take(runtime: str, shape: str) -> float:
-        server.sql(f"CREATE DATABASE {(name := f'd{uuid.uuid4().hex}')}")
-        url = f"{server.address.rpartition('/')[0]}/{name}"
+        url = _new_database(server)
         return sample("loop", runtime, *LOOPS[shape], "--postgres", url)["us_per_turn"]
 
     with Postgres() as server:
@@ -92,6 +91,48 @@ def flows() -> Iterator[Ratio]:
     costs = compare("µs per step", take, ["exagent", "langgraph", "dbos"], shapes)
     for shape in shapes:
         yield Ratio(shape, BEST, lead(costs, shape, "exagent", "langgraph", "dbos"))
+
+
+def workflows() -> Iterator[Ratio]:
+    def on_sqlite(runtime: str, shape: str) -> float:
+        return sample("workflows", runtime, *shapes[shape])["us_per_step"]
+
+    def on_postgres(runtime: str, shape: str) -> float:
+        url = _new_database(server)
+        return sample("workflows", runtime, *shapes[shape], "--postgres", url)["us_per_step"]
+
+    shapes = {
+        "A workflow of 100": ["--steps=100"],
+        "100 workflows at once": ["--steps=10", "--concurrency=100", "--repeats=3"],
+    }
+    peers = ("dbos", "dbos-async")
+    costs = compare("µs per step on SQLite", on_sqlite, ["exagent", *peers], shapes)
+    for shape in shapes:
+        yield Ratio(shape, "DBOS", lead(costs, shape, "exagent", *peers))
+    with Postgres() as server:
+        runtimes = ["exagent", *peers, "absurd"]
+        costs = compare("µs per step on PostgreSQL", on_postgres, runtimes, shapes)
+    for shape in shapes:
+        yield Ratio(f"{shape} on PostgreSQL", "DBOS", lead(costs, shape, "exagent", *peers))
+        yield Ratio(f"{shape} on PostgreSQL", "Absurd", lead(costs, shape, "exagent", "absurd"))
+
+
+def waiting() -> Iterator[Ratio]:
+    with Postgres() as server:
+        found = {n: sample("waiting", _new_database(server), str(n)) for n in (200, 100_000)}
+    header = ["Waiting runs", "Idle CPU, ms a second", "Median wake, ms", "Slowest wake, ms"]
+    table(header, [[runs, *figures.values()] for runs, figures in found.items()])
+    return iter(())
+
+
+def adapters() -> Iterator[Ratio]:
+    def take(how: str, framework: str) -> float:
+        return sample("adapters", framework.lower().replace(" ", "-"), how)["us_per_turn"]
+
+    peers = {"Pydantic AI": "DBOS", "OpenAI Agents": "DBOS", "LangChain": "LangGraph"}
+    costs = compare("µs per turn", take, ["bare", "exagent", "peer"], peers)
+    for framework, peer in peers.items():
+        yield Ratio(f"A turn of {framework}", peer, lead(costs, framework, "exagent", "peer"))
 
 
 def starting() -> Iterator[Ratio]:
@@ -164,6 +205,11 @@ def wide() -> Iterator[Ratio]:
     return iter(())
 
 
+def _new_database(server: Postgres) -> str:
+    server.sql(f"CREATE DATABASE {(name := f'd{uuid.uuid4().hex}')}")
+    return f"{server.address.rpartition('/')[0]}/{name}"
+
+
 SECTIONS = {
     section.__name__: section
     for section in (
@@ -172,6 +218,9 @@ SECTIONS = {
         over_http,
         conversation,
         flows,
+        workflows,
+        waiting,
+        adapters,
         starting,
         primitives,
         growth,
