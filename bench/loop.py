@@ -5,7 +5,6 @@ The database goes under TMPDIR, which must be on a real disk.
 
 import argparse
 import json
-import os
 import pkgutil
 import sqlite3
 import statistics
@@ -17,8 +16,6 @@ from pathlib import Path
 
 from bench.drivers import DRIVERS
 from bench.workload import Batch, Workload
-
-os.environ.update(LANGSMITH_TRACING="false", OTEL_SDK_DISABLED="true", DO_NOT_TRACK="1")
 
 
 def timed(work: Workload, batch: Batch) -> float:

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import json
 from importlib import import_module
+from typing import Annotated
+from uuid import uuid4
 
 import pydantic
 import pytest
@@ -107,6 +109,48 @@ def test_a_denial_reaches_the_model(rt, shop, provider, bank):
     rt.deny(run.pending[0].id, by="ann", reason="Out of warranty.")
     assert (rt.resume(run.id).output, bank) == ("Sorry.", [])
     assert "Out of warranty." in told(provider)[0]
+
+
+@pytest.fixture
+def paying(peer, provider, bank):
+    """Makes a durable agent whose model asks for 5 cents, as a model that has these fields."""
+
+    def make(**fields):
+        payment_type = pydantic.create_model("Payment", **fields)
+
+        def pay(payment: payment_type, to: str) -> str:
+            """Pay somebody."""
+            bank.append(payment.model_dump())
+            return "paid"
+
+        agent = peer.agent(provider.url, [pay])
+        return peer.durable(agent, tools={"pay": {"approval": True}}, price=PRICE)
+
+    provider.replies += calls(("pay", {"payment": {"cents": 5}, "to": "bo"})), Say("Done.")
+    return make
+
+
+def test_a_default_that_was_shown_is_the_one_that_the_tool_gets(rt, paying, bank):
+    fresh = Annotated[str, pydantic.Field(default_factory=lambda: uuid4().hex)]
+    (request,) = rt.run(paying(cents=int, reference=fresh), "Pay", id="r").pending
+    rt.approve(request.id, by="ann")
+    assert (rt.resume("r").output, bank) == ("Done.", [request.args["payment"]])
+
+
+def test_a_validator_that_changes_what_was_approved_asks_again(rt, paying, bank):
+    rt.approve(rt.run(paying(cents=int), "Pay", id="r").pending[0].id, by="ann")
+    support = paying(cents=Annotated[int, pydantic.AfterValidator(lambda cents: cents * 100)])
+    (request,) = rt.run(support, "Pay", id="r").pending
+    assert (request.args["payment"], bank) == ({"cents": 500}, [])
+    rt.approve(request.id, by="ann")
+    assert (rt.resume("r").output, bank) == ("Done.", [{"cents": 500}])
+
+
+@pytest.mark.parametrize("spelling", [{"cents": "5"}, {"cents": 5.0}, {"why": "again"}])
+def test_a_write_is_not_repeated_in_another_spelling(rt, shop, bank, spelling):
+    again = "refund", {"order": "A1", **spelling}
+    run = rt.run(shop(calls(refund()), calls(again), Say("Done.")), "Refund A1")
+    assert (run.output, bank) == ("Done.", [("A1", 5)])
 
 
 def test_a_wrong_call_goes_back_to_the_model_and_leaves_nothing_unknown(rt, shop, bank):

@@ -14,10 +14,11 @@ import pydantic
 import pytest
 from langchain.agents import AgentState, create_agent
 from langchain.agents import middleware as mw
-from langchain.agents.structured_output import ProviderStrategy
+from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain.tools import BaseTool, ToolException, ToolRuntime, tool
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import RemoveMessage, ToolMessage
+from langchain_core.runnables import RunnableLambda
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 
@@ -498,3 +499,19 @@ def test_the_model_is_told_of_an_mcp_read_that_has_failed(rt, make, provider, mc
     options = {"misread": READ | {"retries": 0}}
     support = make(calls(("misread", {})), Say("Sorry."), tools=mcp_tools, options=options)
     assert (rt.run(support, "Go").output, "has failed" in told(provider)[0]) == ("Sorry.", True)
+
+
+def test_an_answer_beside_a_denied_call_is_not_the_output(rt, make):
+    hasty, honest = (("Receipt", {"order": "A1", "cents": cents}) for cents in (5, 0))
+    replies, format = (calls(REFUND, hasty), calls(honest)), ToolStrategy(Receipt)
+    run = rt.run(make(*replies, options={"refund": ASK}, response_format=format), "go")
+    rt.deny(run.pending[0].id, by="ann")
+    assert rt.resume(run.id).output.cents == 0
+
+
+@pytest.mark.filterwarnings("ignore:This API is in beta")
+@pytest.mark.parametrize("takes", [str, Receipt])
+def test_a_write_that_is_made_of_a_runnable_is_refused(make, takes):
+    runnable = RunnableLambda(refund).with_types(input_type=takes).with_retry()
+    with pytest.raises(DefinitionError, match="made of a Runnable"):
+        make(tools=[runnable.as_tool(name="refund")])

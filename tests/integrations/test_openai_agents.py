@@ -1,6 +1,7 @@
 """What is particular to the adapter for the OpenAI Agents SDK."""
 
 import asyncio
+import dataclasses
 import json
 import logging
 import sys
@@ -367,3 +368,23 @@ INNER, NEVER_STARTED = Agent("inner"), {"command": "never-started"}
 def test_what_would_bypass_the_steps_is_refused(fields, options, words):
     with pytest.raises(DefinitionError, match=words):
         durable(Agent("a", **fields), run_options=options)
+
+
+@pytest.mark.parametrize("behavior", ["stop_on_first_tool", {"stop_at_tool_names": ["pay"]}])
+def test_neither_a_denial_nor_a_note_becomes_the_output(rt, make, provider, behavior):
+    provider.replies += calls(("pay", {"order": "A"})), calls(("pay", {"order": "B"}))
+    run = rt.run(durable(make(tools=[pay], tool_use_behavior=behavior)), "go")
+    rt.deny(run.pending[0].id, by="ann", reason="Not that one.")
+    assert approved(rt, rt.resume(run.id), args={"order": "C"}).output == "paid C"
+    assert "Not that one." in told(provider)[0]
+
+
+def test_a_wrapper_that_would_hide_the_error_of_a_write_is_refused(make):
+    invoke = pay.on_invoke_tool
+
+    async def logged(context, text):
+        return await invoke(context, text)
+
+    agent = make(tools=[dataclasses.replace(pay, on_invoke_tool=logged)])
+    with pytest.raises(DefinitionError, match="wraps that of another tool"):
+        durable(agent)

@@ -455,3 +455,11 @@ def test_a_wrong_option_is_named(options, words):
 def test_a_setting_that_only_a_run_can_show_is_refused_before_it_is_sent(rt):
     agent = Agent(model := Script(), model_settings=lambda ctx: {"openai_background": True})
     assert ("openai_background" in rt.run(durable(agent), "go").detail, model.requests) == (True, 0)
+
+
+def test_an_answer_beside_a_denied_call_is_not_the_output(rt, paying):
+    hasty, honest = ([("final_result", {"response": cents})] for cents in (5, 0))
+    agent = Agent(Script(pay() + hasty, honest), tools=[paying], output_type=int)
+    run = rt.run(durable(agent, tools={"pay": ASK}), "go")
+    rt.deny(run.pending[0].id, by="ann")
+    assert rt.resume(run.id).output == 0

@@ -4,6 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import suppress
 from contextvars import copy_context
 from difflib import get_close_matches
 from functools import cached_property, partial
@@ -21,7 +22,7 @@ from exagent.definitions.reach import reached_from
 from exagent.definitions.schemas import SchemaCheck
 from exagent.definitions.signatures import binder
 from exagent.definitions.tool_options import Options, check_options, is_number, legal
-from exagent.definitions.tools import NAN_AS_TEXT
+from exagent.definitions.tools import NAN_AS_TEXT, over
 from exagent.definitions.typed_values import restore
 from exagent.definitions.uses import may_look_outside
 from exagent.definitions.versions import version_of
@@ -29,7 +30,7 @@ from exagent.values.errors import DefinitionError
 from exagent.values.messages import ToolSpec
 from exagent.values.money import dollars, to_pico
 from exagent.values.normalise import Json, copy_json, normalise
-from exagent.values.tool_outcomes import ModelRetry
+from exagent.values.tool_outcomes import ModelRetry, Outdated
 from exagent.values.type_notes import Types
 
 MAX_NAMESAKES = 16
@@ -78,8 +79,9 @@ class ToolStep:
         functions, or JSON that identifies code which cannot be seen. It covers what they reach,
         except in the packages whose names begin as one in `framework` does.
 
-        `parse` makes Python values of the arguments for a predicate or a reconciler. It raises
-        `ValueError` for arguments that are invalid. Without it, arguments must fit the schema.
+        `parse` makes of the arguments the Python values that the function will get, or raises
+        `ValueError`. Those are what an approver sees, and what tells a repeated write. Without
+        it, arguments must fit the schema.
         """
         check_step_options(name, options)
         self.options, self._parse, self._defined_at = options, parse, time.time()
@@ -102,22 +104,30 @@ class ToolStep:
         self._predicate = binder(self._approval, fields) if callable(self._approval) else None
         self._reconciler = binder(reconcile, fields) if reconcile else None
         self._function: Callable[[Json], Awaitable[object]] | None = None
+        self._validated: Json = None
 
     def __repr__(self) -> str:
         return f"<step {self.spec.name}>"
 
     async def call(
-        self, ctx: Context, function: Callable[[Json], Awaitable[object]], args: Json
+        self,
+        ctx: Context,
+        function: Callable[[Json], Awaitable[object]],
+        args: Json,
+        *,
+        are_validated: bool = False,
     ) -> CallResult:
         """Carry out a model's call with `await function(args)`, unless that has been done.
 
         Calls take their turns, and repeat no write, as an agent's do. `function` gets the arguments
-        with any approver's changes. Raises `RunError` if the call fails.
+        with any approver's changes. Give `are_validated` if `function` will not validate these
+        again. Raises `RunError` if the call fails.
         """
         if not isinstance(args, dict):
             return CallResult("validation_error", "The arguments must be a JSON object.")
-        steps = steps_of(ctx, "run")
-        node = await steps.node(self.with_function(function), args, None, by_model=True)
+        steps, step = steps_of(ctx, "run"), self.with_function(function)
+        step._validated = args if are_validated else None
+        node = await steps.node(step, args, None, by_model=True)
         if node.status == "succeeded":
             return CallResult("succeeded", restore(node.output, None), node.note)
         if node.reason in get_args(Told):
@@ -165,7 +175,7 @@ class ToolStep:
             max_picodollars=to_pico(dollars(options.get("max_usd", 0))),
             settle_ms=math.ceil(options.get("settle", 60) * 1000) if self._reconciler else None,
             mend=partial(mend, schema) if approval or self._check else lambda given: given,
-            validate=None if approval and (self._predicate or self._parse) else self._shown,
+            validate=None if self._predicate or self._parse else self._shown,
             gated=approval is True,
             judges=callable(approval) and may_look_outside(approval, fields_in(schema)),
             starts_writes=effect != "write",
@@ -173,16 +183,24 @@ class ToolStep:
         )
 
     def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
-        args, values = self._shown(given), self._values(given)
+        args = self._shown(given)
         if self._predicate is None:
             return args, bool(self._approval)
+        values = self._values(given)
         # A text that the predicate might read as NaN would pass its comparisons.
         return args, bool(NAN_AS_TEXT.search(canonical(args))) or self._predicate(ctx, values)()
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         if self._function is None:
             raise DefinitionError(f"Give {self.spec.name} its function with `with_function`.")
-        return partial(self._function, given)
+        if self._parse is None or self.policy.effect == "read":
+            return partial(self._function, given)
+        # The framework validates again, so a default that differs each time must come from `args`.
+        for source in (given, args):
+            with suppress(ModelRetry):
+                if self._shown(source) == args:
+                    return partial(self._function, source)
+        raise Outdated("Not called, because its stored arguments now validate to other values.")
 
     def bind_reconciler(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         if self._reconciler is None:
@@ -190,16 +208,31 @@ class ToolStep:
         return self._reconciler(ctx, self._values(given))
 
     def _shown(self, given: Json, _: Types = None) -> Json:
-        """The arguments with their defaults."""
+        """The arguments as the function will get them."""
         if self._check and (problems := self._check.problems(given)):
             raise ModelRetry(f"Invalid arguments. {problems}")
-        return self._defaults | given
+        if self._parse is None or given == self._validated:
+            return self._defaults | given
+        try:
+            values = normalise(self._parsed(given))
+        except Exception:
+            if self._approval:
+                raise
+            return self._defaults | given  # The framework will deal with them in its own way.
+        unknown = given.keys() - values.keys() - self._schema["properties"].keys()
+        if unknown and self.policy.effect != "read":  # It would disguise a repeat.
+            raise ModelRetry(f"Invalid arguments. The tool takes no {min(unknown)!r}.")
+        return over(self._defaults | given, values)
 
     def _values(self, given: Json) -> dict[str, Any]:
-        values: dict[str, Any] = dict.fromkeys(self._schema["properties"])
-        values |= copy_json(self._defaults | given)
+        """What a predicate or a reconciler gets."""
+        absent = dict.fromkeys(self._schema["properties"])
+        values: dict[str, Any] = absent | copy_json(self._defaults | given)
+        return values | self._parsed(given)
+
+    def _parsed(self, given: Json) -> dict[str, Any]:
         try:
-            return values | dict(self._parse(copy_json(given)) if self._parse else {})
+            return dict(self._parse(copy_json(given)) if self._parse else {})
         except ValueError as error:
             raise ModelRetry(f"Invalid arguments. {error}") from None
 

@@ -19,7 +19,7 @@ from langchain_core.runnables.config import merge_configs
 from langchain_core.tools import BaseTool
 from langchain_core.tools import tool as as_tool
 
-from exagent import Context, DefinitionError, Workflow
+from exagent import Context, DefinitionError, InvalidInput, Workflow
 from exagent.adapters import (
     AdapterOptions,
     ModelSteps,
@@ -62,7 +62,7 @@ def durable(
     if not may_add_tools:
         steps.check_names([])
     middleware.append(DurableSteps(steps, middleware))
-    if any(each.return_direct for each in static):
+    if agent.get("response_format") or any(each.return_direct for each in static):
         middleware.append(UntoldCalls())
     model = stepped(init_chat_model(model) if isinstance(model, str) else model)
     # False also keeps it from inheriting the checkpointer of a graph that has started the run.
@@ -121,7 +121,7 @@ class DurableSteps(AgentMiddleware[Any, Any]):
 
 
 class UntoldCalls(AgentMiddleware[Any, Any]):
-    """Goes back to the model where `return_direct` would make a denial the agent's answer."""
+    """Goes back to the model where the agent would end on a denial that the model has not heard."""
 
     @hook_config(can_jump_to=["model"])
     async def aafter_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
@@ -140,7 +140,8 @@ def _may_add_tools(middleware: AgentMiddleware[Any, Any]) -> bool:
 def _input(ctx: Context, prompt: Any) -> Any:
     """LangGraph would give the messages random ids, to which a stored result might then refer."""
     state = prompt if isinstance(prompt, dict) and "messages" in prompt else {"messages": prompt}
-    given = state["messages"]
+    if (given := state["messages"]) is None:
+        raise InvalidInput("The input is a text, a list of messages, or a dict with `messages`.")
     messages = convert_to_messages(given if isinstance(given, list) else [given])
     for message in messages:
         message.id = message.id or str(ctx.uuid())

@@ -9,6 +9,8 @@ from langchain.agents import middleware as built_in
 from langchain.agents.middleware import AgentMiddleware
 from langchain.agents.structured_output import AutoStrategy, ProviderStrategy, ToolStrategy
 from langchain_core.language_models import BaseChatModel
+from langchain_core.runnables import Runnable
+from langchain_core.tools import BaseTool, convert_runnable_to_tool
 
 from exagent import DefinitionError
 from exagent.integrations.langchain.models import Stepped
@@ -60,6 +62,16 @@ def check_hosted(tools: Iterable[Any]) -> None:
                 f"The cost of the provider's tool {', '.join(tool)} cannot be bounded. Use it "
                 "from a tool of your own, with `max_usd`."
             )
+
+
+def check_no_runnable(tool: BaseTool) -> None:
+    function = getattr(tool, "coroutine", None)
+    is_wrapped = getattr(function, "__module__", None) == convert_runnable_to_tool.__module__
+    if is_wrapped or isinstance(getattr(function, "__self__", None), Runnable):
+        raise DefinitionError(
+            f"The tool {tool.name} is made of a Runnable, which hides its code and its retries. "
+            "Make the tool of a function, or give it the effect 'read'."
+        )
 
 
 def interrupted(who: str) -> DefinitionError:

@@ -51,10 +51,13 @@ class Tools:
                 raise
             # LangChain tells the model of a server's failure, but not of the error's text.
             result = CallResult("not_executed", f"The MCP tool {tool.name} has failed.")
-        entry.has_untold_call |= tool.return_direct and result.status != "succeeded"
+        is_last = tool.return_direct or request.state.get("structured_response") is not None
+        entry.has_untold_call |= is_last and result.status != "succeeded"
         return results.rebuilt(result, request.tool_call, message_id)
 
     def _make_step(self, tool: BaseTool) -> ToolStep:
+        if self._table.options(tool.name).get("effect") != "read":
+            refusals.check_no_runnable(tool)
         schema = convert_to_openai_tool(tool)["function"].get("parameters")
         return self._table.step(tool.name, _source(tool), schema, _parser(tool))
 

@@ -6,7 +6,7 @@ from typing import Any
 from agents import Agent
 
 from exagent import Context
-from exagent.adapters import ModelSteps
+from exagent.adapters import CallResult, ModelSteps
 
 
 class Entry:
@@ -20,6 +20,8 @@ class Entry:
         """The size of each item of reasoning by its id, which may be all that is sent of it."""
         self.handoff_note = ""
         """What the model must be told about the latest handoff."""
+        self.results: dict[str, CallResult] = {}
+        """Those of this turn's calls, by their ids."""
 
 
 ENTRY: ContextVar[Entry] = ContextVar("entry")

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from agents import (
@@ -14,6 +15,7 @@ from agents import (
     ToolOriginType,
     ToolSearchTool,
     WebSearchTool,
+    function_tool,
 )
 from agents.sandbox import SandboxAgent
 from agents.tool import get_function_tool_origin
@@ -23,6 +25,8 @@ from exagent.adapters import StepOptions
 
 HIDDEN_SETTINGS = ("previous_response_id", "conversation", "prompt", "background", "model", "tools")
 """Each would make the provider read or do something that the adapter cannot see."""
+SDK_INVOKER = type(function_tool(lambda: None, name_override="any").on_invoke_tool)
+"""It turns the exceptions of a tool's function into results."""
 RUN_IT_AS_A_CHILD = (
     "Make that agent durable too, and run it with `await current_context().run(it, prompt)`"
 )
@@ -106,6 +110,11 @@ def check_function_tool(tool: FunctionTool, options: StepOptions) -> None:
             "is a function, which a step cannot use. State the rule "
             f"as `tools={{{tool.name!r}: {{'approval': ...}}}}`."
         )
+    if options.get("effect") != "read" and _wraps_a_tool(tool.on_invoke_tool):
+        raise DefinitionError(
+            f"The `on_invoke_tool` of {tool.name} wraps that of another tool, which would hide a "
+            "write's errors and its code. Wrap the function itself, beneath `function_tool`."
+        )
     if tool.output_json_schema is not None:
         raise DefinitionError(
             f"Remove the output type or schema of the tool {tool.name}: a denial would not fit it."
@@ -135,6 +144,22 @@ def extra_settings(settings: ModelSettings) -> dict[str, Any]:
     """What the settings add to a request's body, as the provider's API spells it."""
     body = settings.extra_body if isinstance(settings.extra_body, dict) else {}
     return (settings.extra_args or {}) | body
+
+
+def _wraps_a_tool(invoke: Callable[..., Any]) -> bool:
+    """Only what the function itself names or holds is searched."""
+    if type(invoke) is SDK_INVOKER:
+        return False
+    held: list[object] = []
+    if isinstance(invoke, partial):
+        held, invoke = [*invoke.args, *invoke.keywords.values()], invoke.func
+    if inspect.isfunction(invoke) or inspect.ismethod(invoke):
+        if "on_invoke_tool" in invoke.__code__.co_names:
+            return True
+        names = inspect.getclosurevars(invoke)
+        held += (*names.nonlocals.values(), *names.globals.values(), *(invoke.__defaults__ or ()))
+    held += getattr(getattr(invoke, "__self__", invoke), "__dict__", {}).values()
+    return any(type(each) is SDK_INVOKER for each in (invoke, *held))
 
 
 def _uses_runner(function: Callable[..., Any]) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from agents import (
@@ -21,6 +21,7 @@ from agents import (
 from exagent import DefinitionError
 from exagent.adapters import Prices, StepOptions, ToolTable
 from exagent.integrations.openai_agents.entry import ENTRY
+from exagent.integrations.openai_agents.final_output import final_output
 from exagent.integrations.openai_agents.guardrails import input_step, output_step
 from exagent.integrations.openai_agents.handoffs import handoff_step
 from exagent.integrations.openai_agents.mcp_servers import WatchedServer
@@ -77,6 +78,8 @@ class Team:
             changes["model"] = DurableModel(agent.model, self._price)
         if agent.model_settings.timeout:
             changes["model_settings"] = dataclasses.replace(agent.model_settings, timeout=None)
+        if agent.tool_use_behavior != "run_llm_again":
+            changes["tool_use_behavior"] = partial(final_output, agent.tool_use_behavior)
         twin = agent.clone(
             tools=[self._tool(each) for each in agent.tools],
             mcp_servers=[WatchedServer(each) for each in agent.mcp_servers],
@@ -89,7 +92,7 @@ class Team:
 
         async def get_all_tools(run_context: RunContextWrapper[Any]) -> list[Tool]:
             """The SDK calls this at the start of each of the agent's turns."""
-            ENTRY.get().agent = agent
+            ENTRY.get().agent, ENTRY.get().results = agent, {}
             tools = await list_tools(run_context)
             for each in tools if asks_for_mcp else ():
                 if isinstance(each, FunctionTool) and origin_of(each) is ToolOriginType.MCP:

@@ -68,6 +68,7 @@ class DurableCall:
             if told is None:
                 raise
             return told
+        ENTRY.get().results[context.tool_call_id] = result
         return with_note(result.value, result.note) if result.note else result.value
 
     async def _run(self, context: ToolContext[Any], args: Any) -> object:

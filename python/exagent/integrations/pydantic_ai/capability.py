@@ -11,6 +11,7 @@ from pydantic_ai import (
     Agent,
     DeferredToolRequests,
     DeferredToolResults,
+    ModelResponse,
     RunContext,
     ToolCallPart,
     ToolDefinition,
@@ -54,6 +55,7 @@ class Entry:
     """The names of the tools that servers and dynamic toolsets have listed."""
     unapproved: set[str] = field(default_factory=set)
     """The ids of the calls for which the framework wants an approval that nobody has given."""
+    output_tools: set[str] = field(default_factory=set)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -160,6 +162,13 @@ class Durability(BaseDurabilityCapability[Any]):
                     check_durable(each)
         return await super().prepare_tools(ctx, tool_defs)
 
+    async def prepare_output_tools(
+        self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
+    ) -> list[ToolDefinition]:
+        if self.in_durable_context:
+            ENTRY.get().output_tools |= {each.name for each in tool_defs}
+        return await super().prepare_output_tools(ctx, tool_defs)
+
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
@@ -188,7 +197,10 @@ class Durability(BaseDurabilityCapability[Any]):
         if not self.in_durable_context:
             return await handler(args)
         is_unapproved = ctx.tool_call_approved and call.tool_call_id in ENTRY.get().unapproved
-        token = ASKED.set(asked := Asked(call, is_unapproved))
+        responses = (each for each in reversed(ctx.messages) if isinstance(each, ModelResponse))
+        called = {each.tool_name for each in getattr(next(responses, None), "tool_calls", ())}
+        asked = Asked(call, is_unapproved, bool(called & ENTRY.get().output_tools))
+        token = ASKED.set(asked)
         try:
             return asked.with_note(await handler(args))
         finally:

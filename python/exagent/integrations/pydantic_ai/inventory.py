@@ -153,7 +153,11 @@ def _parse(tool: Tool[Any], args: Any) -> Mapping[str, Any]:
     values: dict[str, Any] = schema.validator.validate_json(to_json(args))
     # The fields of a lone model are the tool's arguments, as its schema shows them.
     whole = values.get(schema.single_arg_name or "")
-    return values if whole is None else dict(getattr(whole, "__dict__", values))
+    if whole is None:
+        return values
+    fields = dict(getattr(whole, "__dict__", whole if isinstance(whole, dict) else values))
+    is_wrapped = args.keys() == {schema.single_arg_name} and not args.keys() <= fields.keys()
+    return fields | values if is_wrapped else fields
 
 
 def _server(toolset: Any) -> list[str]:

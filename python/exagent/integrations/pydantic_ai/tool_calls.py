@@ -35,6 +35,8 @@ class Asked:
 
     call: ToolCallPart
     needs_approval: bool
+    is_beside_output: bool
+    """Whether the same response also calls an output tool, and so may end the run."""
     note: str = ""
 
     def with_note(self, result: Any) -> Any:
@@ -64,29 +66,31 @@ class ToolCall:
         step = self._inventory.step(
             name, self._toolset, own_name, self._definition, asked.needs_approval
         )
-        self._is_read, self._args = step.options.get("effect") == "read", self._json_of(asked.call)
-        result = await step.call(current_context(), self._run, self._args)
+        self._is_read = step.options.get("effect") == "read"
+        self._args, is_changed = self._json_of(asked.call)
+        result = await step.call(current_context(), self._run, self._args, are_validated=is_changed)
         asked.note, value = result.note, result.value
         if result.status == "succeeded":
             envelope = opened(value) or {"kind": "tool_content_result", "result": value}
         elif result.status == "validation_error":
             envelope = _envelope_in(value) or {"kind": "model_retry", "message": value}
         else:
-            # Unlike a retry, a failure does not count towards the framework's limit for the tool.
-            envelope = {"kind": "tool_failed", "message": value}
+            # Only a retry withholds that output, but it counts towards the limit for the tool.
+            kind = "model_retry" if asked.is_beside_output else "tool_failed"
+            envelope = {"kind": kind, "message": value}
         if "message" in envelope:
             envelope = envelope | {"message": asked.with_note(envelope["message"])}
         return self._operation.result_codec.load(envelope)
 
-    def _json_of(self, call: ToolCallPart) -> Any:
-        """The model's arguments, unless a hook has changed them: an approver sees what will run."""
+    def _json_of(self, call: ToolCallPart) -> tuple[Any, bool]:
+        """The arguments that will run, and whether a hook has made them differ from the model's."""
         with suppress(ValueError):
             args = call.args_as_dict()
             values = self._validated(self._tool, args)
             # A validator that gives other values each time would otherwise pass for such a hook.
             if values == self._params.tool_args or values != self._validated(self._tool, args):
-                return args
-        return to_jsonable_python(self._params.tool_args, bytes_mode="base64", fallback=repr)
+                return args, False
+        return to_jsonable_python(self._params.tool_args, bytes_mode="base64", fallback=repr), True
 
     def _validated(self, tool: ToolsetTool[Any] | None, args: Any) -> Any:
         if tool is None:

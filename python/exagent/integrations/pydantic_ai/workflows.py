@@ -13,7 +13,7 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter, UserContent
 from pydantic_ai.models import Model
 from pydantic_ai.output import NativeOutput, PromptedOutput, TextOutput, ToolOutput
 
-from exagent import Context, DefinitionError, Workflow
+from exagent import Context, DefinitionError, InvalidInput, Workflow
 from exagent.adapters import AdapterOptions, Prices, StepOptions, agent_workflow
 from exagent.integrations.pydantic_ai.capability import Durability, Entry
 from exagent.integrations.pydantic_ai.inventory import Inventory
@@ -101,7 +101,9 @@ def _added_to(
 def _start_from(prompt: Any) -> dict[str, Any]:
     if isinstance(prompt, str):
         return {"user_prompt": prompt}
-    if isinstance(prompt, list) and any(type(each) is dict and "parts" in each for each in prompt):
+    if not isinstance(prompt, list):
+        raise InvalidInput("The input is a text, or a list of user content or of messages.")
+    if any(type(each) is dict and "parts" in each for each in prompt):
         return {"message_history": ModelMessagesTypeAdapter.validate_python(prompt)}
     return {"user_prompt": CONTENT.validate_python(prompt)}
 
