@@ -402,6 +402,23 @@ class TestDeploys:
         rt.answer(run.pending[0].id, "new", by="ops")
         assert (rt.resume("r").status, sent) == ("succeeded", ["welcome", "invoice"])
 
+    def test_a_moved_wait_is_asked_about_before_a_new_step_beside_it(self, timed, send, sent):
+        def deployed(greetings):
+            @workflow
+            async def patient(ctx: Context):
+                for text in greetings[:1]:
+                    await ctx.run(send, {"text": text})
+                others = (ctx.run(send, {"text": text}) for text in greetings[1:])
+                return (await asyncio.gather(*others, ctx.wait_for("news")))[-1]
+
+            return patient
+
+        timed().run(deployed([]), None, id="r")
+        rt = timed(deployed(["Hello", "Still there?"]))
+        rt.signal("r", "news", 7)
+        rt.answer(rt.resume("r").pending[0].id, "same", by="ops")
+        assert (rt.resume("r").output, sent) == (7, ["Hello", "Still there?"])
+
     def test_a_read_may_be_added_before_a_wait(self, timed):
         def deployed(reads):
             @workflow

@@ -193,7 +193,7 @@ class ToolStep:
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         if self._function is None:
             raise DefinitionError(f"Give {self.spec.name} its function with `with_function`.")
-        if self._parse is None or self.policy.effect == "read":
+        if self._parse is None or (self.policy.effect == "read" and not self._approval):
             return partial(self._function, given)
         # The framework validates again, so a default that differs each time must come from `args`.
         for source in (given, args):

@@ -55,7 +55,8 @@ def record_spawn(draft: Draft, spawn: Spawn) -> None:
     if not (isinstance(job, ToolJob) and job.intent):
         return
     if spawn.is_idle and len(held) == len(spawn.children) > 0:
-        suspend(draft, job, divergence(state, _owed(draft, job, spawn), instead=held[0]))
+        moved = (each for each in held if each.definition[0] == "wait" and each.key in job.children)
+        suspend(draft, job, divergence(state, _owed(draft, job, spawn), next(moved, held[0])))
     else:
         draft.work.append(Continue(job.id, spawn.attempt, is_reply=True))
 
