@@ -23,6 +23,7 @@ from exagent import (
     tool,
 )
 from exagent.core.audit.pairs import check_pairs
+from exagent.core.multi_run.shared_budget import Consumed
 from exagent.journal.audit import audit_store
 from exagent.journal.store import RunQuery
 from exagent.runtime.host.machine import invoke
@@ -30,6 +31,7 @@ from exagent.testing import FunctionModel
 from exagent.testing.simulation import moves
 from exagent.testing.simulation.process import LEASE, Process
 from exagent.testing.simulation.stage import PAUSES, Stage
+from exagent.testing.simulation.story import events_of
 from exagent.values.errors import AlreadyDecided, InvalidInput, InvariantViolated, NotFound, RunBusy
 
 REFUSALS = (AlreadyDecided, InvalidInput, NotFound, OutOfTurn, QueueFull, RunBusy, StoreUnavailable)
@@ -37,12 +39,16 @@ LATER = timedelta(seconds=LEASE)
 
 
 class Talk(Stage):
+    urge_to_retry = 0
+    """What a failed run adds to the weight of a retry."""
+
     def __init__(self, database, seed):
         super().__init__(database, seed)
         self.granted = self.dice.choice([3, 1000])
         """The highest limit on steps that has been asked for."""
         self.budget, self.replies = Budget(steps=self.granted), 0
         self.paid, self.problems, self.tasks, self.numbers = Counter(), [], [], count()
+        self.consumed = set()
 
         @tool(approval=seed % 2 == 0)
         def pay(reference: str):
@@ -60,6 +66,13 @@ class Talk(Stage):
             moves.move("crash", moves.drivers),
             moves.move("wait", st.sampled_from(PAUSES)),
         )
+
+    def stored(self, process, append, reply):
+        super().stored(process, append, reply)
+        for event in events_of(append) if reply == "committed" and append.key.id == "it" else ():
+            if isinstance(event, Consumed):
+                assert event.run not in self.consumed, "each run is consumed once"
+                self.consumed.add(event.run)
 
     def go_on(self, steps):
         for _ in range(steps):
@@ -128,7 +141,7 @@ class Talk(Stage):
                 (1 + 3 * self.has_runs("exhausted"), (self.extend, number)),
                 (0.3, (self.limit, number)),
                 (3, (self.operate, number)),
-                (3 + 20 * self.has_runs("failed"), (self.retry, number)),
+                (3 + self.urge_to_retry * self.has_runs("failed"), (self.retry, number)),
                 (14, (self.act, number, dice.choice(self.actions))),
                 strict=True,
             )
@@ -222,6 +235,7 @@ class Talk(Stage):
 
 
 class ChatWorld(Talk):
+    urge_to_retry = 20  # A failed turn is soon sealed.
     actions = (
         "chat",
         "chat",
