@@ -58,6 +58,12 @@ def store(request, tmp_path):
 
 
 @pytest.fixture
+def bank():
+    """The outside world, in which a test's tools note what they have done."""
+    return []
+
+
+@pytest.fixture
 def rt(store):
     with Runtime(store) as runtime:
         yield runtime

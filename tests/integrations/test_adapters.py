@@ -45,11 +45,6 @@ def rt():
 
 
 @pytest.fixture
-def bank():
-    return []
-
-
-@pytest.fixture
 def shop(peer, provider, bank):
     """Makes the durable agent, whose model is to give these replies."""
 

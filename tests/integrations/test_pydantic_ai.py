@@ -64,11 +64,6 @@ def rt():
 
 
 @pytest.fixture
-def bank():
-    return []
-
-
-@pytest.fixture
 def paying(bank):
     def pay(cents: int) -> str:
         bank.append(cents)

@@ -17,11 +17,6 @@ def _impatient(monkeypatch):
 
 
 @pytest.fixture
-def bank():
-    return []
-
-
-@pytest.fixture
 def charge(bank):
     @tool
     def charge(order: str, at: int):

@@ -32,11 +32,6 @@ PAY, MAIL, LOOK = ToolCall("pay", {"cents": 5}), ToolCall("mail"), ToolCall("loo
 
 
 @pytest.fixture
-def bank():
-    return []
-
-
-@pytest.fixture
 def pay(bank):
     @tool
     def pay(cents: Decimal):

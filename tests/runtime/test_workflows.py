@@ -42,11 +42,6 @@ class Order:
 
 
 @pytest.fixture
-def bank():
-    return []
-
-
-@pytest.fixture
 def charge(bank):
     @tool
     def charge(order: str):

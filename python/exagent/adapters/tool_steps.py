@@ -211,18 +211,19 @@ class ToolStep:
         """The arguments as the function will get them."""
         if self._check and (problems := self._check.problems(given)):
             raise ModelRetry(f"Invalid arguments. {problems}")
+        unparsed = self._defaults | given
         if self._parse is None or given == self._validated:
-            return self._defaults | given
+            return unparsed
         try:
             values = normalise(self._parsed(given))
         except Exception:
             if self._approval:
                 raise
-            return self._defaults | given  # The framework will deal with them in its own way.
+            return unparsed  # The framework will deal with them in its own way.
         unknown = given.keys() - values.keys() - self._schema["properties"].keys()
         if unknown and self.policy.effect != "read":  # It would disguise a repeat.
             raise ModelRetry(f"Invalid arguments. The tool takes no {min(unknown)!r}.")
-        return over(self._defaults | given, values)
+        return over(unparsed, values)
 
     def _values(self, given: Json) -> dict[str, Any]:
         """What a predicate or a reconciler gets."""

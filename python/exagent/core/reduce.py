@@ -126,7 +126,7 @@ def _tick(state: State, tick: Tick) -> None:
         raise IllegalEvent(f"run {state.id!r} is {state.status}, so it has no owner")
     state.owner_wall_ms = tick.wall
     if tick.steady > state.owner_steady_ms:
-        if not (state.open_waits and state.is_resting):
+        if not state.is_resting:
             state.active_ms += tick.steady - state.owner_steady_ms
         state.owner_steady_ms = tick.steady
 

@@ -186,7 +186,8 @@ def _claim(draft: Draft, claim: Claim) -> Decision:
         check_definitions(before, draft.policy)
     if before.status == "running":
         lost = max(0, min(claim.at.wall, claim.lease_end) - before.owner_wall_ms)
-        lost *= not before.is_resting
+        if before.is_resting:
+            lost = 0
         draft.emit(Recovered(owner=claim.owner, steady=claim.at.steady, lost_ms=lost))
         outcomes.record_lost_attempts(draft, claim.dead)
     else:

@@ -124,3 +124,8 @@ class IllegalEvent(ExAgentError):
 
 class InvariantViolated(ExAgentError):
     """A state breaks one of exagent's invariants."""
+
+
+def first_of(error: BaseException) -> BaseException:
+    """The first error in a group, whose own text says only how many there are."""
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

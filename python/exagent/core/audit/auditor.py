@@ -107,7 +107,8 @@ class Auditor:
                 self._signals.put_back(event.node)
             case events.Claimed() | events.Recovered():
                 self._steady = event.steady
-                self._starts_at *= self._now < self._starts_at  # A clock may later be set back.
+                if self._now >= self._starts_at:  # A clock may later be set back.
+                    self._starts_at = 0
                 accounts.active_ms += getattr(event, "lost_ms", 0)
             case events.Opened():
                 accounts.open(event)

@@ -113,9 +113,11 @@ def question_about(state: State, job: ToolJob, diverged: Diverged) -> Question:
 
 
 def _past(state: State, node: Node) -> str:
-    if not node.has_written and _has_approval(state, node):
+    if node.has_written:
+        return "may have written"
+    if _has_approval(state, node):
         return "was approved"
-    return "has waited" if not node.has_written and _has_waited(state, node) else "may have written"
+    return "has waited" if _has_waited(state, node) else "may have written"
 
 
 def _place(wait: Json) -> tuple[Json, Json]:

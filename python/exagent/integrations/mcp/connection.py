@@ -15,7 +15,7 @@ from mcp.shared.exceptions import MCPError
 
 from exagent.integrations.mcp.config import ServerConfig
 from exagent.integrations.mcp.listing import list_tools, tidy_listing
-from exagent.values.errors import ToolsUnavailable
+from exagent.values.errors import ToolsUnavailable, first_of
 
 PATIENCE_SECONDS = 60
 """The timeout for starting a server and listing its tools."""
@@ -143,19 +143,15 @@ class _HttpClient(httpx2.AsyncClient):
 
 
 def is_refusal(error: BaseException) -> bool:
-    cause = _first(error)
+    cause = first_of(error)
     return isinstance(cause, MCPError) and cause.code == REFUSED and cause.message[:6] == "HTTP 4"
 
 
 def describe(error: BaseException) -> str:
     """Return an error's text, or only the status of an HTTP error, whose URL may hold a secret."""
-    if isinstance(error := _first(error), httpx2.HTTPStatusError):
+    if isinstance(error := first_of(error), httpx2.HTTPStatusError):
         return f"HTTP {error.response.status_code}"
     return str(error) or type(error).__name__
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 @asynccontextmanager

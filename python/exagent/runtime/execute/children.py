@@ -211,9 +211,10 @@ class Children:
         asks = self.order.asks
         if self._unanswered or self._unsent or self._is_over or not asks:
             return
-        if self._may_open_held and self._held_asks():
+        held = self._held_asks()
+        if held and self._may_open_held:
             self._send()
-        elif self._held_asks() and (self.must_answer or asks.keys() <= self._held):
+        elif held and (self.must_answer or asks.keys() <= self._held):
             self.order.later(IDLE_SECONDS, partial(self._send, is_idle=True))
         elif self.must_answer:
             self.order.later(LINGER_SECONDS * self.order.is_concurrent, self._say_idle)

@@ -12,7 +12,7 @@ from exagent.definitions.typed_values import HAS_SECRET, types_of
 from exagent.models.prices import Pricing
 from exagent.values.budget import Usage
 from exagent.values.digits import digits_in, read_number
-from exagent.values.errors import InvalidInput
+from exagent.values.errors import InvalidInput, first_of
 from exagent.values.messages import Finish, ModelResponse, ToolCall
 from exagent.values.money import to_pico
 from exagent.values.normalise import Json, as_text, normalise, omitted, salvage
@@ -192,7 +192,6 @@ def _text(error: BaseException) -> str:
 
 
 def _typed_text(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):  # Its own text says only how many there are.
-        error = error.exceptions[0]
+    error = first_of(error)
     name, text = type(error).__name__, _text(error)
     return clip(text if text == name else f"{name}: {text}", ERROR_TEXT)
