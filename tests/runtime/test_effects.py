@@ -276,8 +276,9 @@ def test_a_response_of_ten_times_the_calls_takes_ten_times_the_work(effect):
         return pstats.Stats(profile).total_calls
 
     done = []
+    work(1)  # The first run also imports modules.
     assert work(500) < 12 * work(50)
-    assert done == [*range(500), *range(50)]
+    assert done == [0, *range(500), *range(50)]
 
 
 def test_nothing_starts_beside_a_write_though_its_node_is_visited_again(rt):
