@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from exagent.values.accounts import Account, UsageRow
 from exagent.values.budget import Budget, Usage
 from exagent.values.errors import (
     AlreadyDecided,
@@ -33,7 +34,7 @@ from exagent.values.errors import (
     UnknownPrice,
 )
 from exagent.values.files import File
-from exagent.values.fleet import Attention, ProcessInfo
+from exagent.values.fleet import Attention, Erasure, ProcessInfo
 from exagent.values.messages import (
     ModelRequest,
     ModelResponse,
@@ -42,7 +43,7 @@ from exagent.values.messages import (
     ToolSpec,
     UserMessage,
 )
-from exagent.values.runs import NodeInfo, Request, Run
+from exagent.values.runs import DecisionInfo, NodeInfo, Request, Run
 from exagent.values.stream import (
     AnswerRejected,
     ArgumentsDelta,
@@ -79,6 +80,7 @@ if TYPE_CHECKING:
     from exagent.coordination.session.participants import Participant
     from exagent.coordination.session.policies import Initiative, RoundRobin, Supervisor, TurnPolicy
     from exagent.definitions.agent import Agent
+    from exagent.definitions.approval import Approval
     from exagent.definitions.attachments import read_file
     from exagent.definitions.catalog import policy_of
     from exagent.definitions.compaction import Compaction, Summariser, Window
@@ -95,6 +97,7 @@ else:
     # Loaded on first use, so that `exagent.core` brings in neither asyncio nor a database.
     _HOMES = {
         "Agent": "definitions.agent",
+        "Approval": "definitions.approval",
         **dict.fromkeys(["Compaction", "Summariser", "Window"], "definitions.compaction"),
         "read_file": "definitions.attachments",
         "policy_of": "definitions.catalog",
@@ -137,9 +140,11 @@ else:
 __all__ = [
     "MCP",
     "NOT_DONE",
+    "Account",
     "Agent",
     "AlreadyDecided",
     "AnswerRejected",
+    "Approval",
     "ArgumentsDelta",
     "AsyncConversation",
     "AsyncRuntime",
@@ -151,10 +156,12 @@ __all__ = [
     "ContextOverflow",
     "Conversation",
     "CorruptJournal",
+    "DecisionInfo",
     "DeclaredDead",
     "DefinitionChanged",
     "DefinitionError",
     "Done",
+    "Erasure",
     "ExAgentError",
     "File",
     "Flow",
@@ -225,6 +232,7 @@ __all__ = [
     "TurnPolicy",
     "UnknownPrice",
     "Usage",
+    "UsageRow",
     "UserMessage",
     "Voided",
     "Window",

@@ -12,7 +12,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from exagent.coordination.conversation.handle import AsyncConversation, ConversationOptions
 from exagent.coordination.conversation.record import ConversationRecord
-from exagent.coordination.record_handle import RecordCache
+from exagent.coordination.record_cache import RecordCache
 from exagent.coordination.session.handle import (
     NO_STATE,
     AsyncSession,
@@ -31,14 +31,16 @@ from exagent.definitions.tree import identify
 from exagent.journal import PubSub, Store
 from exagent.journal.store import Head, Key, WorkQuery
 from exagent.runtime.api.authorizer import Authorize
+from exagent.runtime.api.gauges import backlog_of
 from exagent.runtime.api.inputs import (
     RunOptions,
     SubmitOptions,
     check_keys,
     checked_input,
-    new_lifetime,
+    checked_names,
     new_start,
 )
+from exagent.runtime.api.notifier import Notifier
 from exagent.runtime.api.operator import Operator
 from exagent.runtime.api.streams import open_stream
 from exagent.runtime.engine import DriveOptions, Engine
@@ -50,10 +52,12 @@ from exagent.runtime.registry import DefinitionRegistry
 from exagent.runtime.storage.client import StoreClient
 from exagent.runtime.storage.open import IN_MEMORY, Location, open_store
 from exagent.runtime.worker.loop import HOLD_MS, Flag, Worker
+from exagent.runtime.worker.rota import Rota
 from exagent.runtime.worker.trials import Trials
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionChanged, InvalidInput
 from exagent.values.feed import Feed
+from exagent.values.fleet import Attention
 from exagent.values.runs import FINAL, Run
 from exagent.values.stream import StreamEvent
 from exagent.values.text import name
@@ -75,6 +79,8 @@ class RuntimeOptions(TypedDict, total=False):
     authorize: Authorize | None
     """Called with actor, action and run before an operator's call, which needs a true answer. It
     may also take `request` by name."""
+    on_attention: Callable[[Attention], object] | None
+    """Called at least once with each new request, and each new stop that needs a person."""
     tracing: Tracing | None
     """Where spans go, such as `exagent.integrations.otel.OpenTelemetry()`."""
     pubsub: PubSub | None
@@ -86,6 +92,10 @@ class WorkOptions(TypedDict, total=False):
 
     concurrency: int
     """How many runs and conversations to drive at once. The default is 10."""
+    namespaces: str | Iterable[str]
+    """Those to serve, or "*" for all. The default is the runtime's own."""
+    per_namespace: int | None
+    """How many of those places one namespace may have. By default, all that no other wants."""
     until_idle: bool
     """Return when nothing is left that it could take now."""
     stop: Flag | None
@@ -109,7 +119,10 @@ class AsyncRuntime(Operator):
         lease = options.get("lease", 30)
         if type(lease) not in (int, float) or not 0.01 <= lease <= 86_400:
             raise InvalidInput(f"lease must be from 0.01 to 86400 seconds, not {lease!r}.")
-        namespace = name("A namespace", options.get("namespace", "default"))
+        namespace = name("A namespace", options["namespace"]) if "namespace" in options else None
+        on_attention, tracing = options.get("on_attention"), options.get("tracing")
+        if not (on_attention is None or callable(on_attention)):
+            raise InvalidInput(f"on_attention must be a function, not {on_attention!r}.")
         registry, host = DefinitionRegistry(options.get("agents", ())), CURRENT_HOST.get()
         if store is None:
             raise InvalidInput(
@@ -135,10 +148,13 @@ class AsyncRuntime(Operator):
             registry=registry,
             lease_ms=math.ceil(lease * 1000),
             deps=options.get("deps"),
-            tracing=options.get("tracing"),
+            tracing=tracing,
         )
         super().__init__(engine, namespace, options.get("authorize"))
         self._records, self._trials = RecordCache(engine), Trials()
+        engine.listener = self._notifier = on_attention and Notifier(engine, on_attention)
+        backlog = partial(backlog_of, store, host)
+        self._stop_observing = tracing.observe(backlog) if tracing else None
 
     async def run(
         self, agent: AgentOrFlow[T, In], prompt: In, **options: Unpack[RunOptions]
@@ -239,7 +255,7 @@ class AsyncRuntime(Operator):
 
         With no agent, it can only be read, extended, aborted or reset.
         """
-        key = self._key(f"chat-{new_lifetime(self._engine.host)}" if id is None else id)
+        key = self._key(f"chat-{self._engine.host.new_lifetime()}" if id is None else id)
         return AsyncConversation(
             self._records.get(ConversationRecord, key), self._authorizer, agent, **options
         )
@@ -252,7 +268,7 @@ class AsyncRuntime(Operator):
         **options: Unpack[SessionOptions],
     ) -> AsyncSession[T]:
         """The session with this id. `state` is what it begins with, and gives its type."""
-        key = self._key(f"session-{new_lifetime(self._engine.host)}" if id is None else id)
+        key = self._key(f"session-{self._engine.host.new_lifetime()}" if id is None else id)
         return AsyncSession(
             self._records.get(SessionRecord, key), self._authorizer, state, **options
         )
@@ -261,11 +277,16 @@ class AsyncRuntime(Operator):
         """This runtime, in another namespace. Closing that one does nothing."""
         scoped = copy.copy(self)
         scoped.namespace, scoped._release = name("A namespace", namespace), None
+        scoped._is_scoped = True
         return scoped
 
     async def close(self, *, grace: float = 10) -> None:
         """Leave runs `ready` to resume. Writes in flight get `grace` seconds to be recorded."""
         if self._release:
+            if self._stop_observing and not self._engine.is_closed:
+                self._stop_observing()
+            if self._notifier:
+                await self._notifier.close()
             await self._engine.close(self._release)
             if self._engine.lingering and grace:
                 await asyncio.wait([self._engine.lingering], timeout=grace)
@@ -349,18 +370,23 @@ class AsyncRuntime(Operator):
         # This reads the tools' versions, before a deploy can replace their files.
         for root in self._engine.registry.given.values():
             Catalog(root)
-        worker = Worker(
-            self._engine,
-            self._trials,
-            WorkQuery(self.namespace, names, concurrency, HOLD_MS),
-            self._attend,
-        )
+        namespaces, most = _namespaces_in(options, self.namespace), options.get("per_namespace")
+        if not (most is None or (type(most) is int and most > 0)):
+            raise InvalidInput(f"per_namespace must be a whole number above 0, not {most!r}.")
+        query = WorkQuery(self.namespace, names, concurrency, HOLD_MS)
+        rota = Rota(self._engine.store, query, namespaces, most or concurrency)
+        worker = Worker(self._engine, self._trials, rota, self._attend)
+        if self._notifier:
+            self._notifier.watch(namespaces)
         stops = [signalled, *filter(None, [options.get("stop")])]
         await worker.run(
             stops, poll, grace_in(options), until_idle=options.get("until_idle", False)
         )
         if signalled.is_set():
             self._engine.hurry()
+        elif self._notifier and not self._engine.is_closed:
+            await self._notifier.collect()
+            await self._notifier.flush()
         return worker.driven
 
     async def _attend(self, head: Head, how: DriveOptions) -> None:
@@ -380,6 +406,15 @@ def grace_in(options: WorkOptions) -> float:
     if type(grace := options.get("grace", 30)) not in (int, float) or not grace >= 0:
         raise InvalidInput(f"grace is a number of seconds, not {grace!r}.")
     return grace
+
+
+def _namespaces_in(options: WorkOptions, own: str) -> tuple[str, ...] | None:
+    """None stands for them all."""
+    if "namespaces" not in options:
+        return (own,)
+    if not (names := checked_names("namespaces", "A namespace", options["namespaces"])):
+        raise InvalidInput('namespaces is empty. To serve them all, give "*".')
+    return None if "*" in names else names
 
 
 def _agent_or_flow(root: object) -> AgentOrFlow[Any]:

@@ -27,6 +27,7 @@ from exagent.coordination.session.handle import NO_STATE, AsyncSession, SessionO
 from exagent.definitions.agent import Agent
 from exagent.definitions.delegation import AgentOrFlow
 from exagent.journal import Store
+from exagent.runtime.api.approver import Ids
 from exagent.runtime.api.follow import Cursor
 from exagent.runtime.api.inputs import RunOptions
 from exagent.runtime.execute.env import Tracing
@@ -134,19 +135,43 @@ class Runtime(_Front[AsyncRuntime]):
     get = _blocking(AsyncRuntime.get)
     runs = _blocking(AsyncRuntime.runs)
     pending = _blocking(AsyncRuntime.pending)
+    request = _blocking(AsyncRuntime.request)
     attention = _blocking(AsyncRuntime.attention)
     processes = _blocking(AsyncRuntime.processes)
     declare_dead = _blocking(AsyncRuntime.declare_dead)
     retry = _blocking(AsyncRuntime.retry)
     signal = _blocking(AsyncRuntime.signal)
-    approve = _blocking(AsyncRuntime.approve)
-    deny = _blocking(AsyncRuntime.deny)
     answer = _blocking(AsyncRuntime.answer)
     resolve = _blocking(AsyncRuntime.resolve)
     cancel = _blocking(AsyncRuntime.cancel)
     extend = _blocking(AsyncRuntime.extend)
     limit = _blocking(AsyncRuntime.limit)
     prune = _blocking(AsyncRuntime.prune)
+    erase = _blocking(AsyncRuntime.erase)
+    namespaces = _blocking(AsyncRuntime.namespaces)
+    usage = _blocking(AsyncRuntime.usage)
+    set_account = _blocking(AsyncRuntime.set_account)
+    account = _blocking(AsyncRuntime.account)
+    accounts = _blocking(AsyncRuntime.accounts)
+
+    @overload
+    def approve(self, id: str, *, by: str, args: dict[str, Any] | None = None) -> Run[Any]: ...
+    @overload
+    def approve(self, id: Ids, *, by: str) -> list[Run[Any]]: ...
+    def approve(self, id: Any, *, by: str, args: dict[str, Any] | None = None) -> Any:
+        """Vote for exactly the call that was shown. `args` changes what it names, at any depth.
+
+        A list of ids takes one commit for each run, and returns those runs.
+        """
+        return self._thread.wait_for(lambda: self._inner.approve(id, by=by, args=args))
+
+    @overload
+    def deny(self, id: str, *, by: str, reason: str = "", stop: bool = False) -> Run[Any]: ...
+    @overload
+    def deny(self, id: Ids, *, by: str, reason: str = "", stop: bool = False) -> list[Run[Any]]: ...
+    def deny(self, id: Any, *, by: str, reason: str = "", stop: bool = False) -> Any:
+        """The call never runs, and the model is told `reason`. `stop` also cancels the run."""
+        return self._thread.wait_for(lambda: self._inner.deny(id, by=by, reason=reason, stop=stop))
 
     def stream(
         self, agent: AgentOrFlow[T] | str, prompt: Any = None, **options: Unpack[RunOptions]

@@ -7,9 +7,9 @@ import pytest
 from attrs import evolve
 
 import exagent
-from exagent.core.audit.accounts import NOTHING, Accounts
 from exagent.core.audit.attempts import Attempts, Unknown
 from exagent.core.audit.auditor import Auditor, check_live
+from exagent.core.audit.budgets import NOTHING, Budgets
 from exagent.core.audit.consents import Consent, about_to_run
 from exagent.core.audit.pairs import check_pairs
 from exagent.core.encoding.codec import decode
@@ -28,7 +28,7 @@ SLOT, FREED, STEP = Amount(slots=1), Amount(slots=-1), Amount(steps=1)
 
 def tree(*nodes, max_steps=None):
     """The books of these nodes, each given as its parent and the other fields of its `Opened`."""
-    books = Accounts()
+    books = Budgets()
     books.create(e.Created("run", "life", None, None, 0, 0, max_steps=max_steps))
     for id, (parent, fields) in enumerate(nodes):
         books.open(opened(id, parent, "agent", **fields))

@@ -93,7 +93,11 @@ def exagent(db, *words):
 
 def indexed(db):
     with closing(open_store(db.location)) as store:
-        found = [json.loads(each.value) for each in store.entries(EntryQuery())]
+        found = [
+            json.loads(each.value)
+            for each in store.entries(EntryQuery())
+            if each.key.startswith(("stopped", "failed"))
+        ]
     return sorted(each["id"].partition("/")[0] for each in found)
 
 
@@ -184,11 +188,11 @@ def test_a_migration_that_is_killed_midway_changes_nothing(old):
     code = f"""
 import os, sys, {old.module} as module
 from exagent.runtime.storage.open import open_store
-fill, filled = module.stored_entries, []
+fill, filled = module.derived, []
 def die_at_the_third(*record):
     filled.append(record)
     return fill(*record) if len(filled) < 3 else os.kill(os.getpid(), 9)
-module.stored_entries = die_at_the_third
+module.derived = die_at_the_third
 open_store(sys.argv[1]).migrate()
 """
     before = old.sql(old.tables)
@@ -263,7 +267,7 @@ def test_an_older_process_cannot_commit_to_sqlite_and_is_not_told_of_damage(on_s
 
 
 def test_an_older_commit_that_waited_for_the_migration_fails_too(on_postgres, monkeypatch):
-    db, fill, waiting = on_postgres, tables.stored_entries, []
+    db, fill, waiting = on_postgres, tables.derived, []
     ((number, tip, lease),) = db.sql(
         "SELECT number, tip, lease_until FROM $.heads WHERE id = 'ready'"
     )
@@ -276,7 +280,7 @@ def test_an_older_commit_that_waited_for_the_migration_fails_too(on_postgres, mo
             until(lambda: db.server.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
         return fill(*record)
 
-    monkeypatch.setattr(tables, "stored_entries", commit_meanwhile)
+    monkeypatch.setattr(tables, "derived", commit_meanwhile)
     with ThreadPoolExecutor() as pool, closing(open_store(db.location)) as store:
         store.migrate()
         with pytest.raises(psycopg.errors.InsufficientPrivilege, match="Upgrade this process"):

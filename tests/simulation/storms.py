@@ -13,7 +13,7 @@ from exagent.journal import SQLiteStore
 from exagent.journal.postgres import PostgresStore
 from exagent.testing.simulation import moves
 from exagent.testing.simulation.machines import Machine, with_story
-from exagent.testing.simulation.random_agents import TOOLS, AgentWorld, Plan
+from exagent.testing.simulation.random_agents import FUNDS, TOOLS, AgentWorld, Plan
 from exagent.testing.simulation.random_trees import KINDS, TreeWorld
 from exagent.testing.simulation.stage import IN_MEMORY, PAUSES, Database
 
@@ -81,7 +81,12 @@ def _weighted(world, dice):
         (0.4, (world.limit,)),
         (0.3 + 10 * (state.status == "exhausted"), (world.extend,)),
         *getattr(world, "more_moves", ()),
+        *(_with_accounts(world.funds, choice) if world.funds.of_runs else ()),
     ]
+
+
+def _with_accounts(funds, choice):
+    return [(3, (funds.compete, choice % 3)), (0.5, (lambda: funds.change(raises=choice > 2),))]
 
 
 def play(world, seed, steps=400):
@@ -93,7 +98,14 @@ def play(world, seed, steps=400):
     return world
 
 
-def sample_world(seed, database=IN_MEMORY):
+def company_world(seed, database=IN_MEMORY):
+    """A sample world with accounts, rivals for them, and an approval policy."""
+    dice = random.Random(-seed)
+    funds = dice.sample(FUNDS, dice.choice([0, 1, 1, 2, 3]))
+    return sample_world(seed, database, funds=funds, has_policy=not funds or dice.random() < 0.3)
+
+
+def sample_world(seed, database=IN_MEMORY, **more):
     """An agent or a tree, drawn without Hypothesis, whose choices differ between its versions."""
     dice = random.Random(seed)
 
@@ -120,6 +132,7 @@ def sample_world(seed, database=IN_MEMORY):
         compaction=dice.choice([None, None, None, Window, Summariser]),
         reports_errors=dice.random() < 0.6,
         **{option: dice.random() < 0.25 for option in options},
+        **more,
     )
     if seed % 2:
         world = TreeWorld(database, seed, plan, tree(dice.randint(1, 3)))

@@ -8,7 +8,7 @@ from exagent.testing.simulation.random_agents import AgentWorld, Plan
 from exagent.testing.simulation.stage import IN_MEMORY, Stage
 from tests.simulation.soak import agent_worlds, tree_worlds
 from tests.simulation.stories import STORIES, tell
-from tests.simulation.storms import SQLITE, database, explore, play, sample_world
+from tests.simulation.storms import SQLITE, company_world, database, explore, play, sample_world
 
 RARE = [
     *(f"reply {reply}" for reply in ("replayed", "revision", "fence", "lifetime", "owned")),
@@ -44,6 +44,22 @@ def test_seeded_storms(first):
 def test_seeded_storms_with_a_connection_to_one_file_for_each_process(first):
     for seed in range(first, first + 10):
         play(sample_world(seed, SQLITE), seed)
+
+
+@pytest.mark.parametrize("first", range(0, 300, 20))
+def test_seeded_storms_with_accounts_and_approval_policies(first):
+    for seed in range(first, first + 20):
+        play(company_world(seed, IN_MEMORY if seed % 10 else SQLITE), seed)
+
+
+def test_rare_branches_of_accounts_and_approval_policies_are_reached():
+    rare = ["Voted", "Expired", "NotAuthorized", "Relinquished", "Declined", "PeriodBegan"]
+    Stage.reached.clear()
+    for seed in range(2000, 2500):
+        play(company_world(seed), seed)
+        if not (missing := [name for name in rare if not Stage.reached[name]]):
+            break
+    assert missing == []
 
 
 def test_rare_branches_are_reached():

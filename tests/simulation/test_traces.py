@@ -15,6 +15,7 @@ from tests.simulation import edges
 from tests.simulation.stories import STORIES, tell
 from tests.simulation.storms import SQLITE, explore, play, sample_world
 from tests.simulation.talk_worlds import ChatWorld
+from tests.simulation.traced_account import AccountWorld
 from tests.simulation.traced_approval import ApprovalWorld
 from tests.simulation.traced_budget import BudgetWorld
 from tests.simulation.traced_call import call_traces
@@ -26,6 +27,7 @@ from tests.simulation.traced_retry import RetryWorld
 from tests.simulation.traced_start import start_traces
 from tests.simulation.traced_tree import FanWorld
 from tests.simulation.traced_turns import turns_trace
+from tests.simulation.traced_votes import VotesWorld
 from tests.simulation.traced_waits import WaitsWorld
 from tests.simulation.traced_write import WriteWorld
 from tests.support import require
@@ -39,6 +41,8 @@ FIXED = {
     "reentry": ReentryWorld,
     "retry": RetryWorld,
     "waits": WaitsWorld,
+    "account": AccountWorld,
+    "votes": VotesWorld,
     "tree": lambda database, seed: FanWorld(database, seed, dollars=1 + seed % 7),
 }
 """The models of one program."""
@@ -53,6 +57,8 @@ TAMPERING = {
     "reentry": ("Write", "Diverge"),
     "retry": ("Fail", "Retry"),
     "waits": ("Send", "Take"),
+    "account": ("Record", "Admit"),
+    "votes": ("Vote", "Approve"),
     "tree": ("Open", "Admit"),
     "start": ("Hear", "Start"),
     "call": ("Approve", "Start"),

@@ -7,9 +7,9 @@ from exagent.testing.simulation.bank_world import BankWorld
 class TracedWorld(BankWorld):
     """A fixed program, with what happens to it told as the steps of one model."""
 
-    def __init__(self, database, seed):
+    def __init__(self, database, seed, funds=()):
         self.trace = []
-        super().__init__(database, seed)
+        super().__init__(database, seed, funds)
 
     def note(self, what, process=None, **facts):
         super().note(what, process, **facts)

@@ -8,7 +8,7 @@ from exagent.testing.simulation.random_trees import step_tool
 from tests.simulation.traced import TracedWorld
 
 IDLE, INSIDE, DIVERGED, OVER = range(4)
-CHILD = Pipeline("child", [step_tool("write", 0), step_tool("idempotent_gated", 0)])
+CHILD = Pipeline("child", [step_tool(name, 0, False) for name in ("write", "idempotent_gated")])
 
 
 @tool(effect="read", timeout=TIMEOUT, version=0)

@@ -12,19 +12,19 @@ from typing import Any, Literal, Unpack, cast, get_args
 
 from attrs import frozen
 
-from exagent._native import canonical, digest
+from exagent._native import digest
 from exagent.adapters.variables import adopt
 from exagent.core import ToolPolicy
 from exagent.core.types.policy import fingerprints, last_wait_ms
+from exagent.definitions.approval import ApprovalRule, Findings
 from exagent.definitions.context import Context, steps_of
 from exagent.definitions.mending import fields_in, mend
 from exagent.definitions.reach import reached_from
 from exagent.definitions.schemas import SchemaCheck
 from exagent.definitions.signatures import binder
 from exagent.definitions.tool_options import Options, check_options, is_number, legal
-from exagent.definitions.tools import NAN_AS_TEXT, over
+from exagent.definitions.tools import over
 from exagent.definitions.typed_values import restore
-from exagent.definitions.uses import may_look_outside
 from exagent.definitions.versions import version_of
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import ToolSpec
@@ -71,6 +71,7 @@ class ToolStep:
         *,
         source: object = None,
         schema: Json = None,
+        about: str | None = None,
         parse: Callable[[Json], Mapping[str, Any]] | None = None,
         framework: tuple[str, ...] = (),
         **options: Unpack[StepOptions],
@@ -81,13 +82,13 @@ class ToolStep:
 
         `parse` makes of the arguments the Python values that the function will get, or raises
         `ValueError`. Those are what an approver sees, and what tells a repeated write. Without
-        it, arguments must fit the schema.
+        it, arguments must fit the schema. `about` is the description that approvers read.
         """
         check_step_options(name, options)
         self.options, self._parse, self._defined_at = options, parse, time.time()
         self._schema = {"type": "object", "properties": {}} | normalise(schema or {})
         self.spec = ToolSpec(legal(options.get("name", name))[:64], "", self._schema)
-        self._alias, self._framework = name, framework
+        self._alias, self._framework, self._description = name, framework, normalise(about or "")
         self.timeout = options.get("timeout", 300)
         self._sources = source if isinstance(source, list | tuple) else [source]
         self._versions = [version_of(it) if callable(it) else normalise(it) for it in self._sources]
@@ -100,8 +101,8 @@ class ToolStep:
             if isinstance(field, dict) and "default" in field
         }
         self._approval, reconcile = options.get("approval", False), options.get("reconcile")
-        self._rule = version_of(self._approval) if callable(self._approval) else self._approval
-        self._predicate = binder(self._approval, fields) if callable(self._approval) else None
+        self._rule = ApprovalRule(self._approval)
+        self._judge = self._rule.bound(lambda function: binder(function, fields))
         self._reconciler = binder(reconcile, fields) if reconcile else None
         self._function: Callable[[Json], Awaitable[object]] | None = None
         self._validated: Json = None
@@ -157,7 +158,7 @@ class ToolStep:
             "its code": options.get("version", self._versions),
             "its schema": schema,
             "its effect class": effect,
-            "its approval rule": self._rule,
+            "its approval rule": self._rule.version,
         }
         for source in filter(callable, () if "version" in options else self._sources):
             parts |= reached_from(
@@ -175,20 +176,18 @@ class ToolStep:
             max_picodollars=to_pico(dollars(options.get("max_usd", 0))),
             settle_ms=math.ceil(options.get("settle", 60) * 1000) if self._reconciler else None,
             mend=partial(mend, schema) if approval or self._check else lambda given: given,
-            validate=None if self._predicate or self._parse else self._shown,
-            gated=approval is True,
-            judges=callable(approval) and may_look_outside(approval, fields_in(schema)),
+            validate=None if self._rule.functions or self._parse else self._shown,
+            gated=self._rule.always,
+            terms=self._rule.fixed_terms,
+            description=self._description,
+            judges=self._rule.may_look_outside(fields_in(schema)),
             starts_writes=effect != "write",
             aliases=(self._alias,) if self._alias != self.spec.name else (),
         )
 
-    def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
+    def check(self, ctx: Context, given: Json) -> tuple[Json, Findings]:
         args = self._shown(given)
-        if self._predicate is None:
-            return args, bool(self._approval)
-        values = self._values(given)
-        # A text that the predicate might read as NaN would pass its comparisons.
-        return args, bool(NAN_AS_TEXT.search(canonical(args))) or self._predicate(ctx, values)()
+        return args, self._judge(ctx, partial(self._values, given), args)
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         if self._function is None:
@@ -281,6 +280,7 @@ class ToolTable:
         schema: Json,
         parse: Callable[[Json], Mapping[str, Any]] | None = None,
         defaults: StepOptions | None = None,
+        about: str | None = None,
     ) -> ToolStep:
         """The step for a tool. It is made again only for another source, schema or `defaults`.
 
@@ -292,7 +292,13 @@ class ToolTable:
             if known == identity and known_schema == schema:
                 return step
         step = ToolStep(
-            name, source=source, schema=schema, parse=parse, framework=self._framework, **options
+            name,
+            source=source,
+            schema=schema,
+            parse=parse,
+            about=about,
+            framework=self._framework,
+            **options,
         )
         made[:] = [(identity, copy.deepcopy(schema), step), *made[:MAX_NAMESAKES]]
         return step

@@ -2,7 +2,17 @@
 
 import click
 
-from exagent.cli import chat, deciding, housekeeping, kit, reading, running, watching
+from exagent.cli import (
+    chat,
+    deciding,
+    housekeeping,
+    kit,
+    reading,
+    review,
+    running,
+    spending,
+    watching,
+)
 from exagent.cli.common import remember_shared_options
 
 __all__ = ["main"]
@@ -11,7 +21,17 @@ __all__ = ["main"]
 @click.group(
     commands=[
         each
-        for module in (reading, watching, deciding, running, chat, housekeeping, kit)
+        for module in (
+            reading,
+            watching,
+            deciding,
+            review,
+            running,
+            chat,
+            spending,
+            housekeeping,
+            kit,
+        )
         for each in module.COMMANDS
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

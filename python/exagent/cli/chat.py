@@ -1,11 +1,8 @@
 """The `chat` command, which holds a conversation in the terminal."""
 
-import io
-import os
 import sys
-import termios
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -14,14 +11,17 @@ from exagent.blocking import Conversation, Runtime
 from exagent.cli import render
 from exagent.cli.common import (
     STOPPED,
+    account_option,
     budget_options,
     by_option,
     command,
     json_object,
     json_or_text,
+    label_option,
     runtime,
 )
 from exagent.cli.loading import deps_option, load, runnable
+from exagent.cli.prompts import discard_typeahead, note, read, why_not_for
 from exagent.core.types.ledger import limits_of
 from exagent.definitions.agent import Agent
 from exagent.values.budget import Budget
@@ -46,9 +46,20 @@ HELP = "/abort ends a turn that waits, /resume tries it again, /reset forgets, /
 @click.option("--id", help="A known id continues its conversation.")
 @click.option("--context", type=json_object, metavar="JSON")
 @deps_option
+@account_option
+@label_option
 @by_option
 @budget_options
-def chat(target: str, id: str | None, context: Json, deps: str, by: str, **limits: Any) -> None:
+def chat(
+    target: str,
+    id: str | None,
+    context: Json,
+    deps: str,
+    by: str,
+    accounts: list[str],
+    labels: dict[str, str],
+    **limits: Any,
+) -> None:
     """Talk to an agent. With no database, nothing is kept. Limits are totals for all its turns."""
     if not isinstance(agent := runnable(target), Agent):
         raise click.ClickException(f"{target} is no Agent, so it cannot hold a conversation.")
@@ -56,14 +67,15 @@ def chat(target: str, id: str | None, context: Json, deps: str, by: str, **limit
     default = ":memory:" if id is None else None  # An id is of no use if nothing is kept.
     with runtime(create=True, default=default, deps=deps and load(deps)) as rt:
         terms: dict[str, Any] = {"budget": Budget(**limits), "turn_budget": turn_budget}
+        terms |= {"accounts": accounts, "labels": labels}
         terms |= {} if context is None else {"context": context}
         talk = _Talk(rt, rt.conversation(agent, id, **terms), by)
         if raised := _above_all_earlier(rt, talk.conversation, limits):
             talk.conversation.extend(Budget(**raised), by=by)
-        _note(f"Conversation {talk.conversation.id}. {HELP}")
+        note(f"Conversation {talk.conversation.id}. {HELP}")
         with suppress(EOFError, KeyboardInterrupt):
             talk.take("/resume")
-            while (line := _read("> ")).lower() not in ("/quit", "/exit"):
+            while (line := read("> ")).lower() not in ("/quit", "/exit"):
                 talk.take(line)
         is_waiting = talk.conversation.get().status not in ("idle", "waiting")
     sys.exit(STOPPED if is_waiting else 0)
@@ -91,45 +103,51 @@ class _Talk:
         try:
             if line.lower() == "/reset":
                 self.conversation.reset(by=self._by)
-                _note("The history is forgotten.")
+                note("The history is forgotten.")
             elif line.lower() == "/abort":
                 self.conversation.abort(by=self._by)
                 self._answer(None)
             elif line.lower() == "/resume":
                 self._answer(None)
             elif line.startswith("/") and line[1:].isalpha():
-                _note(HELP)
+                note(HELP)
             elif line:
                 self._answer(line)
         except KeyboardInterrupt:
-            _note("\nAborting. What is in flight is still recorded.")
+            note("\nAborting. What is in flight is still recorded.")
             self.conversation.abort(by=self._by)
         except ExAgentError as error:
             if isinstance(error, StoreError) or line == "/resume":
                 raise
-            _note(f"{type(error).__name__}: {error}")
+            note(f"{type(error).__name__}: {error}")
 
     def _answer(self, message: str | None) -> None:
         while run := _show(self.conversation.stream(message)):
             if run.status in FINAL or not run.pending:
                 if run.status != "succeeded":
-                    _note(f"The turn is {run.status} ({run.reason}). {run.detail}")
+                    note(f"The turn is {run.status} ({run.reason}). {run.detail}")
                 return
             for request in run.pending:
                 self._decide(request)
             if run.status == "uncertain":
                 return
+            if {each.id for each in run.pending} & {each.id for each in self._rt.pending(run.id)}:
+                note("That needs somebody else's approval. Then /resume.")
+                return
             message = None
 
     def _decide(self, request: Request) -> None:
+        if why_not := why_not_for(request, self._by):
+            note(why_not)
+            return
         if request.kind == "approval":
-            _discard_typeahead()
+            discard_typeahead()
         render.print_requests([request], advise=request.kind == "uncertain")
         if request.question:
-            self._rt.answer(request.id, json_or_text(_read("Your answer: ")), by=self._by)
+            self._rt.answer(request.id, json_or_text(read("Your answer: ")), by=self._by)
         elif request.kind == "uncertain":
-            _note("Resolve that from a shell, and then /resume.")
-        elif (reply := _read("Approve? [y/N, or why not] ")).lower() in ("y", "yes"):
+            note("Resolve that from a shell, and then /resume.")
+        elif (reply := read("Approve? [y/N, or why not] ")).lower() in ("y", "yes"):
             self._rt.approve(request.id, by=self._by)
         else:
             reason = "" if reply.lower() in ("n", "no") else reply
@@ -151,9 +169,9 @@ def _show(events: Iterable[StreamEvent[Any]]) -> Run[Any] | None:
                 click.echo()
                 has_replied = True
             case Voided(path, reason) if "/" not in path:
-                _note(f"\n(Disregard that. {reason})")
+                note(f"\n(Disregard that. {reason})")
             case ToolStarted(path, call):
-                _note(clip(f"[{path}: {call.name} {as_text(normalise(call.args))}]", 200))
+                note(clip(f"[{path}: {call.name} {as_text(normalise(call.args))}]", 200))
             case RunStopped():
                 run = event.run
                 # Print the output if it was not streamed: it is typed, or a worker drove the turn.
@@ -162,32 +180,6 @@ def _show(events: Iterable[StreamEvent[Any]]) -> Run[Any] | None:
             case _:
                 pass
     return run
-
-
-def _read(prompt: str) -> str:
-    if sys.stdin.isatty():
-        return input(prompt).removeprefix("\ufeff").strip()
-    if not (line := sys.stdin.buffer.readline()):
-        raise EOFError
-    return line.decode("utf-8-sig", "replace").strip()
-
-
-def _discard_typeahead() -> None:
-    """Drop all that has been typed or piped in so far, so that none of it can approve a call."""
-    if sys.stdin.isatty():
-        termios.tcflush(sys.stdin, termios.TCIFLUSH)
-        return
-    with ExitStack() as restoring:
-        with suppress(io.UnsupportedOperation):  # It is in memory, so reading it never blocks.
-            os.set_blocking(descriptor := sys.stdin.fileno(), False)
-            restoring.callback(os.set_blocking, descriptor, True)
-        early = sys.stdin.buffer.read()
-    if early and early.strip():
-        _note("The input that came before this call was shown is ignored.")
-
-
-def _note(text: str) -> None:
-    click.secho(render.safe(text, keep="\n"), dim=True, err=True)
 
 
 COMMANDS = [chat]

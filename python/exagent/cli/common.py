@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from datetime import timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any, TypeVar, Unpack
 
@@ -15,11 +15,12 @@ import click
 
 from exagent.async_runtime import RuntimeOptions
 from exagent.blocking import Conversation, Runtime, Session
+from exagent.cli import ids
 from exagent.cli.render import safe
 from exagent.journal import Store
 from exagent.journal.store import Key
 from exagent.runtime.storage.open import open_store
-from exagent.values.errors import ExAgentError
+from exagent.values.errors import ExAgentError, NotFound
 from exagent.values.normalise import Json
 from exagent.values.text import name
 
@@ -77,7 +78,14 @@ def store(*, create: bool = False, default: str | None = None) -> Iterator[Store
     if not location:
         raise click.UsageError("Name the database with --db or EXAGENT_DB.")
     with plain_errors(), closing(open_store(location, create=create)) as opened:
+        click.get_current_context().meta["exagent.store"] = opened
         yield opened
+
+
+def open_store_of_command() -> Store:
+    """The store that the command has open."""
+    opened: Store = click.get_current_context().meta["exagent.store"]
+    return opened
 
 
 @contextmanager
@@ -86,13 +94,34 @@ def runtime(
 ) -> Iterator[Runtime]:
     options["namespace"] = setting("namespace") or "default"
     with store(create=create, default=default) as opened, Runtime(opened, **options) as rt:
-        yield rt
+        try:
+            yield rt
+        except NotFound as error:
+            params = click.get_current_context().params
+            given = [
+                *params.get("request_ids", ()),
+                *map(params.get, ("request_id", "run_id", "id")),
+            ]
+            wanted = [*filter(None, given)]
+            others = ids.about_others(
+                opened,
+                rt.namespace,
+                lambda there: any(ids.has_id(opened, there, id) for id in wanted),
+            )
+            raise type(error)(f"{error} {others}".strip()) from None
+
+
+def whole_request(rt: Runtime, given: str) -> str:
+    return ids.whole_request_id(open_store_of_command(), rt.namespace, given)
+
+
+def whole_run(rt: Runtime, given: str, *, only_reads: bool = False) -> str:
+    return ids.whole_run_id(open_store_of_command(), rt.namespace, given, only_reads=only_reads)
 
 
 def handle(rt: Runtime, id: str) -> Conversation[Any] | Session[Any] | None:
     """None if the id is a run's, or nothing's."""
-    with closing(open_store(setting("db"), create=False)) as opened:
-        (head,) = opened.heads([Key(rt.namespace, name("An id", id))])
+    (head,) = open_store_of_command().heads([Key(rt.namespace, name("An id", id))])
     if head is None or head.listing.kind == "run":
         return None
     return rt.session(id) if head.listing.kind == "session" else rt.conversation(id=id)
@@ -142,6 +171,35 @@ def duration(text: str) -> timedelta:
     ):
         raise ValueError(f"{text!r} is not a time such as 30d, 12h or 0s")
     return timedelta(**{units[match[2][0]]: float(match[1])})
+
+
+def moment_or_age(text: str) -> date | timedelta:
+    """A time that names no zone is in UTC, as the days of usage are."""
+    if not re.match(r"\s*\d{4}-", text):
+        return duration(text)
+    time = datetime.fromisoformat(text.strip())
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def _label(text: str) -> tuple[str, str]:
+    label, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"{text!r} is not NAME=VALUE, such as user=u7")
+    return label, value
+
+
+def _labels(_: click.Context, __: click.Parameter, pairs: list[tuple[str, str]]) -> dict[str, str]:
+    if len(dict(pairs)) < len({*pairs}):
+        raise click.BadParameter("a label can have only one value")
+    return dict(pairs)
+
+
+label_option = click.option(
+    "--label", "labels", type=_label, multiple=True, callback=_labels, metavar="NAME=VALUE"
+)
+account_option = click.option(
+    "--account", "accounts", multiple=True, metavar="NAME", help="An account to draw on."
+)
 
 
 def budget_options(function: F) -> F:

@@ -1,9 +1,12 @@
 """Commands that record an operator's decisions. None of them needs the agent's code."""
 
+from contextlib import suppress
 from typing import Any
 
 import click
+from attrs import evolve
 
+from exagent.blocking import Runtime
 from exagent.cli import render
 from exagent.cli.common import (
     budget_options,
@@ -14,34 +17,56 @@ from exagent.cli.common import (
     json_or_text,
     runtime,
     setting,
+    whole_request,
+    whole_run,
 )
+from exagent.core.rules.authority import with_changes
 from exagent.values.budget import Budget
+from exagent.values.errors import AlreadyDecided
 from exagent.values.normalise import Json
-from exagent.values.runs import Run
+from exagent.values.runs import Request, Run
 from exagent.values.tool_outcomes import NOT_DONE, Done
 
 request_argument = click.argument("request_id")
+requests_argument = click.argument("request_ids", nargs=-1, required=True, metavar="REQUEST_ID...")
 
 
 @command
-@request_argument
+@requests_argument
 @click.option("--args", type=json_object, metavar="JSON", help="Arguments to change first.")
 @by_option
-def approve(request_id: str, args: Json, by: str) -> None:
-    """Let a call run."""
+def approve(request_ids: list[str], args: Json, by: str) -> None:
+    """Let calls run, or vote for those that need more than one approver."""
+    if args is not None and len(request_ids) > 1:
+        raise click.UsageError("--args edits one call, so give one request.")
     with runtime() as rt:
-        _report("Approved.", rt.approve(request_id, by=by, args=args))
+        ids = [whole_request(rt, each) for each in request_ids]
+        shown = _open_among(rt, ids)
+        runs = rt.approve(ids, by=by) if args is None else [rt.approve(ids[0], by=by, args=args)]
+    if args is not None:
+        shown = [
+            evolve(it, args=with_changes(it.args, args, it.schema, it.args), summary="")
+            for it in shown
+        ]
+    waiting = {each.id: each for run in runs for each in run.pending}
+    is_vote = any(id in waiting for id in ids)
+    done = "Voted: more approvals are needed." if is_vote else "Approved."
+    _report_all(
+        done, runs, [waiting.get(each.id) or evolve(each, approvers=1) for each in shown], len(ids)
+    )
 
 
 @command
-@request_argument
+@requests_argument
 @click.option("--reason", default="", help="What the model is told.")
 @click.option("--stop", is_flag=True, help="Also cancel the run.")
 @by_option
-def deny(request_id: str, reason: str, stop: bool, by: str) -> None:
-    """Refuse a call."""
+def deny(request_ids: list[str], reason: str, stop: bool, by: str) -> None:
+    """Refuse calls."""
     with runtime() as rt:
-        _report("Denied.", rt.deny(request_id, by=by, reason=reason, stop=stop))
+        ids = [whole_request(rt, each) for each in request_ids]
+        shown = _open_among(rt, ids)
+        _report_all("Denied.", rt.deny(ids, by=by, reason=reason, stop=stop), shown, len(ids))
 
 
 @command
@@ -51,7 +76,7 @@ def deny(request_id: str, reason: str, stop: bool, by: str) -> None:
 def answer(request_id: str, value: Done, by: str) -> None:
     """Answer a question with VALUE, which is JSON or plain text."""
     with runtime() as rt:
-        _report("Answered.", rt.answer(request_id, value.value, by=by))
+        _report("Answered.", rt.answer(whole_request(rt, request_id), value.value, by=by))
 
 
 @command
@@ -70,7 +95,10 @@ def resolve(request_id: str, done: Done | None, not_done: bool, force: bool, by:
     if (done is not None) == not_done:
         raise click.UsageError("Give either --done VALUE or --not-done.")
     with runtime() as rt:
-        _report("Resolved.", rt.resolve(request_id, done or NOT_DONE, by=by, force=force))
+        _report(
+            "Resolved.",
+            rt.resolve(whole_request(rt, request_id), done or NOT_DONE, by=by, force=force),
+        )
 
 
 @command
@@ -80,7 +108,7 @@ def resolve(request_id: str, done: Done | None, not_done: bool, force: bool, by:
 def cancel(run_id: str, reason: str, by: str) -> None:
     """Stop a run for good. Writes in flight are still recorded."""
     with runtime() as rt:
-        run = rt.cancel(run_id, by=by, reason=reason)
+        run = rt.cancel(whole_run(rt, run_id), by=by, reason=reason)
     done = {"cancelled": "Cancelled.", "running": "It will stop when what is in flight has ended."}
     done["failed"] = "It had already failed, and cannot be retried now."
     _report(done.get(run.status, "It had already ended."), run)
@@ -92,7 +120,7 @@ def cancel(run_id: str, reason: str, by: str) -> None:
 def retry(run_id: str, by: str) -> None:
     """Make a failed run ready again. Nothing that it has done is repeated."""
     with runtime() as rt:
-        _report("Retried.", rt.retry(run_id, by=by))
+        _report("Retried.", rt.retry(whole_run(rt, run_id), by=by))
 
 
 @command
@@ -104,7 +132,7 @@ def retry(run_id: str, by: str) -> None:
 def signal(run_id: str, name: str, value: Done, id: str | None, by: str) -> None:
     """Send a run the signal NAME with VALUE, which is JSON or plain text."""
     with runtime() as rt:
-        _report("Sent.", rt.signal(run_id, name, value.value, id=id, by=by))
+        _report("Sent.", rt.signal(whole_run(rt, run_id), name, value.value, id=id, by=by))
 
 
 @command
@@ -125,6 +153,7 @@ def declare_dead(process: str, by: str) -> None:
 def extend(run_id: str, by: str, node: str | None, **totals: Any) -> None:
     """Raise the budget of a run, a conversation or a session to new totals."""
     with runtime() as rt:
+        run_id = whole_run(rt, run_id)
         if (record := handle(rt, run_id)) is None:
             _report("Extended.", rt.extend(run_id, Budget(**totals), by=by, node=node))
         elif node or set(totals.values()) == {None}:
@@ -141,8 +170,26 @@ def extend(run_id: str, by: str, node: str | None, **totals: Any) -> None:
 def limit(run_id: str, by: str, **limits: Any) -> None:
     """Lower the limits of a run, a conversation or a session, or add ones that it lacks."""
     with runtime() as rt:
-        run = rt.limit(run_id, Budget(**limits), by=by)
+        run = rt.limit(whole_run(rt, run_id), Budget(**limits), by=by)
     render.print_json(run) if setting("json") else click.echo("Limited.")
+
+
+def _open_among(rt: Runtime, ids: list[str]) -> list[Request]:
+    """An id always stands for one call, so these are what a decision on them is about."""
+    requests = []
+    for id in dict.fromkeys(ids):
+        with suppress(AlreadyDecided):
+            requests.append(rt.request(id))
+    return requests
+
+
+def _report_all(done: str, runs: list[Run[Any]], requests: list[Request], count: int) -> None:
+    if setting("json"):
+        render.print_json(runs if count > 1 else runs[0])
+        return
+    render.print_requests(requests, advise=False)
+    for run in runs:
+        _report(done, run)
 
 
 def _report(done: str, run: Run[Any]) -> None:

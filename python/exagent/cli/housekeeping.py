@@ -1,5 +1,6 @@
 """Commands that remove runs, move them between databases, or migrate a database."""
 
+import json
 import os
 import shutil
 import sys
@@ -17,7 +18,7 @@ from exagent.cli import render
 from exagent.cli.common import by_option, command, duration, runtime, setting, store
 from exagent.journal import Store, cas
 from exagent.journal import export as transfer
-from exagent.journal.store import ExportedRecord, Migrates, all_heads
+from exagent.journal.store import ExportedRecord, Migrates, Tally, all_heads
 from exagent.values.errors import NotFound, RunBusy, RunConflict
 
 ONE_COPY = (
@@ -55,6 +56,23 @@ def prune(run_id: str | None, older_than: timedelta | None, **options: Any) -> N
 
 
 @command
+@click.argument("id")
+@by_option
+def erase(id: str, by: str) -> None:
+    """Remove a run, or a conversation or a session with its turns and queue. Give its whole ID."""
+    with runtime() as rt:
+        erased = rt.erase(id, by=by)
+    if setting("json"):
+        render.print_json(erased)
+    elif not (erased.has_removed_record or erased.runs):
+        click.echo("Nothing was left to erase but any labels.")
+    else:
+        parts = f", with {len(erased.runs):,} turns and {len(erased.queued):,} queued messages"
+        what = f"Erased the {erased.kind} {erased.id}{parts * (erased.kind != 'run')}."
+        click.echo(render.safe(what))
+
+
+@command
 @click.argument("file", default="-", type=click.Path(dir_okay=False, allow_dash=True))
 @click.option("--live", is_flag=True, help="Go on though runs are being driven, as for a backup.")
 def export(file: str, live: bool) -> None:
@@ -68,17 +86,16 @@ def export(file: str, live: bool) -> None:
         lines = transfer.export_lines(source, namespace, lambda _, why: damaged.append(why))
         if file != "-" and os.path.exists(file):
             raise click.FileError(file, "it exists already")
-        written = 0
+        line = ""
         try:
             with _private_files(), click.open_file(file, "w", atomic=True) as out:
                 for line in render.progress(lines, "Exporting"):
                     print(line, file=out)
-                    written += 1
         except OSError as error:
             raise click.FileError(file, error.strerror) from None
     for why in damaged:
         click.echo(render.safe(f"Left out: {why}"), err=True)
-    click.echo(f"Exported {written - 2:,} records. {ONE_COPY}", err=True)
+    click.echo(f"Exported {json.loads(line)['records']:,} records. {ONE_COPY}", err=True)
     sys.exit(1 if damaged else 0)
 
 
@@ -89,12 +106,10 @@ def import_(file: TextIO) -> None:
     with store(create=True) as target, tempfile.TemporaryFile("w+", encoding="utf-8") as copy:
         shutil.copyfileobj(file, copy)
 
-        def records(doing: str) -> Iterator[ExportedRecord]:
+        def records(doing: str) -> Iterator[ExportedRecord | Tally]:
             copy.seek(0)
             found = render.progress(transfer.read_lines(copy), doing)
-            return (
-                each for each in found if setting("namespace") in (None, each.head.key.namespace)
-            )
+            return (each for each in found if setting("namespace") in (None, _namespace_of(each)))
 
         if conflicts := ["/".join(key) for key in transfer.conflicts(target, records("Verifying"))]:
             raise RunConflict(
@@ -122,6 +137,10 @@ def migrate() -> None:
         click.echo(f"Migrated the database from format {before} to {FORMAT}.")
 
 
+def _namespace_of(item: ExportedRecord | Tally) -> str:
+    return item.namespace if isinstance(item, Tally) else item.head.key.namespace
+
+
 @contextmanager
 def _private_files() -> Iterator[None]:
     before = os.umask(0o077)
@@ -143,4 +162,4 @@ def _require_quiet(source: Store, namespace: str | None) -> None:
 
 import_.name = "import"
 
-COMMANDS = [prune, export, import_, migrate]
+COMMANDS = [prune, erase, export, import_, migrate]

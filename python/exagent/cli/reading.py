@@ -7,9 +7,19 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from exagent.blocking import Conversation
-from exagent.cli import render
-from exagent.cli.common import command, handle, raw_option, runtime, setting, store
+from exagent.blocking import Conversation, Runtime
+from exagent.cli import ids, render
+from exagent.cli.common import (
+    command,
+    handle,
+    label_option,
+    open_store_of_command,
+    raw_option,
+    runtime,
+    setting,
+    store,
+    whole_run,
+)
 from exagent.cli.tree import tree_rows
 from exagent.journal.audit import audit_store
 from exagent.values.errors import MigrationNeeded, NotFound
@@ -25,13 +35,16 @@ after_option = click.option("--after", metavar="ID", help="The last id of the pr
 @command
 @click.option("--status", type=click.Choice(get_args(Status), case_sensitive=False), multiple=True)
 @click.option("--agent", metavar="NAME")
+@label_option
 @limit_option
 @after_option
-def runs(limit: int, **filters: Any) -> None:
+def runs(limit: int, after: str | None, **filters: Any) -> None:
     """List runs, newest first."""
     with runtime() as rt:
-        found = rt.runs(limit=limit + 1, **filters)
-    _print_page(found, limit, render.print_runs, "No runs.")
+        found = rt.runs(limit=limit + 1, after=after, **filters)
+        _print_page(found, limit, render.print_runs, "No runs.")
+        if not (found or after):
+            _note_others(rt, lambda there: there.runs(limit=1, **filters))
 
 
 @command
@@ -42,6 +55,7 @@ def runs(limit: int, **filters: Any) -> None:
 def show(run_id: str, events: bool, everything: bool, raw: bool) -> None:
     """Show a run, a conversation or a session: its status, usage, messages and requests."""
     with runtime() as rt:
+        run_id = whole_run(rt, run_id, only_reads=True)
         if events or raw:
             entries = rt.events(run_id, raw=raw)
             (render.print_json if setting("json") else render.print_events)(entries)
@@ -64,24 +78,45 @@ def show(run_id: str, events: bool, everything: bool, raw: bool) -> None:
 @click.argument("run_id", required=False)
 @click.option("--kind", type=click.Choice(get_args(RequestKind), case_sensitive=False))
 @click.option("--tool", metavar="NAME")
+@label_option
 @limit_option
 @after_option
-def pending(run_id: str | None, limit: int, after: str | None, **filters: Any) -> None:
+def pending(
+    run_id: str | None, limit: int, after: str | None, labels: dict[str, str], **filters: Any
+) -> None:
     """List what will not move by itself, with why and what to do.
 
     With --kind or --tool, list only such requests.
     """
+    if labels and any(filters.values()):
+        raise click.UsageError("--label cannot be combined with --kind or --tool.")
     with runtime() as rt:
+        run_id = run_id and whole_run(rt, run_id, only_reads=True)
         if not any(filters.values()):
             try:
-                items = rt.attention(run_id, after=after, limit=limit + 1)
+                items = rt.attention(run_id, labels=labels, after=after, limit=limit + 1)
             except MigrationNeeded as error:
                 click.echo(render.safe(f"Only requests are listed: {error}"), err=True)
             else:
                 _print_page(items, limit, render.print_attention, "Nothing is pending.")
+                if not (items or run_id or after):
+                    _note_others(rt, lambda there: there.attention(labels=labels, limit=1))
                 return
         found = rt.pending(run_id, after=after, limit=limit + 1, **filters)
-    _print_page(found, limit, render.print_requests, "Nothing is pending.")
+        _print_page(found, limit, render.print_requests, "Nothing is pending.")
+        if not (found or run_id or after):
+            _note_others(rt, lambda there: there.pending(limit=1, **filters))
+
+
+@command
+def namespaces() -> None:
+    """List the namespaces that have records."""
+    with runtime() as rt:
+        found = rt.namespaces()
+    if setting("json"):
+        render.print_json(found)
+    else:
+        click.echo("\n".join(map(render.safe, found)) or "There are no records.")
 
 
 @command
@@ -112,6 +147,10 @@ def verify() -> None:
     sys.exit(1 if problems else 0)
 
 
+def _note_others(rt: Runtime, has_some: Callable[[Runtime], object]) -> None:
+    ids.note_others(open_store_of_command(), rt.namespace, lambda it: has_some(rt.scoped(it)))
+
+
 def _print_page(
     found: Sequence[Row], limit: int, draw: Callable[[Sequence[Row]], None], if_empty: str
 ) -> None:
@@ -125,4 +164,4 @@ def _print_page(
         click.echo(f"There are more: add --after {render.safe(found[limit - 1].id)}", err=True)
 
 
-COMMANDS = [runs, show, pending, processes, verify]
+COMMANDS = [runs, show, pending, namespaces, processes, verify]

@@ -1,9 +1,11 @@
 """Prints runs and requests. Stored text is never treated as markup or terminal escapes."""
 
 import json
+import shlex
 import time
 from collections.abc import Generator, Iterable, Sequence, Sized
 from datetime import datetime
+from textwrap import indent
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
@@ -13,21 +15,26 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
+from exagent.cli.steps import lines_of
 from exagent.values.budget import Usage
 from exagent.values.files import File
 from exagent.values.fleet import Attention, ProcessInfo
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.next_steps import FOR_REQUESTS, for_run
 from exagent.values.normalise import Json, as_text, normalise, text_of
-from exagent.values.runs import Entry, NodeInfo, Request, Run, RunInfo
+from exagent.values.runs import DecisionInfo, Entry, NodeInfo, Request, Run, RunInfo
 from exagent.values.sessions import ConversationInfo, SessionInfo
 from exagent.values.text import clip
 
 COLOURS = {"succeeded": "green", "failed": "red", "cancelled": "red", "running": "cyan"}
-RUN_HEADERS = ["run", "agent", "status", "reason", "pending", "updated"]
+RUN_HEADERS = ["run", "agent", "status", "reason", "pending", "cost", "updated"]
 TREE_HEADERS = ["node", "status", "time", "tokens", "cost", ""]
 PREVIEW_BYTES = 400
 PROGRESS_SECONDS = 5
+LINE = 72
+"""Arguments that are nested, or longer than this, are laid out over several lines."""
+
+PROPERTIES = ("role", "tokens", "created_at", "expires_at", "max_usd")
 
 T = TypeVar("T")
 
@@ -76,6 +83,7 @@ def run_rows(runs: Sequence[RunInfo]) -> Rows:
             status_text(r.status),
             r.reason or "",
             str(r.pending or ""),
+            cost_text(r.usage),
             _when(r.updated_at),
         ]
         for r in runs
@@ -88,15 +96,26 @@ def print_requests(
     """Print the requests in full, because an approver must see the whole call."""
     for request in requests:
         question = attrs.asdict(request.question) if request.question else {}
-        fields = {
+        cost = f", up to ${request.max_usd}" if request.max_usd else ""
+        step = next_step or FOR_REQUESTS[request.kind].format(request.id)
+        fields: dict[str, Any] = {
+            "summary": request.summary,
             "run": f"{request.run_id}  ({request.path}, since {_when(request.created_at)})",
             "tool": request.tool,
-            "args": None if request.args is None else _json(request.args),
-            "context": request.context and _json(request.context),
+            "which": request.description,
+            "effect": request.effect and request.effect + cost,
+            "args": None if request.args is None else _laid_out(request.args),
+            "context": request.context and _laid_out(request.context),
+            "model said": request.said,
+            "same call": request.earlier_call and f"was made before, and {request.earlier_call}",
+            "user since": lines_text(request.messages_since),
             "question" if question else "note": question.pop("text", request.detail),
             **{name: _json(value) for name, value in question.items() if value not in (None, [])},
             "key": request.idempotency_key if request.kind == "uncertain" else None,
-            "next": advise and (next_step or FOR_REQUESTS[request.kind].format(request.id)),
+            "votes": _votes(request),
+            "not by": ", ".join(request.excluded),
+            "expires": request.expires_at and _when(request.expires_at),
+            "next": advise and lines_text(lines_of(step, has_namespace=bool(next_step))),
         }
         rows = [[name, value] for name, value in fields.items() if value]
         print_table([], [[Text(request.kind, "bold yellow"), Text(request.id, "bold")], *rows])
@@ -109,13 +128,13 @@ def print_attention(items: Iterable[Attention]) -> None:
             print_requests([item.request], next_step=item.next_step)
             continue
         why = f" ({item.reason})" if item.reason else ""
-        fields = {
+        fields: dict[str, Any] = {
             "run": f"{item.run_id}  ({item.name}, since {_when(item.since)})",
             "turn of": item.parent,
             "status": item.status + why,
             "why": item.detail,
             "due": item.due_at and _when(item.due_at),
-            "next": item.next_step,
+            "next": lines_text(lines_of(item.next_step, has_namespace=True)),
         }
         rows = [[name, value] for name, value in fields.items() if value]
         print_table([], [[Text(item.kind, "bold yellow"), Text(item.id, "bold")], *rows])
@@ -147,8 +166,10 @@ def print_run(run: Run[Any], tree: Rows, *, messages: bool = False) -> None:
     ]
     rows += [["detail", run.nodes[0].error or run.detail]] if run.detail else []
     rows.append(["usage", _usage(run.usage)])
+    rows += [["accounts", ", ".join(run.accounts)]] if run.accounts else []
+    rows += [["labels", " ".join(map("=".join, run.labels.items()))]] if run.labels else []
     if run.may_retry:
-        rows.append(["next", for_run("failed", run.id, run.name)])
+        rows.append(["next", lines_text(lines_of(for_run("failed", run.id, run.name)))])
     if run.status == "succeeded":
         rows.append(["output", Text(safe(text_of(normalise(run.output)), keep="\n"))])
     print_table([], rows)
@@ -158,11 +179,17 @@ def print_run(run: Run[Any], tree: Rows, *, messages: bool = False) -> None:
     if messages and run.messages:
         click.echo()
         print_table([], [row for message in run.messages for row in _message(message)])
+    if messages and run.decisions:
+        click.echo()
+        print_table(
+            ["decided", "by", "verdict", "tool", "request", ""], [*map(_decision, run.decisions)]
+        )
     if run.pending:
         click.echo()
         print_requests(run.pending[:10])
     if len(run.pending) > 10:
-        click.echo(safe(f"{len(run.pending) - 10} more: exagent pending {run.id}"))
+        (listing,) = lines_of(f"exagent pending {shlex.quote(run.id)}")
+        click.echo(safe(f"{len(run.pending) - 10} more: {listing}"))
 
 
 def print_talk(talk: ConversationInfo | SessionInfo[Json], history: Sequence[Message]) -> None:
@@ -204,6 +231,13 @@ def print_event(entry: Entry, *, as_json: bool) -> None:
 
 def print_table(headers: Sequence[str], rows: Rows) -> None:
     console = Console(emoji=False, highlight=False, markup=False)
+    if (
+        console.is_terminal and not headers and rows[-1][0] == "next"
+    ):  # A command that was wrapped would not paste.
+        *others, (label, step) = rows
+        console.print(as_table(headers, others))
+        click.echo(f"{label}\n{indent(_text(step).plain, '  ')}")
+        return
     if console.is_terminal:
         console.print(as_table(headers, rows))
         return
@@ -243,11 +277,39 @@ def _message(message: Message) -> list[list[str | Text]]:
 
 def _usage(usage: Usage) -> str:
     accuracy = "" if usage.accuracy == "reported" else f" ({usage.accuracy})"
-    cost = "cost unknown" if usage.usd is None else f"${usage.usd}"
+    cost = "cost unknown" if usage.usd is None else cost_text(usage)
     return (
         f"{usage.steps} steps, {usage.tool_calls} tool calls, {usage.tokens} tokens{accuracy}, "
         f"{cost}, {usage.seconds:.1f} s"
     )
+
+
+def cost_text(usage: Usage) -> str:
+    return "unknown" if usage.usd is None else f"${usage.usd:f}"
+
+
+def lines_text(lines: Iterable[str]) -> Text:
+    """One cell of several lines. A line break within one of them is escaped."""
+    return Text("\n".join(map(safe, lines)))
+
+
+def _laid_out(value: Json) -> Text:
+    parts = value.values() if isinstance(value, dict) else ()
+    is_flat = not any(part and isinstance(part, dict | list) for part in parts)
+    if is_flat and len(line := _json(value)) <= LINE:
+        return lines_text([line])
+    return lines_text(json.dumps(value, ensure_ascii=False, indent=2).split("\n"))
+
+
+def _votes(request: Request) -> str:
+    if request.approvers == 1:
+        return ""
+    names = f": {', '.join(request.votes)}" if request.votes else ""
+    return f"{len(request.votes)} of {request.approvers}{names}"
+
+
+def _decision(it: DecisionInfo) -> list[str]:
+    return [_when(it.at), it.by or "", it.verdict, it.tool or "", it.request, it.detail]
 
 
 def status_text(status: str) -> Text:
@@ -268,7 +330,7 @@ def _fields(data: dict[str, Json]) -> str:
 
 
 def _plain(value: Any) -> Json:
-    """Convert a value to JSON, adding the properties `role`, `tokens` and `created_at` if any.
+    """Convert a value to JSON, with those of the `PROPERTIES` that it has.
 
     An item that needs attention gets the fields of its request among its own.
     """
@@ -281,7 +343,7 @@ def _plain(value: Any) -> Json:
     if isinstance(value, NodeInfo) and value.is_screened:
         value = attrs.evolve(value, output=None, evidence=None, messages=())
     names = [field.name for field in attrs.fields(type(value))]
-    names += [name for name in ("role", "tokens", "created_at") if hasattr(value, name)]
+    names += [name for name in PROPERTIES if hasattr(value, name)]
     fields = {name.lstrip("_"): _plain(getattr(value, name)) for name in names}
     request = fields.pop("request") if isinstance(value, Attention) else None
     return fields | (request or {})

@@ -14,13 +14,16 @@ from exagent.cli import render
 from exagent.cli.common import (
     STOPPED,
     UNSUCCESSFUL,
+    account_option,
     budget_options,
     command,
     json_object,
     json_or_text,
+    label_option,
     runtime,
     setting,
     store,
+    whole_run,
 )
 from exagent.cli.loading import deps_option, load, runnable, runnables, targets_argument
 from exagent.cli.tree import live_progress, tree_rows
@@ -43,6 +46,8 @@ wait_option = click.option("--wait", is_flag=True, help="Wait if the run has a l
 @click.option("--id", help="A known id continues its run.")
 @click.option("--context", type=json_object, metavar="JSON")
 @click.option("--submit", is_flag=True, help="Only store it, for a worker.")
+@account_option
+@label_option
 @deps_option
 @wait_option
 @budget_options
@@ -52,6 +57,8 @@ def run(
     id: str | None,
     context: Json,
     submit: bool,
+    accounts: list[str],
+    labels: dict[str, str],
     deps: str,
     wait: bool,
     **limits: Any,
@@ -73,7 +80,16 @@ def run(
             live_progress(lambda: rt.get(id)),
         ):
             start: Any = rt.submit if submit else rt.call if is_tool else rt.run
-            result = start(root, input, id=id, context=context, budget=Budget(**limits), wait=wait)
+            result = start(
+                root,
+                input,
+                id=id,
+                context=context,
+                budget=Budget(**limits),
+                accounts=accounts,
+                labels=labels,
+                wait=wait,
+            )
     _finish(result, expected="ready" if submit else None)
 
 
@@ -87,28 +103,50 @@ def resume(target: str, run_id: str, deps: str, wait: bool) -> None:
     with (
         _keep_stdout_for_json(),
         runtime(agents=[runnable(target)], deps=deps and load(deps)) as rt,
-        live_progress(lambda: rt.get(run_id)),
     ):
-        result = rt.resume(run_id, wait=wait)
+        run_id = whole_run(rt, run_id)
+        with live_progress(lambda: rt.get(run_id)):
+            result = rt.resume(run_id, wait=wait)
     _finish(result)
 
 
 @command
 @targets_argument
 @click.option("--concurrency", type=click.IntRange(1), default=10, show_default=True)
+@click.option("--namespaces", metavar="A,B|*", help="Those to serve, or * for all.")
+@click.option("--per-namespace", type=click.IntRange(1), help="The most places for any one.")
 @click.option("--until-idle", is_flag=True, help="Exit when there is nothing left to take.")
 @click.option(
     "--grace", type=click.FloatRange(0), default=30, show_default=True, help="Seconds to drain for."
 )
 @click.option("--lease", type=float, default=30, show_default=True, help="Seconds.")
+@click.option(
+    "--on-attention", metavar="MODULE:OBJECT", help="A function to tell of what needs a person."
+)
 @deps_option
-def worker(targets: list[str], lease: float, deps: str, **options: Any) -> None:
+def worker(
+    targets: list[str],
+    lease: float,
+    deps: str,
+    namespaces: str | None,
+    on_attention: str | None,
+    **options: Any,
+) -> None:
     """Drive these agents' runs and conversations until SIGTERM or Ctrl-C."""
     agents = runnables(targets)
-    with runtime(create=True, agents=agents, lease=lease, deps=deps and load(deps)) as rt:
+    told: Any = load(on_attention) if on_attention else None
+    with runtime(
+        create=True, agents=agents, lease=lease, deps=deps and load(deps), on_attention=told
+    ) as rt:
+        where = f"the namespace {rt.namespace}"
+        if namespaces is not None:
+            options["namespaces"] = namespaces.split(",")
+            where = (
+                "all namespaces" if namespaces.strip() == "*" else f"the namespaces {namespaces}"
+            )
         logging.getLogger("exagent").setLevel(logging.INFO)
         names = ", ".join(identify(each)[1] for each in agents)
-        click.echo(render.safe(f"Working for {names} in the namespace {rt.namespace}."), err=True)
+        click.echo(render.safe(f"Working for {names} in {where}."), err=True)
         click.echo(f"Stopped, after moving runs on {rt.work(**options)} times.", err=True)
 
 
@@ -124,7 +162,7 @@ def check(targets: list[str]) -> None:
     names, findings, checked = {identify(each)[1] for each in agents}, [], 0
     open_statuses = [each for each in get_args(Status) if each not in FINAL]
     with store() as opened, Runtime(opened, agents=agents) as whole:
-        namespaces = [setting("namespace")] if setting("namespace") else opened.namespaces()
+        namespaces = [setting("namespace")] if setting("namespace") else whole.namespaces()
         scopes = map(whole.scoped, namespaces)
         runs = [(rt, run) for rt in scopes for run in rt.runs(status=open_statuses, limit=None)]
         others = Counter(run.name for _, run in runs if run.name not in names)

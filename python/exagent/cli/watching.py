@@ -13,7 +13,7 @@ from rich.live import Live
 
 from exagent.blocking import Runtime
 from exagent.cli import render
-from exagent.cli.common import UNSUCCESSFUL, command, raw_option, runtime, setting
+from exagent.cli.common import UNSUCCESSFUL, command, raw_option, runtime, setting, whole_run
 from exagent.cli.tree import live_progress, tree_rows
 from exagent.values.errors import NotFound, RunConflict
 from exagent.values.runs import FINAL, RunInfo, Status
@@ -33,7 +33,7 @@ def watch(id: str | None, after: int, interval: float, raw: bool) -> None:
         if id is None:
             _watch_all(rt, interval)
         else:
-            _watch_one(rt, id, after, raw)
+            _watch_one(rt, whole_run(rt, id, only_reads=True), after, raw)
 
 
 def _watch_one(rt: Runtime, id: str, after: int, raw: bool) -> None:

@@ -1,13 +1,18 @@
 """The options that conversations and sessions have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from exagent._native import canonical
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
-from exagent.core.multi_run.shared_budget import Funded, funded
-from exagent.runtime.api.inputs import checked_context, checked_limits
+from exagent.core.multi_run.shared_budget import NO_TAGS, Funded, Tagged, funded, tagged
+from exagent.runtime.api.inputs import (
+    checked_accounts,
+    checked_context,
+    checked_labels,
+    checked_limits,
+)
 from exagent.values.budget import Budget
 from exagent.values.errors import RunConflict
 
@@ -21,6 +26,10 @@ class SharedOptions(TypedDict, total=False):
     """The limits for all turns together."""
     turn_budget: Budget | None
     """The limits for each turn."""
+    accounts: Iterable[str] | None
+    """The accounts that turns draw on, as well as on any that earlier handles have given."""
+    labels: Mapping[str, str | int] | None
+    """The labels that later turns get, as well as any others that earlier handles have given."""
 
 
 def funds_of(options: SharedOptions, by: str | None = None) -> Funded:
@@ -28,11 +37,22 @@ def funds_of(options: SharedOptions, by: str | None = None) -> Funded:
     return funded(limits, checked_limits(options.get("turn_budget")), by)
 
 
+def tags_of(options: SharedOptions) -> Tagged:
+    accounts, labels = (
+        checked_accounts(options.get("accounts")),
+        checked_labels(options.get("labels")),
+    )
+    return Tagged([*accounts], labels) if accounts or labels else NO_TAGS
+
+
 def agree(
-    state: ConversationState | SessionState, options: SharedOptions, funds: Funded
-) -> list[Funded]:
+    state: ConversationState | SessionState, options: SharedOptions, funds: Funded, tags: Tagged
+) -> list[Funded | Tagged]:
     """The events that bring a stored record in line with a new handle's options."""
     context = checked_context(options["context"]).json if "context" in options else state.context
     if context is not state.context and canonical(context) != canonical(state.context):
         raise RunConflict(f"{state.id!r} already exists with another context.")
-    return state.budget.lowered_by_handle(funds)
+    for event in (new_tags := tagged(state.tags, tags)):  # Together they may be too many.
+        checked_accounts(event.accounts)
+        checked_labels(event.labels)
+    return [*state.budget.lowered_by_handle(funds), *new_tags]

@@ -12,7 +12,6 @@ from typing import TypeAlias, TypeVar
 from attrs import evolve
 
 from exagent.coordination.options import SharedOptions, funds_of
-from exagent.coordination.record_handle import RecordHandle
 from exagent.core import Cancel, Definition, Extend, NodePolicy, Start, State
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
@@ -24,8 +23,8 @@ from exagent.definitions.catalog import Catalog
 from exagent.definitions.typed_values import Typed
 from exagent.journal.record import Record
 from exagent.journal.store import Key
-from exagent.runtime.api.inputs import new_lifetime
 from exagent.runtime.engine import DriveOptions, Engine
+from exagent.runtime.storage.record_handle import RecordHandle
 from exagent.values.errors import InvalidInput, NotFound, RunConflict
 from exagent.values.messages import Message
 from exagent.values.text import name
@@ -43,9 +42,13 @@ class TurnRecord(RecordHandle[P]):
     """Whether a run that has failed stays the open one, so that it can be retried."""
 
     def __init__(self, engine: Engine, key: Key) -> None:
-        super().__init__(engine, key)
+        super().__init__(engine.client, engine.host, key)
+        self.engine = engine
         self.driving = asyncio.Lock()
         """Held while a turn is driven here, so that others here need not poll for its end."""
+
+    def _check_open(self) -> None:
+        self.engine.check_open()
 
     def run_key(self, run: str | None) -> Key:
         return Key(self.key.namespace, run or "")
@@ -57,7 +60,7 @@ class TurnRecord(RecordHandle[P]):
             at=self.engine.host.time(),
             owner=None,
             id=state.run or "",
-            lifetime=new_lifetime(self.engine.host),
+            lifetime=self.engine.host.new_lifetime(),
             kind=kind,
             name=root_name,
             input=input.json,
@@ -66,6 +69,8 @@ class TurnRecord(RecordHandle[P]):
             context_types=state.context_types,
             limits=state.budget.next_limits,
             parent=state.id,
+            accounts=tuple(state.tags.accounts),
+            labels=state.tags.labels,
         )
 
     async def drive_turn(
@@ -123,7 +128,9 @@ class TurnRecord(RecordHandle[P]):
         engine, key = self.engine, self.run_key(start.id)
         cancel = Cancel(engine.host.time(), by=by, reason=reason)
         bare_policy = {(start.kind, start.name): NodePolicy(past=past)}
-        if created := await engine.submit(key, evolve(start, limits={}), bare_policy, cancel):
+        if created := await engine.submit(
+            key, evolve(start, limits={}, accounts=()), bare_policy, cancel
+        ):
             return created.state
         await engine.commit_as_guest(await engine.load(key), [cancel])
         return await engine.resume(key, no_code, DriveOptions(wait=True, retry=False))
@@ -175,5 +182,5 @@ class TurnRecord(RecordHandle[P]):
         lower = state.budget.lowering_for(record.state, named if by else {})
         # What a handle gives is a caller's limit, so it does not undo an extension of this run.
         limits = [Limit(now, lower, by=by or self.kind.name)] if lower else []
-        limits += [] if by else [Limit(now, named, by=None)]
+        limits += [] if by else [Limit(now, named, by=None, accounts=tuple(state.tags.accounts))]
         await self.engine.commit_as_guest(record, limits)

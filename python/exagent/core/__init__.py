@@ -12,7 +12,7 @@ observation. This module exports all that a driver needs, and `docs/core.md` exp
     folding/      the parts of `reduce`
     decide/       the parts of `transition`
     read/         views of a state, and the invariants
-    multi_run/    conversations and sessions
+    multi_run/    conversations, sessions and accounts
     encoding/     events as bytes
 """
 
@@ -31,6 +31,7 @@ from exagent.core.types.observations import (
     Child,
     Claim,
     Decide,
+    Drawn,
     Evaluated,
     Extend,
     Finished,
@@ -41,6 +42,7 @@ from exagent.core.types.observations import (
     Observation,
     OwnerObservation,
     OwnersDied,
+    Reconsider,
     Release,
     Report,
     Retry,
@@ -83,6 +85,7 @@ from exagent.core.types.results import (
     Unavailable,
 )
 from exagent.core.types.state import EMPTY, Pending, State
+from exagent.core.types.terms import Terms
 from exagent.core.types.verdicts import Answer, Approve, Deny, Landed, NotLanded, Verdict
 from exagent.core.types.waits import WaitReason
 from exagent.core.types.work import (
@@ -96,6 +99,7 @@ from exagent.core.types.work import (
     Computation,
     Continue,
     Decision,
+    Draw,
     EffectWork,
     Evaluate,
     Hold,
@@ -145,6 +149,8 @@ __all__ = [
     "Definition",
     "Deny",
     "Diverged",
+    "Draw",
+    "Drawn",
     "EffectWork",
     "Evaluate",
     "Evaluated",
@@ -187,6 +193,7 @@ __all__ = [
     "Policy",
     "Question",
     "Rates",
+    "Reconsider",
     "Redirect",
     "Refused",
     "RejectChild",
@@ -205,6 +212,7 @@ __all__ = [
     "StepPolicy",
     "Suspend",
     "Suspended",
+    "Terms",
     "Time",
     "ToValidate",
     "ToolCall",

@@ -6,20 +6,23 @@ folded in `folding/`, and `types/phases.py` says which are legal for a job in ea
 
 from collections.abc import Iterable
 
+from rpds import HashTrieMap
+
 from exagent._native import measure
-from exagent.core.folding import waits
+from exagent.core.folding import grants, waits
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.folding.job_events import forget_divergence, reduce_job
 from exagent.core.folding.retry import undo_failure
 from exagent.core.folding.tree import lower_max_steps, open_node, reduce_node
 from exagent.core.rules.byte_budget import DECISION_BYTES
-from exagent.core.rules.limits import lowest
+from exagent.core.rules.limits import MAX_CRASHES, lowest
 from exagent.core.types.events import (
     Claimed,
     Created,
     Decided,
     Event,
     Extended,
+    GrantEvent,
     Halted,
     JobEvent,
     Late,
@@ -38,7 +41,7 @@ from exagent.core.types.events import (
 from exagent.core.types.job import ModelJob
 from exagent.core.types.node import ROOT
 from exagent.core.types.results import Diverged, Unavailable
-from exagent.core.types.state import State
+from exagent.core.types.state import State, Stop
 from exagent.values.errors import IllegalEvent
 from exagent.values.runs import FINAL
 
@@ -82,7 +85,8 @@ def apply(builder: StateBuilder, event: Event) -> None:
             state.deadline, state.byte_limit = event.deadline, event.byte_limit
             state.slot, state.trace, state.parent = event.slot, event.trace, event.parent
             state.context_types, state.max_steps = event.types, event.max_steps or {}
-            state.starts_at = event.starts_at
+            state.starts_at, state.labels = event.starts_at, event.labels or {}
+            state.accounts = tuple(event.accounts or ())
         case Signalled():
             waits.receive(state, event)
         case Claimed() | Recovered():
@@ -93,6 +97,8 @@ def apply(builder: StateBuilder, event: Event) -> None:
             state.halt = event
         case Extended():
             limits, node = dict(event.limits), builder.node(event.node)
+            if state.last_stop and state.status == "exhausted":  # Stopping again will be news.
+                state.last_stop = state.last_stop[0], state.last_stop[1]._replace(job_count=-1)
             state.byte_limit = limits.pop("bytes", state.byte_limit)
             if node.id == ROOT and "steps" in limits:
                 state.step_floor, state.unlifted = limits["steps"], frozenset()
@@ -107,6 +113,8 @@ def apply(builder: StateBuilder, event: Event) -> None:
             undo_failure(builder)
         case Sealed():
             state.sealed = event
+        case _ if isinstance(event, GrantEvent):
+            grants.reduce_grant(state, event)
         case _:
             reduce_node(builder, event)
 
@@ -139,6 +147,7 @@ def _lower(builder: StateBuilder, event: Limited) -> None:
         state.asked = state.asked | event.limits
     node.limits = lowest(node.limits, {k: v for k, v in event.limits.items() if k != "bytes"})
     state.byte_limit, node.width = event.byte_limit or state.byte_limit, event.width or node.width
+    state.accounts += tuple(event.accounts or ())
     if event.max_steps is not None:
         node.max_steps = event.max_steps
         lower_max_steps(state, node)
@@ -162,6 +171,9 @@ def _claim(builder: StateBuilder, event: Claimed | Recovered) -> None:
     state.status, state.reason, state.detail, state.alarm = "running", None, "", None
     state.owner, state.owner_steady_ms, state.owner_wall_ms = event.owner, event.steady, state.now
     state.fence, state.changes = state.fence + 1, state.changes + 1
+    grants.close_grant(state)
+    if state.declined:
+        state.declined = HashTrieMap()
     if state.starts_at is not None and state.now >= state.starts_at:
         state.starts_at = None
 
@@ -188,3 +200,10 @@ def _stop(state: State, event: Stopped) -> None:
         raise IllegalEvent(f"run {state.id!r} has not succeeded")
     state.status, state.reason, state.stopped_ms = event.status, event.reason, state.now
     state.detail, state.alarm, state.stopped_at = event.detail, event.alarm, event.node
+    state.tallied = state.charges
+    grants.close_grant(state)
+    if event.status != "ready":
+        is_looping = state.crashes >= MAX_CRASHES
+        stop = Stop(event.status, event.reason, is_looping, state.job_count, state.retries)
+        if state.last_stop is None or state.last_stop[1] != stop:
+            state.last_stop = state.decisions, stop

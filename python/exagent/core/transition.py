@@ -10,11 +10,12 @@ from typing import assert_never, cast
 from attrs import evolve
 
 from exagent._native import measure
-from exagent.core.decide import attempts, guests, hooks, limits, outcomes, schedule
+from exagent.core.decide import attempts, grants, guests, hooks, limits, outcomes, schedule
 from exagent.core.decide.admission import emit_if_fits
 from exagent.core.decide.agent import model_request
 from exagent.core.decide.agent.advance import record_agent_evaluation
 from exagent.core.decide.draft import Draft
+from exagent.core.decide.tools.approval import expire_requests
 from exagent.core.decide.tools.validation import record_validation
 from exagent.core.decide.tree import ctx_run, flows, waits
 from exagent.core.decide.tree.open_node import opening
@@ -23,13 +24,23 @@ from exagent.core.rules.byte_budget import DEFAULT_BYTES, DEFAULT_SLOT
 from exagent.core.rules.compatibility import check_definitions
 from exagent.core.rules.limits import lowest
 from exagent.core.terminal import stop_after_guest, stop_reason
-from exagent.core.types.events import Claimed, Created, Opened, Recovered, Stopped, Tick
+from exagent.core.types.events import (
+    Claimed,
+    Created,
+    Opened,
+    Recovered,
+    Relinquished,
+    Stopped,
+    Tick,
+    Voted,
+)
 from exagent.core.types.job import ToolJob
 from exagent.core.types.node import ROOT, AgentNode
 from exagent.core.types.observations import (
     Cancel,
     Claim,
     Decide,
+    Drawn,
     Evaluated,
     Extend,
     Finished,
@@ -39,6 +50,7 @@ from exagent.core.types.observations import (
     Limit,
     Observation,
     OwnersDied,
+    Reconsider,
     Release,
     Report,
     Retry,
@@ -57,7 +69,7 @@ from exagent.values.budget import MAX_SLOT
 from exagent.values.errors import DefinitionError, InvalidInput
 from exagent.values.runs import FINAL
 
-_FROM_THE_OWNER = (Finished, Validated, Instructed, Inspected, Evaluated, Spawn, Wake)
+_FROM_THE_OWNER = (Finished, Validated, Instructed, Inspected, Evaluated, Drawn, Spawn, Wake)
 
 
 def transition(state: State, observation: Observation, policy: Policy) -> Decision:
@@ -90,6 +102,9 @@ def transition(state: State, observation: Observation, policy: Policy) -> Decisi
             else:
                 flows.record_flow_evaluation(draft, observation)
             return _proceed(draft, observation.node)
+        case Drawn():
+            grants.record_drawn(draft, observation)
+            return _proceed(draft, observation.node)
         case Wake():
             return _proceed(draft, ROOT)
         case Start():
@@ -114,7 +129,12 @@ def _proceed(draft: Draft, node: int | None) -> Decision:
     state = draft.state
     if state.deadline is not None:
         _check_deadline(draft)
+    if state.grant and state.now >= state.lapses_at:
+        draft.emit(Relinquished())
     if not state.halt:
+        if state.next_expiry is not None and state.now >= state.next_expiry:
+            expire_requests(draft)
+            node = None
         if node is not None and draft.before.agenda:
             schedule.follow_up(draft, node)
             if _goes_on(draft):
@@ -160,6 +180,8 @@ def _start(draft: Draft, start: Start) -> None:
         parent=start.parent,
         types=start.context_types,
         starts_at=start.starts_at,
+        accounts=[*start.accounts] or None,
+        labels=start.labels or None,
         max_steps={key[1]: draft.policy[key].max_steps for key in below} or None,
     )
     *shapes, opened = opening(
@@ -230,6 +252,8 @@ def _record_guest(draft: Draft, observation: GuestObservation) -> Decision:
             limits.extend(draft, observation)
         case Limit():
             limits.limit(draft, observation)
+        case Reconsider():
+            grants.reconsider(draft)
         case Steer():
             guests.steer(draft, observation)
         case Signal():
@@ -247,7 +271,8 @@ def _record_guest(draft: Draft, observation: GuestObservation) -> Decision:
         if state.halt:  # There is no owner to close the run, so the guest does.
             draft.emit(Claimed(owner="", steady=0, retry=False))
             return _proceed(draft, None)
-        if state.status != "ready" and not isinstance(observation, Limit):
+        may_free = not (isinstance(observation, Limit) or isinstance(draft.events[-1], Voted))
+        if state.status != "ready" and may_free:
             stop = stop_after_guest(state)
             if (stop.status, stop.reason) != (state.status, state.reason):
                 draft.emit(stop)

@@ -36,7 +36,7 @@ from exagent.definitions.tools import as_tool, is_tool
 from exagent.definitions.uses import returns_only_none
 from exagent.models import Model
 from exagent.models.extras import TOKENS_PER_USE
-from exagent.models.model import CAPS
+from exagent.models.model import CAPS, account_of
 from exagent.models.names import as_model
 from exagent.models.prices import OWN_PRICE
 from exagent.values.budget import Budget
@@ -332,6 +332,7 @@ def _under_settings(
         retries=model.retries,
         rates=rates,
         why_unpriced=why_unpriced,
+        account=account_of(model),
         max_tokens=model.output_cap(settings),
         default_cap=model.default_cap(settings),
         preamble_tokens=preamble_tokens,

@@ -72,6 +72,9 @@ class Context(Generic[Deps]):
     answers: tuple[Json, ...] = ()
     """The answers that people have given to a verifier's questions about this output."""
     _find_steps: Callable[[], Steps] | None = field(default=None, repr=False)
+    namespace: str = "default"
+    approved_by: tuple[str, ...] = ()
+    """The people whose approvals let this call run."""
     _steps: Steps | None = field(default=None, init=False, repr=False)
     charged: Decimal | None = field(default=None, init=False)
 

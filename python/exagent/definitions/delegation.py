@@ -1,6 +1,6 @@
 """`as_tool`, which turns an agent or a flow into a tool whose calls run as child nodes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
 from attrs import evolve
@@ -9,6 +9,7 @@ from typing_extensions import TypeVar
 from exagent._native import digest
 from exagent.core import Definition
 from exagent.core.types.policy import NodePolicy, ToolPolicy, fingerprints
+from exagent.definitions.approval import ApprovalOption
 from exagent.definitions.declared import Classes
 from exagent.definitions.reach import Composite
 from exagent.definitions.tool_protocols import Tool
@@ -77,7 +78,7 @@ class AgentOrFlow(Composite, Generic[T_co, In_contra]):
         name: str | None = None,
         description: str | None = None,
         input: Any = None,
-        approval: bool | Callable[..., Any] = False,
+        approval: ApprovalOption = False,
         concurrent: bool = False,
         repeatable: bool = False,
     ) -> "Delegation":
@@ -113,7 +114,7 @@ class Delegation(FunctionTool[..., Any], Composite):
         name: str | None,
         description: str | None,
         input_type: Any,
-        approval: bool | Callable[..., Any],
+        approval: ApprovalOption,
         concurrent: bool,
         repeatable: bool,
     ) -> None:

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, TypedDict, get_args
 
+from exagent.definitions.approval import Approval, ApprovalOption
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect
 from exagent.values.money import Dollars
@@ -16,7 +17,7 @@ class Options(TypedDict, total=False):
     name: str
     description: str
     effect: Effect
-    approval: bool | Callable[..., bool | Awaitable[bool]]
+    approval: ApprovalOption
     timeout: float | None
     retries: int
     concurrent: bool
@@ -47,7 +48,10 @@ def check_options(name: str, options: Options) -> None:
         raise DefinitionError(f"The tool {name} has no option {unknown[0]!r}.")
     checks: dict[str, tuple[Callable[[Any], object], str]] = {
         "effect": (lambda v: v in get_args(Effect), "'read', 'idempotent' or 'write'"),
-        "approval": (lambda v: type(v) is bool or callable(v), "True, False or a function"),
+        "approval": (
+            lambda v: type(v) in (bool, Approval) or (callable(v) and v is not Approval),
+            "True, False, a function or an Approval(...)",
+        ),
         "timeout": (lambda v: v is None or (is_number(v) and v), "seconds above 0, or None"),
         "retries": (lambda v: type(v) is int and v >= 0, "a whole number of at least 0"),
         "concurrent": (lambda v: type(v) is bool, "True or False"),

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from exagent.core.types.policy import ToolPolicy
+from exagent.definitions.approval import Findings
 from exagent.definitions.context import Context
 from exagent.values.messages import ToolSpec
 from exagent.values.normalise import Json
@@ -23,8 +24,10 @@ class Tool(Protocol):
     @property
     def policy(self) -> ToolPolicy: ...
 
-    def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
+    def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool] | Findings]:
         """Return the validated arguments, and whether the call needs approval.
+
+        In place of that, it may give what each part of an `Approval` comes to, by name.
 
         Raises `ModelRetry` for invalid arguments. This is used only if the policy has no
         `validate`.

@@ -4,9 +4,8 @@ import copy
 import inspect
 import math
 import operator
-import re
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial, update_wrapper
 from types import MethodType
 from typing import (
@@ -24,9 +23,10 @@ from typing import (
 
 from typing_extensions import TypeIs
 
-from exagent._native import canonical, digest
+from exagent._native import digest
 from exagent.core import ToolPolicy
 from exagent.core.types.policy import fingerprints, last_wait_ms
+from exagent.definitions.approval import Approval, ApprovalRule, Findings
 from exagent.definitions.context import Context
 from exagent.definitions.declared import Classes, classes_in
 from exagent.definitions.direct_calls import check_direct_call
@@ -36,7 +36,6 @@ from exagent.definitions.signatures import Binder, Signature, binder, hints_of, 
 from exagent.definitions.tool_options import Options, check_name, check_options, is_number
 from exagent.definitions.tool_protocols import Tool
 from exagent.definitions.typed_values import Declared
-from exagent.definitions.uses import may_look_outside
 from exagent.definitions.versions import version_of
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import ToolSpec
@@ -44,8 +43,6 @@ from exagent.values.money import dollars, to_pico
 from exagent.values.normalise import Json, normalise
 from exagent.values.tool_outcomes import ModelRetry, Outdated
 from exagent.values.type_notes import RETURNS, Types
-
-NAN_AS_TEXT = re.compile(rb'[:,\[]" *[+-]?nan *"[,}\]]', re.I)
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -89,7 +86,7 @@ class FunctionTool(Generic[P, R]):
         signature = Signature(function)
         self.function, self._instance = function, signature.instance
         self._receiver, self._template = signature.receiver, self
-        is_compared = callable(self.options.get("approval"))
+        is_compared = type(self.options.get("approval", False)) is not bool
         self._arguments = Arguments(
             MethodType(function, self) if self._receiver else function, is_compared
         )
@@ -173,7 +170,8 @@ class FunctionTool(Generic[P, R]):
         """Whether this is a method that stands in for `other`, with all of its safeguards."""
         if self._instance is None or other._instance is not self._instance:
             return False
-        is_gated = self.approval is True or other.approval in (False, self.approval)
+        is_stricter = self.approval is True and not isinstance(other.approval, Approval)
+        is_gated = is_stricter or other.approval in (False, self.approval)
         is_paid = self.max_picodollars >= other.max_picodollars
         is_alike = label(self.function) == label(other.function) and self.effect == other.effect
         return is_alike and is_gated and is_paid
@@ -232,13 +230,10 @@ class FunctionTool(Generic[P, R]):
 
         return register if function is None else register(function)
 
-    def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool]]:
+    def check(self, ctx: Context, given: Json) -> tuple[Json, Findings]:
         values = self._arguments.parse(given, self._types, self._declared)
         args = over(given, self._arguments.shown(values))
-        if self._predicate is None:
-            return args, bool(self.approval)
-        # A text that the predicate might read as NaN would pass its comparisons.
-        return args, bool(NAN_AS_TEXT.search(canonical(args))) or self._predicate(ctx, values)()
+        return args, self._judge(ctx, lambda: values, args)
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         is_ready = self._arguments.are_scalars and not self._types
@@ -257,13 +252,13 @@ class FunctionTool(Generic[P, R]):
     def _take_safeguards(self) -> None:
         self.max_picodollars = to_pico(dollars(self.options.get("max_usd", 0)))
         self.approval = self.options.get("approval", False)
-        self._rule = version_of(self.approval) if callable(self.approval) else self.approval
+        self._rule = ApprovalRule(self.approval)
         self._attach()
 
     def _attach(self) -> None:
         function = MethodType(self.function, self) if self._receiver else self.function
         self._call = binder(function, self._arguments.names)
-        self._predicate = self._callback(self.approval) if callable(self.approval) else None
+        self._judge = self._rule.bound(self._callback)
         # `functools.wraps` copies this, so that a wrapper can be given a reconciler too.
         self.__dict__["reconcile"] = MethodType(type(self).reconcile, self)
 
@@ -283,13 +278,14 @@ class FunctionTool(Generic[P, R]):
             "its code or a value of its partial" if is_bound else "its code": self._version,
             "its schema": schema,
             "its effect class": self.effect,
-            "its approval rule": self._rule,
+            "its approval rule": self._rule.version,
         }
-        is_quick = self._arguments.is_plain and self._predicate is None
+        is_quick = self._arguments.is_plain and not self._rule.functions
         return ToolPolicy(
-            contract=digest([name, schema, version, self.effect, self._rule])[:32],
+            contract=digest([name, schema, version, self.effect, self._rule.version])[:32],
             parts=fingerprints(own | reached),
             schema=schema,
+            description=self.spec.description,
             effect=self.effect,
             retries=self.options.get("retries", 2),
             last_wait_ms=last_wait_ms(self.effect, self.options.get("retries")),
@@ -299,8 +295,9 @@ class FunctionTool(Generic[P, R]):
             settle_ms=settle_ms,
             mend=partial(mend, self._arguments.guide),
             validate=self._validate if is_quick else None,
-            gated=self.approval is True,
-            judges=callable(self.approval) and may_look_outside(self.approval, fields_in(schema)),
+            gated=self._rule.always,
+            terms=self._rule.fixed_terms,
+            judges=self._rule.may_look_outside(fields_in(schema)),
             starts_writes=self.effect != "write" and self._may_use_ctx_run(),
         )
 
@@ -347,7 +344,7 @@ def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
     """Make a tool of a sync or async function. Its type hints and docstring give the schema.
 
     effect: "read", "idempotent", or "write" (the default), which is never repeated unasked.
-    approval: True, or a predicate that takes `ctx` and any of the tool's arguments by name.
+    approval: True, an `Approval`, or a predicate of `ctx` and any of the arguments, by name.
     timeout: seconds for one attempt; 300.
     retries: further attempts of a read or an idempotent call after an exception; 2.
     concurrent: lets a call that is no read run beside its neighbours.

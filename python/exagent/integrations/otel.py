@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import wraps
+from functools import partial, wraps
 from typing import ParamSpec
 
 from exagent.core import (
@@ -34,9 +34,11 @@ from exagent.core.types.events import Failed, Succeeded
 from exagent.core.types.results import SUCCESSES
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.tree import identify
+from exagent.journal.store import Key
 from exagent.runtime.execute.effects import model_of, request_of
 from exagent.runtime.execute.env import WorkResult
 from exagent.values.errors import DefinitionError
+from exagent.values.fleet import Backlog
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.money import from_pico
 from exagent.values.normalise import Json, as_text, text_of
@@ -54,6 +56,16 @@ P = ParamSpec("P")
 
 SECONDS = [0.01 * 2**power for power in range(14)]
 TOKENS = [4**power for power in range(14)]
+GAUGES = (
+    ("exagent.queue.depth", "{run}", "ready", "The runs and conversations that wait for a worker."),
+    ("exagent.requests.open", "{request}", "requests", "The requests that wait for a person."),
+    (
+        "exagent.requests.oldest_age",
+        "s",
+        "oldest_request_seconds",
+        "The age of the oldest of those.",
+    ),
+)
 W3C = TraceContextTextMapPropagator()
 
 logger = logging.getLogger("exagent")
@@ -83,8 +95,24 @@ class OpenTelemetry:
             "gen_ai.client.token.usage", "{token}", explicit_bucket_boundaries_advisory=TOKENS
         )
 
-    def begin(self, run_id: str, catalog: Catalog, parent: str | None) -> "RunTrace":
-        return RunTrace(self, run_id, catalog, parent)
+        self.cost = meter.create_counter("exagent.cost", "USD", "What runs have been charged.")
+        self._backlogs: list[Callable[[], list[Backlog]]] = []
+        for name, unit, field, about in GAUGES:
+            meter.create_observable_gauge(name, [partial(self._read, field)], unit, about)
+
+    def observe(self, backlog: Callable[[], list[Backlog]]) -> Callable[[], None]:
+        self._backlogs.append(backlog)
+        return partial(self._backlogs.remove, backlog)
+
+    def _read(self, field: str, _: object) -> Iterator[metrics.Observation]:
+        for backlog in list(self._backlogs):
+            for each in backlog():
+                yield metrics.Observation(
+                    getattr(each, field), {"exagent.namespace": each.namespace}
+                )
+
+    def begin(self, key: Key, catalog: Catalog, parent: str | None) -> "RunTrace":
+        return RunTrace(self, key, catalog, parent)
 
     def current(self) -> str | None:
         return _traceparent(None)
@@ -104,10 +132,9 @@ def _harmless(method: Callable[P, None]) -> Callable[P, None]:
 class RunTrace:
     """Each owner has a span for every node that it works on, below the first owner's root."""
 
-    def __init__(
-        self, otel: OpenTelemetry, run_id: str, catalog: Catalog, parent: str | None
-    ) -> None:
-        self._otel, self._run_id, self._catalog = otel, run_id, catalog
+    def __init__(self, otel: OpenTelemetry, key: Key, catalog: Catalog, parent: str | None) -> None:
+        self._otel, self._catalog = otel, catalog
+        self._namespace, self._run_id = key
         self._state = State()
         self._calls: dict[int, trace.Span] = {}
         """The spans of the calls that can have children."""
@@ -124,6 +151,14 @@ class RunTrace:
     @_harmless
     def committed(self, before: State, events: Sequence[Event], after: State) -> None:
         self._state = after
+        for (day, model), amount in after.charges.items():
+            if cost := amount.picodollars - before.charges.get((day, model), Amount()).picodollars:
+                labels = {
+                    "exagent.namespace": self._namespace,
+                    "gen_ai.agent.name": after.root.name,
+                }
+                labels |= {"gen_ai.request.model": model} if model else {}
+                self._otel.cost.add(float(from_pico(cost)), labels)
         for event in events:
             if isinstance(event, Succeeded | Failed) and event.node != ROOT:
                 node = after.nodes[event.node]

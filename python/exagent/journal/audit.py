@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 from exagent.core import Auditor, State
-from exagent.journal import cas
-from exagent.journal.indexes import UNMOVED, entries_of
-from exagent.journal.kinds import RUN, AnyState
+from exagent.core.multi_run.account import AccountState
+from exagent.journal import cas, snapshots
+from exagent.journal.indexes import NOT_DERIVED, entries_of
+from exagent.journal.kinds import ACCOUNT, RUN, AnyState
 from exagent.journal.record import (
     MALFORMED,
     damaged,
@@ -18,11 +20,14 @@ from exagent.journal.record import (
 from exagent.journal.store import (
     PRUNED,
     EntryQuery,
+    Head,
     Key,
     RequestQuery,
     Store,
     all_heads,
+    usage_book_of,
 )
+from exagent.journal.tallies import unpacked
 from exagent.values.errors import ExAgentError, MigrationNeeded, NotFound, StoreUnavailable
 
 
@@ -55,6 +60,8 @@ def audit_record(store: Store, key: Key) -> AnyState:
         lost = [each for each in store.heads(turns) if not each or each.listing.status == PRUNED]
         if lost and store.heads([key]) == [head]:
             raise damaged(key, f"{len(lost)} runs of its history are missing")
+        if isinstance(other, AccountState):
+            _check_snapshot(store, head, commits)
         return other
     for _, events in read(key, "", b"", 0, head, commits):
         auditor.commit(events)
@@ -74,6 +81,21 @@ def _wrong_index(store: Store, key: Key, state: State) -> str | None:
         return "the index of requests"
     with suppress(MigrationNeeded):  # A database of format 1 has no entries yet.
         stored = store.entries(EntryQuery(record=key))
-        if [each for each in stored if not each.key.startswith(UNMOVED)] != entries_of(key, state):
+        if [each for each in stored if not each.key.startswith(NOT_DERIVED)] != entries_of(
+            key, state
+        ):
             return "the index of entries"
+        if book := usage_book_of(store):
+            (summary,) = book.summaries(key.namespace, [state.lifetime])
+            if (unpacked(summary).charges if summary else {}) != state.tallied:
+                return "its summary"
     return None
+
+
+def _check_snapshot(store: Store, head: Head, commits: list[bytes]) -> None:
+    found = snapshots.from_snapshot(store.entries(EntryQuery(record=head.key)))
+    if found and found[2] <= head.revision:
+        batches = islice(read(head.key, "", b"", 0, head, commits), found[2])
+        folded = ACCOUNT.fold(ACCOUNT.empty, (each for _, events in batches for each in events))
+        if folded != found[0]:
+            raise damaged(head.key, "its snapshot does not agree with its commits")

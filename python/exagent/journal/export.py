@@ -1,7 +1,8 @@
 """Records as JSON Lines, for backups and for moving between stores.
 
-The first line names the format, the last counts the records, and each line between is one record or
-tombstone. Its commits are the stored bytes, so their chain is verified again on the way in.
+The first line names the format, the last counts the records, and each line between is one record,
+one tombstone or the summary of a run that was pruned. A record's commits are the stored bytes, so
+their chain is verified again on the way in.
 """
 
 import base64
@@ -9,14 +10,18 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from exagent._native import FORMAT
+from exagent._native import FORMAT, digest
+from exagent.core import EMPTY, State
+from exagent.core.multi_run.account import AccountState
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
 from exagent.core.multi_run.shared_budget import run_id
 from exagent.journal.indexes import entries_of
 from exagent.journal.kinds import AnyState
 from exagent.journal.record import request_rows, whole_state
+from exagent.journal.snapshots import snapshot_of
 from exagent.journal.store import (
+    ACCOUNTS,
     PRUNED,
     ExportedRecord,
     Head,
@@ -24,8 +29,11 @@ from exagent.journal.store import (
     Listing,
     Migrates,
     Store,
+    Tally,
     all_heads,
+    usage_book_of,
 )
+from exagent.journal.tallies import tally_of, unpacked, whole_tally
 from exagent.values.errors import CorruptJournal, InvalidInput, NewerFormat
 from exagent.values.normalise import Json
 from exagent.values.text import name
@@ -46,12 +54,13 @@ def export_lines(
     # The version that wrote a database must be able to import a backup from before its migration.
     yield json.dumps({"exagent": store.format if isinstance(store, Migrates) else FORMAT})
     turns: dict[Key, tuple[str, int]] = {}
-    count = 0
-    for are_runs in (False, True):  # The runs are listed once the others have been read.
+    count, folded = 0, set[str]()
+    # Each kind is listed once those before it have been read. So an account knows of every grant.
+    for kinds in (("conversation", "session"), ("run",), ("account",)):
         heads = (
             head for statuses in ((), (PRUNED,)) for head in all_heads(store, namespace, statuses)
         )
-        keys = [head.key for head in heads if (head.listing.kind == "run") == are_runs]
+        keys = [head.key for head in heads if head.listing.kind in kinds]
         for head, commits in filter(None, map(store.read, reversed(keys))):
             try:
                 state = _fold(head, commits)
@@ -60,14 +69,16 @@ def export_lines(
                 continue
             if isinstance(state, ConversationState | SessionState):
                 turns[head.key] = state.lifetime, state.count
-            if not (are_runs and _is_later_turn(head, turns)):
+            if not (head.listing.kind == "run" and _is_later_turn(head, turns)):
                 yield _line(head, commits)
                 count += 1
+                folded.update([state.lifetime] if state else ())
+    yield from _summary_lines(store, namespace, folded)
     yield json.dumps({"records": count})
 
 
-def read_lines(lines: Iterable[str | bytes]) -> Iterator[ExportedRecord]:
-    """The records of an export, each verified. One that is damaged or cut short raises."""
+def read_lines(lines: Iterable[str | bytes]) -> Iterator[ExportedRecord | Tally]:
+    """The verified records and tallies of an export. One that is damaged or cut short raises."""
     count, has_begun, has_ended = 0, False, False
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -84,8 +95,10 @@ def read_lines(lines: Iterable[str | bytes]) -> Iterator[ExportedRecord]:
                 if _field(row, "records", int) != count:
                     raise ValueError(f"it counts {row['records']} records, and there were {count}")
                 count, has_ended = 0, True
+            elif "summary" in row:
+                yield _tally(row)
             else:
-                yield _record(row)
+                yield from _record(row)
                 count += 1
         except (CorruptJournal, ValueError) as error:
             why = str(error).removesuffix(".")
@@ -96,9 +109,9 @@ def read_lines(lines: Iterable[str | bytes]) -> Iterator[ExportedRecord]:
         raise InvalidInput("The export is cut short: it lacks its last line, which has the count.")
 
 
-def conflicts(store: Store, records: Iterable[ExportedRecord]) -> Iterator[Key]:
+def conflicts(store: Store, records: Iterable[ExportedRecord | Tally]) -> Iterator[Key]:
     """The keys that the store already has for another record, or for an older copy."""
-    for batch in _batches(records):
+    for batch, _ in _batches(records):
         heads = store.heads([record.head.key for record in batch])
         for (head, commits, *_), there in zip(batch, heads, strict=True):
             if there is None:
@@ -112,21 +125,59 @@ def conflicts(store: Store, records: Iterable[ExportedRecord]) -> Iterator[Key]:
                 yield head.key
 
 
-def restore(store: Store, records: Iterable[ExportedRecord]) -> Iterator[bool]:
+def restore(store: Store, records: Iterable[ExportedRecord | Tally]) -> Iterator[bool]:
     """Store the records, and yield whether each was new. Nothing that is there is changed."""
-    for batch in _batches(records):
+    book = usage_book_of(store)
+    for batch, tallies in _batches(records):
+        if book:  # This comes first, since a worker may take a run as soon as it is stored.
+            book.retally([(None, each) for each in tallies])
         yield from store.restore(batch)
 
 
-def _batches(records: Iterable[ExportedRecord]) -> Iterator[list[ExportedRecord]]:
-    batch, size = [], 0
-    for record in records:
-        batch.append(record)
-        size += sum(map(len, record.commits))
-        if len(batch) >= BATCH or size > BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    yield batch
+def _batches(
+    items: Iterable[ExportedRecord | Tally],
+) -> Iterator[tuple[list[ExportedRecord], list[Tally]]]:
+    records, tallies, size = [], [], 0
+    for item in items:
+        if isinstance(item, Tally):
+            tallies.append(item)
+        else:
+            records.append(item)
+            size += sum(map(len, item.commits))
+        if max(len(records), len(tallies)) >= BATCH or size > BATCH_BYTES:
+            yield records, tallies
+            records, tallies, size = [], [], 0
+    yield records, tallies
+
+
+def _summary_lines(store: Store, only: str | None, folded: set[str]) -> Iterator[str]:
+    """The other runs' summaries follow from their commits."""
+    book, last = usage_book_of(store), (only or "", "")
+    while book and (page := book.summaries_after(last, BATCH)):
+        for namespace, lifetime, summary in page:
+            if only not in (None, namespace):
+                return
+            if lifetime not in folded and _is_gone(store, namespace, lifetime):
+                line = {"namespace": namespace, "lifetime": lifetime, "summary": summary.decode()}
+                yield json.dumps(line | {"digest": digest(line)})
+        last = page[-1][:2]
+
+
+def _is_gone(store: Store, namespace: str, lifetime: str) -> bool:
+    key = store.find(namespace, lifetime)
+    head = key and store.heads([key])[0]
+    return not head or head.listing.status == PRUNED
+
+
+def _tally(row: dict[str, Json]) -> Tally:
+    line = {field: _field(row, field, str) for field in ("namespace", "lifetime", "summary")}
+    if digest(line) != _field(row, "digest", str):
+        raise ValueError("its summary does not match its digest")
+    try:
+        summary = unpacked(line["summary"].encode())
+        return whole_tally(line["namespace"], line["lifetime"], summary)
+    except TypeError:
+        raise ValueError("its summary is malformed") from None
 
 
 def _is_later_turn(run: Head, turns: dict[Key, tuple[str, int]]) -> bool:
@@ -169,9 +220,10 @@ def _field(row: dict[str, Json], field: str, kind: Any) -> Any:
     return value
 
 
-def _record(row: dict[str, Json]) -> ExportedRecord:
+def _record(row: dict[str, Json]) -> Iterator[ExportedRecord | Tally]:
     namespace, id, tip = (_field(row, field, str) for field in ("namespace", "id", "tip"))
-    key = Key(name("Its namespace", namespace), name("Its id", id))
+    is_account = row.get("kind") == "account"
+    key = Key(ACCOUNTS if is_account else name("Its namespace", namespace), name("Its id", id))
     listing = Listing(*(_field(row, *each) for each in Listing.__annotations__.items()))
     numbers = (_field(row, field, int) for field in (*TIMES, "revision", "fence"))
     created, updated, lease, revision, fence = numbers
@@ -191,9 +243,15 @@ def _record(row: dict[str, Json]) -> ExportedRecord:
         )
     except (TypeError, ValueError):
         raise ValueError("its commits are not base64, or its tip is not hexadecimal") from None
-    if (state := _fold(head, commits)) is None:
-        return ExportedRecord(head, commits=[], requests=[])
-    return ExportedRecord(head, commits, request_rows(state), entries_of(key, state))
+    state = _fold(head, commits)
+    if isinstance(state, State) and (tally := tally_of(key.namespace, EMPTY, state)):
+        yield tally
+    if state is None:
+        yield ExportedRecord(head, commits=[], requests=[])
+    elif isinstance(state, AccountState):
+        yield ExportedRecord(head, commits, [], [snapshot_of(state, head.tip, head.revision)])
+    else:
+        yield ExportedRecord(head, commits, request_rows(state), entries_of(key, state))
 
 
 def _fold(head: Head, commits: list[bytes]) -> AnyState | None:

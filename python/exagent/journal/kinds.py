@@ -1,4 +1,4 @@
-"""The three kinds of record: how each folds, and what its head says about it."""
+"""The kinds of record: how each folds, and what its head says about it."""
 
 from collections.abc import Callable, Iterable
 from functools import reduce
@@ -8,19 +8,20 @@ from attrs import frozen
 
 from exagent.core import EMPTY, State, fold
 from exagent.core.encoding import names
-from exagent.core.multi_run import conversation, session
+from exagent.core.multi_run import account, conversation, session
+from exagent.core.multi_run.account import AccountState
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
 from exagent.journal.store import Listing
 
-AnyState: TypeAlias = State | ConversationState | SessionState
+AnyState: TypeAlias = State | ConversationState | SessionState | AccountState
 
 S = TypeVar("S", bound=AnyState)
 
 
 @frozen
 class Kind(Generic[S]):
-    """A kind of record: a run, a conversation or a session."""
+    """A kind of record: a run, a conversation, a session or an account."""
 
     name: str
     empty: S
@@ -75,7 +76,14 @@ SESSION = Kind(
     fold=lambda state, events: reduce(session.reduce, events, state),
     listing=lambda state: _unowned_listing("session", "", state),
 )
-KINDS: dict[str, Kind[Any]] = {kind.name: kind for kind in (RUN, CONVERSATION, SESSION)}
+ACCOUNT = Kind(
+    name="account",
+    empty=AccountState(),
+    events=names.ACCOUNT_EVENTS,
+    fold=account.fold,
+    listing=lambda state: Listing(state.lifetime, "account", "", state.status, None, 0, None, None),
+)
+KINDS: dict[str, Kind[Any]] = {kind.name: kind for kind in (RUN, CONVERSATION, SESSION, ACCOUNT)}
 _BY_STATE = {type(kind.empty): kind for kind in KINDS.values()}
 
 

@@ -1,8 +1,11 @@
 """A store in this process's memory. Several runtimes may share one."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import islice
+from operator import add
+from typing import Any
 
 from exagent.journal import cas
 from exagent.journal.pubsub import MemoryPubSub, PubSub
@@ -20,6 +23,9 @@ from exagent.journal.store import (
     RequestQuery,
     RequestRow,
     RunQuery,
+    Tally,
+    UsageKey,
+    UsageQuery,
     WorkQuery,
     wall_clock,
 )
@@ -41,6 +47,8 @@ class MemoryStore:
         self._lifetimes: dict[tuple[str, str], Key] = {}
         self._requests: dict[str, tuple[Key, RequestRow]] = {}
         self._entries: dict[Key, dict[str, bytes]] = {}
+        self._summaries: dict[tuple[str, str], bytes] = {}
+        self._totals: dict[UsageKey, tuple[int, ...]] = {}
         self._alive: dict[str, bool] = {}
         self._processes: dict[str, ProcessRow] = {}
 
@@ -66,6 +74,8 @@ class MemoryStore:
                 self._requests[row.id] = (key, row)
             if append.entries:
                 self._put(key, append.entries)
+            if append.tally:
+                self._tally(append.tally)
         return reply
 
     def renew(self, leases: Sequence[Lease]) -> list[int | None]:
@@ -132,22 +142,83 @@ class MemoryStore:
                 self._entries.setdefault(record, {})[key] = value
 
     def take(self, query: WorkQuery) -> list[Head]:
-        def is_wanted(head: Head) -> bool:
-            key, listing = head.key, head.listing
-            if key.namespace != query.namespace or listing.name not in query.names:
-                return False
-            linked = self._heads.get(Key(key.namespace, listing.link or ""))
-            is_dead = self.is_dead(process_of(listing.owner))
-            return key.id not in query.skip and cas.is_due(
-                head, linked, now, owner_is_dead=is_dead, ignores_holds=query.ignores_holds
-            )
-
         with self._lock:
             now = self._clock()
-            due = sorted(filter(is_wanted, self._heads.values()), key=cas.due_since)[: query.limit]
+            due = [
+                head
+                for key, head in self._heads.items()
+                if key.namespace == query.namespace
+                and key.id not in query.skip
+                and self._is_due(head, query, now)
+            ]
+            due = sorted(due, key=cas.due_since)[: query.limit]
             for head in due:
                 self._heads[head.key] = head._replace(taken_until=now + query.hold_ms)
             return due
+
+    def _is_due(self, head: Head, query: WorkQuery, now: int) -> bool:
+        if head.listing.name not in query.names:
+            return False
+        linked = self._heads.get(Key(head.key.namespace, head.listing.link or ""))
+        is_dead = self.is_dead(process_of(head.listing.owner))
+        return cas.is_due(
+            head, linked, now, owner_is_dead=is_dead, ignores_holds=query.ignores_holds
+        )
+
+    def due_namespaces(self, query: WorkQuery) -> list[str]:
+        with self._lock:
+            now, heads = self._clock(), self._heads.values()
+            return sorted({head.key.namespace for head in heads if self._is_due(head, query, now)})
+
+    def backlog(self) -> list[tuple[str, int, int]]:
+        with self._lock:
+            heads = self._heads.values()
+            ready = Counter(head.key.namespace for head in heads if head.listing.status == "ready")
+            asked = Counter(key.namespace for key, _ in self._requests.values())
+        return [(each, ready[each], asked[each]) for each in sorted(ready | asked)]
+
+    def starting_with(
+        self, namespace: str, field: str, prefix: str, limit: int | None
+    ) -> list[Head]:
+        def value(head: Head) -> str:
+            return head.key.id if field == "id" else head.listing.lifetime
+
+        with self._lock:
+            heads = [head for key, head in self._heads.items() if key.namespace == namespace]
+        return sorted((head for head in heads if value(head).startswith(prefix)), key=value)[:limit]
+
+    def summaries(self, namespace: str, lifetimes: Sequence[str]) -> list[bytes | None]:
+        return [self._summaries.get((namespace, each)) for each in lifetimes]
+
+    def summaries_after(self, last: tuple[str, str], limit: int) -> list[tuple[str, str, bytes]]:
+        with self._lock:
+            return sorted((*key, it) for key, it in self._summaries.items() if key > last)[:limit]
+
+    def retally(self, changes: Sequence[tuple[bytes | None, Tally]]) -> list[bool]:
+        done = []
+        with self._lock:
+            for expected, tally in changes:
+                done.append(self._summaries.get((tally.namespace, tally.lifetime)) == expected)
+                if done[-1]:
+                    self._tally(tally)
+        return done
+
+    def _tally(self, tally: Tally) -> None:
+        self._summaries[tally.namespace, tally.lifetime] = tally.summary
+        for key, counts in tally.changes:
+            old = self._totals.pop(key, None)
+            new = tuple(map(add, old, counts)) if old else counts
+            if any(new[:-2]) or new[-2] * 10**6 + new[-1]:
+                self._totals[key] = new
+
+    def usage(self, query: UsageQuery) -> list[tuple[Any, ...]]:
+        sums: dict[tuple[Any, ...], tuple[int, ...]] = {}
+        with self._lock:
+            for key, counts in self._totals.items():
+                if _is_counted(key, query):
+                    group = tuple(getattr(key, field) for field in query.by)
+                    sums[group] = tuple(map(add, sums[group], counts)) if group in sums else counts
+        return [(*group, *counts) for group, counts in sums.items()]
 
     def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
         with self._lock:
@@ -218,6 +289,15 @@ class MemoryStore:
 
     def close(self) -> None:
         """There is nothing to release."""
+
+
+def _is_counted(key: UsageKey, query: UsageQuery) -> bool:
+    return (
+        key.label == query.label
+        and query.value in (None, key.value)
+        and query.first_day <= key.day <= query.last_day
+        and (query.namespaces is None or key.namespace in query.namespaces)
+    )
 
 
 def _matches(head: Head, query: RunQuery) -> bool:

@@ -10,10 +10,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from exagent._native import FORMAT
+from exagent.core import EMPTY, State
 from exagent.journal import cas
-from exagent.journal.indexes import INDEXED_STATUSES, entries_of
+from exagent.journal.indexes import entries_of
 from exagent.journal.record import whole_state
-from exagent.journal.store import PRUNED, Head, IndexEntry, Store, all_heads
+from exagent.journal.store import PRUNED, Head, IndexEntry, Store, Tally, all_heads, usage_book_of
+from exagent.journal.tallies import tally_of
 from exagent.values.errors import CorruptJournal, MigrationNeeded, NewerFormat
 
 logger = logging.getLogger("exagent")
@@ -42,18 +44,23 @@ def refuse_if_held(
         )
 
 
-def stored_entries(head: Head, commits: Sequence[bytes]) -> list[IndexEntry]:
-    """The entries that a stored record should have. A damaged one has none, and stops nothing."""
+def derived(head: Head, commits: Sequence[bytes]) -> tuple[list[IndexEntry], Tally | None]:
+    """A stored record's entries and its tally. A damaged one has none, and stops nothing."""
     try:
-        return entries_of(head.key, whole_state(head, commits))
+        state = whole_state(head, commits)
     except (CorruptJournal, NewerFormat) as error:  # Damage can look like a later format.
         logger.warning("This record is left out of the indexes: %s", error)
-        return []
+        return [], None
+    tally = tally_of(head.key.namespace, EMPTY, state) if isinstance(state, State) else None
+    return entries_of(head.key, state), tally
 
 
 def fill_indexes(store: Store) -> None:
-    """Give every record its index entries. This is the migration of a store of your own."""
-    for listed in all_heads(store, None, INDEXED_STATUSES):
+    """Give every record its entries and its tally. This migrates a store of your own."""
+    for listed in all_heads(store, None):
         while (found := store.read(listed.key)) and found[0].listing.status != PRUNED:
-            if all(store.put_entries([(found[0], stored_entries(*found))])):
+            entries, tally = derived(*found)
+            if tally and (book := usage_book_of(store)):
+                book.retally([(None, tally)])
+            if not entries or all(store.put_entries([(found[0], entries)])):
                 break  # Otherwise the record has just changed, and is read again.

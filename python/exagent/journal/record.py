@@ -10,9 +10,12 @@ from exagent import _native
 from exagent._native import digest
 from exagent.core import EMPTY, Event, State
 from exagent.core.encoding import codec
-from exagent.journal.indexes import changed_entries
+from exagent.core.multi_run.account import AccountState
+from exagent.journal import snapshots
+from exagent.journal.indexes import changed_entries, untold
 from exagent.journal.kinds import KINDS, AnyState, Kind, kind_of, run_listing
 from exagent.journal.store import PRUNED, Append, Head, Key, RequestRow
+from exagent.journal.tallies import tally_of
 from exagent.primitives import CLAIM, GUEST, OWNER
 from exagent.values.errors import (
     CorruptJournal,
@@ -70,32 +73,40 @@ def seal(
     append = Append(record.key, revision, commit, lease_ms=lease_ms)
     # Most commits are an owner's that change nothing but the chain.
     if role != OWNER or after.status != "running" or after.pending is not before.pending:
-        was, now = set(before.pending), set(after.pending)
-        raised = tuple(request_row(after.pending[id].request) for id in now - was)
-        append = append._replace(
-            listing=run_listing(after),
-            raised=raised,
-            ended=(*was - now,),
-            entries=changed_entries(record.key, before, after),
-        )
+        append = _with_indexes(append, before, after)
     return append, Record(record.key, after, tip, revision)
+
+
+def _with_indexes(append: Append, before: State, after: State) -> Append:
+    key, raised, ended = append.key, list[str](), list[str]()
+    entries = changed_entries(key, before, after)
+    if after.pending is not before.pending:
+        was, now = before.pending, after.pending
+        # A request that has had a vote is both ended and raised.
+        raised = [id for id, pending in now.items() if was.get(id) is not pending]
+        ended = [id for id, pending in was.items() if now.get(id) is not pending]
+        entries += untold(key, {*raised} - {*ended}, {*ended} - {*raised})
+    return append._replace(
+        listing=run_listing(after),
+        raised=tuple(request_row(after.pending[id].request) for id in raised),
+        ended=tuple(ended),
+        entries=entries,
+        tally=tally_of(key.namespace, before, after),
+    )
 
 
 def seal_unowned(
     record: Record[S], events: Sequence[object], nonce: int
 ) -> tuple[Append, Record[S]]:
-    """As `seal`, for a conversation or a session, to which everybody commits as a guest."""
+    """As `seal`, for a record that is no run, to which everybody commits as a guest."""
     kind, revision = kind_of(record.state), record.revision + 1
     after = kind.fold(record.state, events)
     tip = record.tip or _native.origin(after.lifetime)
     commit, tip = _native.seal(tip, (GUEST, 0, nonce), codec.encode(events), NO_LIMIT, 0)
-    append = Append(
-        record.key,
-        revision,
-        commit,
-        listing=kind.listing(after),
-        entries=changed_entries(record.key, record.state, after),
-    )
+    entries = changed_entries(record.key, record.state, after)
+    if isinstance(after, AccountState) and revision % snapshots.EVERY == 0:
+        entries = (snapshots.snapshot_of(after, tip, revision),)
+    append = Append(record.key, revision, commit, listing=kind.listing(after), entries=entries)
     return append, Record(record.key, after, tip, revision)
 
 

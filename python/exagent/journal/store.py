@@ -1,14 +1,20 @@
 """The `Store` protocol. A store sees only bytes and rows, and takes its rules from `cas`."""
 
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast, runtime_checkable
 
 from exagent.journal.pubsub import PubSub
+from exagent.values.errors import InvalidInput
 
 PRUNED = "pruned"
 """The status of a tombstone."""
 NEVER = 2**62
+ACCOUNTS = ""
+"""The namespace in which a store keeps accounts. No user can name it."""
+EVERYWHERE = ""
+"""Among the namespaces that a process serves, this stands for them all."""
 
 Reply: TypeAlias = Literal[
     "committed",
@@ -30,7 +36,7 @@ def wall_clock() -> int:
 
 
 class Key(NamedTuple):
-    """Names a record: a run, a conversation or a session."""
+    """Names a record: a run, a conversation, a session or an account."""
 
     namespace: str
     id: str
@@ -92,6 +98,47 @@ class IndexEntry(NamedTuple):
     """In a change, None removes the entry."""
 
 
+class UsageKey(NamedTuple):
+    """Names one row of the totals of usage."""
+
+    label: str
+    """Every run counts once under "", and once more under each of its labels."""
+    day: int
+    namespace: str
+    agent: str
+    model: str
+    value: str
+    """The value of that label."""
+
+
+COUNTS = (
+    *("runs", "steps", "tool_calls", "effects"),
+    *("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens"),
+    *("estimated", "unknown", "unpriced", "microdollars", "picodollars"),
+)
+"""What each of those rows counts. Money has two parts, so that its sums fit in 64 bits."""
+
+
+class Tally(NamedTuple):
+    """A run's new summary, and what that adds to the totals. Both outlive the run."""
+
+    namespace: str
+    lifetime: str
+    summary: bytes
+    changes: tuple[tuple[UsageKey, tuple[int, ...]], ...]
+
+
+class UsageQuery(NamedTuple):
+    """Asks for the sums of the rows of one label, grouped `by` some fields of `UsageKey`."""
+
+    by: tuple[str, ...]
+    label: str = ""
+    value: str | None = None
+    first_day: int = 0
+    last_day: int = NEVER
+    namespaces: tuple[str, ...] | None = None
+
+
 class Append(NamedTuple):
     """One commit, with all that must change in the same transaction."""
 
@@ -112,6 +159,8 @@ class Append(NamedTuple):
     """The ids of the requests that the commit ends."""
     entries: tuple[IndexEntry, ...] = ()
     """The changes that the commit makes to the record's index entries."""
+    tally: Tally | None = None
+    """For a store that `KeepsUsage`."""
 
 
 class Lease(NamedTuple):
@@ -173,6 +222,10 @@ class ProcessRow(NamedTuple):
     def silent_from(self) -> int:
         """When it will not have been seen within its lease."""
         return self.seen_at + self.lease_ms
+
+    def agents_in(self, namespace: str) -> list[str]:
+        serves = json.loads(self.serves)
+        return [*dict.fromkeys([*serves.get(namespace, ()), *serves.get(EVERYWHERE, ())])]
 
 
 class ExportedRecord(NamedTuple):
@@ -249,6 +302,60 @@ class Roster(Protocol):
 
     def declare_dead(self, process: str, by: str) -> ProcessRow | None:
         """Apply `cas.declare_dead`, and return the row as it then is, if there is one."""
+
+
+class KeepsUsage(Protocol):
+    """What a store adds if it keeps runs' summaries and totals. It applies `Append.tally`."""
+
+    def summaries(self, namespace: str, lifetimes: Sequence[str]) -> list[bytes | None]: ...
+
+    def summaries_after(self, last: tuple[str, str], limit: int) -> list[tuple[str, str, bytes]]:
+        """The namespace, the lifetime and the summary of the next runs, in that order."""
+
+    def retally(self, changes: Sequence[tuple[bytes | None, Tally]]) -> list[bool]:
+        """Apply each tally if the run's summary is still the given one, or is still lacking.
+
+        A row of the totals that comes to nothing is deleted.
+        """
+
+    def usage(self, query: UsageQuery) -> list[tuple[Any, ...]]:
+        """For each group, in no order: its values of `by`, and then its sums of `COUNTS`."""
+
+
+class Searches(Protocol):
+    """What a store adds if it can look across namespaces, and by the beginning of an id."""
+
+    def due_namespaces(self, query: WorkQuery) -> list[str]:
+        """Those for which `take` would find something, if the query had no `skip`."""
+
+    def backlog(self) -> list[tuple[str, int, int]]:
+        """Each namespace that has records that are ready, or requests, with how many of each."""
+
+    def starting_with(
+        self, namespace: str, field: Literal["id", "lifetime"], prefix: str, limit: int | None
+    ) -> list[Head]:
+        """The heads in which this field begins so, in order of it. Tombstones are among them."""
+
+
+def usage_book_of(store: "Store") -> KeepsUsage | None:
+    return cast(KeepsUsage, store) if hasattr(store, "retally") else None
+
+
+def searches_of(store: "Store") -> Searches:
+    if not hasattr(store, "due_namespaces"):
+        raise lacks(store, "Searches")
+    return cast(Searches, store)
+
+
+def lacks(store: "Store", protocol: str) -> InvalidInput:
+    return InvalidInput(
+        f"That needs the methods of `{protocol}`, which {type(store).__name__} lacks. "
+        "docs/journal.md describes them."
+    )
+
+
+def tenants_of(store: "Store") -> list[str]:
+    return [each for each in store.namespaces() if each != ACCOUNTS]
 
 
 def roster_of(store: "Store") -> Roster | None:

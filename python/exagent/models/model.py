@@ -5,7 +5,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from exagent.models.extras import NO_EXTRAS, Extras
 from exagent.models.prices import Pricing
+from exagent.values.errors import DefinitionError, InvalidInput
 from exagent.values.messages import Effect, ModelRequest, ModelResponse
+from exagent.values.text import name
 
 CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 """Any of these settings gives the output cap, whichever name the provider has for it."""
@@ -62,3 +64,12 @@ class Model(Protocol):
         Raise `ModelUnavailable` for an outage and `ModelError` for a request that was refused.
         If `request.emit` is set, a model that can stream gives it the pieces as they arrive.
         """
+
+
+def account_of(model: Model) -> str | None:
+    """The account that its requests draw on. A model of your own may have `account` too."""
+    account = getattr(model, "account", None)
+    try:
+        return None if account is None else name("A model's account", account)
+    except InvalidInput as error:
+        raise DefinitionError(str(error)) from None

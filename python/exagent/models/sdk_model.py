@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypedDict
 from urllib.parse import urlsplit
 
 from exagent.models import quirks
-from exagent.models.model import Model, Service
+from exagent.models.model import Model, Service, account_of
 from exagent.models.prices import Pricing
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Effect
@@ -23,6 +23,8 @@ class ModelOptions(TypedDict, total=False):
     base_url: str | None
     api_key: str | None
     price: Pricing | None
+    account: str | None
+    """An account that this model's requests draw on, as well as on those of their run."""
     effect: Effect
     timeout: float
     retries: int
@@ -59,6 +61,8 @@ class SdkModel(Model):
             raise DefinitionError("client is a function that makes one: client=lambda: Async...().")
         self._sample = options["client"]() if "client" in options else None
         self.name, self._options = name.strip(), options
+        self.account = options.get("account")
+        account_of(self)
         self._clients: dict[asyncio.AbstractEventLoop, tuple[Any, object]] = {}
 
     @property

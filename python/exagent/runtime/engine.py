@@ -2,10 +2,10 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol
 
 from attrs import evolve, frozen
 
@@ -30,16 +30,17 @@ from exagent.definitions.tool_protocols import Toolbox, Toolset
 from exagent.definitions.typed_values import Typed, restore
 from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import STORED, Head, Key, Lease
+from exagent.runtime.accounts.purse import Purse, accounts_drawn_on
+from exagent.runtime.closing import Closable
 from exagent.runtime.execute.computations import CALLBACK_SECONDS
 from exagent.runtime.execute.ctx_run import ChildWaits
 from exagent.runtime.execute.env import ExecutionEnv, Tracing
 from exagent.runtime.execute.scopes import Scopes
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import Host, invoke
-from exagent.runtime.ownership.guests import LateOutcomeSender, commit_as_guest, decide
+from exagent.runtime.ownership.guests import commit_as_guest, decide
 from exagent.runtime.ownership.leases import Leases
 from exagent.runtime.ownership.owner import Contended, Owner
-from exagent.runtime.ownership.presence import Presence
 from exagent.runtime.registry import DefinitionRegistry
 from exagent.runtime.storage.client import StoreClient
 from exagent.values.errors import (
@@ -48,14 +49,10 @@ from exagent.values.errors import (
     Pruned,
     RunBusy,
     RunConflict,
-    StoreUnavailable,
 )
 from exagent.values.runs import FINAL, process_of
 
-T = TypeVar("T")
-
 POLL_SECONDS = 0.05
-HURRIED_SECONDS = 2
 
 
 @frozen
@@ -75,7 +72,15 @@ class DriveOptions:
         return self.draining is not None and self.draining.is_set()
 
 
-class Engine:
+class Listener(Protocol):
+    """Hears of the runs that this process drives, so as to tell `on_attention` of them."""
+
+    def watch(self, namespaces: Iterable[str] | None) -> None: ...
+
+    async def collect(self, key: Key) -> None: ...
+
+
+class Engine(Closable):
     """What the runtimes of all namespaces share: the store, the owners and their leases."""
 
     def __init__(
@@ -87,36 +92,14 @@ class Engine:
         deps: object,
         tracing: Tracing | None,
     ) -> None:
-        store = client.store
-        self.client, self.store, self.host, self.registry = client, store, host, registry
-        self.lease_ms, self._deps, self._tracing = lease_ms, deps, tracing
-        self._toolboxes: dict[Toolset, Toolbox] = {}
-        self.presence = Presence(client, host, lease_ms)
-        self._leases = Leases(store, host, lease_ms, self.presence)
-        self._late_outcomes = LateOutcomeSender(self.client, host)
-        self._drivers: set[asyncio.Task[Any]] = set()
-        self._stragglers: dict[asyncio.Task[Any], Key] = {}
-        """The writes that still run after their owner has left."""
+        super().__init__(client, host, lease_ms)
+        self.registry, self._deps, self._tracing = registry, deps, tracing
+        self.listener: Listener | None = None
+        self._leases = Leases(client.store, host, lease_ms, self.presence)
         self._owners: dict[Key, Owner] = {}
         self._options: dict[Owner, DriveOptions] = {}
         self._recent: Record | None = None
         """The record that a guest last committed to here."""
-        self._patience: float | None = None
-        """How long each step of closing waits for the store, if not as long as any call does."""
-        self.is_closed = False
-        self.lingering: asyncio.Task[None] | None = None
-        """After `close`, the task that records the writes that still run, and then lets go."""
-
-    def check_open(self) -> None:
-        if self.is_closed:
-            raise ExAgentError("This runtime is closed.")
-
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Start a task that `close` will cancel and wait for."""
-        task = asyncio.create_task(work)
-        self._drivers.add(task)
-        task.add_done_callback(self._drivers.discard)
-        return task
 
     async def load(self, key: Key, *, to_decide: bool = False) -> Record:
         """Read a run.
@@ -175,8 +158,9 @@ class Engine:
     async def redeliver(self, record: Record, start: Start, policy: Policy) -> Record:
         """Give the run that has the id of this start any limits that are lower."""
         check_same(record.state, start)
-        limit = Limit(self.host.time(), start.limits, None, start.deadline, policy)
-        may_lower = start.limits or start.deadline or policy
+        await self.treasury.check(start.accounts, {})
+        limit = Limit(self.host.time(), start.limits, None, start.deadline, policy, start.accounts)
+        may_lower = start.limits or start.deadline or policy or start.accounts
         if not (may_lower and decide(record.state, [limit], {})[0]):
             return record
         await self.commit_as_guest(record, [limit])
@@ -198,6 +182,7 @@ class Engine:
     async def submit(self, key: Key, start: Start, policy: Policy, *then: Cancel) -> Record | None:
         """Create the run with no owner. Returns None if its id is in use."""
         self.check_open()
+        await self.treasury.check(start.accounts, policy)
         start = evolve(start, trace=self._tracing.current() if self._tracing else None)
         events, state = decide(EMPTY, [start, *then], policy)
         append, record = seal(
@@ -228,7 +213,8 @@ class Engine:
             await self._late_outcomes.deliver(key)
             head, record = await self.client.read(record)
             catalog = await catalog_for(record.state)
-            if record.state.status in FINAL:
+            if record.state.status in FINAL:  # Its last owner may have died as it stopped.
+                await self.treasury.settle(record.state, sorted(accounts_drawn_on(record.state)))
                 return record.state
             try:
                 return await self._claim(head, record, catalog, options)
@@ -270,46 +256,6 @@ class Engine:
         return await commit_as_guest(
             self.client, self.host, record, [OwnersDied(self.host.time(), dead)]
         )
-
-    def hurry(self) -> None:
-        """The process has been told to end, so closing is not to wait long for the store."""
-        self._patience = HURRIED_SECONDS
-
-    async def close(self, release: Callable[[], None]) -> None:
-        """Leave every run resumable. `release` is called once the store is no longer needed."""
-        if self.is_closed:
-            return
-        self.is_closed, self._late_outcomes.persistent = True, False
-        if drivers := self._drivers - {asyncio.current_task()}:
-            for driver in drivers:
-                driver.cancel()
-            await asyncio.wait(drivers)
-        if any(not task.done() for task in self._stragglers):
-            await self._finish_deliveries()
-            self.lingering = asyncio.create_task(self._let_go(release))
-        else:
-            await self._let_go(release)
-
-    async def _let_go(self, release: Callable[[], None]) -> None:
-        if self._stragglers:
-            await asyncio.wait(self._stragglers)
-        await self._finish_deliveries()
-        try:
-            await asyncio.gather(*(box.close() for box in self._toolboxes.values()))
-            # A straggler that was cancelled may have left its thread at work.
-            if self.presence.name and not any(task.cancelled() for task in self._stragglers):
-                leave = partial(self.presence.leave, cleanly=self._late_outcomes.is_idle)
-                with suppress(StoreUnavailable, TimeoutError):
-                    await asyncio.wait_for(self.client.ask(leave), self._patience)
-        finally:
-            self.presence.fall_silent()
-            release()
-
-    async def _finish_deliveries(self) -> None:
-        while self._late_outcomes.tasks:
-            tasks = list(self._late_outcomes.tasks.values())
-            for late in (await asyncio.wait(tasks, timeout=self._patience))[1]:
-                late.cancel()
 
     async def _claim(
         self, head: Head, record: Record, catalog: Catalog, options: DriveOptions
@@ -358,31 +304,36 @@ class Engine:
         deps = await self._deps_for(context) if catalog.policy else None
         if not record.state.halt:
             await self.discover(catalog)
+            await self.treasury.check(run.accounts, catalog.policy)
         self.check_open()
         process = await self.presence.confirm()
         self.check_open()
         name, key = f"{process}/{self.host.random(6).hex()}", record.key
         opening = evolve(opening, at=self.host.time(), owner=name)
-        trace = self._tracing.begin(key.id, catalog, run.trace) if self._tracing else None
+        trace = self._tracing.begin(key, catalog, run.trace) if self._tracing else None
         if trace and isinstance(opening, Start):
             opening = evolve(opening, trace=trace.parent)
         child_waits = ChildWaits(Scopes(catalog, self._toolbox), self.lease_ms)
+        purse = Purse(self.treasury, key.namespace, name)
         env = ExecutionEnv(
             host=self.host,
             catalog=catalog,
+            namespace=key.namespace,
             run_id=key.id,
             context=context,
             deps=deps,
             child_waits=child_waits,
+            draw=purse.draw,
             emitter=options.emitter,
             trace=trace,
         )
         lease = Lease(key=key, lifetime=run.lifetime, owner=name, lease_ms=self.lease_ms)
-        owner = Owner(
-            self.client, env, record, lease, self.presence, partial(self._report, key, name)
-        )
+        report = partial(self._report, key, name)
+        owner = Owner(self.client, env, record, lease, self.presence, report, purse)
+        if self.listener:
+            self.listener.watch([key.namespace])
         # The owner has a task of its own, so that closing the runtime cancels none of the user's.
-        driver = self.spawn(self._drive(owner, opening, options, expired_lease))
+        driver = self.spawn(self._drive(owner, purse, opening, options, expired_lease))
         if trace:
             driver.add_done_callback(lambda _: trace.end(owner.record.state, _error_of(driver)))
         try:
@@ -395,13 +346,22 @@ class Engine:
                     f"The runtime was closed. Resume run {key.id!r} later."
                 ) from None
             raise
+        if purse.giving_back:
+            await asyncio.wait([purse.giving_back])
+        if self.listener and (owner.record.state.status != "succeeded"):
+            await self.listener.collect(key)
         if owner.record.state.status == "running":  # It was drained.
             await self._late_outcomes.deliver(key)
             return (await self.client.read(owner.record))[1].state
         return owner.record.state
 
     async def _drive(
-        self, owner: Owner, opening: Start | Claim, options: DriveOptions, expired_lease: int | None
+        self,
+        owner: Owner,
+        purse: Purse,
+        opening: Start | Claim,
+        options: DriveOptions,
+        expired_lease: int | None,
     ) -> None:
         name, self._options[owner] = owner.held_lease.lease.owner, options
         self._leases.add(owner.held_lease)
@@ -429,6 +389,17 @@ class Engine:
                 task.add_done_callback(self._forget_straggler)
             if may_own:
                 self._late_outcomes.send(owner.record.key, Release(self.host.time(), name))
+            if purse.accounts:
+                giving_back = self._give_back(owner.record, sorted(purse.accounts))
+                purse.giving_back = self.treasury.in_the_background(giving_back)
+
+    async def _give_back(self, record: Record, accounts: list[str]) -> None:
+        """Settle a former owner's grants, once the run's journal shows that it has left."""
+        with suppress(ExAgentError):  # Whoever next finds an account short does so instead.
+            if record.state.status == "running":
+                await self._late_outcomes.deliver(record.key)
+                _, record = await self.client.read(record)
+            await self.treasury.settle(record.state, accounts)
 
     def _forget_straggler(self, task: asyncio.Task[Any]) -> None:
         if not task.cancelled():

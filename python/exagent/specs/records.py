@@ -1,7 +1,7 @@
 """Judges a record's commits, whoever has written them, and says what they fold to."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 from exagent import _native
 from exagent.core import Auditor, State
@@ -64,7 +64,7 @@ def summary(state: AnyState) -> dict[str, Any]:
     if isinstance(state, SessionState):
         whose, members = state.current and state.current.name, [m.name for m in state.members]
         return _shared(state) | {"state": state.state, "members": members, "current": whose}
-    return _of_run(state)
+    return _of_run(cast(State, state))
 
 
 def _shared(state: ConversationState | SessionState) -> dict[str, Any]:

@@ -32,7 +32,9 @@ class FunctionModel(Model):
         name: str = "function",
         price: Pricing | None = None,
         effect: Effect = "read",
+        account: str | None = None,
     ) -> None:
+        self.account = account
         self.name, self.effect, self._price, self._function = name, effect, price, function
 
     @property
@@ -73,7 +75,12 @@ class ScriptedModel(FunctionModel):
     """
 
     def __init__(
-        self, script: Iterable[Reply], *, name: str = "scripted", price: Pricing | None = None
+        self,
+        script: Iterable[Reply],
+        *,
+        name: str = "scripted",
+        price: Pricing | None = None,
+        account: str | None = None,
     ) -> None:
         if isinstance(script, str | ToolCall | ModelResponse):
             raise DefinitionError("A script is a list of replies, even if there is only one.")
@@ -84,4 +91,4 @@ class ScriptedModel(FunctionModel):
                 raise ModelError(f"The script ran out after {len(replies)} replies.")
             return replies[request.step]
 
-        super().__init__(next_reply, name=name, price=price)
+        super().__init__(next_reply, name=name, price=price, account=account)

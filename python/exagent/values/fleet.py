@@ -1,7 +1,7 @@
 """What those who operate a service read: what needs attention, and the processes."""
 
 from datetime import datetime
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from attrs import frozen
 
@@ -22,6 +22,7 @@ class Attention:
     id: str
     """Its place in the list. For a request, this is the request's id."""
     kind: AttentionKind
+    namespace: str = "default"
     run_id: str
     name: str
     """The name of the run's agent, flow or tool."""
@@ -37,6 +38,22 @@ class Attention:
     due_at: datetime | None = None
     """When a worker will look at the run again, even if nobody acts."""
     request: Request | None = None
+    account: str | None = None
+    """The account that has stopped the run, if one has."""
+
+
+@frozen(kw_only=True)
+class Erasure:
+    """What one call of `erase` has removed. It is empty if an earlier call had removed it all."""
+
+    id: str
+    kind: str
+    runs: tuple[str, ...]
+    """The ids of the run, or of the turns, whose journals are gone."""
+    queued: tuple[str, ...]
+    """The ids of the messages that will now never be answered."""
+    has_removed_record: bool
+    """Whether the journal of the conversation, the session or the run itself was among them."""
 
 
 @frozen(kw_only=True)
@@ -57,3 +74,12 @@ class ProcessInfo:
     declared_dead_by: str | None
     dead_at: datetime | None
     """When its death was recorded."""
+
+
+class Backlog(NamedTuple):
+    """What waits in one namespace."""
+
+    namespace: str
+    ready: int
+    requests: int
+    oldest_request_seconds: float

@@ -8,8 +8,9 @@ from exagent.values.fleet import AttentionKind
 FOR_REQUESTS = {
     "approval": "exagent approve {0}   or   exagent deny {0}",
     "question": "exagent answer {0} VALUE",
-    "diverged": "exagent answer {0} same   or   new   (or mend the code, and resume)",
-    "uncertain": "exagent resolve {0} --done VALUE   or   --not-done",
+    "diverged": "exagent answer {0} same   or   exagent answer {0} new   "
+    "(or mend the code, and resume)",
+    "uncertain": "exagent resolve {0} --done VALUE   or   exagent resolve {0} --not-done",
 }
 _RESUME = "exagent resume MODULE:OBJECT {run}"
 _OR_CANCEL = "   or   exagent cancel {run}"
@@ -24,6 +25,13 @@ _FOR_RUNS = {
 FOR_A_SILENT_PROCESS = "If its process has ended: exagent declare-dead {}   Then, if need be: "
 AFTER_A_SESSIONS_TURN = "   Then call run_agents on the session {!r}."
 _LIMIT = re.compile(r" has (\w+)=")
+COMMAND = re.compile(r"""exagent(?: (?:'[^']*'|"'"|[^\s'])+)+""")
+"""In a step, a command goes on to the next two spaces that are not quoted."""
+
+
+def with_options(step: str, options: list[str]) -> str:
+    """The step with these options after each of its commands."""
+    return COMMAND.sub(lambda it: f"{it[0]} {shlex.join(options)}", step) if options else step
 
 
 def for_run(kind: AttentionKind, run: str, name: str) -> str:
@@ -48,6 +56,15 @@ def for_budget(run: str, parent: str | None, reason: str | None, detail: str) ->
     if parent:
         return f"{own}   or, for all turns,   exagent extend {shlex.quote(parent)} {command}"
     return own + _OR_CANCEL.format(run=shlex.quote(run))
+
+
+def for_account(run: str, account: str, detail: str) -> str:
+    named = _LIMIT.search(detail)
+    limit = f"--{named[1].replace('_', '-')}" if named else "--usd"
+    command = f"exagent account {shlex.quote(account)} {limit} NEW_TOTAL"
+    return (
+        f"It goes on when the limit is raised: {command}{_OR_CANCEL.format(run=shlex.quote(run))}"
+    )
 
 
 def for_the_end(run: str, conversation: str | None) -> str:

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Generic, Literal, TypeAlias, TypeVar
 
-from attrs import field, frozen
+from attrs import Factory, field, frozen
 
 from exagent.values.budget import Usage
 from exagent.values.errors import RunError
-from exagent.values.messages import Message
+from exagent.values.messages import Effect, Message
+from exagent.values.money import from_pico
 from exagent.values.normalise import Json
 
 Status: TypeAlias = Literal[
@@ -71,9 +73,56 @@ class Request:
     process: str | None = field(default=None, kw_only=True)
     """For an uncertain write that may still be running: the id of the process that began it."""
 
+    # For an approval: what the call is
+    summary: str = field(default="", kw_only=True)
+    """What the tool's `Approval` says of this call."""
+    description: str = field(default="", kw_only=True, repr=False)
+    effect: Effect | None = field(default=None, kw_only=True)
+    max_picodollars: int = field(default=0, kw_only=True, repr=False)
+    schema: Json = field(default=None, kw_only=True, repr=False)
+    """What an edit must fit. Only `Runtime.request` gives it."""
+
+    # For an approval: what has happened around the call
+    said: str = field(default="", kw_only=True)
+    """The text of the response in which the model made the call."""
+    earlier_call: str = field(default="", kw_only=True)
+    """What became of an identical call that the model made before, if it made one."""
+    messages_since: tuple[str, ...] = field(default=(), kw_only=True)
+    """What the user has sent to the conversation, and the model has yet to read."""
+
+    # For an approval: who must decide, and by when
+    approvers: int = field(default=1, kw_only=True)
+    votes: tuple[str, ...] = field(default=(), kw_only=True)
+    """Who has approved so far."""
+    excluded: tuple[str, ...] = field(default=(), kw_only=True)
+    expires_ms: int | None = field(default=None, kw_only=True)
+
     @property
     def created_at(self) -> datetime:
         return moment(self.created_ms)
+
+    @property
+    def expires_at(self) -> datetime | None:
+        return None if self.expires_ms is None else moment(self.expires_ms)
+
+    @property
+    def max_usd(self) -> Decimal:
+        """What one attempt at the call may cost."""
+        return from_pico(self.max_picodollars)
+
+
+@frozen(kw_only=True)
+class DecisionInfo:
+    """One vote or decision on a request of a run."""
+
+    request: str
+    tool: str | None
+    verdict: Literal["approved", "edited", "denied", "expired", "answered", "resolved"]
+    by: str | None
+    """None for a request that has expired."""
+    at: datetime
+    detail: str = ""
+    """The reason for a denial, or the changes of an edit."""
 
 
 @frozen
@@ -121,6 +170,11 @@ class RunInfo:
     pending: int
     created_at: datetime
     updated_at: datetime
+    parent: str | None = None
+    """The conversation or session, if the run is one of its turns."""
+    labels: dict[str, str] = field(factory=dict, hash=False)
+    usage: Usage = Factory(Usage)
+    """What it had used when it last stopped."""
 
 
 @frozen(kw_only=True)
@@ -139,6 +193,10 @@ class Run(Generic[T_co]):
     may_retry: bool = field(default=False, repr=False)
     usage: Usage
     pending: tuple[Request, ...]
+    decisions: tuple[DecisionInfo, ...] = field(default=(), repr=False)
+    """Who has decided what, oldest first."""
+    labels: dict[str, str] = field(default=Factory(dict), repr=False)
+    accounts: tuple[str, ...] = field(default=(), repr=False)
     context: Json = field(repr=False)
     messages: tuple[Message, ...] = field(repr=False)
     nodes: Sequence[NodeInfo] = field(repr=False)

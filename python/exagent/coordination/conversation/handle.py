@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar, Unpack, cast
 from attrs import evolve
 
 from exagent.coordination.conversation.record import ConversationRecord
-from exagent.coordination.options import SharedOptions, agree, funds_of
+from exagent.coordination.options import SharedOptions, agree, funds_of, tags_of
 from exagent.core import State
 from exagent.core.multi_run.conversation import (
     ConversationCreated,
@@ -21,7 +21,7 @@ from exagent.core.multi_run.conversation import (
     reduce,
 )
 from exagent.core.multi_run.history import messages_of
-from exagent.core.multi_run.shared_budget import consumed
+from exagent.core.multi_run.shared_budget import consumed, tagged
 from exagent.definitions.agent import Agent
 from exagent.runtime.api.authorizer import Authorizer
 from exagent.runtime.api.inputs import (
@@ -29,7 +29,6 @@ from exagent.runtime.api.inputs import (
     checked_context,
     checked_input,
     checked_start,
-    new_lifetime,
 )
 from exagent.runtime.api.streams import open_stream
 from exagent.runtime.engine import DriveOptions
@@ -74,8 +73,10 @@ class AsyncConversation(Generic[T]):
         self._record, self._engine, self._authorizer = record, record.engine, authorizer
         self._given, self._options = agent, options
         self._context = checked_context(options.get("context"))
-        self._funds = funds_of(options)
-        self._has_limits_to_pass_on = bool(self._funds.limits or self._funds.turn_limits)
+        self._funds, self._tags = funds_of(options), tags_of(options)
+        self._has_limits_to_pass_on = bool(
+            self._funds.limits or self._funds.turn_limits or self._tags.accounts
+        )
         self.id = record.key.id
         if agent:
             record.engine.registry.learn_output_type(agent)
@@ -164,6 +165,7 @@ class AsyncConversation(Generic[T]):
 
     async def get(self) -> ConversationInfo:
         """Its status, queue and total usage. This creates it, so that it can be followed."""
+        await self._check_accounts()
         state = await self._pass_on_limits(
             await self._record.change(self._opening, read_first=True)
         )
@@ -188,7 +190,7 @@ class AsyncConversation(Generic[T]):
         if not (state.lifetime or self._given):
             raise NotFound(f"There is no conversation {self.id!r}.")
         if not state.lifetime:
-            lifetime = new_lifetime(self._engine.host)
+            lifetime = self._engine.host.new_lifetime()
             return [
                 ConversationCreated(
                     id=self.id,
@@ -199,15 +201,22 @@ class AsyncConversation(Generic[T]):
                     capacity=self._capacity,
                 ),
                 self._funds,
+                *tagged(state.tags, self._tags),
             ]
         if self._given:
             if state.agent != self._given.name:
                 raise RunConflict(f"Conversation {self.id!r} is with another agent, {state.agent}.")
             self._engine.registry.remember_definition(self._record.key, self._given)
-        return [*agree(state, self._options, self._funds)]
+        return [*agree(state, self._options, self._funds, self._tags)]
+
+    async def _check_accounts(self) -> None:
+        """A mistyped name is refused before it is stored, since no handle could take it away."""
+        if self._tags.accounts:
+            await self._engine.treasury.check(self._tags.accounts, {})
 
     async def _refresh(self) -> ConversationState:
         """Read the conversation without creating it. This handle's limits take effect."""
+        await self._check_accounts()
         if self._opening(state := await self._record.refresh()) and state.lifetime:
             state = await self._pass_on_limits(await self._record.change(self._opening))
         return state
@@ -238,6 +247,7 @@ class AsyncConversation(Generic[T]):
                 state = evolve(state, capacity=self._capacity)
             return [*opening, *enqueue(state, message, to_answer=to_answer)]
 
+        await self._check_accounts()
         state = await self._record.change(decide)
         return state if state.asked is message else await self._pass_on_limits(state)
 
@@ -255,6 +265,7 @@ class AsyncConversation(Generic[T]):
         return self._engine.registry.view(cast(State, run))
 
     async def _resume(self, emitter: StreamEmitter | None) -> Run[T] | None:
+        await self._check_accounts()
         state = await self._record.change(lambda now: self._opening(now) if now.lifetime else [])
         await self._pass_on_limits(state)
         run = await self._record.answer(self._agent, DriveOptions(wait=True, emitter=emitter))

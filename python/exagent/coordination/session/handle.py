@@ -5,7 +5,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, Generic, TypeAlias, TypeVar, Unpack, cast
 
-from exagent.coordination.options import SharedOptions, agree, funds_of
+from exagent.coordination.options import SharedOptions, agree, funds_of, tags_of
 from exagent.coordination.session.participants import Participant, as_participant
 from exagent.coordination.session.policies import RoundRobin, Table, TurnPolicy
 from exagent.coordination.session.record import SessionRecord
@@ -23,11 +23,12 @@ from exagent.core.multi_run.session import (
     Updated,
 )
 from exagent.core.multi_run.session_rules import MAX_PARTICIPANTS, Action, TurnOrder
+from exagent.core.multi_run.shared_budget import tagged
 from exagent.core.types.observations import Retry
 from exagent.definitions.delegation import AgentOrFlow
 from exagent.definitions.typed_values import Typed, keep
 from exagent.runtime.api.authorizer import Authorizer
-from exagent.runtime.api.inputs import check_keys, checked_context, checked_input, new_lifetime
+from exagent.runtime.api.inputs import check_keys, checked_context, checked_input
 from exagent.runtime.engine import DriveOptions
 from exagent.runtime.host.machine import invoke
 from exagent.values.budget import Budget
@@ -80,8 +81,10 @@ class AsyncSession(Generic[S]):
             raise InvalidInput(f"There may be {MAX_PARTICIPANTS} participants, with a name each.")
         self._is_described = state is not NO_STATE or "participants" in options
         self._context = checked_context(options.get("context"))
-        self._funds = funds_of(options)
-        self._has_limits_to_pass_on = bool(self._funds.limits or self._funds.turn_limits)
+        self._funds, self._tags = funds_of(options), tags_of(options)
+        self._has_limits_to_pass_on = bool(
+            self._funds.limits or self._funds.turn_limits or self._tags.accounts
+        )
 
     async def get(self) -> SessionInfo[S]:
         """The session as it is. A handle with no participants and no state does not create it."""
@@ -173,13 +176,13 @@ class AsyncSession(Generic[S]):
     async def _open(self, *, may_create: bool = True, read_first: bool = False) -> SessionState:
         def decide(state: SessionState) -> list[SessionEvent]:
             if state.lifetime:
-                more = agree(state, self._options, self._funds)
+                more = agree(state, self._options, self._funds, self._tags)
                 return [] if state.status == "closed" else [*more]
             if not may_create:
                 raise NotFound(f"There is no session {self.id!r}.")
             created = SessionCreated(
                 id=self.id,
-                lifetime=new_lifetime(self._engine.host),
+                lifetime=self._engine.host.new_lifetime(),
                 policy=self._order.name,
                 context=self._context.json,
                 context_types=self._context.types,
@@ -187,8 +190,10 @@ class AsyncSession(Generic[S]):
                 types=self._shared.first.types,
             )
             members = [each.joined for each in self._first]
-            return session_rules.create(state, created, self._funds, members, self._order)
+            events = session_rules.create(state, created, self._funds, members, self._order)
+            return [*events, *tagged(state.tags, self._tags)]
 
+        await self._engine.treasury.check(self._tags.accounts, {})
         state = await self._record.change(decide, read_first=read_first)
         if self._has_limits_to_pass_on:  # A run that is already open must keep to them too.
             await self._record.narrow_open_run(state, self._funds)

@@ -2,8 +2,10 @@
 
 from decimal import Decimal, InvalidOperation
 from typing import NamedTuple
+from unicodedata import normalize
 
 from exagent.core.types.job import ToolJob
+from exagent.core.types.terms import Terms
 from exagent.values.normalise import Json
 
 
@@ -14,6 +16,7 @@ class Consent(NamedTuple):
     shown: Json
     edit: Json = None
     is_deep: bool = False
+    by: str = ""
 
     def covers(self, contract: str, args: Json) -> bool:
         is_as_edited = self.edit is not None and self._has_edit(args, self.edit, self.shown)
@@ -36,6 +39,23 @@ class Consent(NamedTuple):
             return bool(value == edit) or Decimal(str(value)) == Decimal(str(edit))
         except InvalidOperation:
             return False
+
+
+class Quorum(NamedTuple):
+    """The most that has ever been asked for one call."""
+
+    size: int = 1
+    barred: frozenset[str] = frozenset()
+
+    def raised_to(self, terms: Terms) -> "Quorum":
+        return Quorum(max(self.size, terms.approvers), self.barred | {*map(_plain, terms.excluded)})
+
+    def is_met_by(self, consents: list[Consent]) -> bool:
+        return len({_plain(each.by) for each in consents} - self.barred) >= self.size
+
+
+def _plain(name: str) -> str:
+    return "".join(c for c in normalize("NFKC", name).casefold() if not c.isspace())
 
 
 def about_to_run(job: ToolJob) -> tuple[str, Json]:

@@ -25,10 +25,10 @@ def admit(draft: Draft, node: Node, event: Intent | Resumed, more_bytes: int = 0
             # Every effect takes some time, so it needs at least a millisecond.
             if taken + more + (name == "seconds") > limit:
                 detail = _shortage(state, each, name, taken, more)
-                _exhaust(draft, each.id, DIMENSIONS[name].shortage, detail)
+                exhaust(draft, each.id, DIMENSIONS[name].shortage, detail)
                 return False
         if child and not child.in_flight and 0 < each.width <= each.busy_children:
-            _exhaust(draft, each.id, WaitReason.CAPACITY, "Its fan has no free place.")
+            exhaust(draft, each.id, WaitReason.CAPACITY, "Its fan has no free place.")
             return False
         child = each
     return _admit_bytes(draft, byte_budget.needed_to_start(state, event) + more_bytes)
@@ -61,7 +61,7 @@ def compute(draft: Draft, computation: Computation) -> None:
 
 def queue_for_turn(draft: Draft) -> None:
     """Have the node that is being visited wait for a call that runs alone."""
-    _exhaust(draft, ROOT, WaitReason.CAPACITY, "Another call that runs alone has its turn.")
+    exhaust(draft, ROOT, WaitReason.CAPACITY, "Another call that runs alone has its turn.")
 
 
 def taken_of(state: State, node: Node, dimension: str) -> int:
@@ -84,11 +84,11 @@ def _admit_bytes(draft: Draft, wanted: int) -> bool:
         return True
     needed = byte_budget.least_limit(state, wanted)
     detail = f"The next step needs a budget of {needed} bytes, and the limit is {state.byte_limit}."
-    _exhaust(draft, ROOT, WaitReason.BYTES, detail)
+    exhaust(draft, ROOT, WaitReason.BYTES, detail)
     return False
 
 
-def _exhaust(draft: Draft, limiter: int, why: WaitReason, detail: str) -> None:
+def exhaust(draft: Draft, limiter: int, why: WaitReason, detail: str) -> None:
     draft.stall(why, detail, limiter)
     draft.agenda = draft.agenda.with_queued(draft.visited, limiter)
 

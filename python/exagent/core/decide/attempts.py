@@ -6,12 +6,14 @@ from typing import Literal, TypeAlias
 from exagent._native import digest
 from exagent.core.decide.admission import admit
 from exagent.core.decide.draft import Draft
+from exagent.core.decide.grants import draw
 from exagent.core.decide.outcomes import ask_about_doubts, suspend
 from exagent.core.rules.left_out import OUTCOMES, PARTLY_DONE, PARTLY_UNKNOWN
 from exagent.core.rules.reentry import question_about
 from exagent.core.rules.repeats import has_unknown_below
-from exagent.core.types.events import Closed, Intent
+from exagent.core.types.events import Closed, Intent, ModelIntent
 from exagent.core.types.job import Job, ToolJob
+from exagent.core.types.ledger import Amount
 from exagent.core.types.node import Node
 from exagent.core.types.results import (
     Asked,
@@ -45,8 +47,6 @@ MAX_NOT_LANDED = 3
 LONGEST_WAIT_MS = 60_000
 """If a provider asks for a longer wait than this, the run stops instead of waiting."""
 FIRST_BACKOFF_MS = {"model": 500, "tool": 100, "verify": 100}
-LONGEST_ABSENCE_MS = 900_000
-"""A run that waits for something that time can mend is looked at again at least this often."""
 
 
 def next_action(job: Job, effect: Effect, retries: int) -> NextAction:
@@ -72,9 +72,9 @@ def next_action(job: Job, effect: Effect, retries: int) -> NextAction:
     return "tell_model" if is_refused(last, "retry", "reported") else "give_up"
 
 
-def begin(draft: Draft, node: Node, job: Job, intent: Intent, *, at_once: bool = False) -> bool:
+def begin(draft: Draft, node: Node, job: Job, intent: Intent) -> bool:
     """Emit the intent if it `may_begin`."""
-    if admitted := may_begin(draft, node, job, intent, at_once=at_once):
+    if admitted := may_begin(draft, node, job, intent):
         draft.emit(intent)
     return admitted
 
@@ -87,8 +87,12 @@ def may_begin(
     *,
     at_once: bool = False,
     least_wait: int = 0,
+    least_hold: Amount | None = None,
 ) -> bool:
-    """Whether the attempt fits the budget and, unless `at_once`, the job's backoff is over."""
+    """Whether the attempt fits the budget and its accounts, and the job's backoff is over.
+
+    `at_once` skips the backoff. `least_hold` is what the attempt could make do with.
+    """
     more_bytes = job.last.wants_bytes if type(job.last) is Suspended else 0
     if not admit(draft, node, intent, more_bytes):
         return False
@@ -102,12 +106,8 @@ def may_begin(
         if job.failed_at <= draft.state.now < job.failed_at + wait:
             draft.wake_at(job.failed_at + wait, backs_off=True)
             return False
-    return True
-
-
-def absence(first_ms: int, times: int) -> int:
-    """How long to leave something that time can mend, when it has been left so many times."""
-    return min(first_ms << min(times, 16), LONGEST_ABSENCE_MS)
+    has_accounts = draft.state.accounts or (type(intent) is ModelIntent and intent.account)
+    return not has_accounts or draw(draft, node, intent, least_hold or intent.hold)
 
 
 def ask(draft: Draft, job: Job) -> None:

@@ -95,13 +95,18 @@ class Draft(StateBuilder):
 
     @property
     def alarm(self) -> int | None:
-        """The next time at which the owner must be woken, if there is one."""
-        alarm, deadline = self.agenda.alarm, self.state.deadline
-        return deadline if alarm is None else alarm if deadline is None else min(alarm, deadline)
+        """The next time at which the run must be looked at, even if it has stopped."""
+        state, alarm = self.state, self.agenda.alarm
+        if state.deadline is None and state.next_expiry is None:
+            return alarm
+        return min(each for each in (alarm, state.deadline, state.next_expiry) if each is not None)
 
     def decision(self, *, as_owner: bool) -> Decision:
         going_on = as_owner and self.state.status == "running" and not self.state.halt
         has_news = len(self.events) > 1  # A tick alone is not worth storing.
         events, builder = (self.events, self) if has_news else ([], StateBuilder(self.before))
         builder.state.agenda = self.agenda if going_on else None
-        return Decision(events, self.work, self.alarm if going_on else None, builder.finish())
+        alarm = self.alarm if going_on else None
+        if going_on and self.state.grant:
+            alarm = min(self.state.lapses_at, alarm or self.state.lapses_at)
+        return Decision(events, self.work, alarm, builder.finish())

@@ -5,9 +5,20 @@ from exagent.core.decide.admission import emit_if_fits
 from exagent.core.decide.draft import Draft
 from exagent.core.read.advice import about_starting_again, next_step
 from exagent.core.rules import byte_budget
+from exagent.core.rules.authority import is_edit
 from exagent.core.rules.byte_budget import DETAIL_TEXT
+from exagent.core.rules.votes import is_among
 from exagent.core.rules.waits import MAX_SIGNALS
-from exagent.core.types.events import Decided, Halted, Retried, Sealed, Signalled, Steered, Stopped
+from exagent.core.types.events import (
+    Decided,
+    Halted,
+    Retried,
+    Sealed,
+    Signalled,
+    Steered,
+    Stopped,
+    Voted,
+)
 from exagent.core.types.node import ROOT
 from exagent.core.types.observations import Cancel, Decide, Retry, Signal, Steer
 from exagent.core.types.state import Pending, State
@@ -16,10 +27,11 @@ from exagent.values.errors import (
     AlreadyDecided,
     InvalidInput,
     MayStillLand,
+    NotAuthorized,
     NotFound,
     QueueFull,
 )
-from exagent.values.runs import FINAL
+from exagent.values.runs import FINAL, moment
 from exagent.values.text import clip
 
 VERDICTS = {
@@ -52,9 +64,11 @@ def decide(draft: Draft, observation: Decide) -> None:
         options = pending.request.question.options if pending.request.question else []
         if verdict.value not in options:
             raise InvalidInput(f"Answer request {id} with {' or '.join(map(repr, options))}.")
-    types, is_edit = observation.types, isinstance(verdict, Approve) and verdict.args is not None
+    if isinstance(verdict, Approve) and not _ends_request(draft, pending, verdict, observation.by):
+        return
+    types, is_deep = observation.types, isinstance(verdict, Approve) and verdict.args is not None
     decided = Decided(
-        pending.raised.job, id, verdict, by=observation.by, types=types, deep=is_edit or None
+        pending.raised.job, id, verdict, by=observation.by, types=types, deep=is_deep or None
     )
     size = measure(verdict) + (measure(types) if types else 0)
     is_reserved_for = size <= byte_budget.for_verdict(state.slot)
@@ -65,6 +79,24 @@ def decide(draft: Draft, observation: Decide) -> None:
     draft.emit(decided)
     if isinstance(verdict, Deny) and verdict.stop:
         halt(draft, "denied", f"{observation.by} denied a call. {verdict.reason}", observation.by)
+
+
+def _ends_request(draft: Draft, pending: Pending, verdict: Approve, by: str) -> bool:
+    """An edit does, and so does the last approval that is needed. Any other is a vote."""
+    state, request = draft.state, pending.request
+    if request.expires_ms is not None and state.now >= request.expires_ms:
+        when = f"{moment(request.expires_ms):%F %T} UTC"
+        raise AlreadyDecided(f"Request {request.id} expired at {when}, which denies the call.")
+    if is_among(by, request.excluded):
+        raise NotAuthorized(f"The policy of {request.tool} does not let {by} approve this call.")
+    if is_edit(pending, verdict.args):
+        return True
+    is_new = not is_among(by, request.votes)
+    if len(request.votes) + is_new >= request.approvers:
+        return True
+    if is_new and not emit_if_fits(draft, Voted(pending.raised.job, request.id, by)):
+        raise InvalidInput(f"Run {state.id!r} has no bytes left for a vote: extend them first.")
+    return False
 
 
 def cancel(draft: Draft, observation: Cancel) -> None:
@@ -147,10 +179,14 @@ def _check_repeat(state: State, id: str, verdict: Verdict) -> None:
             f"Request {id} no longer applies: run {state.id!r} has moved on. "
             "List the pending requests to see whether another has replaced it."
         )
+    if earlier.expired and not isinstance(verdict, Deny):
+        raise AlreadyDecided(f"Request {id} has expired, which denied the call.")
     if type(earlier.verdict) is not type(verdict) or _gist(earlier.verdict) != _gist(verdict):
         differently = ", differently" if type(earlier.verdict) is type(verdict) else ""
         past = PAST[type(earlier.verdict)]
-        raise AlreadyDecided(f"Request {id} was already {past} by {earlier.by}{differently}.")
+        raise AlreadyDecided(
+            f"Request {id} was already {past} by {earlier.by or 'its expiry'}{differently}."
+        )
 
 
 def _gist(verdict: Verdict) -> bytes:

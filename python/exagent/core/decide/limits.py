@@ -128,7 +128,8 @@ def limit(draft: Draft, observation: Limit) -> None:
     lowered = lowered_limits(present, observation.limits)
     if deadline is not None and state.deadline is not None and deadline >= state.deadline:
         deadline = None
-    if (not lowered and deadline is None) or (by is None and state.is_over):
+    accounts = [name for name in observation.accounts if name not in state.accounts]
+    if (not (lowered or accounts) and deadline is None) or (by is None and state.is_over):
         return
     if state.is_over:
         raise InvalidInput(f"Run {state.id!r} is {state.status}, so it has no use for a limit.")
@@ -138,6 +139,7 @@ def limit(draft: Draft, observation: Limit) -> None:
         giver="caller" if by is None else "operator",
         by=by,
         deadline=deadline,
+        accounts=accounts or None,
         byte_limit=_byte_limit(state, lowered),
     )
     if not emit_if_fits(draft, event):

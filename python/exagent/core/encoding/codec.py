@@ -1,8 +1,8 @@
 """Events as CBOR, in a form that can grow.
 
 An event is an array of its name and then its fields, in order. How a field is stored follows from
-its type. A field that was added after its class was released is keyword-only and defaults to None.
-Those that are set go in one last map, by name, so an event that sets none is stored as before.
+its type. A field that was added after its class was released is keyword-only and has a default.
+Those that differ from it go in one last map, by name, so an event with none is stored as before.
 
 Whatever a later exagent may have added (a name, a field or a value of a `Literal`) raises
 `NewerFormat`.
@@ -21,6 +21,7 @@ from exagent.core.types.ledger import Amount
 from exagent.values.errors import NewerFormat
 from exagent.values.messages import Effect
 from exagent.values.normalise import Json
+from exagent.values.runs import Request
 
 Convert: TypeAlias = Callable[[Any], Any]
 
@@ -79,24 +80,29 @@ class _Layouts(dict[type, _Layout]):
 
     def __missing__(self, cls: type) -> _Layout:
         fields = attrs.fields(cls)
-        if any(each.kw_only and each.default is not None for each in fields):
+        defaults = {each.name: each.default for each in fields if each.kw_only}
+        # `measure` passes over an added field of an event only while it is None.
+        if cls is not Request and any(each is not None for each in defaults.values()):
             raise TypeError(f"The keyword-only fields of {cls.__name__} must default to None.")
         positional = {each.name: _form(each.type) for each in fields if not each.kw_only}
         added = {each.name: _form(each.type) for each in fields if each.kw_only}
-        self[cls] = _Layout(_packer(cls, positional, added), _unpacker(cls, positional, added))
+        packer = _packer(cls, positional, added, defaults)
+        self[cls] = _Layout(packer, _unpacker(cls, positional, added))
         return self[cls]
 
 
 _layouts = _Layouts()
 
 
-def _packer(cls: type, positional: dict[str, _Form], added: dict[str, _Form]) -> Convert:
+def _packer(
+    cls: type, positional: dict[str, _Form], added: dict[str, _Form], defaults: dict[str, Any]
+) -> Convert:
     # One call reads all the fields. Reading the class too keeps the result a tuple, and leaves a
     # place for the name.
     read = attrgetter("__class__", *positional) if positional else lambda _: [None]
     name = NAMES[cls]
     read_added = attrgetter(*added) if added else None
-    unset = (None,) * len(added) if len(added) > 1 else None
+    unset = tuple(defaults.values()) if len(added) > 1 else next(iter(defaults.values()), None)
     packers = [(n, form.pack) for n, form in enumerate(positional.values(), 1) if form.pack]
 
     def pack_one(item: Any) -> Json:
@@ -106,7 +112,7 @@ def _packer(cls: type, positional: dict[str, _Form], added: dict[str, _Form]) ->
             if value := row[index]:  # None and an empty sequence are stored as they are.
                 row[index] = convert(value)
         if read_added and read_added(item) != unset:
-            row.append(_pack_added(item, added))
+            row.append(_pack_added(item, added, defaults))
         return row
 
     return pack_one
@@ -148,9 +154,12 @@ def _form(hint: Any) -> _Form:
     return _Form()
 
 
-def _pack_added(item: Any, added: dict[str, _Form]) -> Json:
-    values = {name: _apply(form.pack, getattr(item, name)) for name, form in added.items()}
-    return {name: value for name, value in values.items() if value is not None}
+def _pack_added(item: Any, added: dict[str, _Form], defaults: dict[str, Any]) -> Json:
+    return {
+        name: _apply(form.pack, value)
+        for name, form in added.items()
+        if (value := getattr(item, name)) != defaults[name]
+    }
 
 
 def _unpack_added(name: str, rest: list[Json], added: dict[str, _Form]) -> dict[str, Any]:

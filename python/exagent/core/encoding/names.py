@@ -4,8 +4,8 @@ These tables are closed: stored data can name no other class. A name never chang
 ten bytes long, which is what `measure` allows for.
 """
 
-from exagent.core.multi_run import conversation, session, shared_budget
-from exagent.core.types import events, results, verdicts
+from exagent.core.multi_run import account, conversation, session, shared_budget
+from exagent.core.types import events, results, terms, verdicts
 from exagent.values.messages import ModelResponse, ToolCall
 from exagent.values.runs import Question, Request
 
@@ -21,6 +21,9 @@ EVENTS: dict[str, type] = {
     "retry": events.Retried,
     "seal": events.Sealed,
     "signal": events.Signalled,
+    "grant": events.Granted,
+    "relinquish": events.Relinquished,
+    "decline": events.Declined,
     "open": events.Opened,
     "shape": events.Shaped,
     "compute": events.Computed,
@@ -47,12 +50,14 @@ EVENTS: dict[str, type] = {
     "late": events.Late,
     "close": events.Closed,
     "raise": events.Raised,
+    "vote": events.Voted,
     "decide": events.Decided,
     "retract": events.Retracted,
 }
 _SHARED: dict[str, type] = {
     "tick": events.Tick,
     "fund": shared_budget.Funded,
+    "tag": shared_budget.Tagged,
     "park": shared_budget.Parked,
     "consume": shared_budget.Consumed,
 }
@@ -74,6 +79,13 @@ SESSION_EVENTS = _SHARED | {
     "cue": session.TurnRunAssigned,
     "switch": session.Switched,
 }
+ACCOUNT_EVENTS: dict[str, type] = {
+    "tick": events.Tick,
+    "set": account.AccountSet,
+    "period": account.PeriodBegan,
+    "reserve": account.Reserved,
+    "settle": account.Settled,
+}
 PARTS: dict[str, type] = {
     "returned": results.Returned,
     "omitted": results.Omitted,
@@ -92,9 +104,15 @@ PARTS: dict[str, type] = {
     "answer": verdicts.Answer,
     "landed": verdicts.Landed,
     "not_landed": verdicts.NotLanded,
+    "terms": terms.Terms,
+    "briefing": terms.Briefing,
     "response": ModelResponse,
     "call": ToolCall,
     "question": Question,
     "request": Request,
 }
-NAMES = {cls: name for name, cls in (EVENTS | CONVERSATION_EVENTS | SESSION_EVENTS | PARTS).items()}
+NAMES = {
+    cls: name
+    for table in (EVENTS, CONVERSATION_EVENTS, SESSION_EVENTS, ACCOUNT_EVENTS, PARTS)
+    for name, cls in table.items()
+}

@@ -11,6 +11,7 @@ from exagent._native import canonical
 from exagent.core.rules.authority import with_changes
 from exagent.core.rules.model_calls import loop_of
 from exagent.core.rules.reentry import SAME
+from exagent.core.rules.votes import stricter
 from exagent.core.types.events import (
     Checked,
     Closed,
@@ -20,8 +21,9 @@ from exagent.core.types.events import (
     Outcome,
     Raised,
     ReconcileIntent,
+    Voted,
 )
-from exagent.core.types.job import Approval, Doubt, Job, ModelJob, ToolJob, VerifyJob
+from exagent.core.types.job import Doubt, Job, ModelJob, ToolJob, VerifyJob, Vote
 from exagent.core.types.ledger import Amount
 from exagent.core.types.results import (
     SUCCESSES,
@@ -51,6 +53,7 @@ from exagent.values.normalise import Json, as_text
 from exagent.values.text import clip
 from exagent.values.type_notes import FROM_MODEL, RETURNS, Types, overlaid
 
+EXPIRED = "This call was not approved before its request expired, so it is denied."
 FIRST_RESULT = 10_000
 """The most bytes of a result that a model is shown again when it repeats the call."""
 
@@ -59,6 +62,8 @@ def after_check(state: State, job: ToolJob, event: Checked) -> None:
     if event.problem or job.failed_validation:
         job.last = event.problem
     job.checked, job.gated, job.judged_at = event, job.gated or event.gated, state.changes
+    if event.terms or job.terms:
+        job.terms = stricter(job.terms, event.terms)
     if event.stale:
         job.judged_at = -1
 
@@ -142,10 +147,21 @@ def after_raise(job: Job, event: Raised) -> None:
     if not event.disputed:
         job.request = event.request
     if event.kind == "approval" and isinstance(job, ToolJob):
-        job.gated = True
+        job.gated, job.expires_at = True, event.expires_at
         if event.repeats:  # Whoever approved it without that warning has not approved a repeat.
             job.approvals = tuple(each for each in job.approvals if each.repeats)
         job.shown = job.checked.contract if job.checked else "", event.parts
+
+
+def after_vote(job: ToolJob, asked: Pending, event: Voted) -> None:
+    vote = Vote(
+        by=event.by,
+        digest=asked.raised.digest or "",
+        contract=job.shown[0] if job.shown else "",
+        edited=None,
+        repeats=bool(asked.raised.repeats),
+    )
+    job.approvals += (vote,)
 
 
 def after_decision(job: Job, asked: Pending, event: Decided) -> None:
@@ -162,6 +178,7 @@ def after_decision(job: Job, asked: Pending, event: Decided) -> None:
                 _approve(job, asked, args, event)
         case Deny(reason):
             why = f"{event.by} denied this call" + (f": {reason}" if reason else ".")
+            why = EXPIRED if event.expired else why
             if isinstance(job, ToolJob):
                 job.approvals = ()
             if job.unknown:
@@ -267,7 +284,8 @@ def _approve(job: ToolJob, asked: Pending, changes: Json, event: Decided) -> Non
                 )
             told = given if event.deep else expected  # A hook may have added a secret.
             job.note = f"{event.by} changed the arguments of this call to {as_text(told)}."
-    approval = Approval(
+    approval = Vote(
+        by=event.by,
         digest=raised.digest or "",
         contract=contract,
         edited=edited,

@@ -5,8 +5,8 @@ the job itself is in `job.py`.
 """
 
 from exagent.core.folding import agent as agents
+from exagent.core.folding import grants, requests, writes
 from exagent.core.folding import job as jobs
-from exagent.core.folding import writes
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.rules.authority import awaits_needless_approval, is_approved
 from exagent.core.rules.byte_budget import (
@@ -16,7 +16,6 @@ from exagent.core.rules.byte_budget import (
     for_request,
     still_needed,
 )
-from exagent.core.rules.reentry import question_about
 from exagent.core.types.events import (
     Checked,
     Closed,
@@ -25,12 +24,14 @@ from exagent.core.types.events import (
     Intent,
     JobEvent,
     Late,
+    ModelIntent,
     Outcome,
     Raised,
     ReconcileIntent,
     Resumed,
     Retracted,
     Reviewed,
+    Voted,
     Waited,
 )
 from exagent.core.types.job import Job, ModelJob, ToolJob
@@ -39,17 +40,16 @@ from exagent.core.types.node import AgentNode
 from exagent.core.types.phases import IN_ANY_PHASE, MOVES
 from exagent.core.types.results import (
     SUCCESSES,
-    Asked,
-    Diverged,
     Refused,
     Responded,
     Returned,
     Suspended,
     inconclusive,
 )
-from exagent.core.types.state import Pending, State
+from exagent.core.types.state import State
 from exagent.values.errors import IllegalEvent
-from exagent.values.runs import Request, process_of
+
+DAY_MS = 86_400_000
 
 
 def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
@@ -74,6 +74,8 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
             if job.waiting:  # It had given back its place, and the bytes for its result.
                 released, reserve = released.minus(ONE_IN_FLIGHT), job.reserved_bytes - SMALL_EVENT
             _charge(builder, job, released, event.cost)
+            if job.drawn:
+                grants.after_outcome(state, job, intent.hold, event.cost)
             if intent.effect != "read" and isinstance(job, ToolJob):
                 if isinstance(event.result, SUCCESSES) or inconclusive(event.result):
                     writes.after_write(builder, job, intent.effect)
@@ -87,6 +89,8 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
                 raise _illegal(state, event)
             _reserve_in_ledger(builder, job, event.hold)
             jobs.after_intent(state, job, event)
+            if state.accounts or (type(event) is ModelIntent and event.account):
+                grants.after_intent(state, job, event)
             reserve = _kept_reserve(job) + for_attempt(state.slot, event.effect)
         case Checked() if isinstance(job, ToolJob):
             jobs.after_check(state, job, event)
@@ -118,14 +122,18 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
                 _withdraw_about_attempt(state, job, doubt.attempt)
         case Raised() if event.request not in state.pending and event.request not in state.decided:
             jobs.after_raise(job, event)
-            _add_request(state, job, event)
+            requests.add(state, job, event)
             if event.kind == "approval":
                 reserve = _kept_reserve(job) + for_request(state.slot)
+        case Voted() if isinstance(job, ToolJob) and event.request == job.request:
+            jobs.after_vote(job, state.pending[event.request], event)
+            requests.add_vote(state, state.pending[event.request], event)
+            reserve = job.reserved_bytes
         case Decided() if (
             asked := state.pending.get(event.request)
         ) and asked.raised.job == job.id:
             jobs.after_decision(job, asked, event)
-            _end_request(state, event.request, event)
+            requests.end(state, event.request, event)
             if asked.raised.kind == "uncertain" and not asked.raised.disputed:
                 writes.after_news(builder, job)
                 writes.after_finding_out(builder, job, event)
@@ -135,7 +143,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
             raise _illegal(state, event)
 
     if request and request != job.request and request in state.pending:
-        _end_request(state, request, None)
+        requests.end(state, request, None)
     if type(job.last) is Refused and job.last.evidence is not None:
         builder.node(job.node).evidence = job.last.evidence
     after_change(builder, job, reserve, was_done=was_done)
@@ -165,14 +173,14 @@ def after_change(builder: StateBuilder, job: Job, reserve: int, *, was_done: boo
 def forget_divergence(builder: StateBuilder, job: Job) -> None:
     """Let a tool that has diverged be entered again, since its code may have been mended."""
     if job.request:
-        _end_request(builder.state, job.request, None)
+        requests.end(builder.state, job.request, None)
     job.last, job.request = Suspended(), None
 
 
 def _withdraw_about_attempt(state: State, job: Job, attempt: int) -> None:
     for id, pending in state.pending.items():
         if (pending.raised.job, pending.raised.disputed) == (job.id, attempt):
-            _end_request(state, id, None)
+            requests.end(state, id, None)
 
 
 def _kept_reserve(job: Job) -> int:
@@ -225,6 +233,8 @@ def _reserve_in_ledger(builder: StateBuilder, job: Job, amount: Amount) -> None:
 def _charge(builder: StateBuilder, job: Job, released: Amount, cost: Amount) -> None:
     """Release a reservation and record a cost, in the job's node and in every ancestor."""
     node = builder.node(job.node)
+    if cost.steps or cost.tool_calls or cost.picodollars:
+        _count_usage(builder.state, job, cost)
     if cost.steps and isinstance(node, AgentNode):
         node.steps += cost.steps
     while True:
@@ -237,28 +247,9 @@ def _charge(builder: StateBuilder, job: Job, released: Amount, cost: Amount) -> 
         node.busy_children -= fell_idle
 
 
-def _add_request(state: State, job: Job, event: Raised) -> None:
-    question = job.last.question if event.kind == "question" and type(job.last) is Asked else None
-    if event.kind == "diverged" and isinstance(job, ToolJob) and type(job.last) is Diverged:
-        question = question_about(state, job, job.last)
-    request = Request(
-        id=event.request,
-        kind=event.kind,
-        run_id=state.id,
-        path=state.path(state.nodes[job.node]),
-        tool=job.call.name if isinstance(job, ToolJob) else None,
-        args=job.args if isinstance(job, ToolJob) else None,
-        context=state.context,
-        created_ms=state.now,
-        detail=event.detail,
-        question=question,
-        idempotency_key=state.key(job),
-        process=event.owner and process_of(event.owner),
-    )
-    pending = Pending(raised=event, request=request, after_end=job.unknown_ended_at is not None)
-    state.pending = state.pending.insert(event.request, pending)
-
-
-def _end_request(state: State, request: str, decided: Decided | None) -> None:
-    state.pending = state.pending.remove(request)
-    state.decided = state.decided.insert(request, decided)
+def _count_usage(state: State, job: Job, cost: Amount) -> None:
+    model = job.last_intent.model if isinstance(job, ModelJob) and job.last_intent else ""
+    key = state.now // DAY_MS, model
+    state.charges = {**state.charges, key: state.charges.get(key, ZERO).plus(cost)}
+    if state.status != "running":
+        state.tallied = state.charges

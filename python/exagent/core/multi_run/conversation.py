@@ -12,7 +12,15 @@ from attrs import evolve, field, frozen
 from rpds import HashTrieMap
 
 from exagent._native import digest, measure
-from exagent.core.multi_run.shared_budget import Consumed, Funded, Parked, SharedBudget, run_id
+from exagent.core.multi_run.shared_budget import (
+    NO_TAGS,
+    Consumed,
+    Funded,
+    Parked,
+    SharedBudget,
+    Tagged,
+    run_id,
+)
 from exagent.core.rules.byte_budget import DEFAULT_BYTES
 from exagent.core.types.events import Tick
 from exagent.values.budget import MAX_SLOT
@@ -71,7 +79,16 @@ class Reset:
 
 
 ConversationEvent: TypeAlias = (
-    Tick | ConversationCreated | Funded | Queued | Due | TurnOpened | Parked | Consumed | Reset
+    Tick
+    | ConversationCreated
+    | Funded
+    | Tagged
+    | Queued
+    | Due
+    | TurnOpened
+    | Parked
+    | Consumed
+    | Reset
 )
 
 
@@ -95,6 +112,7 @@ class ConversationState:
     context_types: Types = None
     capacity: int = 0
     budget: SharedBudget = SharedBudget()
+    tags: Tagged = NO_TAGS
     queue: tuple[Queued, ...] = ()
     later: tuple[Queued, ...] = ()
     """The messages whose time has yet to come, earliest first."""
@@ -152,6 +170,8 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
             pass
         case Funded():
             return evolve(state, budget=state.budget.after_funding(event))
+        case Tagged():
+            return evolve(state, tags=event)
         case Queued() if event.id not in state.seen:
             seen = state.seen.insert(event.id, (digest(event.content), None))
             if event.at is not None:

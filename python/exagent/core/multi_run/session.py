@@ -9,7 +9,14 @@ from typing import TypeAlias
 from attrs import evolve, field, frozen
 from rpds import HashTrieSet
 
-from exagent.core.multi_run.shared_budget import Consumed, Funded, Parked, SharedBudget
+from exagent.core.multi_run.shared_budget import (
+    NO_TAGS,
+    Consumed,
+    Funded,
+    Parked,
+    SharedBudget,
+    Tagged,
+)
 from exagent.core.types.events import Tick
 from exagent.values.errors import IllegalEvent
 from exagent.values.log import Log
@@ -99,6 +106,7 @@ SessionEvent: TypeAlias = (
     Tick
     | SessionCreated
     | Funded
+    | Tagged
     | Joined
     | Left
     | Acted
@@ -127,6 +135,7 @@ class SessionState:
     """How often the shared state has changed."""
     status: SessionStatus = "open"
     budget: SharedBudget = SharedBudget()
+    tags: Tagged = NO_TAGS
     members: tuple[Member, ...] = ()
     seats: int = 0
     """How many participants have ever joined."""
@@ -194,6 +203,8 @@ def reduce(state: SessionState, event: SessionEvent) -> SessionState:
             pass
         case Funded():
             return evolve(state, budget=state.budget.after_funding(event))
+        case Tagged():
+            return evolve(state, tags=event)
         case Joined(name, agent, initiative) if not state.member(name):
             members = (
                 *state.members,

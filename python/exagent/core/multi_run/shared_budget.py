@@ -32,6 +32,17 @@ class Funded:
 
 
 @frozen
+class Tagged:
+    """The accounts that turns draw on from here on, and the labels that they get."""
+
+    accounts: list[str]
+    labels: dict[str, str]
+
+
+NO_TAGS = Tagged([], {})
+
+
+@frozen
 class Consumed:
     """A final run's result has been taken, and its cost counted. This happens once for each."""
 
@@ -172,6 +183,15 @@ def funded(limits: Limits, turn_limits: Limits, by: str | None = None) -> Funded
     if limits.keys() - DIMENSIONS.keys():
         raise InvalidInput("bytes and slot limit one turn: put them in turn_budget.")
     return Funded(limits, turn_limits, by)
+
+
+def tagged(stored: Tagged, given: Tagged) -> list[Tagged]:
+    """A handle can add accounts and labels, and can change a label, but can take none away."""
+    if given is NO_TAGS:
+        return []
+    accounts = [*dict.fromkeys([*stored.accounts, *given.accounts])]
+    merged = Tagged(accounts, stored.labels | given.labels)
+    return [] if merged == stored else [merged]
 
 
 def consumed(run: State, messages: int = 0) -> Consumed:

@@ -3,6 +3,7 @@
 from exagent.core.rules.left_out import MAX_LISTED, SHOWN_ARGUMENTS
 from exagent.core.rules.repeats import writes_made
 from exagent.core.types.state import State
+from exagent.core.types.waits import WaitReason
 from exagent.values.normalise import as_text
 from exagent.values.runs import FINAL
 from exagent.values.text import clip
@@ -16,6 +17,8 @@ def next_step(state: State) -> str:
     if state.pending:
         request = state.pending[min(state.pending)].request
         then = "" if state.status in FINAL else ", then resume the run"
+        if request.approvers > 1:
+            then = f" (it has {len(request.votes)} of {request.approvers} approvals){then}"
         steps.append(f"{VERBS.get(request.kind, 'Answer')} request {request.id}{then}.")
     if state.status in FINAL or not steps:
         steps.append(_for_status(state))
@@ -45,6 +48,8 @@ def _for_status(state: State) -> str:
     if state.is_over:
         by = f", since {state.sealed.by} has cancelled it" if state.sealed else ""
         return f"It is final{by}." + ("" if state.parent else f" {about_starting_again(state)}")
+    if state.reason == WaitReason.ACCOUNT.reason:
+        return "It goes on when the account's limit is raised with set_account, or its period ends."
     return {
         "running": "Wait for its owner with resume(wait=True).",
         "exhausted": "Extend its budget, then resume it.",

@@ -8,12 +8,13 @@ from decimal import Decimal, InvalidOperation
 from fnmatch import fnmatchcase
 from functools import partial
 
-from exagent._native import digest
+from exagent._native import canonical, digest
+from exagent.core.rules.votes import counted
 from exagent.core.types.events import Rules
-from exagent.core.types.job import Approval, ToolJob
+from exagent.core.types.job import ToolJob, Vote
 from exagent.core.types.node import Node
 from exagent.core.types.policy import Policy, ToolPolicy
-from exagent.core.types.state import State
+from exagent.core.types.state import Pending, State
 from exagent.values.files import MARK
 from exagent.values.normalise import Json
 from exagent.values.text import clip
@@ -79,11 +80,17 @@ def call_digest(state: State, job: ToolJob) -> str:
 
 
 def is_approved(state: State, job: ToolJob, *, to_repeat: bool = False) -> bool:
-    """Whether the call has an approval that covers exactly what would now run.
+    """Whether enough people have approved exactly what would now run.
 
-    With `to_repeat`, its approver must also have been told that it would repeat a write.
+    With `to_repeat`, they must also have been told that it would repeat a write.
     """
-    return any(_covers(state, job, each) for each in job.approvals if each.repeats or not to_repeat)
+    needed = job.terms.approvers if job.terms else 1
+    return len(approvers_of(state, job, to_repeat=to_repeat)) >= needed
+
+
+def approvers_of(state: State, job: ToolJob, *, to_repeat: bool = False) -> tuple[str, ...]:
+    votes = (each for each in job.approvals if each.repeats or not to_repeat)
+    return counted((each.by for each in votes if _covers(state, job, each)), job.terms)
 
 
 def awaits_needless_approval(state: State, job: ToolJob) -> bool:
@@ -92,13 +99,20 @@ def awaits_needless_approval(state: State, job: ToolJob) -> bool:
     return is_asking and is_approved(state, job)
 
 
-def _covers(state: State, job: ToolJob, approval: Approval) -> bool:
+def _covers(state: State, job: ToolJob, approval: Vote) -> bool:
     if job.checked is None:
         return False
     if approval.edited is not None and approval.contract == job.checked.contract:
         # An approver has only the schema, so the edit is validated after it was approved.
         return _same_but_for_defaults(approval.edited, job.args, approval.is_deep)
     return approval.digest == call_digest(state, job)
+
+
+def is_edit(pending: Pending, changes: Json) -> bool:
+    """Whether these changes make another call of the one that is shown."""
+    args = pending.request.args
+    changed = args if changes is None else with_changes(args, changes, pending.raised.schema, args)
+    return changed is not args and canonical(changed) != canonical(args)
 
 
 def with_changes(args: Json, changes: Json, schema: Json, shown: Json = None) -> Json:

@@ -14,12 +14,14 @@ from exagent.core.types.events import (
     Checked,
     Decided,
     Event,
+    Granted,
     Intent,
     Opened,
     Raised,
     Resumed,
     Reviewed,
     Signalled,
+    Voted,
     Waited,
 )
 from exagent.core.types.job import Job
@@ -134,6 +136,8 @@ def _reserved_by(state: State, event: Event) -> int:
             return 0
         case Waited():  # It reserves the event that will end the wait.
             return SMALL_EVENT
+        case Granted():  # It reserves the event that will relinquish it.
+            return SMALL_EVENT
         case Raised():
             return for_request(state.slot)
         case Opened():
@@ -144,7 +148,9 @@ def _reserved_by(state: State, event: Event) -> int:
         case Reviewed():  # A response's calls become jobs, each of which must be able to close.
             result = event.instead or state.jobs[event.job].last
             return SMALL_EVENT * len(result.response.calls) if type(result) is Responded else 0
-        case Decided() | Signalled():  # The run must still be able to be claimed, and to stop.
+        case (
+            Decided() | Voted() | Signalled()
+        ):  # The run must still be able to be claimed, and to stop.
             return 3 * SMALL_EVENT
         case _:
             return 0

@@ -12,6 +12,13 @@ MAX_DEPTH = 16
 MAX_NODES = 100_000
 MAX_CRASHES = 5
 """A run whose owners have died this often in a row starts nothing until a person resumes it."""
+LONGEST_ABSENCE_MS = 900_000
+"""A run that waits for something that time can mend is looked at again at least this often."""
+
+
+def absence(first_ms: int, times: int) -> int:
+    """How long to leave something that time can mend, when it has been left so many times."""
+    return min(first_ms << min(times, 16), LONGEST_ABSENCE_MS)
 
 
 def raised_limits(limits: Limits, totals: Limits) -> Limits:

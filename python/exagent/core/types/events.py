@@ -10,6 +10,7 @@ from attrs import field, frozen
 
 from exagent.core.types.ledger import Amount, Limits
 from exagent.core.types.results import Refused, Responded, Result, Returned
+from exagent.core.types.terms import Briefing, Terms
 from exagent.core.types.verdicts import Verdict
 from exagent.values.messages import CallStatus, Effect
 from exagent.values.normalise import Json
@@ -74,6 +75,9 @@ class Created:
     """Those of the agents below the root, to tell later whether a deploy has lowered one."""
     starts_at: int | None = field(default=None, kw_only=True)
     """The time before which nothing of it may begin."""
+    accounts: list[str] | None = field(default=None, kw_only=True)
+    """The accounts that all its work draws on."""
+    labels: dict[str, str] | None = field(default=None, kw_only=True)
 
 
 @frozen
@@ -128,6 +132,8 @@ class Limited:
     deadline: int | None = None
     byte_limit: int | None = None
     """What a limit on bytes comes to, since it must leave the run room to close."""
+    accounts: list[str] | None = field(default=None, kw_only=True)
+    """Further accounts that the run draws on from here on."""
 
 
 @frozen
@@ -176,6 +182,40 @@ class Shaped:
 
     name: str
     shape: list[str]
+
+
+# Accounts
+
+
+@frozen
+class Granted:
+    """Accounts have set these shares aside. New work draws on them, and on no earlier grant."""
+
+    id: str
+    shares: dict[str, Limits]
+    """For each account: its share of each thing that the account limits."""
+    until: int | None
+    """When the first of those accounts' periods ends."""
+    is_scarce: bool
+    """Whether an account gave less than was wanted, because it has no more."""
+
+
+@frozen
+class Relinquished:
+    """Nothing more draws on the latest grant, so what is left of it may go back.
+
+    A stop and a takeover mean this too.
+    """
+
+
+@frozen
+class Declined:
+    """An account cannot cover what this node would do next."""
+
+    node: int
+    account: str
+    detail: str
+    resets_at: int | None
 
 
 # Nodes
@@ -383,6 +423,7 @@ class Checked:
     """Whether the call waits for all others of the run that have this too."""
     stale: bool | None = field(default=None, kw_only=True)
     """Whether such a call has ended since this judgement was asked for."""
+    terms: Terms | None = field(default=None, kw_only=True)
 
 
 @frozen
@@ -411,6 +452,8 @@ class ModelIntent(Intent):
     summarises: bool = False
     anew: bool | None = field(default=None, kw_only=True)
     """An outage has been waited out, so every model has its retries again."""
+    account: str | None = field(default=None, kw_only=True)
+    """The model's own account, which the request draws on as well as the run's."""
 
 
 @frozen
@@ -506,6 +549,18 @@ class Raised:
     """For an approval: the approver is told that the call would repeat a write."""
     owner: str | None = field(default=None, kw_only=True)
     """For an unknown outcome: the owner in whose process the attempt may still be running."""
+    terms: Terms | None = field(default=None, kw_only=True)
+    expires_at: int | None = field(default=None, kw_only=True)
+    briefing: Briefing | None = field(default=None, kw_only=True)
+
+
+@frozen
+class Voted:
+    """A person approves the call that a request shows, and the request waits for more to do so."""
+
+    job: int
+    request: str
+    by: str
 
 
 @frozen
@@ -520,6 +575,8 @@ class Decided:
     """The types of the verdict's value."""
     deep: bool | None = field(default=None, kw_only=True)
     """An edit is merged into the arguments at every depth, and not only at the top."""
+    expired: bool | None = field(default=None, kw_only=True)
+    """This is a denial by nobody, because the request's time has run out."""
 
 
 @frozen
@@ -543,6 +600,7 @@ RunEvent: TypeAlias = (
     | Signalled
     | Shaped
 )
+GrantEvent: TypeAlias = Granted | Relinquished | Declined
 NodeEvent: TypeAlias = Opened | Computed | Paused | Draining | Succeeded | Failed | PutBack
 AgentEvent: TypeAlias = Recalled | Steered | Heard | RequestPrepared | Hooked | Compacted | Objected
 JobEvent: TypeAlias = (
@@ -555,7 +613,8 @@ JobEvent: TypeAlias = (
     | Closed
     | Reviewed
     | Raised
+    | Voted
     | Decided
     | Retracted
 )
-Event: TypeAlias = RunEvent | NodeEvent | AgentEvent | JobEvent
+Event: TypeAlias = RunEvent | GrantEvent | NodeEvent | AgentEvent | JobEvent

@@ -9,6 +9,7 @@ from exagent.core.types.copy_on_write import Editable, editable
 from exagent.core.types.events import Checked, Intent, ModelIntent
 from exagent.core.types.phases import JobPhase
 from exagent.core.types.results import Refused, Result, Success, Suspended
+from exagent.core.types.terms import Terms
 from exagent.values.log import Log
 from exagent.values.messages import Effect, ToolCall, ToolResult
 from exagent.values.normalise import Json
@@ -35,9 +36,10 @@ class Doubt:
 
 
 @frozen(kw_only=True)
-class Approval:
+class Vote:
     """A person's approval of one call, with what was shown to them."""
 
+    by: str
     digest: str
     """The `call_digest` of the call that was shown."""
     contract: str
@@ -88,6 +90,8 @@ class Job(Editable):
     """The intent of the attempt that is in flight."""
     waiting: bool = False
     """Whether that attempt waits in `ctx.run`, and so does not count as in flight."""
+    drawn: tuple[str, tuple[str, ...]] | None = None
+    """The grant that this attempt draws on, and the accounts that it is charged to."""
     started_by: str = ""
     """The owner that started the latest attempt."""
     last: Result | None = None
@@ -181,8 +185,12 @@ class ToolJob(Job):
     """What `State.changes` was when the call was last validated."""
     shown: tuple[str, Json] | None = None
     """The contract, and its parts, that the latest request for approval was about."""
-    approvals: tuple[Approval, ...] = ()
+    terms: Terms | None = None
+    """The strictest that any version of its tool has given, for any of its arguments."""
+    approvals: tuple[Vote, ...] = ()
     """Those since the latest edit or denial, oldest first. Any of them may cover the call."""
+    expires_at: int | None = None
+    """When its latest request for approval expires."""
     note: str = ""
     """What the model must be told beside the result, such as that an approver edited the call."""
 

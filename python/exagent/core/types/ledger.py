@@ -77,6 +77,25 @@ Limits = dict[str, int]
 """The limited dimensions, by name. Money is in picodollars, and time in milliseconds."""
 
 
+SHARED = ("usd", "tokens", "steps", "tool_calls", "effects")
+"""The dimensions that an account can limit."""
+
+
+class Use(NamedTuple):
+    """What a run has made of one account's share in a grant."""
+
+    spent: Amount = ZERO
+    held: Amount = ZERO
+    """What is reserved for the attempts that are in flight."""
+
+
+def shared_part(amount: Amount) -> Limits:
+    """The amount as an account counts it. What is zero is left out."""
+    if amount is ZERO:
+        return {}
+    return {name: count for name in SHARED if (count := DIMENSIONS[name].read(amount))}
+
+
 def limits_of(budget: Budget | None) -> Limits:
     """The budget's limits, including `bytes` and `slot`, which belong to the whole run."""
     limits: Limits = {}

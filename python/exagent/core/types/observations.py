@@ -6,10 +6,11 @@ from typing import NamedTuple, TypeAlias
 from attrs import Factory, field, frozen
 from rpds import HashTrieMap
 
-from exagent.core.types.events import Compacted, NodeKind, Recalled
+from exagent.core.types.events import Compacted, Declined, Granted, NodeKind, Recalled
 from exagent.core.types.ledger import Amount, Limits
 from exagent.core.types.policy import Policy
 from exagent.core.types.results import Refused, Responded, Result, Returned
+from exagent.core.types.terms import Terms
 from exagent.core.types.verdicts import Verdict
 from exagent.core.types.work import Asking
 from exagent.values.normalise import Json
@@ -52,6 +53,8 @@ class Start:
     context_types: Types = None
     starts_at: int | None = None
     """The wall time before which nothing of the run may begin."""
+    accounts: tuple[str, ...] = ()
+    labels: dict[str, str] = Factory(dict)
 
 
 @frozen
@@ -111,6 +114,8 @@ class Validation:
     types: Types = None
     """For a delegation: the types of the delegate's input."""
     replacement_types: Types = None
+    terms: Terms | None = None
+    """Who must approve the call if it is asked about. Without terms, any one person will do."""
 
 
 @frozen
@@ -155,6 +160,15 @@ class Evaluated:
     """The token of that work. It lets the core drop an answer that has come too late."""
     value: Json | Refused
     types: Types = None
+
+
+@frozen
+class Drawn:
+    """The answer to `Draw`."""
+
+    at: Time
+    node: int
+    answer: Granted | Declined
 
 
 @frozen
@@ -254,6 +268,15 @@ class Limit:
     deadline: int | None = None
     policy: Policy = Factory(dict)
     """The caller's definitions, whose limits count although other code may drive the run."""
+    accounts: tuple[str, ...] = ()
+    """The run is to draw on these as well, if it does not yet."""
+
+
+@frozen
+class Reconsider:
+    """An account has changed, so a run that it has stopped is to ask again."""
+
+    at: Time
 
 
 @frozen
@@ -302,9 +325,20 @@ class OwnersDied:
     dead: frozenset[str]
 
 
-Answered: TypeAlias = Validated | Instructed | Inspected | Evaluated
+Answered: TypeAlias = Validated | Instructed | Inspected | Evaluated | Drawn
 OwnerObservation: TypeAlias = Start | Claim | Wake | Finished | Answered | Spawn
 GuestObservation: TypeAlias = (
-    Decide | Cancel | Retry | Seal | Extend | Limit | Steer | Signal | Report | Release | OwnersDied
+    Decide
+    | Cancel
+    | Retry
+    | Seal
+    | Extend
+    | Limit
+    | Reconsider
+    | Steer
+    | Signal
+    | Report
+    | Release
+    | OwnersDied
 )
 Observation: TypeAlias = OwnerObservation | GuestObservation

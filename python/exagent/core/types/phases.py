@@ -22,6 +22,7 @@ from exagent.core.types.events import (
     Retracted,
     Reviewed,
     Succeeded,
+    Voted,
     Waited,
 )
 
@@ -52,6 +53,7 @@ MOVES: dict[JobPhase, dict[type, tuple[JobPhase, ...]]] = {
     "asking": {
         Checked: ("asking",),
         Raised: ("asking",),
+        Voted: ("asking",),
         Decided: ("unchecked", "idle", *_ENDED),
         Retracted: ("idle",),
         Closed: _ENDED,
@@ -70,6 +72,7 @@ MOVES: dict[JobPhase, dict[type, tuple[JobPhase, ...]]] = {
     "unknown": {
         Checked: ("unknown",),
         Raised: ("unknown",),
+        Voted: ("unknown",),
         Decided: ("unchecked", "idle", "unknown", *_ENDED),
         Retracted: ("unknown",),
         ReconcileIntent: ("in_flight",),

@@ -9,6 +9,7 @@ from exagent._native import digest
 from exagent.core.types.events import NO_HOOKS, Hooking, NodeKind, Rules
 from exagent.core.types.job import Write
 from exagent.core.types.ledger import Amount, Limits
+from exagent.core.types.terms import Terms
 from exagent.values.digits import with_digits
 from exagent.values.messages import Effect, Message, ToolCall
 from exagent.values.normalise import Json, normalise
@@ -33,6 +34,7 @@ class ToolPolicy:
     parts: Mapping[str, str] = Factory(dict)
     """A short digest of each thing that `contract` covers, by name, to say which has changed."""
     schema: Json = None
+    description: str = ""
     effect: Effect = "write"
     retries: int = 2
     last_wait_ms: int = 0
@@ -54,6 +56,8 @@ class ToolPolicy:
     `Validate`, and says whether each call is gated."""
     gated: bool = False
     """Whether every call needs approval."""
+    terms: Terms | None = None
+    """Those of every call that `validate` passes."""
     starts_writes: bool = False
     """Whether it is no write but its children may write, as a delegate's may."""
     judges: bool = False
@@ -126,6 +130,7 @@ class ModelPolicy:
     retries: int = 2
     rates: Rates | None = None
     why_unpriced: str = ""
+    account: str | None = None
     max_tokens: int | None = None
     """The output cap that the user has set."""
     default_cap: int | None = None

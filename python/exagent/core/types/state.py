@@ -7,21 +7,35 @@ intent and an outcome, or else by a child node. A flow has only children.
 
 import math
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from attrs import Factory, field, frozen
 from rpds import HashTrieMap, HashTrieSet
 
 from exagent.core.types.agenda import Agenda
 from exagent.core.types.copy_on_write import Editable, editable
-from exagent.core.types.events import Decided, Halted, Raised, Sealed
+from exagent.core.types.events import Decided, Declined, Granted, Halted, Raised, Sealed
 from exagent.core.types.job import Job, ToolJob
-from exagent.core.types.ledger import Limits
+from exagent.core.types.ledger import Amount, Limits, Use
 from exagent.core.types.node import ROOT, AgentNode, Arrival, Node
 from exagent.values.errors import IllegalEvent
+from exagent.values.log import Log
 from exagent.values.normalise import Json
-from exagent.values.runs import FINAL, Request, Status
+from exagent.values.runs import FINAL, DecisionInfo, Request, Status
 from exagent.values.type_notes import Types
+
+Charges: TypeAlias = dict[tuple[int, str], Amount]
+"""What was spent on each day since the epoch, by each model. Tools have "" for a model."""
+
+
+class Stop(NamedTuple):
+    """What tells a new stop from a return to the same one, as after another try at an outage."""
+
+    status: Status
+    reason: str | None
+    is_looping: bool
+    job_count: int
+    retries: int
 
 
 @frozen(kw_only=True)
@@ -48,6 +62,7 @@ class State(Editable):
     trace: str | None = None
     parent: str | None = None
     """The conversation or session that the run is a turn of."""
+    labels: dict[str, str] = Factory(dict)
     starts_at: int | None = None
     """The time that it was submitted for, until an owner has found that it has come."""
 
@@ -61,6 +76,8 @@ class State(Editable):
     """When it last stopped, on the wall clock."""
     stopped_at: int = ROOT
     """The node that the run waits for, or whose limit is in the way."""
+    last_stop: tuple[int, Stop] | None = None
+    """Its latest stop other than `ready`, and the number of the decision that first came to it."""
     halt: Halted | None = None
     """A cancel, a deadline or a safety violation. It ends the run once nothing is in flight."""
     retries: int = 0
@@ -104,6 +121,24 @@ class State(Editable):
     asked: Limits = Factory(dict)
     """The lowest limits that its callers have given. Only lower ones change anything."""
 
+    # Its accounts
+    accounts: tuple[str, ...] = ()
+    grant: Granted | None = None
+    """The grant that new work draws on."""
+    lapses_at: int = 0
+    """When the owner is to relinquish that grant."""
+    grants: "HashTrieMap[str, dict[str, Use]]" = HashTrieMap()
+    """What has become of every grant, by its id and then by account."""
+    declined: "HashTrieMap[int, tuple[Declined, int]]" = HashTrieMap()
+    """For each node that an account has declined under this owner: why, and when to ask again."""
+    declines: int = 0
+    """How many owners in a row have been declined. Each makes the wait for the next longer."""
+
+    # Its usage
+    charges: Charges = Factory(dict)
+    tallied: Charges = Factory(dict)
+    """Those that it had when it last had no owner, which are in the store's totals."""
+
     # What has happened outside
     changes: int = 0
     """How often a write may have landed, or the run has changed owners. What a predicate or a hook
@@ -136,6 +171,10 @@ class State(Editable):
     pending: "HashTrieMap[str, Pending]" = HashTrieMap()
     decided: "HashTrieMap[str, Decided | None]" = HashTrieMap()
     """The requests that are over. One that was withdrawn, and not decided, has None."""
+    verdicts: Log[DecisionInfo] = Log()
+    expiries: "HashTrieMap[int, int]" = HashTrieMap()
+    """How many of the open requests expire at each time."""
+    next_expiry: int | None = None
 
     agenda: Agenda | None = field(default=None, eq=False, repr=False)
     """The owner's cache of which nodes to visit. It is never stored."""

@@ -26,6 +26,7 @@ class WaitReason(Enum):
     CAPACITY = "exhausted", "capacity_budget", None
     TIME = "exhausted", "time_budget", None
     BYTES = "exhausted", "byte_budget", None
+    ACCOUNT = "exhausted", "account_budget", None
     SIGNAL = "waiting", "signal", None
     SLEEP = "waiting", "sleep", None
     SCHEDULED = "waiting", "scheduled", None

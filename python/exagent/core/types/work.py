@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 from attrs import frozen
 
 from exagent.core.types.events import Event, RequestPrepared
+from exagent.core.types.ledger import Amount
 from exagent.core.types.policy import Definition
 from exagent.core.types.state import State
 from exagent.values.errors import ExAgentError
@@ -54,6 +55,7 @@ class CallTool(Attempt):
     """The validated arguments, which are those that any approver saw."""
     types: Types = None
     """Their types, if they came from the user's code."""
+    approved_by: tuple[str, ...] = ()
 
 
 @frozen
@@ -157,6 +159,21 @@ class Evaluate:
 
 
 @frozen
+class Draw:
+    """Take a grant from all these accounts or from none, and answer `Drawn`.
+
+    Put the answer off for as long as waiting will help, as it does under a limit by the minute.
+    """
+
+    definition: Definition
+    node: int
+    accounts: tuple[str, ...]
+    wanted: Amount
+    least: Amount
+    """What would do if an account has no more, as for a request with a lower output cap."""
+
+
+@frozen
 class ChildNotice:
     """News for a tool that waits in `ctx.run`. Deliver it after the commit."""
 
@@ -203,9 +220,9 @@ class Suspend(ChildNotice):
 
 
 EffectWork: TypeAlias = CallModel | CallTool | CallReconciler | CallVerifier
-Computation: TypeAlias = Validate | Instruct | Inspect | Parse | Keep | Evaluate
-"""Work that changes nothing, and so has no intent. It may be asked for again before it is answered,
-so run one at a time for each node."""
+Computation: TypeAlias = Validate | Instruct | Inspect | Parse | Keep | Evaluate | Draw
+"""Work that changes nothing outside, and so has no intent. It may be asked for again before it is
+answered, so run one at a time for each node."""
 Work: TypeAlias = EffectWork | Computation | Continue | RejectChild | Hold | Redirect | Suspend
 
 

@@ -59,7 +59,9 @@ class Tools:
         if self._table.options(tool.name).get("effect") != "read":
             refusals.check_no_runnable(tool)
         schema = convert_to_openai_tool(tool)["function"].get("parameters")
-        return self._table.step(tool.name, _source(tool), schema, _parser(tool))
+        return self._table.step(
+            tool.name, _source(tool), schema, _parser(tool), about=tool.description
+        )
 
 
 async def _run(tool: BaseTool, request: ToolCallRequest, handler: Handler, is_read: bool) -> Any:

@@ -111,6 +111,7 @@ class RemoteTool:
             contract=digest(normalise([identity, effect, gated]))[:32],
             parts=fingerprints(parts),
             schema=schema,
+            description=self.spec.description,
             effect=effect,
             last_wait_ms=last_wait_ms(effect),
             repeatable=bool(config.matches(listed.name, config.repeatable)),

@@ -43,7 +43,14 @@ def tool_step(tool: FunctionTool, table: ToolTable) -> FunctionTool:
     else:
         source = function or tool.on_invoke_tool
         check_no_runner(name, source, table.options(name))
-    step = table.step(name, source, tool.params_json_schema, _parser(function), defaults=flags)
+    step = table.step(
+        name,
+        source,
+        tool.params_json_schema,
+        _parser(function),
+        defaults=flags,
+        about=tool.description,
+    )
     twin = _without_failure_handler(tool)
     twin.on_invoke_tool = DurableCall(tool, step)
     twin.needs_approval, twin.timeout_seconds = False, None

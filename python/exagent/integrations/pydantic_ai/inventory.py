@@ -64,7 +64,7 @@ class Inventory:
                 for own_name, tool in leaf.toolset.tools.items():
                     self.names.add(name := leaf.name_of(own_name))
                     check_durable(tool.tool_def)
-                    self.table.step(name, *_identity_of(tool))
+                    self.table.step(name, *_identity_of(tool), about=tool.description)
             elif isinstance(leaf.toolset, DynamicToolset) or is_mcp(leaf.toolset):
                 is_complete = False
                 if getattr(leaf.toolset, "sampling_model", None):
@@ -94,9 +94,14 @@ class Inventory:
                 )
             table = self._asking[name]
         if isinstance(toolset, FunctionToolset):
-            return table.step(name, *_identity_of(toolset.tools[own_name]))
+            return table.step(name, *_identity_of(toolset.tools[own_name]), about=tool.description)
         maker = toolset.toolset_func if isinstance(toolset, DynamicToolset) else _server(toolset)
-        return table.step(name, [maker, own_name, tool.description], tool.parameters_json_schema)
+        return table.step(
+            name,
+            [maker, own_name, tool.description],
+            tool.parameters_json_schema,
+            about=tool.description,
+        )
 
     def operation(self, name: str) -> ToolStep:
         """The step for an operation of a capability, which is a write unless it is listed."""

@@ -1,6 +1,7 @@
 """The tables and functions of the PostgreSQL store, as the steps from each format to the next."""
 
 from exagent._native import FORMAT
+from exagent.journal.postgres import usage
 from exagent.journal.postgres.sql import COMMITS, HEAD, NOW, REQUEST, SYNCHRONOUS
 from exagent.journal.store import Listing
 
@@ -67,6 +68,9 @@ CREATE INDEX ON $.exagent_entries (head);
 ALTER TABLE $.exagent_heads ADD COLUMN ready_at bigint;
 UPDATE $.exagent_heads SET ready_at = lease_until WHERE status = 'ready';
 CREATE INDEX ON $.exagent_heads (namespace, ready_at, number) WHERE ready_at IS NOT NULL;
+-- These two serve a worker for all namespaces.
+CREATE INDEX ON $.exagent_heads (alarm) WHERE alarm IS NOT NULL;
+CREATE INDEX ON $.exagent_heads (status) WHERE status IN ('running', 'busy');
 
 CREATE TABLE $.exagent_processes (
     name text COLLATE "C" PRIMARY KEY,
@@ -115,25 +119,31 @@ $body$;
 ALTER TABLE $.exagent_commits ADD COLUMN knows_format_2 boolean;
 ALTER TABLE $.exagent_commits ALTER COLUMN knows_format_2 SET DEFAULT $.exagent_refuse_older();
 
+"""
+SHARE_TABLES = """
 -- Whoever migrates, the new tables have the owner and the grants of the old ones.
 DO $body$
 DECLARE
     model pg_class := (SELECT c FROM pg_class AS c WHERE oid = '$.exagent_requests'::regclass);
     given record;
+    new regclass;
 BEGIN
-    EXECUTE format('ALTER TABLE $.exagent_entries OWNER TO %s', model.relowner::regrole);
-    EXECUTE format('ALTER TABLE $.exagent_processes OWNER TO %s', model.relowner::regrole);
-    FOR given IN SELECT * FROM aclexplode(model.relacl) LOOP
-        EXECUTE format(
-            'GRANT %s ON $.exagent_entries, $.exagent_processes TO %s',
-            given.privilege_type, coalesce(nullif(given.grantee, 0)::regrole::text, 'PUBLIC')
-        );
+    FOREACH new IN ARRAY ARRAY[
+        '$.exagent_entries', '$.exagent_processes', '$.exagent_summaries', '$.exagent_usage'
+    ]::regclass[] LOOP
+        EXECUTE format('ALTER TABLE %s OWNER TO %s', new, model.relowner::regrole);
+        FOR given IN SELECT * FROM aclexplode(model.relacl) LOOP
+            EXECUTE format(
+                'GRANT %s ON %s TO %s', given.privilege_type, new,
+                coalesce(nullif(given.grantee, 0)::regrole::text, 'PUBLIC')
+            );
+        END LOOP;
     END LOOP;
 END
 $body$;
 """
 
-STEPS = (FORMAT_1, FORMAT_2)
+STEPS = (FORMAT_1, FORMAT_2 + usage.TABLES + SHARE_TABLES)
 
 # The facts of one change, in the swap function.
 HEAD_NUMBER, LEASE_SEEN, GUEST, REVISION, FENCE, LEASE, UPDATED, START, SIZE = (
@@ -150,7 +160,7 @@ SWAP_FUNCTION = f"""
 --           seen; its new revision, fence, lease_until and updated_at; where its bytes start; and
 --           the size of its commit. With no commit, it only sets guest_until.
 --   bytes   for each: the tip as seen, the new tip and the commit
---   extras  by position, for the few that also change the listing, the requests or the entries
+--   extras  by position, for the few that also change the listing, requests, entries or usage
 -- The last parameter only tells this function from that of an earlier format.
 CREATE FUNCTION $.exagent_swap(
     facts bigint[], bytes bytea, tips int, extras jsonb, knows_format_2 boolean
@@ -210,6 +220,9 @@ BEGIN
             IF n IS NOT NULL AND extra ? 'entries' THEN
                 PERFORM $.exagent_put_entries(n, extra -> 'entries');
             END IF;
+            IF n IS NOT NULL AND extra ? 'tally' THEN
+                PERFORM $.exagent_tally(extra -> 'tally');
+            END IF;
         END IF;
         heads := heads || coalesce(n, 0);
     END LOOP;
@@ -231,7 +244,10 @@ BEGIN
         WHERE proname = 'exagent_swap' AND oid <> swap
         AND pronamespace = (SELECT pronamespace FROM pg_proc WHERE oid = swap)
     LOOP
-        EXECUTE format('GRANT EXECUTE ON FUNCTION %s, $.exagent_put_entries TO %s', swap, role);
+        EXECUTE format(
+            'GRANT EXECUTE ON FUNCTION %s, $.exagent_put_entries, $.exagent_tally, '
+            '$.exagent_retally TO %s', swap, role
+        );
     END LOOP;
 END
 $body$;

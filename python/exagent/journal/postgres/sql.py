@@ -86,7 +86,29 @@ SELECT count($.exagent_put_entries(number, %s::jsonb)) FROM (
     WHERE (namespace, id, tip) = (%s, %s, %s) AND status <> 'pruned' FOR NO KEY UPDATE
 ) AS h
 """
-NAMESPACES = "SELECT DISTINCT namespace FROM $.exagent_heads ORDER BY 1"
+STARTING_WITH = f"""
+SELECT number, {HEAD} FROM $.exagent_heads
+WHERE {{test}} = %s AND {{column}} >= %s AND {{column}} < %s
+ORDER BY {{column}} LIMIT %s
+"""
+BACKLOG = """
+SELECT namespace, count(*) FILTER (WHERE is_ready), count(*) FILTER (WHERE NOT is_ready) FROM (
+    SELECT namespace, true AS is_ready FROM $.exagent_heads WHERE ready_at IS NOT NULL
+    UNION ALL SELECT namespace, false FROM $.exagent_requests
+) AS waiting GROUP BY 1 ORDER BY 1
+"""
+
+
+def _each_namespace(test: str, order: str = "namespace") -> str:
+    """The namespaces that have such heads, with one seek of an index for each."""
+    first = f"SELECT namespace FROM $.exagent_heads WHERE {test} {{}} ORDER BY {order} LIMIT 1"
+    return f"""WITH RECURSIVE found (one) AS (
+        ({first.format("")})
+        UNION ALL SELECT namespace FROM found, LATERAL ({first.format("AND namespace > one")}) AS n
+    ) SELECT one FROM found"""
+
+
+NAMESPACES = _each_namespace("true")
 
 # The cases of `cas.is_due`, each of which reads one range of an index, with their `cas.due_since`.
 _DUE = (
@@ -120,6 +142,19 @@ WITH due AS (
 UPDATE $.exagent_heads SET taken_until = %(now)s + %(hold_ms)s
 WHERE number = ANY (ARRAY(SELECT n FROM due))
 RETURNING number, {HEAD.replace("taken_until", "(SELECT was FROM due WHERE n = number)")}
+""".replace("%(now)s", f"(SELECT coalesce(%(now)s, {NOW}))")
+_SERVED = "(taken_until <= %(now)s OR %(ignores_holds)s) AND name = ANY (%(names)s)"
+_FIRST = f"(SELECT true FROM $.exagent_heads WHERE {{0}} AND {_SERVED} ORDER BY {{1}} LIMIT 1)"
+# While no alarm is due, this does not visit the namespaces that only have later ones.
+DUE_NAMESPACES = f"""
+SELECT one FROM ({_each_namespace("ready_at IS NOT NULL", "namespace, ready_at")}) AS ready
+WHERE {_FIRST.format("namespace = one AND ready_at IS NOT NULL", "ready_at")}
+UNION SELECT one FROM ({_each_namespace("alarm IS NOT NULL", "namespace, alarm")}) AS alarmed
+WHERE {_FIRST.format("alarm <= %(now)s", "alarm")}
+AND {_FIRST.format("namespace = one AND alarm <= %(now)s", "alarm")}
+UNION SELECT namespace FROM $.exagent_heads AS h WHERE {_SERVED} AND {_DUE[2][1]}
+UNION SELECT namespace FROM $.exagent_heads AS h WHERE {_SERVED} AND {_DUE[3][1]}
+ORDER BY 1
 """.replace("%(now)s", f"(SELECT coalesce(%(now)s, {NOW}))")
 
 REMOVE = f"""

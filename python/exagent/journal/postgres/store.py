@@ -13,7 +13,7 @@ from typing import Any, cast
 from exagent._native import FORMAT
 from exagent.journal import cas
 from exagent.journal.migration import refuse_if_unindexed
-from exagent.journal.postgres import sql, swap
+from exagent.journal.postgres import sql, swap, usage
 from exagent.journal.postgres.loop_connection import LoopConnection
 from exagent.journal.postgres.pool import BULK_SECONDS, Pool
 from exagent.journal.postgres.processes import Processes
@@ -34,6 +34,8 @@ from exagent.journal.store import (
     RequestQuery,
     RequestRow,
     RunQuery,
+    Tally,
+    UsageQuery,
     WorkQuery,
     head_of,
 )
@@ -175,6 +177,46 @@ class PostgresStore:
         )
         return sorted(map(head_of, sorted(rows)), key=cas.due_since)
 
+    def due_namespaces(self, query: WorkQuery) -> list[str]:
+        refuse_if_unindexed(self._pool.label, self.format)
+        self._processes.record_deaths()
+        values = query._asdict() | {"names": [*query.names], "now": self._clock and self._clock()}
+        return [name for (name,) in self._pool.rows(sql.DUE_NAMESPACES, values)]
+
+    def backlog(self) -> list[tuple[str, int, int]]:
+        refuse_if_unindexed(self._pool.label, self.format)
+        return self._pool.rows(sql.BACKLOG)
+
+    def starting_with(
+        self, namespace: str, field: str, prefix: str, limit: int | None
+    ) -> list[Head]:
+        column, test = ("id", "namespace") if field == "id" else ("lifetime", "namespace || ''")
+        values = namespace, prefix, prefix + EntryQuery().before, limit
+        rows = self._pool.rows(sql.STARTING_WITH.format(column=column, test=test), values)
+        return [*map(head_of, rows)]
+
+    def summaries(self, namespace: str, lifetimes: Sequence[str]) -> list[bytes | None]:
+        are_kept = lifetimes and self.format == FORMAT
+        found = dict(
+            self._pool.rows(usage.SUMMARIES, ([*lifetimes], namespace)) if are_kept else ()
+        )
+        return [*map(found.get, lifetimes)]
+
+    def summaries_after(self, last: tuple[str, str], limit: int) -> list[tuple[str, str, bytes]]:
+        is_kept = self.format == FORMAT
+        return self._pool.rows(usage.SUMMARIES_AFTER, (*last, limit)) if is_kept else []
+
+    def retally(self, changes: Sequence[tuple[bytes | None, Tally]]) -> list[bool]:
+        self.migrate()
+        values = [(expected, swap.encode(usage.as_array(tally))) for expected, tally in changes]
+        return [done for (done,) in self._pool.many(usage.RETALLY, values)]
+
+    def usage(self, query: UsageQuery) -> list[tuple[Any, ...]]:
+        refuse_if_unindexed(self._pool.label, self.format)
+        only = None if query.namespaces is None else [*query.namespaces]
+        values = query._asdict() | {"only": only}
+        return self._pool.rows(usage.sums(query), values, patience=BULK_SECONDS)
+
     def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
         self.migrate()
         values = [
@@ -192,7 +234,7 @@ class PostgresStore:
         return [bool(count) for (count,) in self._pool.many(sql.RESTORE, values)]
 
     def namespaces(self) -> list[str]:
-        return [name for (name,) in self._pool.rows(sql.NAMESPACES, patience=BULK_SECONDS)]
+        return [name for (name,) in self._pool.rows(sql.NAMESPACES)]
 
     def remove(self, heads: Sequence[Head], *, forget: bool) -> list[bool]:
         self.migrate()

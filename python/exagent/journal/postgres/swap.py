@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from exagent.journal import cas
+from exagent.journal.postgres import usage
 from exagent.journal.store import Append, Head, IndexEntry, Key, Reply, RequestRow
 from exagent.values.normalise import Json
 
@@ -75,7 +76,7 @@ def arguments(changes: Sequence[PlannedAppend]) -> list[bytes | None]:
         )
         pieces += (seen.tip, after.tip, append.commit)
         start += 2 * tips + size
-        has_more = append.listing or append.raised or append.ended or append.entries
+        has_more = append.listing or append.raised or append.ended or append.entries or append.tally
         if has_more and (extra := _extra(append, before)):
             extras[position] = extra
     array = f"{{{','.join(facts)}}}".encode()
@@ -98,4 +99,6 @@ def _extra(append: Append, before: Head | None) -> Json:
         extra |= {"key": append.key, "ended": append.ended, "raised": request_arrays(append.raised)}
     if append.entries:
         extra["entries"] = entry_arrays(append.entries)
+    if append.tally:
+        extra["tally"] = usage.as_array(append.tally)
     return extra

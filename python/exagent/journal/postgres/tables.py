@@ -7,16 +7,15 @@ from contextlib import contextmanager
 import psycopg
 
 from exagent._native import FORMAT
-from exagent.journal.indexes import INDEXED_STATUSES
 from exagent.journal.migration import (
+    derived,
     refuse_if_held,
     refuse_if_newer,
-    stored_entries,
 )
-from exagent.journal.postgres import schema, sql, swap
+from exagent.journal.postgres import schema, sql, swap, usage
 from exagent.journal.postgres.deadline import Connection
 from exagent.journal.postgres.pool import Pool
-from exagent.journal.store import Head, head_of
+from exagent.journal.store import PRUNED, Head, head_of
 from exagent.values.errors import MigrationNeeded, NotFound
 
 FIRST_LOOK = """
@@ -29,10 +28,15 @@ LOCK_ATTEMPTS = 10
 MIGRATION_SECONDS = 600
 PAGE = 500
 WITH_STATUS = f"""
-SELECT number, {sql.HEAD} FROM $.exagent_heads WHERE status = ANY (%s) AND number > %s
+SELECT number, {sql.HEAD} FROM $.exagent_heads WHERE status {{}} %s AND number > %s
 ORDER BY number LIMIT {PAGE}
 """
 COMMITS = "SELECT bytes FROM $.exagent_commits WHERE head = %s ORDER BY revision"
+DERIVED = """
+SELECT $.exagent_put_entries(%s, %s::jsonb), (
+    SELECT $.exagent_tally(tally) FROM CAST(%s AS jsonb) AS tally WHERE tally <> 'null'
+)
+"""
 
 
 class Tables:
@@ -92,7 +96,7 @@ class Tables:
 
     def _upgrade(self, db: Connection, format: int, now: int) -> None:
         def refuse_while_driven() -> None:
-            running = (head for _, head in self._with_status(db, ["running"]))
+            running = (head for _, head in self._heads(db, "=", "running"))
             refuse_if_held(self._pool.label, running, now, is_dead=lambda _: False)
 
         in_schema = self._pool.in_schema
@@ -102,12 +106,11 @@ class Tables:
         db.execute(in_schema("LOCK $.exagent_heads, $.exagent_commits IN ACCESS EXCLUSIVE MODE"))
         refuse_while_driven()
         db.execute(in_schema(schema.upgrade(format)))
-        for number, head in self._with_status(db, list(INDEXED_STATUSES)):
-            commits = [
-                commit for (commit,) in db.execute(in_schema(COMMITS), [number], binary=True)
-            ]
-            entries = swap.encode(swap.entry_arrays(stored_entries(head, commits)))
-            db.execute(in_schema("SELECT $.exagent_put_entries(%s, %s::jsonb)"), [number, entries])
+        for number, head in self._heads(db, "<>", PRUNED):
+            found = db.execute(in_schema(COMMITS), [number], binary=True)
+            entries, tally = derived(head, [commit for (commit,) in found])
+            arrays = swap.entry_arrays(entries), tally and usage.as_array(tally)
+            db.execute(in_schema(DERIVED), [number, *map(swap.encode, arrays)])
 
     @contextmanager
     def _one_at_a_time(self, db: Connection) -> Iterator[None]:
@@ -126,8 +129,8 @@ class Tables:
         self.format = format
         return int(format)
 
-    def _with_status(self, db: Connection, statuses: list[str]) -> Iterator[tuple[int, Head]]:
-        last = 0
-        while page := db.execute(self._pool.in_schema(WITH_STATUS), [statuses, last]).fetchall():
+    def _heads(self, db: Connection, test: str, status: str) -> Iterator[tuple[int, Head]]:
+        last, statement = 0, self._pool.in_schema(WITH_STATUS.format(test))
+        while page := db.execute(statement, [status, last]).fetchall():
             yield from ((row[0], head_of(row)) for row in page)
             last = page[-1][0]

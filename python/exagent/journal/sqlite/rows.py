@@ -6,6 +6,7 @@ from typing import Any
 import apsw
 
 from exagent.journal import cas
+from exagent.journal.sqlite import usage
 from exagent.journal.store import (
     Append,
     ExportedRecord,
@@ -104,6 +105,9 @@ class Appender:
             self._data_version, self._heads = version, {}
         replies = [self._append(db, append, now) for append in appends]
         self._flush(db)
+        stored = zip(appends, replies, strict=True)
+        if tallies := [each.tally for each, reply in stored if each.tally and reply == "committed"]:
+            usage.put(db, tallies)
         return replies
 
     def _append(self, db: apsw.Cursor, append: Append, now: int) -> Reply:

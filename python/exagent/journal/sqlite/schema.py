@@ -7,10 +7,9 @@ from typing import Any
 import apsw
 
 from exagent._native import FORMAT
-from exagent.journal.indexes import INDEXED_STATUSES
-from exagent.journal.migration import refuse_if_held, stored_entries
-from exagent.journal.sqlite import rows
-from exagent.journal.store import Head, head_of
+from exagent.journal.migration import derived, refuse_if_held
+from exagent.journal.sqlite import rows, usage
+from exagent.journal.store import PRUNED, Head, head_of
 
 APPLICATION_ID = int.from_bytes(b"exag")
 
@@ -71,6 +70,9 @@ FORMAT_2 = """
 CREATE TABLE entries (key TEXT PRIMARY KEY, head INTEGER NOT NULL, value BLOB NOT NULL) STRICT;
 CREATE INDEX entries_by_head ON entries (head);
 CREATE INDEX heads_in_line ON heads (namespace, lease_until) WHERE status = 'ready';
+-- These two serve a worker for all namespaces.
+CREATE INDEX heads_alarmed ON heads (alarm) WHERE alarm IS NOT NULL;
+CREATE INDEX heads_at_work ON heads (status) WHERE status = 'running' OR status = 'busy';
 
 CREATE TABLE processes (
     name TEXT PRIMARY KEY,
@@ -96,7 +98,7 @@ CREATE TRIGGER drop_entries AFTER DELETE ON commits WHEN OLD.revision = 1
 BEGIN DELETE FROM entries WHERE head = OLD.head; END;
 """
 
-STEPS = (FORMAT_1, FORMAT_2)
+STEPS = (FORMAT_1, FORMAT_2 + usage.TABLES)
 
 
 def upgrade_tables(db: apsw.Connection | apsw.Cursor, format: int) -> None:
@@ -108,13 +110,15 @@ def migrate(
     db: apsw.Cursor, format: int, path: Path, now: int, is_dead: Callable[[str], bool]
 ) -> None:
     """Migrate a database that has records, inside a write transaction that the caller holds."""
-    refuse_if_held(path, [head for _, head in _with_status(db, "running")], now, is_dead)
+    refuse_if_held(path, [head for _, head in _heads(db, "=", "running")], now, is_dead)
     upgrade_tables(db, format)
-    for number, head in _with_status(db, *INDEXED_STATUSES):
-        rows.put_entries(db, number, stored_entries(head, rows.commits(db, number)))
+    for number, head in _heads(db, "!=", PRUNED):
+        entries, tally = derived(head, rows.commits(db, number))
+        rows.put_entries(db, number, entries)
+        usage.put(db, [tally] if tally else [])
 
 
-def _with_status(db: apsw.Cursor, *statuses: str) -> Iterator[tuple[int, Head]]:
-    query = f"SELECT * FROM heads WHERE status IN ({', '.join('?' * len(statuses))})"
-    found: Iterable[Any] = db.connection.execute(query, statuses)
+def _heads(db: apsw.Cursor, test: str, status: str) -> Iterator[tuple[int, Head]]:
+    query = f"SELECT * FROM heads WHERE status {test} ?"
+    found: Iterable[Any] = db.connection.execute(query, [status])
     return ((row[0], head_of(row)) for row in found)

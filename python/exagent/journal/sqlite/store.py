@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import apsw
@@ -13,7 +14,7 @@ from exagent.journal import cas
 from exagent.journal.lock_files import KEEP_SECONDS, LockFiles, new_name
 from exagent.journal.migration import refuse_if_unindexed
 from exagent.journal.pubsub import MemoryPubSub, PubSub
-from exagent.journal.sqlite import schema
+from exagent.journal.sqlite import due, schema, usage
 from exagent.journal.sqlite.connection import Database, checked_path, named_errors
 from exagent.journal.sqlite.rows import (
     Appender,
@@ -40,30 +41,20 @@ from exagent.journal.store import (
     RequestQuery,
     RequestRow,
     RunQuery,
+    Tally,
+    UsageQuery,
     WorkQuery,
     head_of,
     wall_clock,
 )
 from exagent.values.errors import NotFound, StoreError
 
-PROCESS = "substr(owner, 1, instr(owner, '/') - 1)"
-OWNERS = f"SELECT DISTINCT {PROCESS} FROM heads WHERE namespace = ? AND status = 'running'"
-WANTED = """
-SELECT * FROM heads AS h WHERE namespace = :namespace AND (taken_until <= :now OR :ignores_holds)
-AND name IN (SELECT value FROM json_each(:names)) AND id NOT IN (SELECT value FROM json_each(:skip))
-AND %s LIMIT :limit
+BACKLOG = """
+SELECT namespace, sum(is_ready), sum(NOT is_ready) FROM (
+    SELECT namespace, 1 AS is_ready FROM heads WHERE status = 'ready'
+    UNION ALL SELECT namespace, 0 FROM requests
+) GROUP BY 1
 """
-# The cases of `cas.is_due`, each of which reads one range of an index.
-DUE = (
-    "status = 'ready' ORDER BY lease_until, number",
-    "alarm <= :now ORDER BY alarm",
-    "status = 'running' "
-    f"AND (lease_until <= :now OR {PROCESS} IN (SELECT value FROM json_each(:dead))) "
-    "ORDER BY updated_at",
-    "status = 'busy' AND coalesce((SELECT status IN ('succeeded', 'failed', 'cancelled') "
-    "FROM heads WHERE namespace = h.namespace AND id = h.link), "
-    f"updated_at + {cas.TURN_GRACE_MS} <= :now) ORDER BY updated_at",
-)
 
 
 class SQLiteStore:
@@ -188,21 +179,56 @@ class SQLiteStore:
                 return []
         with self._writing as db:
             self._appender.forget()
-            due = self._due(db, query)
-            for number, head in due:
+            taken = self._due(db, query)
+            for number, head in taken:
                 update(db, number, head, head._replace(taken_until=self._clock() + query.hold_ms))
-            return [head for _, head in due]
+            return [head for _, head in taken]
 
     def _due(self, db: apsw.Cursor, query: WorkQuery) -> list[tuple[int, Head]]:
-        owners = db.execute(OWNERS, [query.namespace]).fetchall()
-        dead = [name for (name,) in owners if isinstance(name, str) and self._is_dead(db, name)]
-        lists = {"names": query.names, "skip": query.skip, "dead": dead}
-        values = query._asdict() | {key: json.dumps(each) for key, each in lists.items()}
-        rows: dict[int, Head] = {}
-        for test in DUE:
-            found: list[Any] = db.execute(WANTED % test, values | {"now": self._clock()}).fetchall()
-            rows |= {row[0]: head_of(row) for row in found}
-        return sorted(rows.items(), key=lambda row: (cas.due_since(row[1]), row[0]))[: query.limit]
+        is_dead = partial(self._is_dead, db)
+        return due.records(db, due.values_of(db, query, self._clock(), is_dead, everywhere=False))
+
+    def due_namespaces(self, query: WorkQuery) -> list[str]:
+        with self._reading as db:
+            refuse_if_unindexed(self.path, self._reading.format)
+            is_dead = partial(self._is_dead, db)
+            values = due.values_of(db, query, self._clock(), is_dead, everywhere=True)
+            return due.namespaces(db, values)
+
+    def backlog(self) -> list[tuple[str, int, int]]:
+        with self._reading as db:
+            return list(db.execute(BACKLOG))
+
+    def starting_with(
+        self, namespace: str, field: str, prefix: str, limit: int | None
+    ) -> list[Head]:
+        column, test = ("id", "namespace") if field == "id" else ("lifetime", "+namespace")
+        with self._reading as db:
+            rows: list[Any] = db.execute(
+                f"SELECT * FROM heads WHERE {test} = ? AND {column} >= ? AND {column} < ? "
+                f"ORDER BY {column} LIMIT coalesce(?, -1)",
+                (namespace, prefix, prefix + EntryQuery().before, limit),
+            ).fetchall()
+        return [*map(head_of, rows)]
+
+    def summaries(self, namespace: str, lifetimes: Sequence[str]) -> list[bytes | None]:
+        with self._reading as db:
+            if self._reading.format < FORMAT:
+                return [None] * len(lifetimes)
+            return [usage.summary(db, namespace, each) for each in lifetimes]
+
+    def summaries_after(self, last: tuple[str, str], limit: int) -> list[tuple[str, str, bytes]]:
+        with self._reading as db:
+            return usage.summaries_after(db, last, limit) if self._reading.format == FORMAT else []
+
+    def retally(self, changes: Sequence[tuple[bytes | None, Tally]]) -> list[bool]:
+        with self._writing as db:
+            return [usage.replace(db, *each) for each in changes]
+
+    def usage(self, query: UsageQuery) -> list[tuple[Any, ...]]:
+        with self._reading as db:
+            refuse_if_unindexed(self.path, self._reading.format)
+            return usage.sums(db, query)
 
     def restore(self, records: Sequence[ExportedRecord]) -> list[bool]:
         restored = []
@@ -216,9 +242,8 @@ class SQLiteStore:
 
     def namespaces(self) -> list[str]:
         with self._reading as db:
-            return [
-                name for (name,) in db.execute("SELECT DISTINCT namespace FROM heads ORDER BY 1")
-            ]
+            query = due.each_namespace("heads_by_age") + "SELECT one FROM found"
+            return [name for (name,) in db.execute(query) if name is not None]
 
     def remove(self, heads: Sequence[Head], *, forget: bool) -> list[bool]:
         removed = []

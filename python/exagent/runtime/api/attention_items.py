@@ -3,8 +3,7 @@
 import json
 import math
 from collections.abc import Container
-from functools import partial
-from typing import cast
+from typing import Any, cast
 
 from exagent.core.rules.limits import MAX_CRASHES
 from exagent.journal.cas import movable_since
@@ -22,10 +21,13 @@ KINDS: dict[str | None, AttentionKind] = {
 }
 
 
-def _item(head: Head) -> partial[Attention]:
-    listing = head.listing
-    return partial(
-        Attention,
+def _item(head: Head, *, next_step: str, **fields: Any) -> Attention:
+    listing, namespace = head.listing, head.key.namespace
+    options = [] if namespace == "default" else ["--namespace", namespace]
+    return Attention(
+        **fields,
+        next_step=next_steps.with_options(next_step, options),
+        namespace=namespace,
         run_id=head.key.id,
         name=listing.name,
         parent=listing.link if listing.kind == "run" else None,
@@ -43,7 +45,8 @@ def for_request(
         step = next_steps.FOR_A_SILENT_PROCESS.format(request.process) + step
     if head.listing.status in FINAL:
         step += "   (the run has ended, so this only records what happened)"
-    return _item(head)(
+    return _item(
+        head,
         id=request.id,
         kind=request.kind,
         detail=request.detail or f"{request.tool} waits for approval.",
@@ -65,7 +68,9 @@ def for_stop(entry: IndexEntry, head: Head, parent: Head | None, now: int) -> At
     elif stop["is_looping"]:  # It may also have a request, which gives it its status.
         kind, stop["detail"] = "crash_loop", f"Its last {MAX_CRASHES} owners died in a row."
     is_open = listing.link is None or (parent is not None and parent.listing.link == id)
-    if kind == "exhausted":
+    if stop["account"]:
+        step = next_steps.for_account(id, stop["account"], stop["detail"])
+    elif kind == "exhausted":
         step = next_steps.for_budget(id, listing.link, listing.reason, stop["detail"])
     elif kind == "failed" and not (
         stop["may_retry"] and is_open and now < (stop["deadline"] or math.inf)
@@ -74,12 +79,14 @@ def for_stop(entry: IndexEntry, head: Head, parent: Head | None, now: int) -> At
         step = next_steps.for_the_end(id, listing.link if is_chat else None)
     else:
         step = next_steps.for_run(kind, id, listing.name)
-    return _item(head)(
+    return _item(
+        head,
         id=place,
         kind=kind,
         detail=stop["detail"],
         next_step=step + _then(head, parent),
         since=moment(stop["since"]),
+        account=stop["account"],
     )
 
 
@@ -89,7 +96,8 @@ def for_note(entry: IndexEntry, head: Head) -> Attention | None:
     if not (note.holds_for(head) and (note.error or is_poison)):
         return None
     kind: AttentionKind = "crash_loop" if is_poison else "cannot_resume"
-    return _item(head)(
+    return _item(
+        head,
         id=index_and_place(entry)[1],
         kind=kind,
         detail=f"The last {note.deaths} workers to take it up died." if is_poison else note.error,
@@ -99,7 +107,8 @@ def for_note(entry: IndexEntry, head: Head) -> Attention | None:
 
 
 def for_unserved(head: Head) -> Attention:
-    return _item(head)(
+    return _item(
+        head,
         id=f"unserved-{head.listing.lifetime}",
         kind="no_worker",
         detail=f"It could go on, but no live worker has {head.listing.name} among its agents.",

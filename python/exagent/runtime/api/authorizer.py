@@ -1,13 +1,14 @@
 """Asks the runtime's `authorize` function before an operator's action."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias, cast
 
 from attrs import evolve
 
+from exagent.core.multi_run.account import AccountState
 from exagent.core.read.view import pending, view
 from exagent.core.types.state import State
 from exagent.definitions.typed_values import restore
@@ -52,13 +53,22 @@ class Authorizer:
         if request:
             shown = (request if each.id == request.id else each for each in run.pending)
             run = evolve(run, pending=tuple(shown))
-        if not await invoke(_bound(self._authorize, [actor, action, run, request])):
-            raise NotAuthorized(f"{actor} may not {action} in {key.id!r}.")
+        await _require(self._authorize, actor, action, run, request)
+
+    async def check_each(
+        self, by: str, action: str, key: Key, state: State, requests: Sequence[Request | None]
+    ) -> None:
+        """As `check`, for several requests of one run, none of which is edited."""
+        if self._authorize is not None:
+            run = await self.as_a_run(key, state)
+            for request in requests:
+                await _require(self._authorize, name("by", by), action, run, request)
 
     async def as_a_run(self, key: Key, state: AnyState | None, status: str = PRUNED) -> Run[Any]:
         """Any record in the form of a run, so that one function can judge them all."""
         if isinstance(state, State):
             return evolve(view(state), context=restore(state.context, state.context_types))
+        state = None if isinstance(state, AccountState) else state
         requests: tuple[Request, ...] = ()
         with suppress(NotFound):
             if state and state.run:
@@ -72,11 +82,20 @@ class Authorizer:
             detail="",
             usage=state.budget.usage if state else Usage(),
             pending=requests,
+            labels=dict(state.tags.labels) if state else {},
+            accounts=tuple(state.tags.accounts) if state else (),
             context=restore(state.context, state.context_types) if state else {},
             messages=(),
             nodes=(),
             output=None,
         )
+
+
+async def _require(
+    authorize: Authorize, actor: str, action: str, run: Run[Any], request: Request | None
+) -> None:
+    if not await invoke(_bound(authorize, [actor, action, run, request])):
+        raise NotAuthorized(f"{actor} may not {action} in {run.id!r}.")
 
 
 def _bound(authorize: Authorize, values: list[object]) -> Callable[[], Any]:

@@ -1,8 +1,9 @@
 """Checks what a caller gives, and makes of it the observation that starts a run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, TypedDict
+from uuid import UUID
 
 from exagent._native import measure
 from exagent.core import Definition, Limits, Signal, Start, limits_of
@@ -18,6 +19,7 @@ from exagent.values.normalise import normalise
 from exagent.values.text import name
 
 MAX_CONTEXT = 256 << 10
+MAX_ACCOUNTS = MAX_LABELS = 10
 
 
 class RunOptions(TypedDict, total=False):
@@ -28,6 +30,10 @@ class RunOptions(TypedDict, total=False):
     budget: Budget | None
     context: Mapping[str, Any] | None
     deadline: datetime | timedelta | None
+    accounts: Iterable[str] | None
+    """The accounts that all its work draws on. A known id may be given further ones."""
+    labels: Mapping[str, str | int] | None
+    """Names and values by which it can be found, and its usage added up."""
     wait: bool
     """If the run has a live owner, wait for it rather than raise `RunBusy`."""
 
@@ -43,7 +49,7 @@ def new_start(
     host: Host, definition: Definition, input: Typed, options: RunOptions, at: object = None
 ) -> Start:
     check_keys("A run", options, RunOptions.__optional_keys__)
-    now, id, lifetime = host.time(), options.get("id"), new_lifetime(host)
+    now, id, lifetime = host.time(), options.get("id"), host.new_lifetime()
     (kind, root_name), context = definition, checked_context(options.get("context"))
     deadline, starts_at = (
         _time("deadline", options.get("deadline"), now.wall),
@@ -65,12 +71,9 @@ def new_start(
         limits=checked_limits(options.get("budget")),
         deadline=deadline,
         starts_at=starts_at,
+        accounts=checked_accounts(options.get("accounts")),
+        labels=checked_labels(options.get("labels")),
     )
-
-
-def new_lifetime(host: Host) -> str:
-    """A unique name that begins with the time, so that lifetimes sort by age."""
-    return f"{host.time().wall:012x}{host.random(6).hex()}"
 
 
 def checked_input(root: Runnable, given: object) -> Typed:
@@ -105,6 +108,36 @@ def checked_limits(budget: object) -> Limits:
     if not isinstance(budget, Budget | None):
         raise InvalidInput(f"The budget must be a Budget, not {budget!r}.")
     return limits_of(budget)
+
+
+def checked_names(option: str, what: str, given: object) -> tuple[str, ...]:
+    """One name stands for a list of it."""
+    if isinstance(given, bytes | Mapping) or not isinstance(given, Iterable):
+        raise InvalidInput(f"{option} must be a list of names, not {given!r}.")
+    names = [given] if isinstance(given, str) else given
+    return tuple(dict.fromkeys(name(what, each) for each in names))
+
+
+def checked_accounts(given: object) -> tuple[str, ...]:
+    accounts = () if given is None else checked_names("accounts", "An account's name", given)
+    if len(accounts) > MAX_ACCOUNTS:
+        raise InvalidInput(f"A run may draw on {MAX_ACCOUNTS} accounts, not {len(accounts)}.")
+    return accounts
+
+
+def checked_labels(given: object) -> dict[str, str]:
+    """A whole number or a UUID, as an id often is, stands for its text."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise InvalidInput(f'labels must be a dict, such as {{"user": "u7"}}, not {given!r}.')
+    if len(given) > MAX_LABELS:
+        raise InvalidInput(f"There may be {MAX_LABELS} labels, not {len(given)}.")
+    labels = {}
+    for label, value in given.items():
+        text = str(value) if type(value) in (int, UUID) else value
+        labels[name("A label's name", label)] = name(f"The label {label!r}", text)
+    return labels
 
 
 def checked_context(context: object) -> Typed:

@@ -1,52 +1,36 @@
 """An operator's decisions, which need only the database, and no agent code."""
 
-import re
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from exagent.core import (
-    Answer,
-    Approve,
     Cancel,
-    Decide,
-    Deny,
     Extend,
-    Landed,
-    NotLanded,
-    Verdict,
 )
-from exagent.core.rules.byte_budget import ERROR_TEXT
 from exagent.core.types.observations import Limit, Retry
-from exagent.definitions.typed_values import keep
 from exagent.journal.record import Record, kind_in
 from exagent.journal.store import PRUNED, Head, Key
-from exagent.runtime.api import processes
-from exagent.runtime.api.authorizer import Authorize, Authorizer
-from exagent.runtime.api.edits import checked_changes, edited
+from exagent.runtime.api import accounts, processes
+from exagent.runtime.api.approver import Approver, checked_reason
+from exagent.runtime.api.erase import Eraser
 from exagent.runtime.api.inputs import checked_limits, checked_signal
 from exagent.runtime.api.prune import Pruner
-from exagent.runtime.api.reader import Reader, milliseconds_in
-from exagent.runtime.engine import Engine
+from exagent.runtime.api.reader import milliseconds_in
+from exagent.values import text
+from exagent.values.accounts import Account, Period
 from exagent.values.budget import Budget
 from exagent.values.errors import InvalidInput, NotFound
-from exagent.values.fleet import ProcessInfo
-from exagent.values.normalise import Json
+from exagent.values.fleet import Erasure, ProcessInfo
 from exagent.values.runs import Run
-from exagent.values.text import clip, name
-from exagent.values.tool_outcomes import NOT_DONE, Done, NotDone
-from exagent.values.type_notes import Types
+from exagent.values.text import name
 
 NOT_GIVEN: Any = object()
 
 
-class Operator(Reader):
-    """The methods of a runtime that decide about runs and processes."""
-
-    def __init__(self, engine: Engine, namespace: str, authorize: Authorize | None) -> None:
-        super().__init__(engine, namespace)
-        self._authorizer, self._is_guarded = Authorizer(engine, authorize), authorize is not None
+class Operator(Approver):
+    """The methods of a runtime that decide about runs, accounts and processes."""
 
     async def declare_dead(self, process: str | ProcessInfo, *, by: str) -> ProcessInfo:
         """Vouch that a process has ended, so that none of its writes can still be running.
@@ -66,48 +50,13 @@ class Operator(Reader):
             return info
         raise NotFound(f"Process {id} has just left by itself.")
 
-    async def approve(self, id: str, *, by: str, args: dict[str, Any] | None = None) -> Run[Any]:
-        """Let exactly the call that was shown run. `args` changes what it names, at any depth."""
-        edit, types = (None, None) if args is None else checked_changes(args)
-        id, record = await self._open_request(id, by, "approve", edit)
-        return await self._decide(record, id, Approve(edit), by, types)
-
-    async def deny(self, id: str, *, by: str, reason: str = "", stop: bool = False) -> Run[Any]:
-        """The call never runs, and the model is told `reason`. `stop` also cancels the run."""
-        id, record = await self._open_request(id, by, "deny")
-        return await self._decide(record, id, Deny(_reason(reason), bool(stop)), by)
-
-    async def answer(self, id: str, value: object, *, by: str) -> Run[Any]:
-        """Answer a `NeedsHuman`, or a divergence with "same" or "new"."""
-        stored, types = keep(value)
-        id, record = await self._open_request(id, by, "answer")
-        return await self._decide(record, id, Answer(stored), by, types)
-
-    async def resolve(
-        self, id: str, outcome: Done | NotDone, *, by: str, force: bool = False
-    ) -> Run[Any]:
-        """Say what an uncertain write did. After `NOT_DONE` the call runs again.
-
-        That is refused while the attempt could still land, unless `force` is given.
-        """
-        if not (outcome is NOT_DONE or isinstance(outcome, Done)):
-            raise InvalidInput(f"The outcome is Done(value) or NOT_DONE, not {outcome!r}.")
-        id, record = await self._open_request(id, by, "resolve")
-        if isinstance(outcome, Done):
-            stored, types = keep(outcome.value)
-            return await self._decide(record, id, Landed(stored), by, types)
-        pending = record.state.pending.get(id)
-        if pending and pending.raised.kind == "uncertain" and not (pending.after_end or force):
-            record = await self._engine.record_dead_owners(record)
-        return await self._decide(record, id, NotLanded(bool(force)), by)
-
     async def cancel(self, run_id: str, *, by: str, reason: str = "") -> Run[Any]:
         """Start nothing more, and interrupt reads. A live owner first waits for writes in flight.
 
         A run that has failed stays so, and can no longer be retried.
         """
         record = await self._open_run(self._key(run_id), by, "cancel")
-        cancel = Cancel(self._engine.host.time(), name("by", by), _reason(reason))
+        cancel = Cancel(self._engine.host.time(), name("by", by), checked_reason(reason))
         return self._engine.registry.view(await self._engine.commit_as_guest(record, [cancel]))
 
     async def signal(
@@ -167,6 +116,33 @@ class Operator(Reader):
         limit = Limit(self._engine.host.time(), limits, by=name("by", by))
         return self._engine.registry.view(await self._engine.commit_as_guest(record, [limit]))
 
+    async def set_account(
+        self, name: str, limit: Budget, *, per: Period | None = NOT_GIVEN, by: str
+    ) -> Account:
+        """Create a budget that runs can share, or replace its limits. What is spent stays spent.
+
+        `per` is a calendar period in UTC, or None. If it is left out, an account keeps its own.
+        """
+        id, by = text.name("An account's name", name), text.name("by", by)
+        limits = accounts.checked_account_limits(limit)
+        period = per if per is NOT_GIVEN else accounts.checked_period(per)
+        await self._authorizer.check(by, "set_account", self._key(id), None, status="account")
+        self._engine.check_open()
+        await accounts.set_account(
+            self._engine, id, limits, period, keeps_period=per is NOT_GIVEN, by=by
+        )
+        return await self.account(id)
+
+    async def erase(self, id: str, *, by: str) -> Erasure:
+        """Remove a run, or a conversation or a session with all its turns and queued messages.
+
+        Tombstones stay, and usage loses only its labels. If something is in the way, such as an
+        open run or an unknown write, this raises `InvalidInput` and says what.
+        """
+        head, by = await self._head(id), name("by", by)
+        await self._check_removal(by, "erase", head)
+        return await Eraser(self._engine).erase(head, by)
+
     async def prune(
         self,
         run_id: str = NOT_GIVEN,
@@ -191,7 +167,9 @@ class Operator(Reader):
             raise InvalidInput("Say who prunes with by=, since this runtime has `authorize`.")
         client = self._engine.client
         newest = await self._ask(client.store.now) - age
-        check = partial(self._check_prune, by) if self._is_guarded else None
+        check = partial(self._check_removal, by, "prune") if self._is_guarded else None
+        if not dry_run:  # Whatever is old enough has stopped before this.
+            await self._engine.treasury.sweep_all()
         pruner = Pruner(client, newest, forget, check, dry_run)
         pruned: list[str] = []
         if run_id is NOT_GIVEN:
@@ -207,41 +185,14 @@ class Operator(Reader):
         await pruner.finish()
         return pruned
 
-    async def _check_prune(self, by: str, head: Head) -> None:
+    async def _check_removal(self, by: str, action: str, head: Head) -> None:
         state = None
-        if head.listing.status != PRUNED:
+        if self._is_guarded and head.listing.status != PRUNED:
             state = (await self._engine.client.read(Record(head.key, kind_in(head).empty)))[1].state
-        await self._authorizer.check(by, "prune", head.key, state)
+        await self._authorizer.check(by, action, head.key, state)
 
     async def _open_run(self, key: Key, by: str, action: str) -> Record:
         name("by", by)
         record = await self._engine.load(key, to_decide=True)
         await self._authorizer.check(by, action, key, record.state)
         return record
-
-    async def _open_request(
-        self, given: str, by: str, action: str, edit: Json = None
-    ) -> tuple[str, Record]:
-        name("by", by)
-        id = given.strip().lower() if isinstance(given, str) else ""
-        match = re.fullmatch(r"([0-9a-f]{24})-[0-9]+-[0-9a-f]+", id)
-        key = await self._ask(self._engine.store.find, self.namespace, match[1]) if match else None
-        if not key:
-            hint = "" if match else " Give the id of one of those that `pending` lists."
-            raise NotFound(f"There is no request {clip(repr(given), 80)}.{hint}")
-        record, request = await self._engine.load(key, to_decide=True), None
-        if pending := record.state.pending.get(id):
-            is_edited = edit is not None and pending.raised.kind == "approval"
-            request = edited(pending, edit) if is_edited else pending.request
-        await self._authorizer.check(by, action, key, record.state, request)
-        return id, record
-
-    async def _decide(
-        self, record: Record, id: str, verdict: Verdict, by: str, types: Types = None
-    ) -> Run[Any]:
-        decide = Decide(self._engine.host.time(), id, verdict, by=name("by", by), types=types)
-        return self._engine.registry.view(await self._engine.commit_as_guest(record, [decide]))
-
-
-def _reason(reason: str) -> str:
-    return clip(str(reason or "").strip(), ERROR_TEXT)

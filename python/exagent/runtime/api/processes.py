@@ -1,6 +1,5 @@
 """Lists the processes of a store, and declares one dead."""
 
-import json
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
@@ -39,7 +38,7 @@ def list_processes(store: Store, namespace: str, only: str | None = None) -> lis
                 started_at=moment(row.started_at),
                 last_seen=moment(seen),
                 runs=tuple(sorted({*runs[row.name]})),
-                serves=tuple(json.loads(row.serves).get(namespace, ())),
+                serves=tuple(row.agents_in(namespace)),
                 declared_dead_by=row.declared_by,
                 dead_at=None if row.dead_at is None else moment(row.dead_at),
             )

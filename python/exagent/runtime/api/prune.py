@@ -1,15 +1,19 @@
 """Removes the records that are over, and that nothing refers to."""
 
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
 from exagent.journal.kinds import KINDS
 from exagent.journal.record import Record
-from exagent.journal.store import PRUNED, Erases, Head, Key, RunQuery
+from exagent.journal.store import PRUNED, Erases, Head, Key, RunQuery, Store, usage_book_of
+from exagent.journal.tallies import unpacked, without_labels
 from exagent.runtime.storage.client import StoreClient
 from exagent.values.errors import NotFound
 from exagent.values.runs import FINAL
+
+logger = logging.getLogger("exagent")
 
 PAGE = 500
 
@@ -33,6 +37,11 @@ class Pruner:
 
     async def one(self, head: Head) -> list[str]:
         """Prune one record. This is the only way to prune a conversation, which must be idle."""
+        if head.listing.kind == "conversation" and head.listing.status not in ("idle", PRUNED):
+            logger.warning(
+                "%r is not pruned, since it has messages to answer. erase removes those too.",
+                head.key.id,
+            )
         return await self._remove(
             [head] if head.listing.status in (*self._statuses, "idle") else []
         )
@@ -60,6 +69,8 @@ class Pruner:
                 await self._check(head)
         if self._dry_run:
             return [head.key.id for head in heads]
+        if self._forget and heads:  # Afterwards, `erase` could not find them.
+            await self._client.ask(partial(drop_labels, self._client.store, heads), is_long=True)
         remove = partial(self._client.store.remove, heads, forget=self._forget)
         removed = await self._client.ask(remove, is_long=True) if heads else []
         return [head.key.id for head, is_gone in zip(heads, removed, strict=True) if is_gone]
@@ -87,3 +98,18 @@ class Pruner:
                     )
                     self._referred[parent] = set(record.state.runs)
         return self._referred[parent]
+
+
+def drop_labels(store: Store, heads: list[Head]) -> None:
+    """Take the labels off these runs' usage. They are all of one namespace. This blocks."""
+    book, lifetimes = usage_book_of(store), [head.listing.lifetime for head in heads]
+    while book and lifetimes:
+        namespace = heads[0].key.namespace
+        stored = zip(lifetimes, book.summaries(namespace, lifetimes), strict=True)
+        changes = [
+            (it, without_labels(namespace, lifetime, summary))
+            for lifetime, it in stored
+            if it and (summary := unpacked(it)).labels
+        ]
+        done = zip(changes, book.retally(changes) if changes else (), strict=True)
+        lifetimes = [tally.lifetime for (_, tally), is_done in done if not is_done]

@@ -1,31 +1,54 @@
 """The calls that only read the database."""
 
 import math
-from collections.abc import AsyncGenerator, Callable, Coroutine
+import re
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from contextlib import aclosing
-from datetime import timedelta
+from datetime import date, timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar, cast, get_args, overload
 
+from attrs import evolve
+
+from exagent.core.read.view import usage_of
 from exagent.journal.record import Record, kind_in, request_from
-from exagent.journal.store import PRUNED, Head, Key, RequestQuery, RunQuery
-from exagent.runtime.api import processes
-from exagent.runtime.api.attention import ITEM_ID, AttentionList
+from exagent.journal.store import (
+    PRUNED,
+    Head,
+    Key,
+    RequestQuery,
+    RequestRow,
+    RunQuery,
+    tenants_of,
+    usage_book_of,
+)
+from exagent.journal.tallies import Summary, unpacked
+from exagent.runtime.api import processes, usage
+from exagent.runtime.api.attention import FAILED_WITHIN, ITEM_ID, AttentionList
 from exagent.runtime.api.follow import Cursor
+from exagent.runtime.api.inputs import checked_labels
+from exagent.runtime.api.labelled import runs_with
+from exagent.runtime.api.requests import with_messages
 from exagent.runtime.engine import Engine
-from exagent.values.errors import InvalidInput, NotFound
+from exagent.values import text
+from exagent.values.accounts import Account, UsageRow
+from exagent.values.errors import AlreadyDecided, InvalidInput, NotFound
 from exagent.values.fleet import Attention, ProcessInfo
+from exagent.values.normalise import copy_json
 from exagent.values.runs import Entry, Request, RequestKind, Run, RunInfo, Status, moment
-from exagent.values.text import name
+from exagent.values.text import clip, name
 
 T = TypeVar("T")
+
+NO_SUMMARY = Summary("", {}, {}, 0, 0)
 
 
 class Reader:
     """The methods of a runtime that read runs, requests and processes."""
 
-    def __init__(self, engine: Engine, namespace: str) -> None:
-        self._engine, self.namespace = engine, name("A namespace", namespace)
+    def __init__(self, engine: Engine, namespace: str | None) -> None:
+        self._engine, self._is_scoped = engine, namespace is not None
+        self.namespace = "default" if namespace is None else namespace
 
     async def get(self, run_id: str) -> Run[Any]:
         """The run as it is stored, with its chain verified."""
@@ -36,6 +59,7 @@ class Reader:
         *,
         status: Status | list[Status] | tuple[Status, ...] = (),
         agent: str | None = None,
+        labels: Mapping[str, str | int] | None = None,
         after: str | None = None,
         limit: int | None = 100,
     ) -> list[RunInfo]:
@@ -44,7 +68,7 @@ class Reader:
         statuses = tuple(_choice("status", each, Status) for each in wanted)
         agent, after = _optional_name("agent", agent), _optional_name("after", after)
         query = RunQuery(self.namespace, statuses, name=agent, after=after, limit=_limit(limit))
-        return [_info(head) for head in await self._ask(self._engine.store.runs, query)]
+        return await self._ask(self._infos, query, checked_labels(labels))
 
     async def pending(
         self,
@@ -72,13 +96,23 @@ class Reader:
         if run_id is not None and not rows:
             for turn in (await self._with_its_turns(run_id))[1:]:  # A mistyped id raises.
                 rows += await self._ask(self._engine.store.requests, query._replace(run=turn))
-        return [request_from(row) for row in sorted(rows)[: query.limit]]
+        return await self._ask(self._requests, sorted(rows)[: query.limit])
+
+    async def request(self, id: str) -> Request:
+        """One open request, with the schema that an edit must fit."""
+        id, record = await self._record_of(id)
+        if (pending := record.state.pending.get(id)) is None:
+            raise no_longer_open(record, id)
+        request = evolve(pending.request, schema=copy_json(pending.raised.schema))
+        heads = await self._ask(self._engine.store.heads, [record.key])
+        return (await self._ask(with_messages, self._engine.store, [request], heads))[0]
 
     async def attention(
         self,
         run_id: str | None = None,
         *,
-        failed_within: timedelta = timedelta(days=7),
+        labels: Mapping[str, str | int] | None = None,
+        failed_within: timedelta = FAILED_WITHIN,
         after: str | None = None,
         limit: int | None = 100,
     ) -> list[Attention]:
@@ -91,9 +125,44 @@ class Reader:
             raise InvalidInput(f"after is the id of an item of this list, not {after!r}.")
         since = now - milliseconds_in("failed_within", failed_within)
         listing = AttentionList(self._engine.store, self.namespace, now, since, _limit(limit))
+        if wanted := checked_labels(labels):
+            if run_id is not None:
+                raise InvalidInput("Give a run's id or labels, and not both.")
+            return await self._ask(listing.read_labelled, wanted, after)
         if run_id is None:
             return await self._ask(listing.read, after)
         return await self._ask(listing.read_about, await self._with_its_turns(run_id), after)
+
+    async def namespaces(self) -> list[str]:
+        """All those of the database that have records, in order."""
+        return await self._ask(tenants_of, self._engine.store)
+
+    async def account(self, name: str) -> Account:
+        """An account's limit, and what it has spent and has reserved in its present period."""
+        self._engine.check_open()
+        return await self._engine.treasury.view(text.name("An account's name", name))
+
+    async def accounts(self) -> list[Account]:
+        """All those of the database, in order of name."""
+        self._engine.check_open()
+        return [await self.account(each) for each in await self._engine.treasury.names()]
+
+    async def usage(
+        self,
+        *,
+        by: Iterable[str] = (),
+        since: date | timedelta | None = None,
+        until: date | timedelta | None = None,
+        labels: Mapping[str, str | int] | None = None,
+    ) -> list[UsageRow]:
+        """What runs had used when they last stopped, including those that have been pruned.
+
+        `by` has any of "namespace", "agent", "day", "model" and "label:NAME". Times count in whole
+        days of UTC. A runtime that was given no namespace adds up those of the whole database.
+        """
+        namespaces, now = (self.namespace,) if self._is_scoped else None, self._engine.host.time()
+        query = usage.query_for(by, since, until, checked_labels(labels), namespaces, now.wall)
+        return await self._ask(usage.usage_rows, self._engine.store, query)
 
     async def processes(self) -> list[ProcessInfo]:
         """The processes that use this database to drive runs, oldest first."""
@@ -122,6 +191,25 @@ class Reader:
         """
         cursor = Cursor(self._engine, self._key(id), after, raw)
         return _one_by_one(cursor.follow()) if follow else cursor.read()
+
+    def _infos(self, query: RunQuery, labels: dict[str, str]) -> list[RunInfo]:
+        store, book = self._engine.store, usage_book_of(self._engine.store)
+        heads = runs_with(store, query, labels) if labels else store.runs(query)
+        lifetimes = [head.listing.lifetime for head in heads]
+        summaries = book.summaries(self.namespace, lifetimes) if book else [None] * len(heads)
+        return [*map(_info, heads, summaries)]
+
+    def _requests(self, rows: list[RequestRow]) -> list[Request]:
+        store, requests = self._engine.store, [*map(request_from, rows)]
+        keys = [Key(self.namespace, id) for id in {each.run_id for each in requests}]
+        return with_messages(store, requests, store.heads(keys) if keys else [])
+
+    async def _record_of(self, given: object) -> tuple[str, Record]:
+        """A request's id as it is stored, and its run."""
+        id = request_id(given)
+        if (key := await self._ask(self._engine.store.find, self.namespace, id[:24])) is None:
+            raise NotFound(f"There is no request {id!r}.")
+        return id, await self._engine.load(key, to_decide=True)
 
     async def _with_its_turns(self, id: str) -> list[str]:
         """A record's id, and those of its turns that are open or have left a write unknown."""
@@ -153,8 +241,30 @@ async def _one_by_one(batches: AsyncGenerator[list[Entry]]) -> AsyncGenerator[En
                 yield entry
 
 
-def _info(head: Head) -> RunInfo:
-    listing = head.listing
+def request_id(given: object) -> str:
+    id = given.strip().lower() if isinstance(given, str) else ""
+    if not re.fullmatch(r"[0-9a-f]{24}-[0-9]+-[0-9a-f]+", id):
+        raise NotFound(
+            f"There is no request {clip(repr(given), 80)}. "
+            "Give the id of one of those that `pending` lists."
+        )
+    return id
+
+
+def no_longer_open(record: Record, id: str) -> Exception:
+    if id not in record.state.decided:
+        return NotFound(f"There is no request {id}.")
+    last = [each for each in record.state.verdicts if each.request == id][-1:]
+    if not (last and record.state.decided[id]):
+        return AlreadyDecided(
+            f"Request {id} no longer applies: run {record.key.id!r} has moved on."
+        )
+    by = f" by {last[0].by}" if last[0].by else ""
+    return AlreadyDecided(f"Request {id} is over: it was {last[0].verdict}{by}.")
+
+
+def _info(head: Head, stored: bytes | None) -> RunInfo:
+    listing, summary = head.listing, unpacked(stored) if stored else NO_SUMMARY
     return RunInfo(
         id=head.key.id,
         name=listing.name,
@@ -163,6 +273,9 @@ def _info(head: Head) -> RunInfo:
         pending=listing.pending,
         created_at=moment(head.created_at),
         updated_at=moment(head.updated_at),
+        parent=listing.link,
+        labels=dict(summary.labels),
+        usage=usage_of(summary.spent, summary.milliseconds, summary.bytes),
     )
 
 

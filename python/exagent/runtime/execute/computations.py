@@ -10,6 +10,8 @@ from attrs import evolve
 from exagent._native import canonical
 from exagent.core import (
     Computation,
+    Draw,
+    Drawn,
     Evaluate,
     Evaluated,
     Inspect,
@@ -29,6 +31,7 @@ from exagent.core.types.node import ROOT
 from exagent.core.types.observations import Answered
 from exagent.core.types.work import ToValidate
 from exagent.definitions.agent import NOT_SETTINGS, Agent
+from exagent.definitions.approval import terms_of
 from exagent.definitions.delegation import Delegation
 from exagent.definitions.flows import Flow, Outputs
 from exagent.definitions.typed_values import Declared, Typed, Unrebuilt, keep, restore
@@ -64,6 +67,9 @@ async def compute(work: Computation, env: ExecutionEnv) -> Answered:
             value = await _guarded(_evaluate(work, env))
             value, types = value if type(value) is Typed else (value, None)
             return Evaluated(time(), work.node, work.token, value, types)
+        case Draw():
+            answer = await env.draw(work)
+            return Drawn(time(), work.node, answer)
 
 
 def pass_on_shutdown(error: BaseException) -> None:
@@ -106,17 +112,18 @@ async def _check(work: Validate, asked: ToValidate, env: ExecutionEnv) -> Valida
         given_types = added and overlaid({FROM_MODEL: True} if types is None else types, added)
         receiver = env.tool(work.definition, call.name, given_types) if added else tool
         try:
-            args, gated = await invoke(receiver.check, env.ctx(), given)
+            args, judged = await invoke(receiver.check, env.ctx(), given)
         except InvalidInput as error:
             raise ModelRetry(str(error)) from None
-        gated = await gated if isawaitable(gated) else gated
-        gated = True if gated is None else gated  # The predicate has forgotten its `return`.
+        parts = judged if isinstance(judged, dict) else {"when": judged}
+        parts = {part: await it if isawaitable(it) else it for part, it in parts.items()}
         hooked = None if canonical(given) == canonical(call.args) else given
         found = Validation(
             job,
             call.args,
             args,
-            gated=bool(gated),
+            gated=parts["when"] is None or bool(parts["when"]),  # None is a forgotten `return`.
+            terms=terms_of(parts),
             replacement=hooked,
             replacement_types=given_types,
         )

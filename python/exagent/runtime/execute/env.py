@@ -1,7 +1,7 @@
 """What the work of one run may use, and what may watch it."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeAlias, cast
 
@@ -12,6 +12,7 @@ from exagent.core import (
     CallTool,
     CallVerifier,
     Computation,
+    Draw,
     EffectWork,
     Event,
     Finished,
@@ -19,6 +20,7 @@ from exagent.core import (
     State,
     Work,
 )
+from exagent.core.types.events import Declined, Granted
 from exagent.core.types.observations import Answered
 from exagent.core.types.policy import Definition
 from exagent.definitions.catalog import Catalog
@@ -26,9 +28,11 @@ from exagent.definitions.context import Context
 from exagent.definitions.tool_protocols import Tool
 from exagent.definitions.tools import FunctionTool
 from exagent.definitions.typed_values import Typed, restore
+from exagent.journal.store import Key
 from exagent.runtime.execute.ctx_run import ChildWaits
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import Host
+from exagent.values.fleet import Backlog
 from exagent.values.type_notes import Types
 
 WorkResult: TypeAlias = Finished | Answered
@@ -54,11 +58,14 @@ class Trace(Protocol):
 class Tracing(Protocol):
     """Makes a `Trace` for each owner."""
 
-    def begin(self, run_id: str, catalog: Catalog, parent: str | None) -> Trace:
+    def begin(self, key: Key, catalog: Catalog, parent: str | None) -> Trace:
         """Begin a trace. This is called in the context of whoever takes the run up."""
 
     def current(self) -> str | None:
         """The caller's span, to be stored in a run that somebody else will drive."""
+
+    def observe(self, backlog: Callable[[], list[Backlog]]) -> Callable[[], None]:
+        """Be given a way to read what waits in a store. Returns what to call when it is closed."""
 
 
 @frozen
@@ -67,10 +74,12 @@ class ExecutionEnv:
 
     host: Host
     catalog: Catalog
+    namespace: str
     run_id: str
     context: Typed
     deps: object
     child_waits: ChildWaits
+    draw: Callable[[Draw], Awaitable[Granted | Declined]]
     emitter: StreamEmitter | None = None
     trace: Trace | None = None
     interrupted: dict[asyncio.Task[Any] | None, Result] = Factory(dict)
@@ -83,7 +92,10 @@ class ExecutionEnv:
         answers = self._answers(work) if type(work) is CallVerifier else ()
         task = asyncio.current_task() if type(work) is CallTool else None
         steps = partial(self.child_waits.steps_of, cast(CallTool, work), task) if task else None
-        return Context(self.run_id, context, self.deps, key, answers, steps)
+        approved_by = work.approved_by if type(work) is CallTool else ()
+        return Context(
+            self.run_id, context, self.deps, key, answers, steps, self.namespace, approved_by
+        )
 
     def _answers(self, work: CallVerifier) -> tuple[object, ...]:
         given = zip(work.answers, work.answer_types, strict=True)

@@ -45,6 +45,17 @@ class Host:
     def random(self, size: int) -> bytes:
         return os.urandom(size)
 
+    def new_lifetime(self) -> str:
+        """A unique name that begins with the time, so that lifetimes sort by age.
+
+        On the real clock the microseconds come next, so that even runs of one millisecond do.
+        """
+        wall, name = self.time().wall, self.random(6).hex()
+        milliseconds, microseconds = divmod(time.time_ns() // 1000, 1000)
+        if milliseconds == wall:
+            name = f"{4 * microseconds + int(name[0], 16) % 4:03x}{name[3:]}"
+        return f"{wall:012x}{name}"
+
     def user_thread(self, function: Callable[[], Any], then: Then) -> None:
         _USER_THREADS.submit(function, then)
 

@@ -35,6 +35,7 @@ from exagent.core import (
 from exagent.core.types.observations import Answered
 from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import STORED, Append, Lease, Reply
+from exagent.runtime.accounts.purse import Purse
 from exagent.runtime.execute.children import OwnerLink
 from exagent.runtime.execute.env import ExecutionEnv
 from exagent.runtime.execute.flights import Flights
@@ -76,6 +77,7 @@ class Owner:
         lease: Lease,
         presence: Presence,
         report: Callable[[Finished], None],
+        purse: Purse,
     ) -> None:
         """`report` takes the outcomes that this owner can no longer commit."""
         self._client, self._presence, self._report = client, presence, report
@@ -90,7 +92,7 @@ class Owner:
         self._child_waits.owner = OwnerLink(
             lambda: self.record.state, env.host.time, self._deliver, self._flights.interrupt
         )
-        self._watchers = [each.committed for each in (env.emitter, env.trace) if each]
+        self._watchers = [each.committed for each in (env.emitter, env.trace, purse) if each]
 
         self.phase: Phase = "idle"
         self._slow_path: asyncio.Future[SlowPath | None] = self._loop.create_future()
@@ -118,6 +120,7 @@ class Owner:
         self._computing: set[int] = set()
         """The nodes that have a computation under way."""
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_for: int | None = None
 
     async def drive(self, opening: Start | Claim, expired_lease: int | None) -> None:
         """Return when the run has stopped, or has been drained. The caller must then `leave`."""
@@ -201,7 +204,7 @@ class Owner:
             self._finish()
         else:
             self.phase = "idle"
-            if self._alarm or self._timer:
+            if self._alarm != self._timer_for:
                 self._set_timer()
         return False
 
@@ -352,12 +355,15 @@ class Owner:
         if self._timer:
             self._timer.cancel()
             self._timer = None
+        self._timer_for = self._alarm
         if self._alarm:
             # The wall clock may jump, so a distant alarm is approached in steps.
             delay = min(60, (self._alarm - self._host.time().wall) / 1000)
-            self._timer = self._loop.call_later(
-                delay, lambda: self._deliver(Wake(self._host.time()))
-            )
+            self._timer = self._loop.call_later(delay, self._wake)
+
+    def _wake(self) -> None:
+        self._timer_for = None
+        self._deliver(Wake(self._host.time()))
 
     def _not_started(self, effects: Iterable[Attempt]) -> list[Finished]:
         now = self._host.time()

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from exagent.core import Time
-from exagent.journal.store import ProcessRow, WorkQuery, roster_of
+from exagent.journal.store import EVERYWHERE, ProcessRow, roster_of
 from exagent.runtime.host.machine import Host
 from exagent.runtime.storage.client import StoreClient
 from exagent.runtime.storage.group_commit import Group
@@ -31,7 +31,7 @@ class Presence:
         self._client, self._host, self._lease_ms = client, host, lease_ms
         self._roster = roster_of(client.store)
         self._signs = Group(self._announce_for, host, client.store.blocking)
-        self._workers: list[WorkQuery] = []
+        self._workers: list[tuple[Sequence[str], Sequence[str]]] = []
         self._seen: Time | None = None
         self._warned_at: Time | None = None
         self._leaving, self._has_left = threading.Lock(), False
@@ -61,8 +61,9 @@ class Presence:
         if self._roster is None or self.name is None:
             return
         serves: dict[str, list[str]] = {}
-        for worker in list(self._workers):
-            serves.setdefault(worker.namespace, []).extend(sorted(worker.names))
+        for namespaces, names in list(self._workers):
+            for namespace in namespaces:
+                serves.setdefault(namespace, []).extend(sorted(names))
         row = ProcessRow(
             self.name, socket.gethostname(), os.getpid(), self._lease_ms, json.dumps(serves)
         )
@@ -76,8 +77,8 @@ class Presence:
         self._seen = sent
 
     @contextmanager
-    def serving(self, worker: WorkQuery) -> Iterator[None]:
-        self._workers.append(worker)
+    def serving(self, namespaces: Sequence[str] | None, names: Sequence[str]) -> Iterator[None]:
+        self._workers.append(worker := (namespaces or [EVERYWHERE], names))
         self._seen = self._seen and Time(0, 0)  # The store must hear of it at once.
         try:
             yield

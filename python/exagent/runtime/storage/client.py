@@ -29,8 +29,9 @@ def topic_of(key: Key) -> str:
     return f"{HINT}{key.namespace}\n{key.id}"
 
 
-def work_topic(namespace: str) -> str:
-    return f"{HINT}{namespace}"
+def work_topic(namespace: str | None) -> str:
+    """With no namespace, this is the topic for workers that serve several."""
+    return f"{HINT}{namespace or ''}"
 
 
 class StoreClient:
@@ -63,6 +64,7 @@ class StoreClient:
             self.pubsub.publish(topic_of(append.key), append.revision)
             if append.listing and append.listing.status == "ready":
                 self.pubsub.publish(work_topic(append.key.namespace), None)
+                self.pubsub.publish(work_topic(None), None)
 
     async def ask(self, question: Callable[[], T], *, is_long: bool = False) -> T:
         """Call a function that uses the store, on a thread if the store blocks.

@@ -9,11 +9,12 @@ from typing import Protocol
 from attrs import frozen
 
 from exagent.core.rules.limits import MAX_CRASHES
-from exagent.journal.store import Head, WorkQuery
+from exagent.journal.store import Head, Key
 from exagent.journal.unmoved import Note
 from exagent.runtime.engine import DriveOptions, Engine
 from exagent.runtime.storage.client import work_topic
 from exagent.runtime.worker.notes import Notes
+from exagent.runtime.worker.rota import Rota
 from exagent.runtime.worker.trials import SUSPECT, Trials
 from exagent.values.errors import (
     DeclaredDead,
@@ -52,23 +53,23 @@ class Worker:
         self,
         engine: Engine,
         trials: Trials,
-        query: WorkQuery,
+        rota: Rota,
         drive: Callable[[Head, DriveOptions], Awaitable[object]],
     ) -> None:
-        """The query's `limit` is how many records to drive at once."""
-        self._engine, self._query, self._drive = engine, query, drive
-        self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._pauses: dict[str, _Pause] = {}
+        """The `limit` of the rota's query is how many records to drive at once."""
+        self._engine, self._rota, self._drive = engine, rota, drive
+        self._tasks: dict[Key, asyncio.Task[None]] = {}
+        self._pauses: dict[Key, _Pause] = {}
         self._draining, self._is_stopping = asyncio.Event(), False
         self._notes, self._trials = Notes(engine), trials
-        self._hints = engine.client.pubsub.subscribe(work_topic(query.namespace), buffer=2)
+        self._hints = engine.client.pubsub.subscribe(work_topic(rota.only), buffer=2)
         self.driven = 0
 
     async def run(self, stops: list[Flag], poll: float, grace: float, *, until_idle: bool) -> None:
         """Work until one of the `stops` is set, and then drain."""
         self._trials.room_makers.append(self._make_room)
         try:
-            with self._engine.presence.serving(self._query):
+            with self._engine.presence.serving(self._rota.namespaces, self._rota.query.names):
                 while not self._must_stop(stops):
                     was_idle, found = not self._tasks, await self._take(until_idle=until_idle)
                     if until_idle and was_idle and found == 0:
@@ -94,53 +95,55 @@ class Worker:
 
         Returns how many records that was, or None if it could not look.
         """
-        engine, free = self._engine, self._query.limit - len(self._tasks)
+        engine, free = self._engine, self._rota.query.limit - len(self._tasks)
         if not (free and self._trials.is_open):
             return None
         now = engine.host.time().steady
         self._pauses = {
-            id: pause for id, pause in self._pauses.items() if now < pause.until + LONGEST_PAUSE_MS
+            key: pause
+            for key, pause in self._pauses.items()
+            if now < pause.until + LONGEST_PAUSE_MS
         }
-        paused = (id for id, pause in self._pauses.items() if now < pause.until)
-        query = self._query._replace(limit=free, skip=(*self._tasks, *paused))
+        paused = [key for key, pause in self._pauses.items() if now < pause.until]
+        take = partial(self._rota.take, free, [*self._tasks], paused)
         try:
             await engine.presence.confirm()
-            heads = await self._ask_for(query, insists=until_idle)
+            heads = await self._ask_for(partial(take, ignores_holds=False), insists=until_idle)
             if until_idle and not (heads or self._tasks):  # Whoever holds any may have died.
-                heads = await self._ask_for(query._replace(ignores_holds=True), insists=True)
+                heads = await self._ask_for(partial(take, ignores_holds=True), insists=True)
         except (StoreUnavailable, MigrationNeeded) as error:
             if until_idle:
                 raise
             logger.warning("The worker cannot look for work: %s", error)
             return None
         for head in () if engine.is_closed else heads:
-            self._tasks[head.key.id] = engine.spawn(self._attend(head))
+            self._tasks[head.key] = engine.spawn(self._attend(head))
         return len(heads)
 
-    async def _ask_for(self, query: WorkQuery, *, insists: bool) -> list[Head]:
+    async def _ask_for(self, take: Callable[[], list[Head]], *, insists: bool) -> list[Head]:
         client = self._engine.client
-        ask = partial(client.ask, partial(client.store.take, query))
+        ask = partial(client.ask, take)
         return await (client.insist(ask) if insists else ask())
 
     async def _attend(self, head: Head) -> None:
-        id, note = head.key.id, None
+        key, note = head.key, None
         try:
             note = await self._notes.so_far(head)
             if note and note.deaths >= MAX_CRASHES:
-                await self._notes.put(head, note)
-                self._pause(id)
+                await self._notes.put(head, note, is_news=note.tried_at > 0)
+                self._pause(key)
             else:
                 await self._move(head, note)
         except (RunBusy, DeclaredDead):  # The next look for work ends a worker that is dead.
-            self._pause(id)
+            self._pause(key)
         except Exception as error:
-            self._pause(id)
+            self._pause(key)
             trace = None if isinstance(error, ExAgentError) else error
-            logger.error("The worker leaves %r for now: %s", id, error, exc_info=trace)
+            logger.error("The worker leaves %r for now: %s", key.id, error, exc_info=trace)
             if not isinstance(error, StoreUnavailable):
                 await self._notes.failed(head, note, error)
         finally:
-            del self._tasks[id]
+            del self._tasks[key]
             self._hints.put(None)
 
     async def _move(self, head: Head, note: Note | None) -> None:
@@ -159,9 +162,9 @@ class Worker:
         if after and note:
             await self._notes.put(after, None)
         if after and after.revision == head.revision:
-            self._pause(head.key.id)
+            self._pause(head.key)
         else:
-            self._pauses.pop(head.key.id, None)
+            self._pauses.pop(head.key, None)
             self.driven += 1
             logger.info("%s is %s.", head.key.id, after.listing.status if after else "pruned")
 
@@ -181,10 +184,10 @@ class Worker:
         draining.set()
         self._engine.drain(draining)
 
-    def _pause(self, id: str) -> None:
-        before = self._pauses.get(id)
+    def _pause(self, key: Key) -> None:
+        before = self._pauses.get(key)
         length = min(2 * before.milliseconds, LONGEST_PAUSE_MS) if before else FIRST_PAUSE_MS
-        self._pauses[id] = _Pause(self._engine.host.time().steady + length, length)
+        self._pauses[key] = _Pause(self._engine.host.time().steady + length, length)
 
     async def _drain(self, grace: float) -> None:
         """Record what is in flight, start nothing new, and leave each run `ready`."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from exagent.core.rules.byte_budget import ERROR_TEXT
-from exagent.journal.indexes import UNMOVED
+from exagent.journal.indexes import UNMOVED, untold
 from exagent.journal.store import EntryQuery, Head, roster_of
 from exagent.journal.unmoved import Note, entry_for, note_in, progress_of
 from exagent.runtime.engine import Engine
@@ -60,9 +60,17 @@ class Notes:
         text = clip(normalise(f"{type(error).__name__}: {error}"), ERROR_TEXT)
         with suppress(StoreError):
             if now := await self._engine.client.head(head.key):
-                await self.put(now, Note(head.key.id, progress_of(now), since, text))
+                await self.put(
+                    now,
+                    Note(head.key.id, progress_of(now), since, text),
+                    is_news=not (earlier and earlier.error),
+                )
 
-    async def put(self, head: Head, note: Note | None) -> None:
+    async def put(self, head: Head, note: Note | None, *, is_news: bool = False) -> None:
         """Store or remove the note, unless the record has had a commit since this head."""
-        changes = [(head, [entry_for(head, note)])]
+        if note and is_news:  # So that a worker which finds it again does not take it for news.
+            note = note._replace(tried_at=0)
+        place = [f"{head.listing.lifetime}-{UNMOVED}"]
+        to_tell = untold(head.key, new=place if is_news else (), over=() if note else place)
+        changes = [(head, [entry_for(head, note), *to_tell])]
         await self._engine.client.ask(partial(self._store.put_entries, changes))

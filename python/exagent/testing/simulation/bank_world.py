@@ -1,16 +1,21 @@
 """A world whose tools use the bank, and whose operator is truthful but may be slow."""
 
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 from exagent.async_runtime import AsyncRuntime
+from exagent.core.rules.votes import is_among
 from exagent.core.types import events, results
+from exagent.definitions.approval import Approval
 from exagent.definitions.context import Context
 from exagent.definitions.tools import tool
+from exagent.journal.store import Append, Reply
 from exagent.testing.simulation.bank import SETTLE, TIMEOUT, Bank
+from exagent.testing.simulation.funds import Fund, Funds
 from exagent.testing.simulation.process import LEASE, Process
 from exagent.testing.simulation.stage import Database
-from exagent.testing.simulation.starts import Starts
+from exagent.testing.simulation.starts import EXCLUDED, Starts
 from exagent.testing.simulation.world import OPERATOR, Action, World
 from exagent.values.budget import Budget
 from exagent.values.runs import FINAL, Request
@@ -20,6 +25,13 @@ How: TypeAlias = Literal["approve", "edit", "deny", "stop", "force"]
 
 LONG_NAME = "o" * 256
 SIGNAL = "go"
+PEOPLE = ["Ann Lee", "ann  lee", "Bob", "Cy", EXCLUDED.upper()]
+POLICY = Approval(
+    approvers=lambda cents: 1 if cents == 1 else 3 if cents == 9 else 2,
+    exclude=[EXCLUDED],
+    expires=timedelta(seconds=1500),
+    summary=lambda cents: f"Pay {cents}.",
+)
 
 
 class Sight(NamedTuple):
@@ -46,7 +58,12 @@ def bank_tool(
 
     def facts(ctx: Context[Process], **args: object) -> dict[str, Any]:
         contract = made.policy.contract if as_step else world_of(ctx).contract(made, version)
-        return {"contract": contract, "args": args} if options.get("approval") else {}
+        more = (
+            {"approvers": 3 if args["cents"] == 9 else 2}
+            if options.get("approval") is POLICY
+            else {}
+        )
+        return {"contract": contract, "args": args, **more} if options.get("approval") else {}
 
     async def call(ctx: Context[Process], cents: int = 5) -> Any:
         return await world_of(ctx).bank.attempt(ctx, effect, **facts(ctx, cents=cents))
@@ -78,10 +95,12 @@ class BankWorld(World):
     desks: tuple[int, ...] = (OPERATOR,)
     """The processes that the operator may use."""
 
-    def __init__(self, database: Database, seed: int) -> None:
+    def __init__(self, database: Database, seed: int, funds: Sequence[Fund] = ()) -> None:
         super().__init__(database, seed)
         self.bank, self.starts = Bank(self), Starts(self)
         self._sight: Sight | None = None
+        self.funds = Funds(self, funds)
+        self.funds.open()
 
     # What a subclass may supply
 
@@ -142,11 +161,26 @@ class BankWorld(World):
         elif how in ("deny", "stop"):
             self.operate(lambda rt: rt.deny(id, by=by, reason="no" * 2000, stop=how == "stop"))
         else:
-            edit = {"cents": 1} if how == "edit" else None
-            self.starts.approved.append(
-                (key, self.starts.contracts[id], request.args | (edit or {}))
-            )
-            self.operate(lambda rt: rt.approve(id, by=by, args=edit))
+            by = self.approver(request) if request.excluded else by
+            self.approve(request, by, {"cents": 1} if how == "edit" else None)
+
+    def approver(self, request: Request) -> str:
+        """Once the faults are over, it is somebody whose vote counts."""
+        people = (
+            [it for it in PEOPLE[1:4] if not is_among(it, request.votes)]
+            if self.is_calm
+            else PEOPLE
+        )
+        return self.dice.choice(people or PEOPLE)
+
+    def approve(self, request: Request, by: str, edit: dict[str, int] | None) -> None:
+        call = (
+            request.idempotency_key,
+            self.starts.contracts[request.id],
+            request.args | (edit or {}),
+        )
+        self.starts.approved.append((*call, by))
+        self.operate(lambda rt: rt.approve(request.id, by=by, args=edit))
 
     def cancel(self) -> None:
         self.operate(lambda rt: rt.cancel(self.key.id, by=LONG_NAME, reason="why" * 999))
@@ -161,7 +195,9 @@ class BankWorld(World):
             self.operate(lambda rt: rt.retry(self.key.id, by=LONG_NAME))
 
     def extend(self) -> None:
-        if budget := self.more_budget():
+        if self.state.reason == "account_budget":
+            self.funds.change()
+        elif budget := self.more_budget():
             self.operate(lambda rt: rt.extend(self.key.id, budget, by="ops"))
 
     def limit(self) -> None:
@@ -177,7 +213,9 @@ class BankWorld(World):
         for _ in range(400):
             self.run_dry()
             if self.has_ended:
+                self.funds.finish()
                 return self.witness.finish()
+            self.funds.end_rivals()
             self.declare()
             self.run_dry()
             kinds = {each.kind for each in self.attention()}
@@ -206,6 +244,11 @@ class BankWorld(World):
         state = self.state
         will_be_retried = state.may_retry and state.retries < self.retries
         return state.status in FINAL and not (state.pending or will_be_retried)
+
+    def stored(self, process: Process, append: Append, reply: Reply) -> None:
+        super().stored(process, append, reply)
+        if reply == "committed":
+            self.funds.stored(process, append)
 
     def time_passed(self) -> None:
         self.bank.time_passed()

@@ -19,7 +19,8 @@ from exagent.models.prices import Price
 from exagent.runtime.host.machine import CURRENT_HOST, invoke
 from exagent.testing.models import FunctionModel
 from exagent.testing.simulation.bank import LONG_TEXT
-from exagent.testing.simulation.bank_world import BankWorld, bank_tool
+from exagent.testing.simulation.bank_world import POLICY, BankWorld, bank_tool
+from exagent.testing.simulation.funds import DOLLAR, Fund
 from exagent.testing.simulation.process import Process
 from exagent.testing.simulation.stage import Database
 from exagent.testing.simulation.world import OPERATOR
@@ -33,7 +34,6 @@ from exagent.values.tool_outcomes import (
 )
 
 SLOT = 4096
-DOLLAR = 10**12
 TOOLS: dict[str, dict[str, Any]] = {
     "read": {"effect": "read"},
     "paid": {"effect": "read", "max_usd": 2},
@@ -77,6 +77,9 @@ class Plan:
     has_hooks: bool = False
     is_typed: bool = False
     falls_back: bool = False
+    has_policy: bool = False
+    """Whether gated calls need several approvers, and expire."""
+    funds: Sequence[Fund] = ()
 
 
 _names = st.sampled_from([*TOOLS, "idempotent_gated", "write_reconciled", "write_gated", "missing"])
@@ -96,6 +99,14 @@ _options = [
     "has_hooks",
     "is_typed",
     "falls_back",
+    "has_policy",
+]
+FUNDS = [
+    Fund("money", {"usd": 3}),
+    Fund("hourly", {"usd": 5, "effects": 2}, "hour"),
+    Fund("plenty", {"usd": 900, "tool_calls": 400}),
+    Fund("rate", {"steps": 1}, "minute", is_the_models=True),
+    Fund("tokens", {"tokens": 9000}),
 ]
 
 plans = st.builds(
@@ -107,24 +118,32 @@ plans = st.builds(
     starts_in=st.sampled_from([0, 0, 0, 20]),
     model_effect=st.sampled_from(["read", "read", "read", "write"]),
     compaction=st.sampled_from([None, None, Window, Summariser]),
+    funds=st.just(()) | st.lists(st.sampled_from(FUNDS), max_size=3, unique_by=lambda it: it.name),
     **{option: st.booleans() for option in _options},
 )
 
 
+def options_of(name: str, has_policy: bool) -> dict[str, Any]:
+    options = TOOLS[name]
+    return options | {"approval": POLICY} if has_policy and "approval" in options else options
+
+
 @cache
-def _tools(version: int) -> list[Any]:
-    return [bank_tool(name, version, **options) for name, options in TOOLS.items()]
+def _tools(version: int, has_policy: bool) -> list[Any]:
+    return [bank_tool(name, version, **options_of(name, has_policy)) for name in TOOLS]
 
 
 class AgentWorld(BankWorld):
     """The second version of its code has lower limits, no hooks and one tool fewer."""
 
-    charges = (0, 1, 2)
+    charges: tuple[int, ...] = (0, 1, 2)
     retries = 2
     desks = (OPERATOR, OPERATOR, 0, 1)
 
     def __init__(self, database: Database, seed: int, plan: Plan) -> None:
-        super().__init__(database, seed)
+        super().__init__(database, seed, plan.funds)
+        if plan.funds:  # No account could hold a tool to a `max_usd` that it does not keep to.
+            self.charges = (0,)
         self.plan, self.bank.largest = plan, SLOT
         self.prices = {name: options.get("max_usd", 0) for name, options in TOOLS.items()}
         """The most dollars that each tool may cost."""
@@ -137,18 +156,22 @@ class AgentWorld(BankWorld):
             limits["effects"] = self.dice.randint(2, 4)
             seconds = 40 if roll < 0.02 else seconds
         deadline = timedelta(seconds=seconds) if seconds else None
-        budget = Budget(**limits)
+        options: dict[str, Any] = {"budget": Budget(**limits), "accounts": self.funds.of_runs}
         if plan.starts_in and not (self.state.lifetime or seconds):
             at = timedelta(seconds=plan.starts_in)
-            return rt.submit(self.root(version), "go", id=self.key.id, budget=budget, at=at)
-        return rt.run(self.root(version), "go", id=self.key.id, budget=budget, deadline=deadline)
+            return rt.submit(self.root(version), "go", id=self.key.id, at=at, **options)
+        return rt.run(self.root(version), "go", id=self.key.id, deadline=deadline, **options)
 
     def work(self, number: int) -> None:
         self.serve(number, self.root(self.versions[number]))
 
     def root(self, version: int) -> Any:
         return self.agent(
-            "a", self.plan.script, _tools(version), version, Budget(effects=5 - 3 * version)
+            "a",
+            self.plan.script,
+            _tools(version, self.plan.has_policy),
+            version,
+            Budget(effects=5 - 3 * version),
         )
 
     def agent(
@@ -160,7 +183,9 @@ class AgentWorld(BankWorld):
         budget: Budget | None = None,
     ) -> Agent[Any]:
         plan, respond = self.plan, partial(self._model, script)
-        model = FunctionModel(respond, price=Price(1, 100), effect=plan.model_effect)
+        model = FunctionModel(
+            respond, price=Price(1, 100), effect=plan.model_effect, account=self.funds.of_model
+        )
         hooks = Hooks(before_tool=self._hook, after_tool=self._hook, after_model=self._hook)
         return Agent(
             name,

@@ -15,7 +15,14 @@ from exagent.testing.simulation import random_workflows
 from exagent.testing.simulation.bank import TIMEOUT
 from exagent.testing.simulation.bank_world import bank_tool
 from exagent.testing.simulation.process import Process
-from exagent.testing.simulation.random_agents import DENIED, SLOT, TOOLS, AgentWorld, Plan
+from exagent.testing.simulation.random_agents import (
+    DENIED,
+    SLOT,
+    TOOLS,
+    AgentWorld,
+    Plan,
+    options_of,
+)
 from exagent.testing.simulation.stage import Database
 from exagent.values.budget import Budget
 from exagent.values.errors import RunConflict, RunError
@@ -39,8 +46,8 @@ trees: st.SearchStrategy[Any] = st.recursive(
 
 
 @cache
-def step_tool(name: str, version: int) -> Any:
-    return bank_tool(name, version, as_step=True, **TOOLS[name])
+def step_tool(name: str, version: int, has_policy: bool) -> Any:
+    return bank_tool(name, version, as_step=True, **options_of(name, has_policy))
 
 
 class TreeWorld(AgentWorld):
@@ -71,7 +78,7 @@ class TreeWorld(AgentWorld):
         if tree == "agent":
             return self.agent(next(names), [], [], version)
         if isinstance(tree, str):
-            return step_tool(tree, version)
+            return step_tool(tree, version, self.plan.has_policy and "approval" in TOOLS[tree])
         (kind, below, pick), name = tree, next(names)
         children = [self._build(each, version, names) for each in below]
         keyed, budget = dict(enumerate(children)), BUDGETS[pick % 6]
@@ -85,7 +92,11 @@ class TreeWorld(AgentWorld):
             case "router":
                 return Router(name, select=lambda _: pick % len(children), branches=keyed)
             case "parallel":
-                merges = [None, lambda outputs: self._compute(0, 0), step_tool("read", version)]
+                merges = [
+                    None,
+                    lambda outputs: self._compute(0, 0),
+                    step_tool("read", version, False),
+                ]
                 return Parallel(
                     name, keyed, concurrency=width, merge=merges[pick % 3], budget=budget
                 )

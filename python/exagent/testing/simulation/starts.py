@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 OLDEST_LOOK_MS = LEASE * 1000 // 2
 LONGEST_QUEUE_MS = 100
+EXCLUDED = "zed"
+"""Whom the policies of these worlds exclude."""
 
 
 class Starts:
@@ -32,8 +34,8 @@ class Starts:
         """The last call to a thread in which the store was asked for news."""
         self.contracts: dict[str, str] = {}
         """The version of the tool that each request for approval is about."""
-        self.approved: list[tuple[str, str | None, Json]] = []
-        """The key, the version of the tool and the arguments of all that the operator approved."""
+        self.approved: list[tuple[str, str | None, Json, str]] = []
+        """The key, the version of the tool and the arguments of each approval, and its giver."""
 
     def committed(self, process: Process, event: Event, state: State) -> None:
         if isinstance(event, events.Halted) and self._halted_ms is None:
@@ -50,11 +52,19 @@ class Starts:
     def looked(self, process: Process) -> None:
         self._has_looked = process.doing
 
-    def invoked(self, ctx: Context[Process], contract: str | None = None, args: Any = None) -> None:
+    def invoked(
+        self,
+        ctx: Context[Process],
+        contract: str | None = None,
+        args: Any = None,
+        approvers: int = 1,
+    ) -> None:
         """A tool or a reconciler has been called. One that needs approval says what with."""
         self._check(ctx.deps, ctx.idempotency_key)
-        is_approved = (ctx.idempotency_key, contract, args) in self.approved
-        self._require(is_approved or not contract, f"approved: nobody approved {args}")
+        call = ctx.idempotency_key, contract, args
+        people = {each[3].lower().replace(" ", "") for each in self.approved if each[:3] == call}
+        is_approved = len(people - {EXCLUDED}) >= approvers
+        self._require(is_approved or not contract, f"approved: too few have approved {args}")
 
     def model_invoked(self, process: Process, request: ModelRequest) -> None:
         self._check(process, "")

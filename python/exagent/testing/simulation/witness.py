@@ -27,6 +27,8 @@ def label(event: Event) -> str:
             ended = getattr(event.result, "ended", None)
             suffix = {None: "", True: " ended", False: " running"}[ended]
             return f"{type(event).__name__} {type(event.result).__name__}{suffix}"
+        case events.Decided(expired=True):
+            return "Expired"
         case events.Decided():
             return f"Decided {type(event.verdict).__name__}"
         case events.Stopped():
@@ -77,8 +79,9 @@ class Witness:
         """A process has had this answer from the store."""
         if method == "renew":
             for lease, revision in zip(args[0], result, strict=True):
-                self._renewed(lease, revision)
-        elif method == "read":
+                if lease.key == self._key:
+                    self._renewed(lease, revision)
+        elif method == "read" and args[0] == self._key:
             wanted = self.commits[args[1] :] if self.commits else None
             self.require((result and result[1]) == wanted, "sequence: a read was not up to date")
         elif method == "leave":
@@ -99,6 +102,8 @@ class Witness:
             assert lease_end == self.lease_end, "one-owner: the stored lease is not the one given"
         self._stage.check_for_dead_ends(filter(None, [head]))
         for owner in (each for process in self._stage.processes for each in process.owners):
+            if owner.record.key != self._key:
+                continue
             state = owner.record.state
             assert state == self.states[owner.record.revision], "replay"
             if owner.phase == "idle":

@@ -21,6 +21,7 @@ REFUSALS = (
     errors.DeclaredDead,
     errors.InvalidInput,
     errors.MayStillLand,
+    errors.NotAuthorized,
     errors.NotFound,
     errors.RunBusy,
     errors.StillAlive,
@@ -189,7 +190,8 @@ class World(Stage):
 
     def stored(self, process: Process, append: Append, reply: Reply) -> None:
         try:
-            self.witness.stored(process, append, reply)
+            if append.key == self.key:
+                self.witness.stored(process, append, reply)
         finally:
             super().stored(process, append, reply)
 

@@ -7,9 +7,9 @@ from exagent._native import measure
 from exagent.core.decide import attempts, endings
 from exagent.core.decide.admission import compute, emit_if_fits
 from exagent.core.decide.agent import compaction
-from exagent.core.decide.agent.output_cap import choose_cap, wanted_cap
+from exagent.core.decide.agent.output_cap import choose_cap, least_cap, wanted_cap
 from exagent.core.decide.draft import Draft
-from exagent.core.rules.limits import has_cost_limit
+from exagent.core.rules.limits import absence, has_cost_limit
 from exagent.core.rules.tokens import MAX_OVERFLOWS, token_bound
 from exagent.core.types.events import ModelIntent, RequestPrepared
 from exagent.core.types.job import ModelJob
@@ -54,7 +54,7 @@ def advance(draft: Draft, node: AgentNode, job: ModelJob, policy: NodePolicy) ->
     elif isinstance(last, Unavailable | Crashed) and place + 1 < len(models):
         _request(draft, node, job, policy, (models[place + 1], place + 1, summarises))
     elif isinstance(last, Unavailable):
-        wait = max(last.retry_after_ms, attempts.absence(attempts.LONGEST_WAIT_MS, job.outages))
+        wait = max(last.retry_after_ms, absence(attempts.LONGEST_WAIT_MS, job.outages))
         if draft.state.now >= job.failed_at + wait:
             _request(draft, node, job, policy, (models[0], 0, summarises), anew=True)
         else:
@@ -174,9 +174,14 @@ def _request(
         choice=place,
         summarises=summarises,
         anew=anew or None,
+        account=model.account,
     )
     falls_back = job.last_intent is not None and place > job.last_intent.choice
-    if attempts.begin(draft, node, job, intent, at_once=falls_back or anew):
+    least = None
+    if state.accounts or model.account:
+        least = model.reservation(bound, least_cap(job, cap or DEFAULT_CAP))
+    if attempts.may_begin(draft, node, job, intent, at_once=falls_back or anew, least_hold=least):
+        draft.emit(intent)
         work = CallModel(
             definition=node.definition,
             job=job.id,

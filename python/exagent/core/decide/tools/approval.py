@@ -6,11 +6,14 @@ from exagent.core.decide.admission import emit_or_stall
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.tools.reconcile import reconcile
 from exagent.core.rules.authority import call_digest, is_approved, permission, what_changed
+from exagent.core.rules.briefing import briefing
 from exagent.core.rules.repeats import Repeat, find_repeat
-from exagent.core.types.events import Closed, Retracted
+from exagent.core.types.events import Closed, Decided, Retracted
 from exagent.core.types.job import ToolJob
 from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.policy import ToolPolicy
+from exagent.core.types.state import State
+from exagent.core.types.verdicts import Deny
 from exagent.core.types.waits import WaitReason
 
 ALREADY_DONE = (
@@ -53,12 +56,38 @@ def ask_approval(
     state = draft.state
     shown = call_digest(state, job)
     open = state.pending[job.request].raised if job.request else None
-    if open is None or open.digest != shown or (repeats and not open.repeats):
+    is_shown = open and (open.digest, open.terms) == (shown, job.terms)
+    if open is None or not is_shown or (repeats and not open.repeats):
+        past = draft.policy[state.nodes[job.node].definition].past
         raised = draft.request(job, WaitReason.APPROVAL, detail, approves=shown, schema=tool.schema)
-        raised = evolve(raised, parts=dict(tool.parts) or None, repeats=repeats or None)
+        raised = evolve(
+            raised,
+            parts=dict(tool.parts) or None,
+            repeats=repeats or None,
+            terms=job.terms,
+            expires_at=_expiry(state, job),
+            briefing=briefing(state, job, tool, past),
+        )
         if not emit_or_stall(draft, raised):
             return
     draft.stall(WaitReason.APPROVAL, f"{job.call.name} waits for approval.")
+
+
+def expire_requests(draft: Draft) -> None:
+    """Deny the calls whose requests have run out of time. The bytes for that are reserved."""
+    state = draft.state
+    for id, pending in sorted(state.pending.items()):
+        if (at := pending.raised.expires_at) is not None and at <= state.now:
+            draft.emit(Decided(pending.raised.job, id, Deny(), by="", expired=True))
+
+
+def _expiry(state: State, job: ToolJob) -> int | None:
+    """A request that carries on from another, after an edit or a deploy, gains no time by that."""
+    if job.terms is None or job.terms.expires_ms is None:
+        return None
+    own = state.now + job.terms.expires_ms
+    is_edited = bool(job.approvals) and job.approvals[-1].edited is not None and not job.attempts
+    return min(own, job.expires_at or own) if job.request or is_edited else own
 
 
 def is_outdated_by_new_code(job: ToolJob) -> bool:

@@ -15,6 +15,7 @@ from exagent.core.decide.tools.approval import (
 from exagent.core.decide.tools.reconcile import reconcile
 from exagent.core.decide.tree import ctx_run
 from exagent.core.decide.tree.open_node import start_child
+from exagent.core.rules.authority import approvers_of
 from exagent.core.rules.blocked import in_turn
 from exagent.core.rules.limits import why_no_child
 from exagent.core.rules.model_calls import loop_of, waits_its_turn
@@ -198,6 +199,7 @@ def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
             call,
             job.args,
             job.given_types,
+            approvers_of(draft.state, job) if job.approvals else (),
         )
     )
     return True

@@ -3,7 +3,7 @@
 from exagent.core.decide import attempts
 from exagent.core.decide.admission import admit
 from exagent.core.decide.draft import Draft
-from exagent.core.rules.limits import MAX_CRASHES
+from exagent.core.rules.limits import LONGEST_ABSENCE_MS, MAX_CRASHES, absence
 from exagent.core.types.events import ReconcileIntent
 from exagent.core.types.job import ToolJob
 from exagent.core.types.ledger import ONE_IN_FLIGHT
@@ -61,13 +61,13 @@ def reconcile(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
         finding = "The reconciler found nothing, but the write could still land."
     if settled is not None and not trusted:
         finding += f" Resolve it, or resume after {moment(settled + 999):%F %T} UTC to ask again."
-    draft.wake_at(again if state.now < again else state.now + attempts.LONGEST_ABSENCE_MS)
+    draft.wake_at(again if state.now < again else state.now + LONGEST_ABSENCE_MS)
     attempts.stay_uncertain(draft, job, finding.strip())
 
 
 def _when_to_ask_again(job: ToolJob, settles: int | None) -> int:
     """While a write settles, its reconciler is asked no more than every two minutes."""
-    wait = attempts.absence(FIRST_ABSENCE_MS, max(0, job.findings - 1))
+    wait = absence(FIRST_ABSENCE_MS, max(0, job.findings - 1))
     if settles is None:
         return job.found_at + wait
     return min(settles, job.found_at + max(wait, 2 * attempts.LONGEST_WAIT_MS))

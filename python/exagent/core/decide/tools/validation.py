@@ -127,7 +127,13 @@ def record_validation(draft: Draft, validation: Validation, token: Asking) -> No
         if job.checked and _is_fixed(job):
             _emit(
                 draft,
-                evolve(job.checked, gated=validation.gated, problem=validation.problem, stale=None),
+                evolve(
+                    job.checked,
+                    gated=validation.gated,
+                    problem=validation.problem,
+                    stale=None,
+                    terms=validation.terms,
+                ),
             )
         else:
             _record(draft, job, tool, validation)
@@ -167,7 +173,9 @@ def _validate(job: ToolJob, tool: ToolPolicy, policy: NodePolicy) -> Validation:
             given = tool.mended(call)
             args = tool.validate(given) if job.types is None else tool.validate(given, job.types)
             mended = None if given is call.args else given
-            return Validation(job.id, call.args, args, gated=tool.gated, replacement=mended)
+            return Validation(
+                job.id, call.args, args, gated=tool.gated, replacement=mended, terms=tool.terms
+            )
         except (InvalidInput, ModelRetry) as error:
             problem = str(error)
     refusal = Refused("retry", clip(problem, ERROR_TEXT))
@@ -192,6 +200,7 @@ def _record(
         repeatable=tool.repeatable or None,
         alone=tool.runs_alone or None,
         stale=stale or None,
+        terms=found.terms,
     )
     has_values = event.args or event.given or event.problem or event.types
     if has_values and (size := measure(event)) > (room := largest_value(draft.state)):

@@ -1,24 +1,18 @@
-"""This process's copy of a conversation's or a session's record, and the one way to change it."""
+"""This process's copy of a record that has no owner, and the one way to change it."""
 
 import asyncio
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
-from weakref import WeakValueDictionary
+from typing import Generic, TypeVar
 
 from exagent.core.types.events import Tick
 from exagent.journal.kinds import AnyState, Kind
 from exagent.journal.record import Record, seal_unowned
 from exagent.journal.store import STORED, Append, Key
-from exagent.runtime.engine import Engine
+from exagent.runtime.host.machine import Host
+from exagent.runtime.storage.client import StoreClient
 from exagent.values.errors import ExAgentError, NotFound, Pruned, StoreUnavailable
 
 S = TypeVar("S", bound=AnyState)
-H = TypeVar("H", bound="RecordHandle[Any]")
-
-KEPT = 1000
-"""How many records stay in the cache while nothing uses them."""
 
 
 class RecordHandle(Generic[S]):
@@ -26,8 +20,8 @@ class RecordHandle(Generic[S]):
 
     kind: Kind[S]
 
-    def __init__(self, engine: Engine, key: Key) -> None:
-        self.engine, self.key = engine, key
+    def __init__(self, client: StoreClient, host: Host, key: Key) -> None:
+        self._client, self._host, self.key = client, host, key
         self._record = Record(key, self.kind.empty)
         self._unanswered: Append | None = None
         self._lock = asyncio.Lock()
@@ -53,7 +47,7 @@ class RecordHandle(Generic[S]):
         the database.
         """
         async with self._lock:
-            self.engine.check_open()
+            self._check_open()
             if is_fresh := read_first or self._unanswered is not None:
                 await self._resend_and_read()
             while True:
@@ -69,7 +63,7 @@ class RecordHandle(Generic[S]):
                 is_fresh = True
 
     async def _commit(self, events: Sequence[object]) -> bool:
-        host = self.engine.host
+        host = self._host
         tick, nonce = Tick(host.time().wall, None), int.from_bytes(host.random(8))
         self._unanswered, after = seal_unowned(self._record, [tick, *events], nonce)
         if landed := await self._send(self._unanswered):
@@ -85,17 +79,20 @@ class RecordHandle(Generic[S]):
 
     async def _send(self, append: Append) -> bool:
         try:
-            reply = await self.engine.client.commit(append)
+            reply = await self._client.commit(append)
         except ExAgentError as error:
             self._unanswered = append if isinstance(error, StoreUnavailable) else None
             raise
         self._unanswered = None
         return reply in STORED
 
+    def _check_open(self) -> None:
+        """Raise if the record may no longer be used. An account is, while its runtime closes."""
+
     async def _read(self) -> S:
-        self.engine.check_open()
+        self._check_open()
         try:
-            _, self._record = await self.engine.client.read(self._record)
+            _, self._record = await self._client.read(self._record)
         except Pruned:
             was_known, self._record = self._record.revision, Record(self.key, self.kind.empty)
             if not was_known:  # Otherwise it may have been forgotten, and its id be free.
@@ -104,22 +101,3 @@ class RecordHandle(Generic[S]):
         except NotFound:
             pass
         return self.state
-
-
-class RecordCache:
-    """Keeps one handle for each record that is in use, or was lately."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._handles: WeakValueDictionary[tuple[type, Key], Any] = WeakValueDictionary()
-        self._recent: OrderedDict[tuple[type, Key], object] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, cls: type[H], key: Key) -> H:
-        with self._lock:
-            handle: H = self._handles.get((cls, key)) or cls(self._engine, key)
-            self._handles[cls, key] = self._recent[cls, key] = handle
-            self._recent.move_to_end((cls, key))
-            if len(self._recent) > KEPT:
-                self._recent.popitem(last=False)
-            return handle

@@ -1,0 +1,1 @@
+"""Takes grants from accounts for this process's runs, and gives them back."""
