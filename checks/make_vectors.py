@@ -14,7 +14,7 @@ from exagent._native import FORMAT
 from exagent.core.encoding import codec, names
 from exagent.journal.kinds import AnyState, kind_of
 from exagent.journal.record import kind_in
-from exagent.journal.store import RunQuery
+from exagent.journal.store import all_heads
 from exagent.primitives import CLAIM, GUEST, OWNER
 from exagent.specs.claims import VECTORS
 from exagent.specs.records import summary
@@ -22,7 +22,9 @@ from exagent.testing.simulation.random_agents import TOOLS, AgentWorld, Plan
 from exagent.testing.simulation.stage import IN_MEMORY
 from tests.simulation.storms import sample_world, storm
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
+from tests.simulation.traced_account import AccountWorld
 from tests.simulation.traced_approval import ApprovalWorld
+from tests.simulation.traced_votes import VotesWorld
 from tests.simulation.traced_waits import WaitsWorld
 
 MAX_BYTES = 9000
@@ -54,12 +56,10 @@ def worlds():
             storm(world, 15 + seed % 90, seed)
             yield world
     for seed in range(200):
-        with closing(ApprovalWorld(IN_MEMORY, seed)) as world:
-            storm(world, 100, seed)
-            yield world
-        with closing(WaitsWorld(IN_MEMORY, seed)) as world:
-            storm(world, 100, seed)
-            yield world
+        for make in (ApprovalWorld, WaitsWorld, AccountWorld, VotesWorld):
+            with closing(make(IN_MEMORY, seed)) as world:
+                storm(world, 100, seed)
+                yield world
         with closing((ChatWorld if seed % 2 else SessionWorld)(IN_MEMORY, seed)) as world:
             world.storm(30 + seed, seed)
             yield world
@@ -69,7 +69,7 @@ def records():
     """Each adds a kind of event or a status to those of its kind of record."""
     covered = defaultdict(set)
     for store in (world.store for world in worlds()):
-        for head in store.runs(RunQuery("default", kind=None)):
+        for head in all_heads(store, None):
             kind, (_, commits) = kind_in(head), store.read(head.key)
             events = [e for commit in commits for e in codec.decode(commit[37:-32], kind.events)]
             state = kind.fold(kind.empty, events)

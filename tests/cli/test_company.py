@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from exagent import Approval, Runtime, ToolCall, tool
 from exagent.cli import main, prompts, review
 from tests.support import scripted
+from tests.support.servers import PASSWORD
 
 
 @tool(
@@ -73,12 +74,12 @@ def test_a_request_is_laid_out_and_its_next_command_works_as_it_is_pasted(rt, sh
 
 
 def test_a_next_command_leaves_out_the_password_of_the_database(postgres):
-    url = postgres.url().replace("@", ":hunter2@", 1)
+    url = postgres.url()
     with Runtime(url) as rt:
         ask(rt, "tea")
     shown = CliRunner().invoke(main, ["--db", url, "pending"]).output
     assert "--db" in shown
-    assert "hunter2" not in shown
+    assert PASSWORD not in shown
 
 
 def test_the_beginning_of_an_id_will_do_unless_it_could_mean_another_request(rt, sh):

@@ -48,7 +48,7 @@ class Claim(BaseModel):
 class RecordClaim(Claim):
     """Commits, and perhaps what the implementation makes of them."""
 
-    kind: Literal["run", "conversation", "session"] = "run"
+    kind: Literal["run", "conversation", "session", "account"] = "run"
     lifetime: Annotated[str, StringConstraints(to_lower=True, pattern="^[0-9a-fA-F]{24}$")]
     commits: Annotated[list[bytes], Field(min_length=1)]
     state: dict[str, Any] | None = None

@@ -1,12 +1,13 @@
 """Judges a record's commits, whoever has written them, and says what they fold to."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, cast
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from exagent import _native
 from exagent.core import Auditor, State
 from exagent.core.encoding import codec
 from exagent.core.encoding.names import NAMES
+from exagent.core.multi_run.account import AccountState
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
 from exagent.journal.kinds import KINDS, RUN, AnyState
@@ -64,7 +65,17 @@ def summary(state: AnyState) -> dict[str, Any]:
     if isinstance(state, SessionState):
         whose, members = state.current and state.current.name, [m.name for m in state.members]
         return _shared(state) | {"state": state.state, "members": members, "current": whose}
-    return _of_run(cast(State, state))
+    if isinstance(state, AccountState):
+        spent, reserved = (
+            {k: v for k, v in it.items() if v} for it in (state.spent, state.reserved)
+        )
+        return {
+            "limits": state.limits,
+            "ends_at": state.ends_at,
+            "spent": spent,
+            "reserved": reserved,
+        }
+    return _of_run(state)
 
 
 def _shared(state: ConversationState | SessionState) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from exagent.definitions.tools import tool
 from exagent.journal.audit import audit_store
 from exagent.journal.cas import TURN_GRACE_MS
 from exagent.journal.store import (
+    COUNTS,
     PRUNED,
     Append,
     EntryQuery,
@@ -30,8 +31,13 @@ from exagent.journal.store import (
     RequestRow,
     RunQuery,
     Store,
+    Tally,
+    UsageKey,
+    UsageQuery,
     WorkQuery,
     roster_of,
+    searches_of,
+    usage_book_of,
 )
 from exagent.primitives import CLAIM, GUEST, OWNER
 from exagent.testing.faults import FaultyStore
@@ -374,6 +380,41 @@ class StoreConformance:
         assert store.requests(RequestQuery("default", "run")) == [request]
         assert store.entries(EntryQuery(record=chain.key)) == [entry]
         assert store.append([chain.add()]) == ["committed"]
+
+    def test_a_tally_counts_once_outlives_its_run_and_can_be_taken_back(self, store: Store) -> None:
+        if (book := usage_book_of(store)) is None:
+            pytest.skip("The store keeps no usage.")
+        chain, counts = Chain(), (1,) * len(COUNTS)
+        lifetime, key = chain.listing.lifetime, UsageKey("user", 7, "default", "a", "m", "u7")
+        first = chain.add(tally=Tally("default", lifetime, b"1", ((key, counts),)))
+        assert store.append([first, first]) == ["committed", "replayed"]
+        store.remove([_head(store, chain)], forget=True)
+        assert book.summaries("default", [lifetime, "other"]) == [b"1", None]
+        assert book.summaries_after(("", ""), 9) == [("default", lifetime, b"1")]
+        query = UsageQuery(("value", "day"), "user", "u7", 7, 7, ("default",))
+        assert book.usage(query) == [("u7", 7, *counts)]
+        undo = Tally("default", lifetime, b"2", ((key, (-1,) * len(COUNTS)),))
+        assert book.retally([(None, undo), (b"1", undo), (b"1", undo)]) == [False, True, False]
+        assert book.usage(query) == []
+
+    def test_it_finds_the_namespaces_with_work_and_ids_by_their_beginning(
+        self, store: Store
+    ) -> None:
+        if not hasattr(store, "due_namespaces"):
+            pytest.skip("The store has no searches.")
+        pay, searches = tool(lambda: None, name="pay", approval=True), searches_of(store)
+        with Runtime(store) as rt:
+            for namespace, id in (("a", "r%1"), ("a", "r_2"), ("b", "r%3")):
+                rt.scoped(namespace).submit(pay, {}, id=id)
+            rt.scoped("c").call(pay)
+        query = WorkQuery("", ("pay",), 9, 5000)
+        store.take(query._replace(namespace="b"))
+        assert searches.due_namespaces(query) == ["a"]
+        assert searches.due_namespaces(query._replace(ignores_holds=True)) == ["a", "b"]
+        assert searches.due_namespaces(query._replace(names=("other",))) == []
+        assert searches.backlog() == [("a", 2, 0), ("b", 1, 0), ("c", 0, 1)]
+        (head,) = searches.starting_with("a", "id", "r%", None)
+        assert searches.starting_with("a", "lifetime", head.listing.lifetime[:23], 9) == [head]
 
     def test_nobody_is_declared_dead_without_proof(self, store: Store) -> None:
         first, second = store.enter(), store.enter()
