@@ -17,9 +17,10 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 MACHINES = "tests/simulation/test_machines.py"
-SIMULATION = f"{MACHINES} -k seeded_storms"
+SIMULATION = f"{MACHINES} -k 'seeded_storms and not with_accounts'"
 EDGES = "tests/simulation/test_edges.py"
 TALK = "tests/simulation/test_talk.py -k seeded_storms"
+COMPANY = f"{MACHINES} -k with_accounts"
 TRACES = "tests/simulation/test_traces.py -k 'accepts and {}'"
 BUILDING = threading.Lock()
 
@@ -543,6 +544,72 @@ MUTANTS = [
         "the calls of another framework's model take their turns",
         "tests/adapters/test_steps.py -k memory",
         [("core/decide/tools/batch.py", "and waits_its_turn(draft.state, node):", "and False:")],
+    ),
+    Mutant(
+        "funded",
+        "an attempt must fit what is left of its grant",
+        COMPANY,
+        [("core/rules/grants.py", "share -= read(spent) + read(held)", "share -= read(spent)")],
+    ),
+    Mutant(
+        "funded",
+        "an account counts what it has granted",
+        COMPANY,
+        [
+            (
+                "core/multi_run/account_rules.py",
+                "spent.get(name, 0) - reserved",
+                "spent.get(name, 0)",
+            )
+        ],
+    ),
+    Mutant(
+        "funded",
+        "a grant is not used after its period",
+        COMPANY,
+        [("core/transition.py", "state.grant and state.now >= state.lapses_at", "False")],
+    ),
+    Mutant(
+        "funded",
+        "a grant goes back only after its run has closed it",
+        TRACES.format("account"),
+        [("core/multi_run/account_rules.py", "if is_open and may_still", "if False and may_still")],
+    ),
+    Mutant(
+        "approved",
+        "a call needs as many approvers as its policy says",
+        COMPANY,
+        [
+            ("core/decide/guests.py", "+ is_new >= request.approvers", "+ is_new >= 1"),
+            ("core/rules/authority.py", "job.terms.approvers if job.terms else 1", "1"),
+        ],
+    ),
+    Mutant(
+        "approved",
+        "one name counts once",
+        COMPANY,
+        [("core/rules/votes.py", 'unicodedata.normalize("NFKC", name).casefold()', "name")],
+    ),
+    Mutant(
+        "approved",
+        "an excluded person has no vote",
+        COMPANY,
+        [
+            ("core/decide/guests.py", "if is_among(by, request.excluded):", "if False:"),
+            ("core/rules/votes.py", "in terms.excluded} if terms", "in ()} if terms"),
+        ],
+    ),
+    Mutant(
+        "approved",
+        "the stricter policy applies after an edit",
+        TRACES.format("votes"),
+        [("core/rules/votes.py", "max(old.approvers, new.approvers)", "new.approvers")],
+    ),
+    Mutant(
+        "approved",
+        "an expired request takes no vote",
+        COMPANY,
+        [("core/decide/guests.py", "and state.now >= request.expires_ms:", "and False:")],
     ),
 ]
 

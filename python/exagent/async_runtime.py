@@ -40,7 +40,7 @@ from exagent.runtime.api.inputs import (
     checked_names,
     new_start,
 )
-from exagent.runtime.api.notifier import Notifier
+from exagent.runtime.api.notifier import Notifier, check_on_attention
 from exagent.runtime.api.operator import Operator
 from exagent.runtime.api.streams import open_stream
 from exagent.runtime.engine import DriveOptions, Engine
@@ -121,8 +121,7 @@ class AsyncRuntime(Operator):
             raise InvalidInput(f"lease must be from 0.01 to 86400 seconds, not {lease!r}.")
         namespace = name("A namespace", options["namespace"]) if "namespace" in options else None
         on_attention, tracing = options.get("on_attention"), options.get("tracing")
-        if not (on_attention is None or callable(on_attention)):
-            raise InvalidInput(f"on_attention must be a function, not {on_attention!r}.")
+        check_on_attention(on_attention)
         registry, host = DefinitionRegistry(options.get("agents", ())), CURRENT_HOST.get()
         if store is None:
             raise InvalidInput(
@@ -414,6 +413,8 @@ def _namespaces_in(options: WorkOptions, own: str) -> tuple[str, ...] | None:
         return (own,)
     if not (names := checked_names("namespaces", "A namespace", options["namespaces"])):
         raise InvalidInput('namespaces is empty. To serve them all, give "*".')
+    if isinstance(options["namespaces"], str) and "," in names[0]:
+        raise InvalidInput(f"Give several namespaces as a list, and not as {names[0]!r}.")
     return None if "*" in names else names
 
 

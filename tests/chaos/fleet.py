@@ -1,4 +1,4 @@
-"""The workers of the chaos test, with their supervisor, and the databases that they use."""
+"""The workers of the chaos tests, the databases that they use, and what befalls them."""
 
 import multiprocessing
 import os
@@ -17,14 +17,18 @@ from tests.support.proxy import wire_to
 from tests.support.servers import Postgres
 
 WORKERS = 4
+KILLS_FOR_EACH_FAULT = 8
 forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload(["tests.chaos.bank", "exagent.journal.postgres"])
+forks.set_forkserver_preload(
+    ["tests.chaos.bank", "tests.chaos.spending", "exagent.journal.postgres"]
+)
 
 
 class Fleet:
     """Two workers run each version of the code. One of each is on a machine of its own."""
 
-    def __init__(self, folder, location):
+    def __init__(self, folder, location, work=bank.work):
+        self._work = work
         self.folder, self.location, self.frozen, self.ended = folder, location, {}, 0
         self.workers, self._lock = [None] * WORKERS, threading.Lock()
         for number in range(WORKERS):
@@ -69,7 +73,7 @@ class Fleet:
     def _start(self, number):
         temporary = tempfile.mkdtemp(dir=self.folder) if number > 1 else str(self.folder)
         worker = forks.Process(
-            target=bank.work, args=(self.folder, self.location, number % 2, temporary)
+            target=self._work, args=(self.folder, self.location, number % 2, temporary)
         )
         with self._lock:
             worker.start()
@@ -135,3 +139,22 @@ class Cluster:
 
     def close(self):
         self._stack.close()
+
+
+DATABASES = {"sqlite": SQLiteFile, "postgres": Cluster}
+
+
+def wreck(fleet, database, kills, dice, counts, stop):
+    faults = []
+    while counts["SIGKILL"] < kills and not stop.is_set():
+        time.sleep(dice.uniform(0.1, 0.6))
+        fleet.tend()
+        fleet.kill(dice.randrange(WORKERS))
+        counts["SIGKILL"] += 1
+        if counts["SIGKILL"] % KILLS_FOR_EACH_FAULT == 0:
+            faults = faults or dice.sample(["SIGSTOP", *database.faults], len(database.faults) + 1)
+            if (fault := faults.pop()) == "SIGSTOP":
+                fleet.freeze(dice.randrange(WORKERS), dice.uniform(0.5, 3) * bank.LEASE)
+            else:
+                getattr(database, fault)(dice)
+            counts[fault] += 1

@@ -1,5 +1,7 @@
 """Four workers under kills, freezes, stalls, failovers, poison runs, retries and two versions.
 
+Then two storms on an account, each with a quarter of the kills.
+
 Usage: python -m tests.chaos.storm KILLS [SEED [sqlite|postgres]]
 """
 
@@ -12,18 +14,17 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from itertools import product
 from pathlib import Path
 
 from exagent import AlreadyDecided, Runtime, StoreUnavailable
 from exagent.journal.audit import audit_store
 from exagent.runtime.storage.open import open_store
-from tests.chaos import bank
-from tests.chaos.fleet import WORKERS, Cluster, Fleet, SQLiteFile
+from tests.chaos import bank, spending
+from tests.chaos.fleet import DATABASES, Fleet, wreck
 from tests.support import until
 
-DATABASES = {"sqlite": SQLiteFile, "postgres": Cluster}
 BACKLOG = 40
-KILLS_FOR_EACH_FAULT = 8
 
 
 class Operator:
@@ -68,22 +69,6 @@ class Operator:
             assert bank.fails_until_mended(item.run_id), item
             (self.fleet.folder / "mended" / item.run_id).touch()
             self.rt.retry(item.run_id, by="ops")
-
-
-def wreck(fleet, database, kills, dice, counts, stop):
-    faults = []
-    while counts["SIGKILL"] < kills and not stop.is_set():
-        time.sleep(dice.uniform(0.1, 0.6))
-        fleet.tend()
-        fleet.kill(dice.randrange(WORKERS))
-        counts["SIGKILL"] += 1
-        if counts["SIGKILL"] % KILLS_FOR_EACH_FAULT == 0:
-            faults = faults or dice.sample(["SIGSTOP", *database.faults], len(database.faults) + 1)
-            if (fault := faults.pop()) == "SIGSTOP":
-                fleet.freeze(dice.randrange(WORKERS), dice.uniform(0.5, 3) * bank.LEASE)
-            else:
-                getattr(database, fault)(dice)
-            counts[fault] += 1
 
 
 def storm(store, kills, seed):
@@ -137,14 +122,17 @@ def judge(location, folder, ids, counts):
 def main(kills, seed=None, *stores):
     logging.disable(logging.WARNING)
     seed = random.randrange(10**6) if seed is None else int(seed)
-    for store in stores or DATABASES:
-        began, counts = time.monotonic(), storm(store, int(kills), seed)
+    trials = (
+        (storm, 1, "No write landed twice, nothing hung, and no innocent run needed a person."),
+        (spending.spend, 4, "The provider never billed more than the account had."),
+        (spending.ration, 4, "The provider never got more requests in a minute than were allowed."),
+    )
+    for store, (trial, part, verdict) in product(stores or DATABASES, trials):
+        began, counts = time.monotonic(), trial(store, int(kills) // part, seed)
         print(f"\n{store}, seed {seed}, {time.monotonic() - began:.0f} s")
         for what, count in sorted(counts.items()):
             print(f"{count:>7,}  {what}")
-        print(
-            "No write landed twice, nothing hung, and no innocent run needed a person.", flush=True
-        )
+        print(verdict, flush=True)
 
 
 if __name__ == "__main__":

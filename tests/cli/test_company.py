@@ -98,6 +98,20 @@ def test_the_beginning_of_an_id_that_a_user_has_chosen_shows_a_run_but_changes_n
     assert "no run 'ticket-4'" in sh("cancel", "ticket-4", exits=1)
 
 
+def test_each_run_of_a_list_is_told_its_own_verdict(rt, sh):
+    ids = [ask(rt, "tea", id="one").id, ask(rt, "tea", "milk", id="two").id]
+    said = sh("approve", *ids, "--by", "ann")
+    assert "Approved. Run one" in said
+    assert "more approvals are needed. Run two" in said
+
+
+def test_show_has_what_the_user_has_sent_since_the_request(rt, sh):
+    agent = scripted([ToolCall("ship", {"order": {"items": ["tea"]}}), "done"], ship)
+    run = (talk := rt.conversation(agent, "talk")).chat("Go")
+    talk.send("No, wait")
+    assert all("No, wait" in sh("show", id).partition("user since")[2] for id in (run.id, "talk"))
+
+
 def test_several_requests_are_decided_at_once(rt, sh):
     ids = [ask(rt, name).id for name in "abc"]
     assert [run["status"] for run in json.loads(sh("approve", *ids[:2], "--json"))] == ["ready"] * 2

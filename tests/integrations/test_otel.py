@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
@@ -129,12 +130,29 @@ def test_by_default_there_are_figures_and_errors_but_no_content_and_no_key(sdk, 
         20,
     )
     metrics = sdk.reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
-    points = {metric.name.split(".")[2]: metric.data.data_points for metric in metrics}
+    points = {m.name.split(".")[2]: m.data.data_points for m in metrics if "gen_ai" in m.name}
     assert {p.attributes["gen_ai.token.type"]: p.sum for p in points["token"]} == {
         "input": 40,
         "output": 9,
     }
     assert sum(point.count for point in points["operation"]) == len(sdk.spans) == 6
+
+
+def test_metrics_have_the_cost_the_depth_of_the_queue_and_the_oldest_request(sdk):
+    paid, gated = tool(lambda: 1, name="paid", max_usd=2), tool(lambda: 1, name="a", approval=True)
+    with Runtime(tracing=sdk.tracing(), namespace="acme") as rt:
+        rt.call(paid)
+        rt.call(gated)
+        time.sleep(0.02)
+        for _ in range(3):
+            rt.submit(scripted(["Hi."]), "Go")
+        metrics = sdk.reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    points = {each.name.removeprefix("exagent."): each.data.data_points for each in metrics}
+    counts = [[p.value for p in points[name]] for name in ("cost", "queue.depth", "requests.open")]
+    assert counts == [[2], [3], [1]]
+    (age,) = points["requests.oldest_age"]
+    assert age.value > 0
+    assert "acme" in age.attributes.values()
 
 
 def test_content_that_is_asked_for_passes_the_redactor(sdk, provider):

@@ -18,6 +18,7 @@ from pydantic_ai.models.test import TestModel as Canned
 from pydantic_ai.native_tools import MCPServerTool
 
 from exagent import (
+    Approval,
     Budget,
     DefinitionError,
     Done,
@@ -108,6 +109,14 @@ def test_the_frameworks_own_approval_asks_a_person(rt, bank, paying, how):
     run = rt.run(durable(Agent(Script(pay()), **options[how])), "go")
     assert (run.status, bank) == ("needs_human", [])
     assert (approved(rt, run, args={"cents": 3}).output, bank) == ("Done.", [3])
+
+
+def test_a_policy_holds_for_every_call_of_a_tool_that_requires_approval(rt, bank, paying):
+    agent = Agent(Script(pay()), tools=[Tool(paying, requires_approval=True)])
+    policy = Approval(when=False, approvers=2, exclude="uma")
+    (request,) = rt.run(durable(agent, tools={"pay": {"approval": policy}}), "go").pending
+    assert (request.approvers, request.excluded) == (2, ("uma",))
+    assert (rt.approve(request.id, by="ann").status, bank) == ("needs_human", [])
 
 
 def test_the_agents_own_handler_of_approvals_decides_first(rt, bank, paying):

@@ -230,6 +230,75 @@ def test_a_tool_that_holds_the_money_which_its_child_needs_stops_and_does_not_ha
     assert (rt.call(parent, accounts=["acme"]).reason, bank) == ("account_budget", [])
 
 
+def test_an_overdrawn_account_starts_nothing_that_reserves_nothing(rt, bank):
+    @tool(repeatable=True)
+    def unbounded(ctx: Context, input: int):
+        bank.append(input)
+        ctx.charge(5)
+
+    rt.set_account("acme", Budget(usd=6), by="ops")
+    run = rt.run(Map("all", unbounded, concurrency=1), [1, 2, 3, 4], accounts=["acme"])
+    assert (run.reason, bank) == ("account_budget", [1, 2])
+    assert rt.call(unbounded, {"input": 5}, accounts=["acme"]).reason == "account_budget"
+    assert (rt.account("acme").spent.usd, bank) == (10, [1, 2])
+
+
+@pytest.mark.parametrize("accounts", [[], ["acme"]])
+def test_a_paid_tool_is_not_entered_again_while_its_childs_account_is_short(rt, bank, accounts):
+    child = Agent("child", counting(bank, price=Price(0, 0), account="provider"))
+
+    @tool(effect="read", max_usd=2)
+    async def research(ctx: Context):
+        bank.append("entered")
+        return await ctx.run(child, "Go")
+
+    rt.set_account("acme", Budget(usd=20), by="ops")
+    rt.set_account("provider", Budget(steps=0), by="ops")
+    run = rt.call(research, accounts=accounts)
+    assert {rt.resume(run.id).reason for _ in range(3)} == {"account_budget"}
+    assert (bank, rt.get(run.id).usage.usd) == (["entered"], 2)
+    assert [each.account for each in rt.attention()] == ["provider"]
+    rt.set_account("provider", Budget(steps=1), by="ops")
+    assert (rt.resume(run.id).output, bank) == ("Hi.", ["entered", "entered", "model"])
+
+
+def test_a_tool_is_entered_again_only_when_the_account_covers_it_and_its_child(rt, bank):
+    @tool(effect="read", max_usd=2)
+    async def research(ctx: Context):
+        await ctx.run(paying(bank, 3), {})
+
+    rt.set_account("acme", Budget(usd=4), by="ops")
+    run = rt.call(research, accounts=["acme"])
+    rt.set_account("acme", Budget(usd=6), by="ops")
+    assert (rt.resume(run.id).status, rt.account("acme").spent.usd) == ("exhausted", 2)
+    rt.set_account("acme", Budget(usd=7), by="ops")
+    assert (rt.resume(run.id).status, len(bank)) == ("succeeded", 1)
+
+
+def test_a_wait_for_the_next_minute_ends_with_the_runs_seconds():
+    requests = []
+    agent = Agent("a", counting(requests, account="rate"))
+    with Runtime(MemoryStore(clock=lambda: ms(2031, 1, 1))) as rt:
+        rt.set_account("rate", Budget(steps=1), per="minute", by="ops")
+        rt.run(agent, "Go")
+        assert rt.run(agent, "Go", budget=Budget(seconds=0.2)).reason == "time_budget"
+    assert len(requests) == 1
+
+
+def test_a_request_waits_for_the_next_minute_and_is_not_cut_short():
+    caps = []
+
+    def wordy(request):
+        caps.append(request.max_tokens)
+        return ModelResponse("Hi.", usage=Usage(input_tokens=10, output_tokens=request.max_tokens))
+
+    agent = Agent("a", FunctionModel(wordy, account="rate"))
+    with Runtime(MemoryStore(clock=lambda: ms(2031, 1, 1))) as rt:
+        rt.set_account("rate", Budget(tokens=10_000), per="minute", by="ops")
+        reasons = [rt.run(agent, "Go", budget=Budget(seconds=1)).reason for _ in range(2)]
+    assert (reasons, caps) == ([None, "time_budget"], [8192])
+
+
 def test_a_workflows_steps_draw_on_its_accounts_and_it_holds_nothing_while_it_waits(rt, bank):
     pay = paying(bank)
 
@@ -249,7 +318,7 @@ def test_a_tool_is_charged_what_it_says_and_a_free_call_needs_no_money(rt):
 
     rt.set_account("acme", Budget(usd=1), by="ops")
     rt.call(tool(cheap, max_usd=1), accounts=["acme"])
-    assert rt.set_account("acme", Budget(usd=0), by="ops").spent.usd == Decimal("0.25")
+    assert rt.set_account("acme", Budget(usd="0.25"), by="ops").spent.usd == Decimal("0.25")
     assert rt.call(tool(lambda: 1, name="free"), accounts=["acme"]).output == 1
 
 

@@ -108,6 +108,29 @@ def test_an_edit_voids_votes_counts_as_its_makers_and_meets_the_stricter_policy(
     assert bank == [(edited, ("bob", "ann"))]
 
 
+def test_the_same_edit_by_a_second_person_is_refused_since_it_would_be_no_vote(rt, bank):
+    id, edit = ask(rt, bank, 60_000).pending[0].id, {"cents": 70_000}
+    rt.approve(id, by="ann", args=edit)
+    assert rt.approve(id, by="ann", args=edit).status == "ready"
+    with pytest.raises(AlreadyDecided, match="edit of ann"):
+        rt.approve(id, by="bob", args=edit)
+    assert (rt.resume("r").pending[0].votes, bank) == (("ann",), [])
+
+
+def test_a_request_names_an_identical_call_of_the_same_response(rt, bank):
+    agent = scripted([[call(6_000), call(7_000), call(6_000)], "done"], refunding(bank))
+    run = rt.run(agent, "Go", context={"user": "uma"})
+    assert sorted(each.earlier_call for each in run.pending) == ["", "", "in the same response"]
+
+
+def test_the_request_for_a_delegation_does_not_call_it_a_read(rt, bank):
+    payer = Agent("payer", FunctionModel(lambda _: "paid"), tools=[refunding(bank)])
+    run = rt.run(
+        scripted([ToolCall("payer", {"prompt": "Go"})], payer.as_tool(approval=True)), "Go"
+    )
+    assert [each.effect for each in run.pending] == [None]
+
+
 def test_an_edit_that_changes_nothing_is_only_a_vote(rt, bank):
     (request,) = ask(rt, bank, 60_000).pending
     assert rt.approve(request.id, by="ann", args={"cents": 60_000}).pending[0].votes == ("ann",)

@@ -257,7 +257,7 @@ class ChatWorld(Talk):
         self.sent, self.accepted = {}, []
 
     def handle(self, rt):
-        return rt.conversation(self.agent, "it", queue=4, budget=self.budget)
+        return rt.conversation(self.agent, "it", queue=4, budget=self.budget, labels={"user": "u7"})
 
     def act(self, number, action):
         if action == "work":

@@ -43,7 +43,9 @@ class AccountWorld(TracedWorld):
 
     def _of_account(self, event):
         state = self._account
-        taken = (state.spent.get("usd", 0) + state.reserved.get("usd", 0)) // DOLLAR
+        # The model has whole dollars, and nothing can use the odd cents of a share.
+        odd = sum(each.held.get("usd", 0) % DOLLAR for each in state.all_holdings())
+        taken = (state.spent.get("usd", 0) + state.reserved.get("usd", 0) - odd) // DOLLAR
         match event:
             case account.AccountSet():
                 self.trace.append(Step("Set", event.limits["usd"] // DOLLAR, taken))

@@ -35,12 +35,12 @@ class VotesWorld(TracedWorld):
         event, before = facts["event"], facts["before"]
         if isinstance(event, events.Voted | events.Decided):
             self._decided(event, before)
+        elif isinstance(event, events.Halted) or getattr(event, "problem", None):
+            self._end("Cancel", 0, OVER)  # A policy that has run out of time ends the call too.
         elif isinstance(event, events.Checked | events.Raised):
             self._step("Check" if isinstance(event, events.Checked) else "Ask", 0, self._view())
         elif isinstance(event, events.Intent):
             self._end("Admit", 0, len(approvers_of(self.state, self.state.jobs[0])))
-        elif isinstance(event, events.Halted):
-            self._end("Cancel", 0, OVER)
 
     def _decided(self, event, before):
         """Each person looks at the request just before deciding it."""

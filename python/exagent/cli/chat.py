@@ -142,6 +142,7 @@ class _Talk:
             return
         if request.kind == "approval":
             discard_typeahead()
+        request = self._rt.request(request.id)  # This also has what the user has sent since.
         render.print_requests([request], advise=request.kind == "uncertain")
         if request.question:
             self._rt.answer(request.id, json_or_text(read("Your answer: ")), by=self._by)
@@ -152,6 +153,7 @@ class _Talk:
         else:
             reason = "" if reply.lower() in ("n", "no") else reply
             self._rt.deny(request.id, by=self._by, reason=reason)
+            note("Denied.")
 
 
 def _show(events: Iterable[StreamEvent[Any]]) -> Run[Any] | None:

@@ -1,5 +1,6 @@
 """Commands that record an operator's decisions. None of them needs the agent's code."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -48,12 +49,18 @@ def approve(request_ids: list[str], args: Json, by: str) -> None:
             evolve(it, args=with_changes(it.args, args, it.schema, it.args), summary="")
             for it in shown
         ]
-    waiting = {each.id: each for run in runs for each in run.pending}
-    is_vote = any(id in waiting for id in ids)
-    done = "Voted: more approvals are needed." if is_vote else "Approved."
-    _report_all(
-        done, runs, [waiting.get(each.id) or evolve(each, approvers=1) for each in shown], len(ids)
-    )
+    waiting, asked = {each.id: each for run in runs for each in run.pending}, set(ids)
+    has_policy = any(each.approvers > 1 for each in shown)
+
+    def what_it_did(run: Run[Any]) -> str:
+        if any(each.id in asked for each in run.pending):
+            return "Voted: more approvals are needed."
+        if args is not None and has_policy:
+            return "Edited: any further approvals are asked for when the run goes on."
+        return "Approved."
+
+    echoed = [waiting.get(each.id) or evolve(each, approvers=1) for each in shown]
+    _report_all(what_it_did, runs, echoed, len(ids))
 
 
 @command
@@ -66,7 +73,8 @@ def deny(request_ids: list[str], reason: str, stop: bool, by: str) -> None:
     with runtime() as rt:
         ids = [whole_request(rt, each) for each in request_ids]
         shown = _open_among(rt, ids)
-        _report_all("Denied.", rt.deny(ids, by=by, reason=reason, stop=stop), shown, len(ids))
+        runs = rt.deny(ids, by=by, reason=reason, stop=stop)
+    _report_all(lambda _: "Denied.", runs, shown, len(ids))
 
 
 @command
@@ -176,20 +184,25 @@ def limit(run_id: str, by: str, **limits: Any) -> None:
 
 def _open_among(rt: Runtime, ids: list[str]) -> list[Request]:
     """An id always stands for one call, so these are what a decision on them is about."""
-    requests = []
-    for id in dict.fromkeys(ids):
-        with suppress(AlreadyDecided):
-            requests.append(rt.request(id))
-    return requests
+    found: dict[str, Request] = {}
+    for id in ids:
+        if id not in found:
+            with suppress(AlreadyDecided):
+                request = rt.request(id)
+                others = rt.pending(request.run_id) if ids[1:] else []
+                found |= {each.id: each for each in [*others, request]}
+    return [found[id] for id in dict.fromkeys(ids) if id in found]
 
 
-def _report_all(done: str, runs: list[Run[Any]], requests: list[Request], count: int) -> None:
+def _report_all(
+    done: Callable[[Run[Any]], str], runs: list[Run[Any]], requests: list[Request], count: int
+) -> None:
     if setting("json"):
         render.print_json(runs if count > 1 else runs[0])
         return
     render.print_requests(requests, advise=False)
     for run in runs:
-        _report(done, run)
+        _report(done(run), run)
 
 
 def _report(done: str, run: Run[Any]) -> None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar, get_args
 
 import click
+from attrs import evolve
 
 from exagent.blocking import Conversation, Runtime
 from exagent.cli import ids, render
@@ -64,14 +65,18 @@ def show(run_id: str, events: bool, everything: bool, raw: bool) -> None:
         if setting("json"):
             render.print_json(found)
         elif isinstance(found, Run):
-            render.print_run(found, tree_rows(found, None if everything else 12), messages=True)
+            render.print_run(
+                _with_messages(rt, found),
+                tree_rows(found, None if everything else 12),
+                messages=True,
+            )
         else:
             render.print_talk(found, record.history() if isinstance(record, Conversation) else ())
             if found.run_id:
                 with suppress(NotFound):  # The turn's run may not have been created yet.
                     turn = rt.get(found.run_id)
                     click.echo()
-                    render.print_run(turn, [])
+                    render.print_run(_with_messages(rt, turn), [])
 
 
 @command
@@ -145,6 +150,11 @@ def verify() -> None:
             click.echo(render.safe("{namespace}/{run}: {problem}".format(**each)))
         click.echo(f"Checked {checked} runs: {len(problems) or 'none'} damaged.")
     sys.exit(1 if problems else 0)
+
+
+def _with_messages(rt: Runtime, run: Run[Any]) -> Run[Any]:
+    """A turn's own journal lacks what the user has sent to its conversation since."""
+    return evolve(run, pending=tuple(rt.pending(run.id))) if run.parent and run.pending else run
 
 
 def _note_others(rt: Runtime, has_some: Callable[[Runtime], object]) -> None:

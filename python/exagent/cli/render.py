@@ -98,6 +98,10 @@ def print_requests(
         question = attrs.asdict(request.question) if request.question else {}
         cost = f", up to ${request.max_usd}" if request.max_usd else ""
         step = next_step or FOR_REQUESTS[request.kind].format(request.id)
+        expiry = request.expires_at and _when(request.expires_at)
+        if request.expires_at and request.expires_at.timestamp() <= time.time():
+            expiry = f"{expiry}, which has passed, so the call is denied"
+            step = ""
         fields: dict[str, Any] = {
             "summary": request.summary,
             "run": f"{request.run_id}  ({request.path}, since {_when(request.created_at)})",
@@ -107,15 +111,15 @@ def print_requests(
             "args": None if request.args is None else _laid_out(request.args),
             "context": request.context and _laid_out(request.context),
             "model said": request.said,
-            "same call": request.earlier_call and f"was made before, and {request.earlier_call}",
+            "same call": request.earlier_call and f"was made before ({request.earlier_call})",
             "user since": lines_text(request.messages_since),
             "question" if question else "note": question.pop("text", request.detail),
             **{name: _json(value) for name, value in question.items() if value not in (None, [])},
             "key": request.idempotency_key if request.kind == "uncertain" else None,
             "votes": _votes(request),
             "not by": ", ".join(request.excluded),
-            "expires": request.expires_at and _when(request.expires_at),
-            "next": advise and lines_text(lines_of(step, has_namespace=bool(next_step))),
+            "expires": expiry,
+            "next": advise and step and lines_text(lines_of(step, has_namespace=bool(next_step))),
         }
         rows = [[name, value] for name, value in fields.items() if value]
         print_table([], [[Text(request.kind, "bold yellow"), Text(request.id, "bold")], *rows])

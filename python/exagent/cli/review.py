@@ -69,11 +69,11 @@ def _take_up(rt: Runtime, item: Attention, by: str) -> str:
         except ExAgentError as error:
             note(str(error))
             return "gone"
-        if request and (why_not := why_not_for(request, by)):
-            note(why_not)
-            return "left"
         discard_typeahead()
         choices = CHOICES.get(item.kind, {})
+        if request and (why_not := why_not_for(request, by)):
+            note(why_not)
+            choices = {"d": "deny"}
         if request:
             render.print_requests([request], advise=False)
         else:
@@ -114,6 +114,8 @@ def _carry_out(rt: Runtime, item: Attention, request: Request | None, choice: st
     else:
         outcome = Done(json_or_text(read("Its result: "))) if choice == "done" else NOT_DONE
         run = rt.resolve(request.id, outcome, by=by)
+    if any(each.id == item.id for each in run.pending):
+        return "Voted: more approvals are needed.\n"
     return f"Recorded. Run {run.id} is {run.status}.\n"
 
 

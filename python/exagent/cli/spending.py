@@ -39,13 +39,18 @@ def account(name: str | None, per: str | None, replace: bool, by: str, **limits:
     is_change = bool(given or per or replace)
     if is_change and name is None:
         raise click.UsageError("Name the account to change.")
+    if replace and not given:
+        raise click.UsageError("--replace needs the limits that the account is to have.")
     with runtime(create=is_change) as rt:
         if name is None:
             found = rt.accounts()
         elif is_change:
             period: Any = {"per": None if per == "none" else per} if per else {}
-            limit = attrs.evolve(Budget() if replace else _limit_of(rt, name), **given)
+            old = _limit_of(rt, name)
+            limit = attrs.evolve(Budget() if replace else old or Budget(), **given)
             found = [rt.set_account(name, limit, by=by, **period)]
+            if old is None:
+                click.echo(render.safe(f"Created a new account, {name!r}."), err=True)
         else:
             found = [rt.account(name)]
     if setting("json"):
@@ -87,11 +92,11 @@ def usage(groups: list[str], **filters: Any) -> None:
         click.echo("Other namespaces have usage: leave out --namespace to see it.", err=True)
 
 
-def _limit_of(rt: Runtime, name: str) -> Budget:
+def _limit_of(rt: Runtime, name: str) -> Budget | None:
     try:
         return rt.account(name).limit
     except NotFound:
-        return Budget()
+        return None
 
 
 def _rows_of(it: Account) -> list[list[str]]:

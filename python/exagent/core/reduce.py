@@ -173,7 +173,7 @@ def _claim(builder: StateBuilder, event: Claimed | Recovered) -> None:
     state.fence, state.changes = state.fence + 1, state.changes + 1
     grants.close_grant(state)
     if state.declined:
-        state.declined = HashTrieMap()
+        state.declined = HashTrieMap({id: (why, 0) for id, (why, _) in state.declined.items()})
     if state.starts_at is not None and state.now >= state.starts_at:
         state.starts_at = None
 

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from exagent._native import digest
 from exagent.core.decide.admission import admit
 from exagent.core.decide.draft import Draft
-from exagent.core.decide.grants import draw
+from exagent.core.decide.grants import draw, is_worth_entering
 from exagent.core.decide.outcomes import ask_about_doubts, suspend
 from exagent.core.rules.left_out import OUTCOMES, PARTLY_DONE, PARTLY_UNKNOWN
 from exagent.core.rules.reentry import question_about
@@ -106,6 +106,8 @@ def may_begin(
         if job.failed_at <= draft.state.now < job.failed_at + wait:
             draft.wake_at(job.failed_at + wait, backs_off=True)
             return False
+    if draft.state.declined and not is_worth_entering(draft, node, job, intent):
+        return False
     has_accounts = draft.state.accounts or (type(intent) is ModelIntent and intent.account)
     return not has_accounts or draw(draft, node, intent, least_hold or intent.hold)
 

@@ -6,8 +6,9 @@ relinquishes it and asks for another. So it holds nothing spare while it waits f
 
 from exagent.core.decide.admission import compute, emit_if_fits, exhaust
 from exagent.core.decide.draft import Draft
-from exagent.core.rules.grants import accounts_of, is_covered
+from exagent.core.rules.grants import accounts_of, declined_below, is_covered
 from exagent.core.types.events import Intent, Relinquished, Stopped
+from exagent.core.types.job import Job
 from exagent.core.types.ledger import Amount
 from exagent.core.types.node import ROOT, Node
 from exagent.core.types.observations import Drawn
@@ -17,10 +18,27 @@ from exagent.core.types.work import Draw
 
 def draw(draft: Draft, node: Node, intent: Intent, least: Amount) -> bool:
     """Whether the grant covers the attempt. If not, the node asks for one, or stalls."""
-    state = draft.state
-    accounts = accounts_of(state, intent)
-    if not accounts or is_covered(state, accounts, intent.hold):
+    accounts = accounts_of(draft.state, intent)
+    if not accounts or is_covered(draft.state, accounts, intent.hold):
         return True
+    _ask(draft, node, accounts, intent.hold, least)
+    return False
+
+
+def is_worth_entering(draft: Draft, node: Node, job: Job, intent: Intent) -> bool:
+    """Entering a tool again has a cost, so the account that stopped its child is asked first."""
+    state, hold = draft.state, intent.hold
+    if not (hold.tool_calls or hold.picodollars) or not (declined := declined_below(state, job)):
+        return True
+    least = declined.least.plus(hold) if declined.account in state.accounts else declined.least
+    _ask(draft, node, (declined.account,), least, least)
+    return False
+
+
+def _ask(
+    draft: Draft, node: Node, accounts: tuple[str, ...], wanted: Amount, least: Amount
+) -> None:
+    state = draft.state
     declined, ask_again_at = state.declined.get(node.id, (None, 0))
     if declined and state.now < ask_again_at:
         draft.wake_at(ask_again_at)
@@ -28,8 +46,9 @@ def draw(draft: Draft, node: Node, intent: Intent, least: Amount) -> bool:
     elif node.id not in draft.agenda.computing:  # Of several calls, the first has its turn.
         if state.grant:
             draft.emit(Relinquished())
-        compute(draft, Draw(node.definition, node.id, accounts, intent.hold, least))
-    return False
+        timed = (each for each in state.lineage(node) if "seconds" in each.limits)
+        within = min((it.limits["seconds"] - state.elapsed(it) for it in timed), default=None)
+        compute(draft, Draw(node.definition, node.id, accounts, wanted, least, within))
 
 
 def record_drawn(draft: Draft, drawn: Drawn) -> None:

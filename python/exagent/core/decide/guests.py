@@ -5,7 +5,7 @@ from exagent.core.decide.admission import emit_if_fits
 from exagent.core.decide.draft import Draft
 from exagent.core.read.advice import about_starting_again, next_step
 from exagent.core.rules import byte_budget
-from exagent.core.rules.authority import is_edit
+from exagent.core.rules.authority import is_approved, is_edit
 from exagent.core.rules.byte_budget import DETAIL_TEXT
 from exagent.core.rules.votes import is_among
 from exagent.core.rules.waits import MAX_SIGNALS
@@ -19,6 +19,7 @@ from exagent.core.types.events import (
     Stopped,
     Voted,
 )
+from exagent.core.types.job import ToolJob
 from exagent.core.types.node import ROOT
 from exagent.core.types.observations import Cancel, Decide, Retry, Signal, Steer
 from exagent.core.types.state import Pending, State
@@ -53,7 +54,7 @@ def decide(draft: Draft, observation: Decide) -> None:
     state, id, verdict = draft.state, observation.request, observation.verdict
     pending = state.pending.get(id)
     if pending is None:
-        _check_repeat(state, id, verdict)
+        _check_repeat(state, id, verdict, observation.by)
         return
     allowed, verb = VERDICTS[pending.raised.kind]
     if not isinstance(verdict, allowed):
@@ -169,7 +170,7 @@ def halt(draft: Draft, reason: str, detail: str, by: str | None = None) -> None:
         draft.emit(Halted(status="cancelled", reason=reason, detail=detail, by=by))
 
 
-def _check_repeat(state: State, id: str, verdict: Verdict) -> None:
+def _check_repeat(state: State, id: str, verdict: Verdict, by: str) -> None:
     """Sending a decision again is harmless. Contradicting one is an error."""
     if id not in state.decided:
         raise NotFound(f"There is no request {id}.")
@@ -181,12 +182,25 @@ def _check_repeat(state: State, id: str, verdict: Verdict) -> None:
         )
     if earlier.expired and not isinstance(verdict, Deny):
         raise AlreadyDecided(f"Request {id} has expired, which denied the call.")
+    if _is_edit_under_review(state, earlier) and (verdict != earlier.verdict or by != earlier.by):
+        raise AlreadyDecided(
+            f"Request {id} was ended by an edit of {earlier.by}. If the edited call needs more "
+            f"approvals, it gets a new request when run {state.id!r} is resumed."
+        )
     if type(earlier.verdict) is not type(verdict) or _gist(earlier.verdict) != _gist(verdict):
         differently = ", differently" if type(earlier.verdict) is type(verdict) else ""
         past = PAST[type(earlier.verdict)]
         raise AlreadyDecided(
             f"Request {id} was already {past} by {earlier.by or 'its expiry'}{differently}."
         )
+
+
+def _is_edit_under_review(state: State, earlier: Decided) -> bool:
+    """Whether a policy has yet to pass this edit, so that to repeat it would look like a vote."""
+    job, is_edited = state.jobs.get(earlier.job), getattr(earlier.verdict, "args", None) is not None
+    return (
+        is_edited and isinstance(job, ToolJob) and bool(job.terms) and not is_approved(state, job)
+    )
 
 
 def _gist(verdict: Verdict) -> bytes:

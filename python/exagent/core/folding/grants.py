@@ -23,8 +23,11 @@ def reduce_grant(state: State, event: GrantEvent) -> None:
         state.lapses_at = min(state.now + GRANT_MS, event.until or state.now + GRANT_MS)
         state.grants = state.grants.insert(event.id, dict.fromkeys(event.shares, Use()))
         state.reserved_bytes += SMALL_EVENT
+        for node, (declined, ask_again_at) in state.declined.items():
+            if declined.account in event.shares and ask_again_at <= state.now:
+                state.declined = state.declined.remove(node)
     elif isinstance(event, Declined):
-        state.declines += not state.declined
+        state.declines += not any(again for _, again in state.declined.values())
         again = state.now + absence(FIRST_ABSENCE_MS, max(state.declines - 1, 0))
         again = min(again, event.resets_at or again)
         state.declined = state.declined.insert(event.node, (event, again))

@@ -65,7 +65,7 @@ def share_for(
     amounts, short = {}, {}
     for name, limit in account.limits.items():
         wanted, reserved = want.wanted.get(name, 0), account.reserved.get(name, 0)
-        free = max(0, limit - account.spent.get(name, 0) - reserved)
+        free = limit - account.spent.get(name, 0) - reserved  # Below 0, even free work is refused.
         if wanted > free:
             short[name] = amounts[name] = free
         else:
@@ -77,13 +77,15 @@ def share_for(
             each.held.get(name, 0) for each in account.all_holdings() if each.lifetime not in stuck
         )
         coming, least = max(0, sum(held) - kept.get(name, 0)), want.least.get(name, 0)
+        if account.per == "minute":  # Waiting is better than a response that is cut off.
+            least = max(least, min(want.wanted.get(name, 0), account.limits[name]))
         if least > free + coming:
             will_pass = account.per == "minute" and least <= account.limits[name]
             return Shortage(_shortage(account, name, least), will_pass)
         if coming:
             waits_for = name
     if waits_for:
-        return Shortage(_shortage(account, waits_for, want.wanted[waits_for]), will_pass=True)
+        return Shortage(_shortage(account, waits_for, want.wanted.get(waits_for, 0)), True)
     return Share(amounts, is_scarce=bool(short))
 
 

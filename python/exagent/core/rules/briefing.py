@@ -1,7 +1,7 @@
 """What an approver is told of a call, from the state alone."""
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, takewhile
 
 from exagent.core.types.job import ToolJob
 from exagent.core.types.node import AgentNode, Node
@@ -9,7 +9,7 @@ from exagent.core.types.policy import ToolPolicy
 from exagent.core.types.state import State
 from exagent.core.types.terms import Briefing
 from exagent.values.log import Concatenated
-from exagent.values.messages import Message, ModelResponse, ToolResult
+from exagent.values.messages import Message, ModelResponse, ToolCall, ToolResult
 from exagent.values.normalise import text_of
 from exagent.values.text import clip
 
@@ -27,7 +27,7 @@ def briefing(state: State, job: ToolJob, tool: ToolPolicy, past: Sequence[Messag
         said, earlier = _among_steps(state, state.nodes[node.parent], node)
     return Briefing(
         description=clip(tool.description, TEXT_BYTES),
-        effect=tool.effect,
+        effect=None if tool.delegate or tool.starts_writes else tool.effect,
         max_picodollars=tool.max_picodollars,
         said=clip(said, TEXT_BYTES),
         earlier_call=clip(earlier, TEXT_BYTES),
@@ -37,14 +37,21 @@ def briefing(state: State, job: ToolJob, tool: ToolPolicy, past: Sequence[Messag
 def _in_history(history: Sequence[Message], job: ToolJob) -> tuple[str, str]:
     """The last message is the response that has the call."""
     said, results = history[-1].text, dict[str, ToolResult]()
+    calls = history[-1].calls if isinstance(history[-1], ModelResponse) else ()
+    before = takewhile(lambda call: call.id != job.call.id, calls)
+    if any(_is_same(call, job) for call in before):
+        return said, "in the same response"
     for message in islice(reversed(history), 1, LOOKS_BACK):
         if isinstance(message, ToolResult):
             results[message.call_id] = message
         for call in reversed(message.calls) if isinstance(message, ModelResponse) else ():
-            is_same = call.name == job.call.name and call.args in (job.call.args, job.args)
-            if is_same and (result := results.get(call.id)):
+            if _is_same(call, job) and (result := results.get(call.id)):
                 return said, f"{result.status}: {result.text}"
     return said, ""
+
+
+def _is_same(call: ToolCall, job: ToolJob) -> bool:
+    return call.name == job.call.name and call.args in (job.call.args, job.args)
 
 
 def _among_steps(state: State, loop: Node, own: Node) -> tuple[str, str]:

@@ -3,8 +3,8 @@
 `multi_run/account.py` has the other side of a grant, and `specs/account.pml` is the model.
 """
 
-from exagent.core.types.events import Intent, ModelIntent
-from exagent.core.types.job import ToolJob
+from exagent.core.types.events import Declined, Intent, ModelIntent
+from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.ledger import DIMENSIONS, ZERO, Amount, Limits
 from exagent.core.types.state import State
 
@@ -44,9 +44,20 @@ def is_covered(state: State, accounts: tuple[str, ...], hold: Amount) -> bool:
     if (left := left_of_grant(state, accounts)) is None or (hold.unpriced and "usd" in left):
         return False
     for name, count in left.items():  # noqa: SIM110 This is asked before every effect.
-        if DIMENSIONS[name].read(hold) > max(count, 0):
+        if DIMENSIONS[name].read(hold) > count:
             return False
     return True
+
+
+def declined_below(state: State, job: Job) -> Declined | None:
+    """What an account has refused to one of this tool's open descendants, and not granted since."""
+    if not (isinstance(job, ToolJob) and job.open_children):
+        return None
+    for declined, _ in state.declined.values():
+        node = state.nodes[declined.node]
+        if node.status == "open" and any(it.id in job.open_children for it in state.lineage(node)):
+            return declined
+    return None
 
 
 def held_by_waiting_tools(state: State) -> Amount:

@@ -214,6 +214,7 @@ class Declined:
 
     node: int
     account: str
+    least: Amount
     detail: str
     resets_at: int | None
 

@@ -130,7 +130,10 @@ class State(Editable):
     grants: "HashTrieMap[str, dict[str, Use]]" = HashTrieMap()
     """What has become of every grant, by its id and then by account."""
     declined: "HashTrieMap[int, tuple[Declined, int]]" = HashTrieMap()
-    """For each node that an account has declined under this owner: why, and when to ask again."""
+    """For each node that an account has declined: why, and when to ask again.
+
+    That time is 0 for what an earlier owner was told, which is kept until the account grants more.
+    """
     declines: int = 0
     """How many owners in a row have been declined. Each makes the wait for the next longer."""
 

@@ -22,7 +22,8 @@ class Briefing:
     """What an approver is told of a call, besides its arguments."""
 
     description: str
-    effect: Effect
+    effect: Effect | None
+    """None for a delegation, since what it does is up to its child."""
     max_picodollars: int
     said: str
     earlier_call: str

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from attrs import evolve
 from pydantic_ai import Agent, Tool, ToolDefinition
 from pydantic_ai.toolsets import (
     AbstractToolset,
@@ -17,6 +18,7 @@ from pydantic_ai.toolsets import (
 )
 from pydantic_core import to_json
 
+from exagent import Approval
 from exagent.adapters import StepOptions, ToolStep, ToolTable
 from exagent.integrations.pydantic_ai.refusals import refusal
 
@@ -89,9 +91,10 @@ class Inventory:
         table = self.table
         if must_ask:
             if name not in self._asking:
-                self._asking[name] = ToolTable(
-                    {name: table.options(name) | {"approval": True}}, FRAMEWORK
-                )
+                options = table.options(name)
+                policy = options.get("approval")
+                always = evolve(policy, when=True) if isinstance(policy, Approval) else True
+                self._asking[name] = ToolTable({name: options | {"approval": always}}, FRAMEWORK)
             table = self._asking[name]
         if isinstance(toolset, FunctionToolset):
             return table.step(name, *_identity_of(toolset.tools[own_name]), about=tool.description)

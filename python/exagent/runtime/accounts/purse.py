@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from exagent.core import EMPTY, Draw, Event, State
+from exagent.core import EMPTY, Draw, Event, State, Time
 from exagent.core.multi_run.account import Reserved, Settled
 from exagent.core.multi_run.account_rules import Share, Shortage, Want, share_for
 from exagent.core.rules.byte_budget import DETAIL_TEXT
@@ -55,7 +55,7 @@ class Purse:
 
     async def draw(self, work: Draw) -> Granted | Declined:
         want = Want(shared_part(work.wanted), shared_part(work.least), bool(work.wanted.unpriced))
-        names, stuck = sorted(work.accounts), set[str]()
+        names, stuck, began = sorted(work.accounts), set[str](), self._treasury.host.time()
         self.accounts.update(names)
         try:
             while True:
@@ -68,14 +68,16 @@ class Purse:
                 else:
                     return self._granted(id, replies)
                 await self._undo(id, [*replies][:-1])
-                if isinstance(outcome := await self._wait_for(name, want, work.node), Declined):
+                if isinstance(outcome := await self._wait_for(name, want, work, began), Declined):
                     return outcome
                 stuck = outcome
         except ExAgentError as error:
             detail = clip(f"The account {name!r} cannot be used: {error}", DETAIL_TEXT)
-            return Declined(work.node, name, detail, resets_at=None)
+            return Declined(work.node, name, work.least, detail, resets_at=None)
 
-    async def _wait_for(self, name: str, want: Want, node: int) -> Declined | set[str]:
+    async def _wait_for(
+        self, name: str, want: Want, work: Draw, began: Time
+    ) -> Declined | set[str]:
         """Wait, with nothing reserved, until the account has enough or plainly will not have.
 
         In the first case, this gives the runs whose grants are not worth waiting for.
@@ -89,9 +91,12 @@ class Purse:
                 return stuck
             if reply.spent != spent:
                 spent, since = reply.spent, host.time()
-            if not reply.answer.will_pass or host.since(since) > PATIENCE_MS:
+            is_late = work.within_ms is not None and host.since(began) >= work.within_ms
+            if is_late or not reply.answer.will_pass or host.since(since) > PATIENCE_MS:
                 detail = f"The account {name!r} cannot cover the run. {reply.answer.detail}"
-                return Declined(node, name, clip(detail, DETAIL_TEXT), reply.ends_at)
+                return Declined(
+                    work.node, name, work.least, clip(detail, DETAIL_TEXT), reply.ends_at
+                )
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
 

@@ -1,7 +1,6 @@
 """Decisions on requests, which need only the database, and no agent code."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any, overload
 
 from exagent.core import Answer, Approve, Decide, Deny, Landed, NotLanded, Verdict
@@ -21,7 +20,7 @@ from exagent.values.tool_outcomes import NOT_DONE, Done, NotDone
 from exagent.values.type_notes import Types
 
 MAX_AT_ONCE = 100_000
-Ids = list[str] | tuple[str, ...]
+Ids = list[str] | tuple[str, ...] | set[str]
 
 
 class Approver(Reader):
@@ -42,7 +41,7 @@ class Approver(Reader):
 
         A list of ids takes one commit for each run, and gives those runs.
         """
-        if isinstance(id, list | tuple):
+        if isinstance(id, list | tuple | set):
             if args is not None:
                 raise InvalidInput("args edits one call, so give one id and not a list.")
             return await self._decide_all(id, Approve(), by, "approve")
@@ -59,7 +58,7 @@ class Approver(Reader):
     async def deny(self, id: str | Ids, *, by: str, reason: str = "", stop: bool = False) -> Any:
         """The call never runs, and the model is told `reason`. `stop` also cancels the run."""
         verdict = Deny(checked_reason(reason), bool(stop))
-        if isinstance(id, list | tuple):
+        if isinstance(id, list | tuple | set):
             return await self._decide_all(id, verdict, by, "deny")
         id, record = await self._open_request(id, by, "deny")
         return await self._decide(record, id, verdict, by)
@@ -106,7 +105,7 @@ class Approver(Reader):
         return self._engine.registry.view(await self._engine.commit_as_guest(record, [decision]))
 
     async def _decide_all(
-        self, given: Sequence[str], verdict: Approve | Deny, by: str, action: str
+        self, given: Ids, verdict: Approve | Deny, by: str, action: str
     ) -> list[Run[Any]]:
         """Every decision is tried before any is committed, so that a wrong id changes nothing."""
         engine, by, by_run = self._engine, name("by", by), defaultdict[str, list[str]](list)

@@ -5,11 +5,13 @@ entry for a while, calls the function, and removes the entry only when that has 
 """
 
 import asyncio
+import inspect
 import json
 import logging
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +23,7 @@ from exagent.runtime.api.attention import FAILED_WITHIN, AttentionList
 from exagent.runtime.engine import Engine
 from exagent.runtime.execute.computations import CALLBACK_SECONDS, pass_on_shutdown
 from exagent.runtime.host.machine import CURRENT_HOST, invoke
-from exagent.values.errors import ExAgentError
+from exagent.values.errors import ExAgentError, InvalidInput
 from exagent.values.fleet import Attention
 
 logger = logging.getLogger("exagent")
@@ -40,6 +42,16 @@ class Telling(NamedTuple):
     run: Key
     task: asyncio.Task[None]
     tried: asyncio.Future[None]
+
+
+def check_on_attention(given: Any) -> None:
+    """A function that can never be called would be retried for ever, and tell nobody."""
+    try:
+        with suppress(ValueError):  # Some built-in functions have no signature.
+            if given is not None:
+                inspect.signature(given).bind("an item")
+    except TypeError as error:
+        raise InvalidInput(f"on_attention must be a function of one item: {error}.") from None
 
 
 class Notifier:
