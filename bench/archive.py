@@ -72,10 +72,15 @@ def main(folder: str) -> None:
         location = f"{sys.argv[1]}?schema={schema}" if schema else str(Path(folder, f"{runs}.db"))
         fill(location, runs, schema)
         stores.append(queries(location))
+    time_in_turns(stores)
+
+
+def time_in_turns(stores: list[dict[str, Callable[[], object]]]) -> None:
+    """Each query is timed 200 times, or for three seconds."""
     figures = {}
     for name in stores[0]:
         times = [[], []]
-        for _ in range(200):
+        while len(times[0]) < 200 and sum(times[1]) < 3e6:
             for store, found in zip(stores, times, strict=True):
                 started = time.perf_counter()
                 store[name]()

@@ -55,6 +55,24 @@ def postgres() -> Iterator[Ratio]:
     yield Ratio(f"{CROWD} on PostgreSQL", "DBOS", lead(costs, CROWD, "exagent", "dbos"))
 
 
+def accounts() -> Iterator[Ratio]:
+    """These have no peer: each is exagent with an account beside exagent without."""
+
+    def take(runtime: str, case: str) -> float:
+        store, shape = case.split(", ")
+        url = ["--postgres", _new_database(server)] if store == "PostgreSQL" else []
+        return sample("loop", runtime, *LOOPS[shape], *url)["us_per_turn"]
+
+    cases = [f"{at}, {shape}" for at in ("SQLite", "PostgreSQL") for shape in ("10 turns", CROWD)]
+    with Postgres() as server:
+        runtimes = ("exagent", "exagent-account")
+        found = medians(lambda *case: {"us": take(*case)}, runtimes, cases)
+    pairs = {case: [found[each, case]["us"] for each in runtimes] for case in cases}
+    rows = [[case, plain, drawing, drawing / plain] for case, (plain, drawing) in pairs.items()]
+    table(["µs per turn", "No account", "An account", "With over without"], rows)
+    return iter(())
+
+
 def over_http() -> Iterator[Ratio]:
     def take(runtime: str, shape: str) -> float:
         return sample("over_http", runtime, *shapes[shape])["ms"]
@@ -200,6 +218,18 @@ def growth() -> Iterator[Ratio]:
     return iter(())
 
 
+def tenants() -> Iterator[Ratio]:
+    with Postgres() as server:
+        found = {"SQLite": sample("tenants"), "PostgreSQL": sample("tenants", server.address)}
+    rows = [
+        [f"{store}: {query}", small / 1000, large / 1000]
+        for store, queries in found.items()
+        for query, (small, large) in queries.items()
+    ]
+    table(["ms", "1,000 runs", "1,000,000 runs in 1,000 namespaces"], rows)
+    return iter(())
+
+
 def wide() -> Iterator[Ratio]:
     table(["ms", "Small", "Ten times the size"], [[n, *ms] for n, ms in sample("wide").items()])
     return iter(())
@@ -215,6 +245,7 @@ SECTIONS = {
     for section in (
         tool_loop,
         postgres,
+        accounts,
         over_http,
         conversation,
         flows,
@@ -224,6 +255,7 @@ SECTIONS = {
         starting,
         primitives,
         growth,
+        tenants,
         wide,
     )
 }

@@ -328,8 +328,8 @@ MUTANTS = [
         [
             (
                 "core/folding/job.py",
-                "        job.gated = True\n",
-                "        job.gated, job.approvals = True, ()\n",
+                "job.gated, job.expires_at = True, ",
+                "job.gated, job.approvals, job.expires_at = True, (), ",
             )
         ],
     ),
@@ -567,12 +567,12 @@ MUTANTS = [
         "funded",
         "a grant is not used after its period",
         COMPANY,
-        [("core/transition.py", "state.grant and state.now >= state.lapses_at", "False")],
+        [("core/folding/grants.py", "event.until or state.now", "state.now")],
     ),
     Mutant(
         "funded",
         "a grant goes back only after its run has closed it",
-        TRACES.format("account"),
+        COMPANY,
         [("core/multi_run/account_rules.py", "if is_open and may_still", "if False and may_still")],
     ),
     Mutant(

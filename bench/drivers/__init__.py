@@ -3,6 +3,7 @@
 DRIVERS = {
     "exagent": "bench.drivers.ours:asynchronous",
     "exagent-blocking": "bench.drivers.ours:blocking",
+    "exagent-account": "bench.drivers.ours:on_an_account",
     "exagent-memory": "bench.drivers.ours:in_memory",
     "dbos": "bench.drivers.dbos_loop:durable",
     "langgraph-delta": "bench.drivers.langgraph_loop:delta",

@@ -20,7 +20,12 @@ WORKERS = 4
 KILLS_FOR_EACH_FAULT = 8
 forks = multiprocessing.get_context("forkserver")
 forks.set_forkserver_preload(
-    ["tests.chaos.bank", "tests.chaos.spending", "exagent.journal.postgres"]
+    [
+        "tests.chaos.bank",
+        "tests.chaos.spending",
+        "openai.resources.chat",
+        "exagent.journal.postgres",
+    ]
 )
 
 
