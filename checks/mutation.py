@@ -31,7 +31,7 @@ from checks.mutants import ROOT, run_tests
 PACKAGE = ROOT / "python/exagent"
 SUBJECTS = ["core/**/*.py", "runtime/ownership/owner.py", "runtime/ownership/lookout.py"]
 SUBJECTS += ["journal/cas.py"]
-TESTS = "core runtime coordination journal testing release models definitions simulation"
+TESTS = "core runtime coordination journal testing release models definitions adapters simulation"
 LEFT_OUT = "postgres sqlite test_traces test_simulation every_reachable every_invariant rare"
 """The slow tests, since each survivor has to wait for all the others."""
 EQUIVALENTS = Path(__file__).with_name("equivalents.toml")

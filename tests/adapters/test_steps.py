@@ -220,7 +220,7 @@ def test_any_function_is_a_step_for_ctx_run(rt):
         ({"pya": {}}, "The nearest is 'pay'"),
         ({"pay": {"aproval": True}}, "no option 'aproval'"),
         ({"pay": True}, "are a dict"),
-        ({"pay": {"approval": None}}, "True, False or a function"),
+        ({"pay": {"approval": None}}, "True, False, a function or an Approval"),
         ({"pay": {"settle": 3}}, "for `reconcile`"),
         ({"pay": {"reconcile": lambda ordre: 1}}, "takes 'ordre'"),
         ({"look": {"effect": "read", "reconcile": print}}, "nothing to reconcile"),

@@ -11,6 +11,7 @@ from exagent.core import (
     CallTool,
     CallVerifier,
     Cancel,
+    Child,
     Crashed,
     Extend,
     Finished,
@@ -21,9 +22,11 @@ from exagent.core import (
     NotLanded,
     NotStarted,
     Refused,
+    Release,
     Report,
     Responded,
     Returned,
+    Spawn,
     ToolCall,
     ToolPolicy,
     Validate,
@@ -33,6 +36,7 @@ from exagent.core import (
     events,
     reduce,
 )
+from exagent.core.read.advice import next_step
 from tests.core.driver import Driver
 
 PAY = ToolPolicy(contract="v1")
@@ -245,3 +249,110 @@ def test_a_run_that_is_halting_can_only_go_from_failing_to_being_cancelled():
 
     driver.observe(Finished, **other, result=Returned("receipt"))
     assert driver.run.status == "cancelled"
+
+
+def report_late(driver, work, result):
+    late = Finished(at=(0, 0), job=work.job, attempt=work.attempt, result=result)
+    return driver.observe(Report, owner="first", finished=late)
+
+
+def test_a_late_result_that_reports_no_cost_adds_none():
+    driver = Driver(pay=ToolPolicy(contract="v1", max_picodollars=7))
+    driver.model_calls("pay")
+    (work,) = driver.work
+    driver.claim()
+    report_late(driver, work, Returned("receipt"))
+    assert driver.state.root.spent.picodollars == 7
+
+
+def test_a_write_that_fails_late_has_failed_although_a_reconciler_has_looked_since():
+    driver = Driver(pay=ToolPolicy(contract="v1", settle_ms=1000))
+    driver.model_calls("pay")
+    (work,) = driver.work
+    driver.claim()
+    driver.finish(NotFoundDone())
+    report_late(driver, work, Refused("failed", "declined"))
+    assert driver.claim() == ["Claimed", "Closed", "Failed", "Stopped"]
+
+
+def test_one_attempt_of_an_idempotent_call_may_fail_although_the_call_has_landed():
+    driver = Driver(put=ToolPolicy(contract="v1", effect="idempotent", retries=0))
+    driver.model_calls("put")
+    (work,) = driver.work
+    driver.finish(Crashed("timeout", ended=False))
+    driver.decide(Landed("receipt"))
+    assert "Raised" not in report_late(driver, work, Refused("failed", "no"))
+    assert driver.run.pending == ()
+
+
+def test_a_read_starts_beside_a_write_that_must_wait_for_an_overdue_attempt():
+    driver = Driver(
+        put=ToolPolicy(contract="v1", effect="idempotent"),
+        pay=ToolPolicy(contract="v1", concurrent=True),
+        look=ToolPolicy(contract="v1", effect="read", concurrent=True),
+    )
+    driver.model_calls("put")
+    driver.finish(Crashed("timeout", ended=False))
+    driver.now = driver.alarm
+    driver.observe(Wake)
+    driver.finish(Returned("done"))
+    response = ModelResponse(calls=(ToolCall("pay"), ToolCall("look")))
+    driver.finish(Responded(response), Amount(steps=1))
+    assert [work.effect for work in driver.work] == ["read"]
+
+
+def test_a_run_that_is_ready_stays_so_until_an_owner_has_looked_at_it():
+    driver = Driver({"steps": 5}, pay=ToolPolicy(contract="v1", settle_ms=1000))
+    driver.model_calls("pay")
+    driver.finish(Crashed("connection reset", ended=True))
+    driver.finish(NotFoundDone())
+    assert driver.claim() == ["Claimed", "ReconcileIntent"]
+    driver.observe(Release, owner=driver.state.owner)
+    assert driver.observe(Extend, limits={"steps": 9}, by="ops") == ["Extended"]
+    assert (driver.run.status, len(driver.run.pending)) == ("ready", 1)
+
+
+def test_a_call_that_was_overtaken_while_it_was_judged_is_judged_once_more():
+    def judge(**changed):
+        (work,) = driver.work
+        calls = tuple(Validation(c.job, c.call.args, c.call.args, gated=True) for c in work.calls)
+        driver.observe(Validated, node=work.node, token=work.token._replace(**changed), calls=calls)
+
+    driver = Driver(pay=ToolPolicy(contract="v1", validate=None, judges=True))
+    driver.model_calls("pay")
+    judge(changes=-1)
+    driver.decide(Approve())
+    driver.claim()
+    judge()
+    assert [type(work) for work in driver.work] == [CallTool]
+
+
+def test_the_advice_for_a_stop_that_has_no_request_is_to_fix_its_cause():
+    driver = Driver()
+    while driver.run.status == "running":
+        driver.claim()
+    assert driver.run.reason == "crash_loop"
+    assert next_step(driver.state) == "Fix the cause, then resume it."
+
+
+def test_the_time_that_a_dead_owner_spent_waiting_is_not_counted():
+    driver = Driver(nap=ToolPolicy(contract="v1", effect="read"))
+    driver.model_calls("nap")
+    (work,) = driver.work
+    input = {"signal": None, "ms": 500, "after": None}
+    child = Child("nap", ("wait", "sleep"), "", input, in_place=True)
+    driver.observe(Spawn, job=work.job, attempt=work.attempt, children=(child,))
+    driver.now = 400
+    driver.claim(lease_end=400)
+    assert driver.state.active_ms == 0
+
+
+def test_the_late_result_of_a_tool_with_children_is_kept_if_it_fits():
+    driver = Driver(nap=ToolPolicy(contract="v1", effect="idempotent", retries=0))
+    driver.model_calls("nap")
+    (work,) = driver.work
+    child = Child("nap", ("wait", "sleep"), "", {"signal": None, "ms": 0, "after": None})
+    driver.observe(Spawn, job=work.job, attempt=work.attempt, children=(child,))
+    driver.claim()
+    report_late(driver, work, Returned("rested"))
+    assert driver.state.tool_job(work.job).result.content == "rested"

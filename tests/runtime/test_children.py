@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from exagent import Agent, Budget, Context, Hooks, Map, RunError, ToolCall, tool
+from exagent import Agent, Budget, Context, Hooks, Map, RunConflict, RunError, ToolCall, tool
 from exagent.testing import FunctionModel, ScriptedModel
 from tests.support import results, scripted, statuses, until
 
@@ -222,3 +222,16 @@ def test_polling_runs_the_child_again_and_a_fixed_key_cannot_outlast_the_timeout
 
     assert rt.call(poll, {"key": None}).usage.tool_calls == 4
     assert "TimeoutError" in rt.call(poll, {"key": "same"}).detail
+
+
+def test_one_key_cannot_name_two_tools_with_the_same_input(rt):
+    first, second = (tool(lambda: 1, name=name, effect="read") for name in "ab")
+
+    @tool(effect="read")
+    async def outer(ctx: Context):
+        await ctx.run(first, {}, key="k")
+        with pytest.raises(RunConflict):
+            await ctx.run(second, {}, key="k")
+        return "refused"
+
+    assert rt.call(outer).output == "refused"

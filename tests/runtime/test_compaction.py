@@ -132,3 +132,9 @@ def test_an_empty_summary_is_asked_for_again_and_a_cut_one_is_used(rt):
     compaction = Summariser(FunctionModel(lambda request: next(replies)), messages=5)
     assert rt.run(worker(requests, turns=3, compaction=compaction), "Go").output == "done"
     assert requests[-1][1].content.endswith("most of it")
+
+
+def test_the_summariser_is_shown_the_arguments_of_each_call(rt):
+    transcripts = []
+    rt.run(worker([], compaction=Summariser(summariser(transcripts), messages=5)), "Go")
+    assert 'calls fetch {"n":0' in transcripts[0].replace(": ", ":")

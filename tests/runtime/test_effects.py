@@ -6,6 +6,7 @@ import cProfile
 import pstats
 import sys
 import threading
+from datetime import date
 
 import pytest
 
@@ -302,3 +303,15 @@ def test_nothing_starts_beside_a_write_though_its_node_is_visited_again(rt):
     script = [ToolCall("slow"), calls, "done"]
     rt.run(scripted(script, slow, write, read, on_tool_error="report"), "Go")
     assert log == ["written", "read"]
+
+
+def test_a_reconciler_gets_the_values_that_the_call_was_given(rt):
+    @tool
+    def book(day: object):
+        raise ConnectionError
+
+    @book.reconcile(settle=0)
+    def find(day):
+        return Done(type(day).__name__)
+
+    assert rt.call(book, {"day": date(2031, 1, 1)}).output == "date"

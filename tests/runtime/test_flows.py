@@ -1,11 +1,13 @@
 import asyncio
 import pickle
+from datetime import date
 
 import pytest
 
 from exagent import (
     Agent,
     Budget,
+    Context,
     DefinitionChanged,
     DefinitionError,
     Done,
@@ -321,3 +323,26 @@ def test_a_runtime_that_lacks_the_root_is_told_its_name(store):
         rt.run(Pipeline("outer", [step]), None, id="r")
     with Runtime(store, agents=[step]) as rt, pytest.raises(DefinitionChanged, match="'outer'"):
         rt.resume("r")
+
+
+def test_the_items_of_a_map_and_the_outputs_that_it_collects_keep_their_types(rt):
+    seen, day = [], date(2031, 1, 1)
+
+    def echo(input: object) -> date:
+        seen.append(input)
+        return day
+
+    def merge(outcomes):
+        seen.append(outcomes[0]["output"])
+
+    rt.run(Map("m", echo, on_error="collect", merge=merge), [day])
+    assert seen == [day, day]
+
+
+def test_a_flow_at_the_depth_limit_fails_with_a_flow_error(rt):
+    @tool(effect="read", retries=0)
+    async def deeper(ctx: Context, n: int):
+        return await (ctx.run(deeper, n + 1) if n < 15 else ctx.run(Pipeline("p", [double]), 1))
+
+    last = rt.call(deeper, {"n": 1}).nodes[-1]
+    assert (last.kind, last.reason) == ("pipeline", "flow_error")

@@ -3,11 +3,13 @@ import pytest
 from exagent import (
     NOT_DONE,
     Agent,
+    Budget,
     Context,
     Done,
     Hooks,
     ModelResponse,
     ModelRetry,
+    Runtime,
     SafetyViolation,
     ToolCall,
     UserMessage,
@@ -169,3 +171,28 @@ def payer(paid):
 
     pay.reconcile(settle=0)(lambda: Done("card 4111") if paid else NOT_DONE)
     return pay
+
+
+def test_a_hook_that_withdraws_every_response_fails_the_agent(rt):
+    def never():
+        raise ModelRetry("Not that.")
+
+    run = rt.run(Agent("a", FunctionModel(lambda _: "Hi."), hooks=Hooks(after_model=never)), "Go")
+    assert (run.status, run.reason, "Not that." in run.detail) == ("failed", "invalid_output", True)
+
+
+@pytest.mark.parametrize("size", range(50_000, 100_000, 6_000))
+def test_what_a_hook_puts_instead_is_stored_or_omitted_however_little_room_there_is(size):
+    calls = []
+
+    def replace():
+        calls.append(size)
+        assert len(calls) == 1
+        return "x" * size
+
+    agent = scripted(
+        [ToolCall("look"), "ok"], tool(lambda: 1, name="look"), hooks=Hooks(after_tool=replace)
+    )
+    with Runtime() as rt:
+        run = rt.run(agent, "Go", budget=Budget(bytes=100_000, slot=8_000))
+    assert (statuses(run), len(calls)) == (["succeeded"], 1)

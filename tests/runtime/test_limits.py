@@ -254,3 +254,13 @@ def test_a_lower_definition_that_is_only_submitted_holds_for_an_older_worker(sto
         rt.extend("r", effects(4), by="ops")
         rt.submit(agent, "Go", id="r")
         assert worker.resume("r").usage.effects == 4
+
+
+def test_a_refused_change_of_a_limit_names_both_amounts_in_their_units(rt):
+    run = rt.call(START, budget=Budget(usd=2))
+    with pytest.raises(InvalidInput, match=r"usd=\$3.00 is above the \$2.00 that run"):
+        rt.limit(run.id, Budget(usd=3), by="ops")
+    with pytest.raises(InvalidInput, match=r"usd=\$1.00 is below the \$2.00 that start"):
+        rt.extend(run.id, Budget(usd=1), by="ops")
+    with pytest.raises(InvalidInput, match="The slot is fixed"):
+        rt.extend(run.id, Budget(usd=3, slot=5000), by="ops")

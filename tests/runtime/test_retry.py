@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -363,3 +363,17 @@ def test_the_default_retries_of_a_read_outlast_a_blip_of_two_seconds():
                 raise ConnectionError
 
         assert rt.run(Agent("a", ScriptedModel([LOOK, "ok"]), tools=[look]), "Go").output == "ok"
+
+
+def test_a_step_that_was_cancelled_is_no_failure_to_collect(rt, shop):
+    gated = tool(lambda: "ok", name="gated", approval=True)
+    fan = Parallel("outer", [Parallel("inner", [gated], on_error="collect"), shop.flaky()])
+    run = shop.retry(rt, rt.run(fan, "Go"))
+    assert [each.tool for each in run.pending] == ["gated"]
+
+
+def test_the_advice_to_retry_mentions_a_deadline(rt, shop):
+    agent = scripted([ToolCall("look")], shop.flaky())
+    run = rt.run(agent, "Go", deadline=datetime.now(UTC) + timedelta(hours=1))
+    with pytest.raises(RunError, match="before its deadline"):
+        _ = run.output

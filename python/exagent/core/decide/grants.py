@@ -7,6 +7,7 @@ relinquishes it and asks for another. So it holds nothing spare while it waits f
 from exagent.core.decide.admission import compute, emit_if_fits, exhaust
 from exagent.core.decide.draft import Draft
 from exagent.core.rules.grants import accounts_of, declined_below, is_covered
+from exagent.core.rules.limits import time_left
 from exagent.core.types.events import Intent, Relinquished, Stopped
 from exagent.core.types.job import Job
 from exagent.core.types.ledger import Amount
@@ -46,8 +47,7 @@ def _ask(
     elif node.id not in draft.agenda.computing:  # Of several calls, the first has its turn.
         if state.grant:
             draft.emit(Relinquished())
-        timed = (each for each in state.lineage(node) if "seconds" in each.limits)
-        within = min((it.limits["seconds"] - state.elapsed(it) for it in timed), default=None)
+        within = time_left(state, node)
         compute(draft, Draw(node.definition, node.id, accounts, wanted, least, within))
 
 

@@ -171,7 +171,7 @@ class Draw:
     wanted: Amount
     least: Amount
     """What would do if an account has no more, as for a request with a lower output cap."""
-    within_ms: int | None
+    within_ms: float
     """How long the node can wait before it has used up its `seconds`."""
 
 

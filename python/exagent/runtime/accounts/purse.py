@@ -91,7 +91,7 @@ class Purse:
                 return stuck
             if reply.spent != spent:
                 spent, since = reply.spent, host.time()
-            is_late = work.within_ms is not None and host.since(began) >= work.within_ms
+            is_late = host.since(began) >= work.within_ms
             if is_late or not reply.answer.will_pass or host.since(since) > PATIENCE_MS:
                 detail = f"The account {name!r} cannot cover the run. {reply.answer.detail}"
                 return Declined(
