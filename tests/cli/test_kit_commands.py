@@ -141,7 +141,7 @@ def test_a_file_may_be_saved_in_any_usual_way(record, tmp_path, encoding, shape)
         ("7", "is no JSON object"),
         ("{}", "give `commits`, or `model` and `steps`"),
         ('{"name": "a flipped bit"}', "needs a state or an error"),
-        ('{"model": "../start", "steps": ["Hear"]}', "the models are approval,"),
+        ('{"model": "../start", "steps": ["Hear"]}', "the models are account,"),
         ('{"model": "start", "steps": ["Heer"]}', "step 1 is 'Heer', and none of Commit,"),
         ('{"model": "start", "steps": []}', "at least 1 item"),
         ('{"model": "start", "steps": [[]]}', "steps.0"),

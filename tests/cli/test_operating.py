@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import signal
 import subprocess
@@ -297,12 +298,11 @@ def test_pending_shows_all_that_needs_attention_and_its_next_steps_work_as_paste
     sh("deny", json.loads(sh("pending", "--json"))[0]["id"])
     assert "exagent retry 'an id'" in sh("resume", "app:pay", "an id", exits=4)
     sh("run", "app:agent", "Hello", "--id", "spent", "--steps", "0", exits=3)
-    steps = [each["next_step"] for each in json.loads(sh("pending", "--json"))]
-    assert all(step in sh("pending") for step in steps)
+    assert all(each["next_step"] for each in json.loads(sh("pending", "--json")))
     assert sh("pending", "--kind", "approval") == "Nothing is pending.\n"
-    for step in steps:
-        command = step.partition("exagent ")[2].partition("   or   ")[0]
-        assert "is ready" in sh(*shlex.split(command.replace("NEW_TOTAL", "5")))
+    extend, retry = re.findall(r"exagent ((?:extend|retry) .*)", sh("pending"))
+    for command in (extend.replace("NEW_TOTAL", "5"), retry):
+        assert "is ready" in sh(*shlex.split(command))
     assert sh("pending") == "Nothing is pending.\n"
 
 

@@ -19,6 +19,7 @@ from exagent import (
     RunError,
     Runtime,
     ToolCall,
+    Window,
     tool,
     workflow,
 )
@@ -253,6 +254,25 @@ def test_a_request_tells_what_is_needed_to_decide(rt, bank):
     rt.deny(second.id, by="ann")
     (third,) = chat.resume().pending
     assert rt.request(third.id).messages_since == ("No, wait!",)  # It has heard the other.
+
+
+@pytest.mark.parametrize(("cents", "earlier"), [(7, "succeeded"), (8, "")])
+def test_a_request_in_a_compacted_conversation_that_is_opened_cold(store, bank, cents, earlier):
+    def model(request):
+        last = request.messages[-1]
+        return call(int(last.content)) if last.role == "user" and last.content != "Hi" else "done"
+
+    window = Window(messages=6)
+    agent = Agent("a", FunctionModel(model), tools=[refunding(bank, True)], compaction=window)
+    with Runtime(store) as rt:
+        chat = rt.conversation(agent, "c")
+        rt.approve(chat.chat("7").pending[0].id, by="ann")
+        chat.resume()
+        for _ in range(10):
+            chat.chat("Hi")
+    with Runtime(store) as rt:
+        (request,) = rt.conversation(agent, "c").chat(str(cents)).pending
+    assert request.earlier_call == earlier
 
 
 def fan_of(bank):

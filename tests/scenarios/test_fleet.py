@@ -146,7 +146,7 @@ def test_many_at_once_make_the_tables_in_the_schema_of_their_choice(postgres):
             store.close()
     tables = postgres.sql("SELECT count(*) FROM pg_tables WHERE schemaname = 'Agents_1'")
     postgres.sql(f'UPDATE "Agents_1".exagent_format SET format = {FORMAT + 1}')
-    assert tables == [(6,)]
+    assert tables == [(8,)]
     with pytest.raises(NewerFormat):
         Runtime(url.replace("postgresql:", " POSTGRES:"))
     with pytest.raises(NotFound, match="no exagent tables"):

@@ -52,6 +52,8 @@ class ModelInfo:
     it would otherwise be retried and waited out."""
     overhead_tokens: int = 1024
     """The most tokens that the provider adds to a prompt."""
+    account: str | None = None
+    """An account that the request draws on, besides those of its run."""
 
 
 class _Counted(NamedTuple):
@@ -119,6 +121,7 @@ class _OneRequest(Model):
 
     def __init__(self, info: ModelInfo, send: Send, bound: _Bound) -> None:
         self.name, self.provider, self.effect = info.name, info.provider, info.effect
+        self.account = info.account
         self._info, self._send, self._bound, self._variables = info, send, bound, copy_context()
 
     @cached_property

@@ -10,7 +10,7 @@ from exagent.core.types.state import State
 from exagent.core.types.terms import Briefing
 from exagent.values.log import Concatenated
 from exagent.values.messages import Message, ModelResponse, ToolCall, ToolResult
-from exagent.values.normalise import text_of
+from exagent.values.normalise import as_text, text_of
 from exagent.values.text import clip
 
 TEXT_BYTES = 1000
@@ -22,7 +22,10 @@ def briefing(state: State, job: ToolJob, tool: ToolPolicy, past: Sequence[Messag
     """`past` has the earlier messages of the conversation, if the run is a turn of one."""
     node, said, earlier = state.nodes[job.node], "", ""
     if isinstance(node, AgentNode):
-        said, earlier = _in_history(Concatenated(past, node.past, node.history), job)
+        # A turn does not load the earlier turns that compaction has left out.
+        first = min(node.past, node.window.start if node.window else 0)
+        said, earlier = _in_history(Concatenated(past, node.past, node.history), first, job)
+        earlier = earlier or _among_left_out(node, job)
     elif node.response is not None and node.parent is not None:
         said, earlier = _among_steps(state, state.nodes[node.parent], node)
     return Briefing(
@@ -34,20 +37,26 @@ def briefing(state: State, job: ToolJob, tool: ToolPolicy, past: Sequence[Messag
     )
 
 
-def _in_history(history: Sequence[Message], job: ToolJob) -> tuple[str, str]:
-    """The last message is the response that has the call."""
+def _in_history(history: Sequence[Message], first: int, job: ToolJob) -> tuple[str, str]:
+    """The last message is the response that has the call. None before `first` is read."""
     said, results = history[-1].text, dict[str, ToolResult]()
     calls = history[-1].calls if isinstance(history[-1], ModelResponse) else ()
     before = takewhile(lambda call: call.id != job.call.id, calls)
     if any(_is_same(call, job) for call in before):
         return said, "in the same response"
-    for message in islice(reversed(history), 1, LOOKS_BACK):
+    for message in islice(reversed(history), 1, min(LOOKS_BACK, len(history) - first)):
         if isinstance(message, ToolResult):
             results[message.call_id] = message
         for call in reversed(message.calls) if isinstance(message, ModelResponse) else ():
             if _is_same(call, job) and (result := results.get(call.id)):
                 return said, f"{result.status}: {result.text}"
     return said, ""
+
+
+def _among_left_out(node: AgentNode, job: ToolJob) -> str:
+    call = [job.call.name, as_text(job.call.args)]
+    statuses = (status for name, status, args, _ in reversed(node.left_out) if [name, args] == call)
+    return next(statuses, "")
 
 
 def _is_same(call: ToolCall, job: ToolJob) -> bool:

@@ -22,8 +22,6 @@ from exagent.values.normalise import Json
 if TYPE_CHECKING:
     from exagent.testing.simulation.random_trees import TreeWorld
 
-MODEL = ModelInfo("model", Price(1, 100), overhead_tokens=0)
-
 
 def waiting(
     world: "TreeWorld", name: str, children: Sequence[Any], pick: int, budget: Budget | None
@@ -77,9 +75,10 @@ def looping(world: "TreeWorld", name: str, version: int, budget: Budget | None) 
 
     async def function(ctx: Context[Process], input: object) -> str:
         world.starts.invoked(ctx)
-        requests = ModelSteps(ctx)
+        requests, account = ModelSteps(ctx), world.funds.of_model
+        model = ModelInfo("model", Price(1, 100), overhead_tokens=0, account=account)
         for number, response in enumerate(world.plan.script):
-            await requests.request(name, MODEL, ["go"] * (number + 1), send)
+            await requests.request(name, model, ["go"] * (number + 1), send)
             made = [(steps[c.name], c.args) for c in response if c.name in steps and c.args != "{"]
             await asyncio.gather(
                 *(step.call(ctx, partial(call, step), args) for step, args in made)
