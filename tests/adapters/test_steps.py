@@ -85,6 +85,12 @@ def test_a_committed_response_is_not_asked_for_again_and_an_edit_is_told(rt):
     assert (shop.told[0].value, "ann changed" in shop.told[0].note) == ("paid A", True)
 
 
+def test_a_request_draws_on_the_account_of_its_model(rt):
+    shop = Shop([[pay("A")], "Done."], ModelInfo("small", account="provider"))
+    rt.set_account("provider", Budget(steps=1), by="ops")
+    assert (rt.run(shop.agent, "go").reason, len(shop.requests)) == ("account_budget", 1)
+
+
 def test_a_batch_is_asked_about_at_once_and_runs_in_order(rt):
     options = {"pay": {"approval": True}, "look": {"effect": "read"}}
     shop = Shop([[["look", {}], pay("A"), pay("B"), ["look", {"order": "B"}]], "Done."], **options)

@@ -26,9 +26,10 @@ from exagent import (
     tool,
 )
 from exagent.core.audit.pairs import check_pairs
+from exagent.journal import MemoryStore
 from exagent.journal.store import Key
 from exagent.runtime.storage import client as journal
-from exagent.testing import FaultyStore, FunctionModel
+from exagent.testing import FaultyStore, FunctionModel, TestClock
 from tests.support import scripted, until
 from tests.support.provider import error
 from tests.support.wire import Say
@@ -412,3 +413,11 @@ def test_a_turn_cannot_be_extended_past_a_budget_of_which_nothing_is_left(rt):
     run = chat.chat("mail")
     with pytest.raises(InvalidInput, match="has only effects=0 left"):
         rt.extend(run.id, Budget(effects=1), by="ops")
+
+
+def test_the_seconds_of_all_turns_count_against_the_lifetimes_budget():
+    with TestClock() as clock, Runtime(MemoryStore(clock=clock), lease=600) as rt:
+        agent = Agent("a", FunctionModel(lambda _: clock.advance(40) or "Hi."))
+        chat = rt.conversation(agent, budget=Budget(seconds=100))
+        reasons = [chat.chat("Hello").reason for _ in range(4)]
+    assert reasons == [None, None, None, "time_budget"]

@@ -33,7 +33,7 @@ from exagent.journal import MemoryStore, export
 from exagent.journal.audit import audit_store
 from exagent.journal.store import ACCOUNTS, EntryQuery, Key, wall_clock
 from exagent.models import OpenAIChat
-from exagent.testing import FunctionModel, ScriptedModel
+from exagent.testing import FunctionModel, ScriptedModel, TestClock
 from tests.support import scripted, until
 
 HELLO = scripted(["Hi."])
@@ -134,6 +134,33 @@ def test_work_is_charged_to_the_period_that_admitted_it():
         rt.set_account("acme", Budget(usd=2), per="day", by="ops")
         assert rt.call(slow, accounts=["acme"]).status == "succeeded"
         assert rt.account("acme").spent.usd == 0
+
+
+def test_a_grant_from_two_accounts_lapses_with_the_period_that_ends_first():
+    with TestClock() as clock, Runtime(MemoryStore(clock=clock), lease=600) as rt:
+
+        def model(request):
+            if len(request.messages) > 1:
+                return "Done."
+            clock.advance(0.8)  # A grant lasts for a second, unless a period ends.
+            return ToolCall("look")
+
+        agent = Agent("a", FunctionModel(model), tools=[tool(lambda: 1, name="look")])
+        rt.set_account("acme", Budget(steps=1000), per="month", by="ops")
+        rt.set_account("rate", Budget(steps=1000), per="hour", by="ops")
+        clock.advance((end_of_period("hour", clock()) - clock()) / 1000 - 0.75)
+        rt.run(agent, "Go", accounts=["acme", "rate"])
+        assert rt.account("rate").spent.steps >= 1
+
+
+def test_a_longer_period_keeps_what_is_spent_until_its_own_end(bank):
+    clock = Clock(2031, 1, 10)
+    with Runtime(MemoryStore(clock=clock)) as rt:
+        rt.set_account("acme", Budget(usd=3), per="day", by="ops")
+        rt.call(paying(bank), id="a", accounts=["acme"])
+        rt.set_account("acme", Budget(usd=3), per="month", by="ops")
+        clock.set(2031, 1, 31)
+        assert (rt.call(paying(bank), accounts=["acme"]).status, bank) == ("exhausted", ["a"])
 
 
 def test_a_run_waits_in_place_for_a_limit_by_the_minute_and_holds_nothing_meanwhile():
@@ -262,6 +289,18 @@ def test_a_paid_tool_is_not_entered_again_while_its_childs_account_is_short(rt, 
     assert (rt.resume(run.id).output, bank) == ("Hi.", ["entered", "entered", "model"])
 
 
+def test_a_paid_tool_draws_on_the_account_each_time_that_it_is_entered(rt, bank):
+    @tool(effect="read", max_usd=2)
+    async def research(ctx: Context):
+        bank.append("entered")
+        await ctx.run(tool(lambda: 1, name="ship", approval=True), {})
+
+    rt.set_account("acme", Budget(usd=3), by="ops")
+    run = rt.call(research, accounts=["acme"])
+    rt.approve(run.pending[0].id, by="ann")
+    assert (rt.resume(run.id).reason, bank) == ("account_budget", ["entered"])
+
+
 def test_a_tool_is_entered_again_only_when_the_account_covers_it_and_its_child(rt, bank):
     @tool(effect="read", max_usd=2)
     async def research(ctx: Context):
@@ -363,6 +402,7 @@ def test_a_model_with_no_price_never_runs_on_an_account_that_limits_money(rt):
 
     @workflow
     async def job(ctx: Context):
+        await ctx.run(paying([], 1))  # So the run has a grant already.
         return await ctx.run(agent, "Go")
 
     rt.set_account("acme", Budget(usd=5), by="ops")

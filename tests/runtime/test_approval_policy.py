@@ -155,13 +155,35 @@ def test_a_deploy_cannot_lower_the_number_of_approvers_for_a_call_that_was_shown
     assert (request.approvers, request.votes) == (2, ())
 
 
+def test_a_deploy_does_not_put_off_the_expiry(rt, bank):
+    (first,) = ask(rt, bank, 1, Approval(expires=timedelta(hours=1))).pending
+    (second,) = ask(rt, bank, 1, Approval(expires=timedelta(hours=1), summary="New")).pending
+    assert (second.summary, second.expires_at) == ("New", first.expires_at)
+
+
+def test_a_vote_that_came_before_a_warning_of_a_repeat_does_not_count(rt, bank):
+    @tool(approval=Approval(approvers=2))
+    def pay():
+        bank.append("sent")
+        raise ConnectionError
+
+    run = rt.run(Map("both", scripted([ToolCall("pay")], pay)), ["a", "b"])
+    rt.approve([each.id for each in run.pending], by="ann")
+    rt.approve(run.pending[0].id, by="bob")
+    (warning,) = (each for each in rt.resume(run.id).pending if each.kind == "approval")
+    assert ("may do it twice" in warning.detail, warning.votes) == (True, ())
+    rt.approve(warning.id, by="bob")
+    assert (rt.resume(run.id).status, bank) == ("uncertain", ["sent"])
+
+
 def test_expiry_denies_and_tells_the_model_with_nobody_but_a_worker_at_work(store, bank):
     agent = scripted([call(1), "done"], refunding(bank, Approval(expires=SOON)))
     with Runtime(store, agents=[agent]) as rt:
         (request,) = rt.run(agent, "Go", id="r").pending
         time.sleep(SOON.total_seconds())
-        with pytest.raises(AlreadyDecided, match="expired at"):
-            rt.approve(request.id, by="late")
+        for edit in (None, {"cents": 2}):
+            with pytest.raises(AlreadyDecided, match="expired at"):
+                rt.approve(request.id, by="late", args=edit)
         until(lambda: rt.work(until_idle=True))
         ((status, text),), (decision,) = results(run := rt.get("r")), run.decisions
         assert (run.output, status, bank, "expired" in text) == ("done", "denied", [], True)

@@ -2,9 +2,10 @@
 
 from datetime import timedelta
 from decimal import Decimal
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from exagent import Budget, InvalidInput, NotAuthorized, Runtime, ToolCall, tool
 from tests.support import scripted
@@ -39,6 +40,17 @@ def test_a_nested_edit_changes_only_what_it_names(rt):
 def test_a_default_that_takes_the_place_of_a_shown_value_in_a_list_asks_again(rt):
     (request,) = edited(rt, {"leg": SHOWN, "more": [SHOWN]}, {"more": [{"cents": 10}]}).pending
     assert request.args["more"] == [{"cents": 10, "to": "house", "dry_run": False}]
+
+
+def test_an_item_that_validation_adds_to_an_edited_list_asks_again(rt, bank):
+    @tool(approval=True)
+    def mail(to: Annotated[list[str], AfterValidator(lambda to: sorted({*to, "zoe"}))]):
+        bank.append(to)
+
+    run = rt.call(mail, {"to": ["ann", "bob"]})
+    rt.approve(run.pending[0].id, by="ops", args={"to": ["ann"]})
+    (request,) = rt.resume(run.id).pending
+    assert (request.args, bank) == ({"to": ["ann", "zoe"]}, [])
 
 
 @pytest.mark.parametrize("edit", [{"leg": {"cent": 1}}, {"more": [{"cents": 1, "dry": True}]}])

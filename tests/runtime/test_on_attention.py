@@ -77,6 +77,15 @@ def test_a_vote_and_a_return_to_the_same_stop_are_no_news_but_a_stop_after_exten
     assert sorted(it.run_id for it in heard) == ["outage", "poor", "poor"]
 
 
+def test_it_hears_of_a_run_that_fails_again_after_a_retry(store):
+    with Runtime(store, on_attention=(heard := []).append) as rt:
+        rt.call(tool(lambda: 1 / 0, name="look", effect="read", retries=0), id="r")
+        until(lambda: heard)
+        rt.retry("r", by="ops")
+        rt.resume("r")
+    assert [it.kind for it in heard] == ["failed", "failed"]
+
+
 def test_it_hears_of_a_run_that_workers_cannot_take_up(rt, store):
     def no_deps(context):
         raise KeyError("tenant")

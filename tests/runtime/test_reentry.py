@@ -116,6 +116,19 @@ def test_same_covers_a_part_whose_length_varies_and_nothing_around_it(rt, bank, 
     assert (rt.resume("r").reason, bank) == (reason, ["pay a today"])
 
 
+def test_same_does_not_cover_a_child_that_differs_in_more_than_was_shown(rt, bank):
+    inputs = iter([{"cents": 5, "at": 1}, {"cents": 5, "at": 2}, {"cents": 900, "at": 3}])
+
+    @tool(effect="read")
+    async def fulfil(ctx: Context):
+        pay = tool(lambda cents, at: bank.append(cents), name="pay")
+        await ctx.run(pay, next(inputs), key="payment")
+        await ctx.run(SHIP, {})
+
+    rt.answer(approved(rt, fulfil).pending[0].id, "same", by="ops")
+    assert (rt.resume("r").reason, bank) == ("diverged", [5])
+
+
 def test_a_tool_that_returns_without_its_old_child_has_diverged(rt, bank, charge):
     @tool(effect="read")
     async def fulfil(ctx: Context):

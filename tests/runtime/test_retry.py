@@ -17,6 +17,7 @@ from exagent import (
     Loop,
     Map,
     ModelError,
+    ModelResponse,
     ModelRetry,
     NotAuthorized,
     Parallel,
@@ -377,3 +378,13 @@ def test_the_advice_to_retry_mentions_a_deadline(rt, shop):
     run = rt.run(agent, "Go", deadline=datetime.now(UTC) + timedelta(hours=1))
     with pytest.raises(RunError, match="before its deadline"):
         _ = run.output
+
+
+def test_a_model_that_writes_and_was_cut_off_is_not_asked_again_without_a_person(rt, bank):
+    def model(request):
+        bank.append("acted")
+        return ModelResponse("Half a", finish="length")
+
+    run = rt.run(Agent("a", FunctionModel(model, effect="write")), "Go")
+    assert (run.status, rt.retry(run.id, by="ops").status) == ("failed", "ready")
+    assert (rt.resume(run.id).status, bank) == ("uncertain", ["acted"])

@@ -23,7 +23,7 @@ from exagent import (
     tool,
 )
 from exagent.journal import MemoryStore, export
-from exagent.runtime.api import attention, labelled
+from exagent.runtime.api import attention, erase, labelled
 from exagent.testing import FunctionModel
 from tests.support import scripted, until
 
@@ -310,6 +310,14 @@ def test_erase_finishes_what_a_prune_of_a_conversation_has_left_and_takes_sessio
     turns = rt.session("s", participants=[hello]).run_agents(max_turns=2)
     assert rt.erase("c", by="dpo").runs == (turn.id,)
     assert (rt.erase("s", by="dpo").runs, rt.runs()) == ((*ids(turns),), [])
+
+
+def test_erase_takes_more_turns_than_fill_a_page(rt, monkeypatch):
+    monkeypatch.setattr(erase, "PAGE", 4)
+    chat = rt.conversation(hello, "c", labels={"user": "u7"})
+    turns = [chat.chat("Hello") for _ in range(11)]
+    assert (rt.erase("c", by="dpo").runs, rt.runs()) == ((*ids(turns),), [])
+    assert [(row.label, row.runs) for row in rt.usage(by=["label:user"])] == [(None, 11)]
 
 
 def test_erase_says_what_is_in_the_way_and_removes_nothing(rt):

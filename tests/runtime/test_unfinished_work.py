@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from exagent import Done, Parallel, Pipeline, Runtime, ToolCall, tool
+from exagent import Done, Parallel, Pipeline, Runtime, ToolCall, ToolFailed, tool
 from exagent.core.decide.tools import overdue
 from exagent.runtime.execute import flights, lazy, tickets
 from exagent.runtime.host import machine
@@ -183,3 +183,19 @@ def test_a_write_whose_iterator_fails_or_never_ends_is_unknown(monkeypatch):
             "uncertain"
         }
         assert rt.call(tool(endless, name="look", effect="read")).reason == "result_omitted"
+
+
+def test_a_write_that_was_resolved_as_done_and_then_says_otherwise_is_asked_about(rt):
+    release = threading.Event()
+
+    @tool(timeout=0.05)
+    def pay():
+        release.wait(60)
+        raise ToolFailed("Nothing was paid.")
+
+    run = rt.call(pay)
+    rt.resolve(run.pending[0].id, Done("paid"), by="ops")
+    assert (rt.resume(run.id).output, rt.pending()) == ("paid", [])
+    release.set()
+    (request,) = until(rt.pending)
+    assert (request.run_id, request.tool) == (run.id, "pay")

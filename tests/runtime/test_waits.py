@@ -275,6 +275,14 @@ def test_a_cancel_and_a_deadline_end_a_wait(timed, clock):
     assert (rt.work(until_idle=True), rt.get("late").reason) == (1, "deadline")
 
 
+def test_a_deadline_that_comes_with_a_redelivery_ends_a_longer_wait(timed, clock):
+    rt = timed(fulfil)
+    rt.run(fulfil, None, id="r")
+    rt.submit(fulfil, None, id="r", deadline=timedelta(days=1))
+    clock.advance(DAY)
+    assert (rt.work(until_idle=True), rt.get("r").reason) == (1, "deadline")
+
+
 def test_a_tool_of_a_conversation_may_wait_but_a_write_may_not(timed):
     async def ask(ctx: Context):
         return await ctx.wait_for("reply")

@@ -39,7 +39,7 @@ class OneWrite(BankWorld):
         return [note.ms for note in self.notes if note.what == what]
 
 
-def held_up(kind, place, ms, news, how="frozen"):
+def held_up(kind, place, ms, news, how="frozen", threads_first=False):
     """The owner halts for `ms` somewhere between its intent and its call, and the news comes."""
     world = OneWrite(kind, DEADLINE_MS if news == "deadline" else None)
     with closing(world), with_story(world):
@@ -63,16 +63,17 @@ def held_up(kind, place, ms, news, how="frozen"):
             world.flush()
         if news.endswith("jam"):
             world.jam(0)
-        world.thaw(0)
+        world.thaw(0, threads_first)
         world.run_dry()
         world.settle()
     return world
 
 
 def all_held_up(kind, place):
-    for news, offset, how in product(NEWS, (-1, 0, 1), ("frozen", "asleep")):
+    orders = (False, True) if (kind, place) == ("sync", 2) else (False,)  # Its thread is waiting.
+    for news, offset, *how in product(NEWS, (-1, 0, 1), ("frozen", "asleep"), orders):
         for threshold in [DEADLINE_MS] if news == "deadline" else THRESHOLDS_MS:
-            yield held_up(kind, place, threshold + offset, news, how)
+            yield held_up(kind, place, threshold + offset, news, *how)
 
 
 def in_transit(runs_for, offset_ms):
@@ -82,8 +83,9 @@ def in_transit(runs_for, offset_ms):
         world.dice.choice, world.dice.random = lambda each: each[-1], lambda: 0.5
         world.commit_the_intent()
         world.flush()
-        world.wait(runs_for)
-        world.flush()
+        for seconds in runs_for:  # So its timeout is recorded while it still runs.
+            world.wait(seconds)
+            world.flush()
         while world.calls():
             world.step(0)
         world.bank.behaviours = {"return": 1}
@@ -96,5 +98,6 @@ def in_transit(runs_for, offset_ms):
 
 
 def all_in_transit():
-    for runs_for, offset_ms in product((0, TIMEOUT + 1, TIMEOUT + SETTLE + 2), (-500, -1, 0, 1)):
+    lengths = [0], [TIMEOUT + 1], [TIMEOUT + SETTLE + 2], [TIMEOUT + 1, SETTLE + 1]
+    for runs_for, offset_ms in product(lengths, (-500, -1, 0, 1)):
         yield in_transit(runs_for, offset_ms)

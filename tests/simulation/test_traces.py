@@ -131,7 +131,7 @@ def test_the_model_of_a_start_accepts_what_follows_a_lost_answer():
 
 
 def test_the_model_of_turns_accepts_every_trace_of_a_conversation(record_property):
-    assert_accepted("turns", [*islice(seeded_traces("turns"), 60)], record_property)
+    assert_accepted("turns", [*islice(seeded_traces("turns"), 130)], record_property)
 
 
 @pytest.mark.parametrize("model", spin.models())

@@ -129,7 +129,10 @@ class Stage:
         if (process := self.processes[number]).halt:
             process.halt = None
             self.note("thawed", process)
-            if threads_first:
+            if threads_first:  # They go on before the event loop has heard any news.
+                for call in [each for each in self.calls() if each.process is process]:
+                    if call.kind == "user" and call.ending is None:
+                        self._run(call)
                 process.beat()
             process.work()
             self.check()
