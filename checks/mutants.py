@@ -570,7 +570,7 @@ MUTANTS = [
         [("core/folding/grants.py", "event.until or state.now", "state.now")],
     ),
     Mutant(
-        "funded",
+        "counted-once",
         "a grant goes back only after its run has closed it",
         COMPANY,
         [("core/multi_run/account_rules.py", "if is_open and may_still", "if False and may_still")],
