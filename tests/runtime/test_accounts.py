@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
@@ -107,6 +107,17 @@ def test_a_run_goes_on_by_itself_when_the_period_ends_by_the_stores_clock(bank):
         assert rt.account("acme").spent.usd == 0
         rt.work(until_idle=True)
         assert (bank, rt.account("acme").spent.usd) == (["a", "b"], 2)
+
+
+def test_a_worker_whose_clock_is_behind_the_stores_does_not_ask_an_account_without_end(bank):
+    store = MemoryStore(clock=lambda: wall_clock() + 3_600_000)
+    with Runtime(store, agents=[pay := paying(bank)]) as rt:
+        rt.set_account("acme", Budget(usd=1), by="ops")
+        run = rt.call(pay, id="r", accounts=["acme"], deadline=timedelta(seconds=10))
+        assert run.status == "exhausted"
+        assert rt.work(until_idle=True) == 0
+        (head,) = store.heads([Key("default", "r")])
+        assert (head.fence, head.listing.status, bank) == (2, "exhausted", [])
 
 
 @pytest.mark.parametrize(

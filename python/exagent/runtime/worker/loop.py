@@ -161,7 +161,7 @@ class Worker:
         after = await self._engine.client.head(head.key)
         if after and note:
             await self._notes.put(after, None)
-        if after and after.revision == head.revision:
+        if after and _is_no_further(head, after):
             self._pause(head.key)
         else:
             self._pauses.pop(head.key, None)
@@ -201,3 +201,15 @@ class Worker:
                 for task in late:
                     task.cancel()
                 await asyncio.wait(late)
+
+
+def _is_no_further(before: Head, after: Head) -> bool:
+    """Whether driving a record has left it as due as it was.
+
+    If the store's clock is ahead of ours, a run that it calls due may commit and then stop to wait
+    for the same alarm.
+    """
+    old, new = before.listing, after.listing
+    was_woken = old.alarm is not None and old.status != "ready"
+    waits_again = was_woken and (new.status, new.alarm) == (old.status, old.alarm)
+    return waits_again or after.revision == before.revision
