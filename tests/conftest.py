@@ -70,6 +70,14 @@ def rt(store):
 
 
 @pytest.fixture
+def memory_rt():
+    """For what does not depend on the store."""
+    with Runtime(store := open_store(":memory:")) as runtime:
+        yield runtime
+    assert_sound(store)
+
+
+@pytest.fixture
 def app(tmp_path):
     with App(tmp_path) as app:
         yield app

@@ -45,11 +45,14 @@ from exagent.values.messages import (
 )
 from exagent.values.runs import DecisionInfo, NodeInfo, Request, Run
 from exagent.values.stream import (
+    AgentChanged,
     AnswerRejected,
     ArgumentsDelta,
+    Emitted,
     ModelReplied,
     NodeFinished,
     NodeStarted,
+    PartialOutput,
     RequestRaised,
     RunStopped,
     StreamEvent,
@@ -86,9 +89,11 @@ if TYPE_CHECKING:
     from exagent.definitions.compaction import Compaction, Summariser, Window
     from exagent.definitions.context import Context, current_context
     from exagent.definitions.flows import Flow, Loop, Map, Parallel, Pipeline, Router, Step
+    from exagent.definitions.handoffs import Handoff
     from exagent.definitions.hooks import Hooks
     from exagent.definitions.tool_protocols import Tool
     from exagent.definitions.tools import tool
+    from exagent.definitions.toolsets import Toolset
     from exagent.definitions.workflows import Workflow, workflow
     from exagent.integrations.mcp import MCP
     from exagent.journal import PubSub, Store
@@ -101,6 +106,8 @@ else:
         **dict.fromkeys(["Compaction", "Summariser", "Window"], "definitions.compaction"),
         "read_file": "definitions.attachments",
         "policy_of": "definitions.catalog",
+        "Handoff": "definitions.handoffs",
+        "Toolset": "definitions.toolsets",
         "Hooks": "definitions.hooks",
         "MCP": "integrations.mcp",
         **dict.fromkeys(["Context", "current_context"], "definitions.context"),
@@ -108,7 +115,7 @@ else:
         **dict.fromkeys(
             ["Flow", "Loop", "Map", "Parallel", "Pipeline", "Router", "Step"], "definitions.flows"
         ),
-        "Tool": "definitions.tools",
+        "Tool": "definitions.tool_protocols",
         "tool": "definitions.tools",
         "Store": "journal",
         "Model": "models",
@@ -142,6 +149,7 @@ __all__ = [
     "NOT_DONE",
     "Account",
     "Agent",
+    "AgentChanged",
     "AlreadyDecided",
     "AnswerRejected",
     "Approval",
@@ -161,11 +169,13 @@ __all__ = [
     "DefinitionChanged",
     "DefinitionError",
     "Done",
+    "Emitted",
     "Erasure",
     "ExAgentError",
     "File",
     "Flow",
     "ForeignDatabase",
+    "Handoff",
     "Hooks",
     "Impossible",
     "Initiative",
@@ -191,6 +201,7 @@ __all__ = [
     "NotFound",
     "OutOfTurn",
     "Parallel",
+    "PartialOutput",
     "Participant",
     "Pipeline",
     "Price",
@@ -229,6 +240,7 @@ __all__ = [
     "ToolSpec",
     "ToolStarted",
     "ToolsUnavailable",
+    "Toolset",
     "TurnPolicy",
     "UnknownPrice",
     "Usage",

@@ -10,6 +10,8 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
+from attrs import evolve
+
 from exagent.coordination.conversation.handle import AsyncConversation, ConversationOptions
 from exagent.coordination.conversation.record import ConversationRecord
 from exagent.coordination.record_cache import RecordCache
@@ -19,7 +21,7 @@ from exagent.coordination.session.handle import (
     SessionOptions,
 )
 from exagent.coordination.session.record import SessionRecord
-from exagent.core import State
+from exagent.core import Extend, State, transition
 from exagent.core.read.deploy_check import Finding, check_deploy
 from exagent.core.rules.compatibility import check_output
 from exagent.definitions.agent import Agent
@@ -29,6 +31,7 @@ from exagent.definitions.flows import as_runnable
 from exagent.definitions.tool_protocols import Tool
 from exagent.definitions.tree import identify
 from exagent.journal import PubSub, Store
+from exagent.journal.record import Record, kind_in
 from exagent.journal.store import Head, Key, WorkQuery
 from exagent.runtime.api.authorizer import Authorize
 from exagent.runtime.api.gauges import backlog_of
@@ -37,6 +40,7 @@ from exagent.runtime.api.inputs import (
     SubmitOptions,
     check_keys,
     checked_input,
+    checked_limits,
     checked_names,
     new_start,
 )
@@ -202,11 +206,11 @@ class AsyncRuntime(Operator):
         record = record or await engine.redeliver(await engine.load(key), start, policy)
         engine.registry.learn_output_type(root)
         engine.registry.remember_definition(key, None if record.state.is_over else root)
-        return engine.registry.view(record.state)
+        return self._view(record.state)
 
-    async def resume(self, run_id: str, *, wait: bool = False) -> Run[Any]:
+    async def resume(self, run_id: str, *, wait: bool = False, deps: object = None) -> Run[Any]:
         """Continue a stored run with today's code. A final run is only returned."""
-        return await self._resume(self._key(run_id), DriveOptions(wait))
+        return await self._resume(self._key(run_id), DriveOptions(wait, deps=deps))
 
     async def limit(self, id: str, budget: Budget, *, by: str) -> Run[Any]:
         """Lower or add limits of a run, a conversation or a session. Gives it as a `Run`."""
@@ -218,10 +222,31 @@ class AsyncRuntime(Operator):
         await handle.limit(budget, by=by)
         return await self._authorizer.as_a_run(head.key, handle._record.state)
 
-    async def advance(self, run_id: str) -> Run[Any]:
+    async def extend(
+        self, run_id: str, budget: Budget, *, by: str, node: str | None = None
+    ) -> Run[Any]:
+        """Raise limits to new totals, or add them: the root's, or the child's that stopped the run.
+
+        `node` chooses by path instead, and may have `*` in it.
+        """
+        limits, key = checked_limits(budget), self._key(run_id)
+        record = await self._open_run(key, by, "extend")
+        extend = Extend(self._engine.host.time(), limits, name("by", by), node and node.strip())
+        if (run := record.state).owes_outcome:
+            extended = transition(run, extend, {}).state.root.limits
+            await self._sender_of(key, run).errands.allot(run.id, extended)
+        elif run.parent and not run.is_over:
+            kind = kind_in(head := await self._head(run.parent))
+            _, shared = await self._engine.client.read(Record(head.key, kind.empty))
+            shared.state.budget.check_share(run.parent, limits)
+        return self._view(await self._engine.commit_as_guest(record, [extend]))
+
+    async def advance(self, run_id: str, *, deps: object = None) -> Run[Any]:
         """`resume` for a scheduler. It waits for a live owner, and like a worker it tries an outage
         again only when that is due, so it may be called any number of times."""
-        return await self._resume(self._key(run_id), DriveOptions(wait=True, retry=False))
+        return await self._resume(
+            self._key(run_id), DriveOptions(wait=True, retry=False, deps=deps)
+        )
 
     async def work(self, **options: Unpack[WorkOptions]) -> int:
         """Drive the ready, due and abandoned runs of `agents`, and their conversations' queues.
@@ -302,12 +327,16 @@ class AsyncRuntime(Operator):
         engine, catalog, definition = self._engine, Catalog(root), identify(root)
         start = new_start(engine.host, definition, checked_input(root, given), options)
         key = Key(self.namespace, start.id)
-        how = DriveOptions(options.get("wait", False), emitter)
+        how = DriveOptions(options.get("wait", False), emitter, deps=options.get("deps"))
         engine.registry.learn_output_type(root)
         state = await engine.start(key, start, catalog, how, is_new=options.get("id") is None)
         if state.status == "succeeded":  # Its output would not be of the type that is promised.
-            check_output(state, state.root, catalog.policy[definition])
-        return engine.registry.view(state)
+            check_output(
+                state,
+                state.root,
+                catalog.policy.get(state.root.definition) or catalog.policy[definition],
+            )
+        return self._view(state)
 
     async def _open_stream(
         self, agent: AgentOrFlow[Any] | str, prompt: Any, options: RunOptions
@@ -316,30 +345,42 @@ class AsyncRuntime(Operator):
             return open_stream(
                 self._engine, partial(self._start, _agent_or_flow(agent), prompt, options)
             )
-        if prompt is not None or options.keys() - {"wait"}:
-            raise InvalidInput("With a run's id, stream takes no prompt, and no option but wait.")
-        key, wait = self._key(agent), options.get("wait", False)
-        return open_stream(
-            self._engine, lambda emitter: self._resume(key, DriveOptions(wait, emitter))
+        if prompt is not None or options.keys() - {"wait", "deps"}:
+            raise InvalidInput(
+                "With a run's id, stream takes no prompt, and no option but wait and deps."
+            )
+        key, how = (
+            self._key(agent),
+            DriveOptions(options.get("wait", False), deps=options.get("deps")),
         )
+        return open_stream(self._engine, lambda it: self._resume(key, evolve(how, emitter=it)))
 
     async def _resume(self, key: Key, how: DriveOptions) -> Run[Any]:
         """Resume a run. A turn of a conversation gets its history, and gives its result back."""
         state = await self._engine.resume(key, partial(self._catalog_for, key), how)
         if isinstance(record := await self._parent_of(key, state), ConversationRecord):
             state = await record.conclude(state)
-        return self._engine.registry.view(state)
+            await record.errands.attend(self._engine.root_of(key, state), how)
+        elif state.owes_outcome and state.status in FINAL:
+            state = await self._sender_of(key, state).errands.take_outcome(state)
+        return self._view(state)
 
     async def _catalog_for(self, key: Key, state: State) -> Catalog:
         root, record = self._engine.root_of(key, state), await self._parent_of(key, state)
         if isinstance(record, SessionRecord) and isinstance(root, AgentOrFlow):
             return await record.catalog(root, record.state)
+        if state.owes_outcome and root is None:
+            root = self._engine.registry.root(self._sender_of(key, state).key, state.root.origin)
         if not isinstance(record, ConversationRecord):
             return Catalog(root)
-        root = root or self._engine.registry.root(record.key, state.root.definition)
+        root = root or self._engine.registry.root(record.key, state.root.origin)
         return (
             await record.catalog(root, record.state) if isinstance(root, Agent) else Catalog(None)
         )
+
+    def _sender_of(self, key: Key, run: State) -> ConversationRecord:
+        """The conversation whose background call this run is."""
+        return self._records.get(ConversationRecord, Key(key.namespace, run.parent or ""))
 
     async def _parent_of(self, key: Key, run: State) -> ConversationRecord | SessionRecord | None:
         """The conversation or session that has this run as its open turn."""

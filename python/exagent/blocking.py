@@ -71,6 +71,7 @@ class Conversation(_Front[AsyncConversation[T]]):
     resume = _blocking(AsyncConversation.resume)
     abort = _blocking(AsyncConversation.abort)
     reset = _blocking(AsyncConversation.reset)
+    transfer = _blocking(AsyncConversation.transfer)
     extend = _blocking(AsyncConversation.extend)
     limit = _blocking(AsyncConversation.limit)
     history = _blocking(AsyncConversation.history)
@@ -80,9 +81,11 @@ class Conversation(_Front[AsyncConversation[T]]):
     def id(self) -> str:
         return self._inner.id
 
-    def stream(self, message: Any = None, *, id: str | None = None) -> Generator[StreamEvent[T]]:
+    def stream(
+        self, message: Any = None, *, id: str | None = None, deps: object = None
+    ) -> Generator[StreamEvent[T]]:
         """Do what `chat` does, or `resume` if there is no message, and yield the events live."""
-        yield from self._thread.wait_for(lambda: self._inner._open_stream(message, id))
+        yield from self._thread.wait_for(lambda: self._inner._open_stream(message, id, deps))
 
 
 class Session(_Front[AsyncSession[T]]):
@@ -261,7 +264,6 @@ def run(
     agent: AgentOrFlow[T],
     prompt: Any,
     *,
-    deps: object = None,
     tracing: Tracing | None = None,
     **options: Unpack[RunOptions],
 ) -> Run[T]:
@@ -271,5 +273,5 @@ def run(
             "exagent.run stores nothing, so an id could not keep a run from being repeated. "
             'Use Runtime("runs.db").run.'
         )
-    with Runtime(deps=deps, tracing=tracing) as runtime:
+    with Runtime(tracing=tracing) as runtime:
         return runtime.run(agent, prompt, **options)

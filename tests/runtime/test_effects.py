@@ -87,7 +87,7 @@ def test_errors_can_be_reported_to_the_model_instead(rt):
     assert run.reason == "impossible"
 
 
-def test_the_third_wrong_call_in_a_row_fails_the_node(rt):
+def test_making_the_same_wrong_call_a_third_time_fails_the_node(rt):
     def act(n: int):
         if n < 0:
             raise ModelRetry("n is negative")
@@ -96,7 +96,7 @@ def test_the_third_wrong_call_in_a_row_fails_the_node(rt):
     assert (
         rt.run(scripted([bad, worse, good, bad, [worse] * 3, "done"], act), "go").output == "done"
     )
-    run = rt.run(scripted([bad, worse, bad, "done"], act), "go")
+    run = rt.run(scripted([bad, worse, bad, bad, "done"], act), "go")
     assert (run.reason, "n is negative" in run.detail) == ("validation_error", True)
 
 

@@ -123,9 +123,7 @@ def test_an_agent_goes_on_from_wherever_it_failed(rt, shop, where):
 
 def test_what_a_model_was_told_stands(rt, shop):
     def model(request):
-        return [LOOK, ToolCall("typo"), ToolCall("typo", {"a": 1}), ToolCall("typo"), "done"][
-            request.step
-        ]
+        return [LOOK, *[ToolCall("typo")] * 3, "done"][request.step]
 
     agent = Agent("a", FunctionModel(model), tools=[shop.flaky()], on_tool_error="report")
     run = shop.retry(rt, rt.run(agent, "Go"))

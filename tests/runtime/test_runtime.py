@@ -93,7 +93,8 @@ def test_context_is_hidden_from_the_model_and_deps_are_made_from_it(store):
 
     def who(ctx: Context, n: int):
         seen = [ctx.run_id, ctx.context["tenant"], ctx.deps]
-        ctx.context["tenant"] = "changed"
+        with pytest.raises(TypeError):
+            ctx.context["tenant"] = "changed"
         return seen[0], seen[1] == "secret", seen[2]
 
     def instructions(ctx):

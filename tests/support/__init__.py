@@ -7,13 +7,19 @@ from pathlib import Path
 import pytest
 
 from exagent import Agent, ToolResult
-from exagent.testing import ScriptedModel
+from exagent.testing import FunctionModel, ScriptedModel
 
 ROOT = Path(__file__).parents[2]
 
 
 def scripted(script, *tools, **options):
     return Agent("agent", ScriptedModel(script), tools=tools, **options)
+
+
+def spy(script):
+    """A scripted model, and the list of the requests that it gets."""
+    seen = []
+    return FunctionModel(lambda request: seen.append(request) or script[request.step]), seen
 
 
 def results(run):

@@ -23,6 +23,7 @@ from exagent.definitions.reach import reached_from
 from exagent.definitions.schemas import SchemaCheck
 from exagent.definitions.signatures import binder
 from exagent.definitions.tool_options import Options, check_options, is_number, legal
+from exagent.definitions.tool_protocols import Tool
 from exagent.definitions.tools import over
 from exagent.definitions.typed_values import restore
 from exagent.definitions.versions import version_of
@@ -58,7 +59,7 @@ class CallResult:
     """What else the model must be told, such as that an approver has changed the arguments."""
 
 
-class ToolStep:
+class ToolStep(Tool):
     """The safeguards of one tool, whose function is given anew with each call."""
 
     is_remote = True
@@ -148,7 +149,7 @@ class ToolStep:
         twin._function = call
         return twin
 
-    # The `Tool` protocol
+    # What the runtime needs of a `Tool`
 
     @cached_property
     def policy(self) -> ToolPolicy:

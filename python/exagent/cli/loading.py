@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from exagent.definitions.delegation import AgentOrFlow, Runnable
-from exagent.definitions.tools import is_tool
+from exagent.definitions.tool_protocols import Tool
 
 deps_option = click.option("--deps", metavar="MODULE:OBJECT", help="A value, or a factory of one.")
 targets_argument = click.argument("targets", metavar="MODULE:OBJECT...", nargs=-1, required=True)
@@ -43,6 +43,6 @@ def runnables(targets: Iterable[str]) -> list[Runnable]:
 
 
 def _checked(target: str, found: object) -> Runnable:
-    if not (isinstance(found, AgentOrFlow) or is_tool(found)):
+    if not (isinstance(found, (AgentOrFlow, Tool))):
         raise click.ClickException(f"{target} is a {type(found).__name__}, and cannot be run.")
     return found

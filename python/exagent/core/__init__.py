@@ -22,7 +22,7 @@ from exagent.core.read.view import view
 from exagent.core.reduce import fold, reduce
 from exagent.core.transition import transition
 from exagent.core.types import events
-from exagent.core.types.events import Event, Hooking
+from exagent.core.types.events import Event, Handling, Hooking
 from exagent.core.types.job import Job, ModelJob, ToolJob, VerifyJob
 from exagent.core.types.ledger import Amount, Limits, limits_of
 from exagent.core.types.node import ROOT, AgentNode, Node
@@ -31,6 +31,7 @@ from exagent.core.types.observations import (
     Child,
     Claim,
     Decide,
+    Deliver,
     Drawn,
     Evaluated,
     Extend,
@@ -102,6 +103,7 @@ from exagent.core.types.work import (
     Draw,
     EffectWork,
     Evaluate,
+    Filter,
     Hold,
     Inspect,
     Instruct,
@@ -109,6 +111,7 @@ from exagent.core.types.work import (
     Parse,
     Redirect,
     RejectChild,
+    Relist,
     Suspend,
     ToValidate,
     Validate,
@@ -147,6 +150,7 @@ __all__ = [
     "Decide",
     "Decision",
     "Definition",
+    "Deliver",
     "Deny",
     "Diverged",
     "Draw",
@@ -157,9 +161,11 @@ __all__ = [
     "Event",
     "ExAgentError",
     "Extend",
+    "Filter",
     "Finished",
     "FlowPolicy",
     "GuestObservation",
+    "Handling",
     "Hold",
     "Hooking",
     "IllegalEvent",
@@ -198,6 +204,7 @@ __all__ = [
     "Refused",
     "RejectChild",
     "Release",
+    "Relist",
     "Report",
     "Responded",
     "Result",

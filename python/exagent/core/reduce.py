@@ -20,6 +20,7 @@ from exagent.core.types.events import (
     Claimed,
     Created,
     Decided,
+    Delivered,
     Event,
     Extended,
     GrantEvent,
@@ -87,6 +88,7 @@ def apply(builder: StateBuilder, event: Event) -> None:
             state.context_types, state.max_steps = event.types, event.max_steps or {}
             state.starts_at, state.labels = event.starts_at, event.labels or {}
             state.accounts = tuple(event.accounts or ())
+            state.user_state = state.first_user_state = event.state or {}
         case Signalled():
             waits.receive(state, event)
         case Claimed() | Recovered():
@@ -113,6 +115,10 @@ def apply(builder: StateBuilder, event: Event) -> None:
             undo_failure(builder)
         case Sealed():
             state.sealed = event
+        case Delivered() if state.is_over and state.owes_outcome:
+            state.owes_outcome = False
+        case Delivered():
+            raise IllegalEvent(f"run {state.id!r} has no outcome to deliver")
         case _ if isinstance(event, GrantEvent):
             grants.reduce_grant(state, event)
         case _:
@@ -122,7 +128,7 @@ def apply(builder: StateBuilder, event: Event) -> None:
 def _may_follow_the_end(state: State, event: Event) -> bool:
     if state.may_retry and isinstance(event, Retried | Extended | Limited | Signalled):
         return True
-    return isinstance(event, Late | Raised | Decided | Sealed)
+    return isinstance(event, Late | Raised | Decided | Sealed | Delivered)
 
 
 def _tick(state: State, tick: Tick) -> None:

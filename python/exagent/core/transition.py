@@ -12,7 +12,7 @@ from attrs import evolve
 from exagent._native import measure
 from exagent.core.decide import attempts, grants, guests, hooks, limits, outcomes, schedule
 from exagent.core.decide.admission import emit_if_fits
-from exagent.core.decide.agent import model_request
+from exagent.core.decide.agent import handoffs, model_request
 from exagent.core.decide.agent.advance import record_agent_evaluation
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.tools.approval import expire_requests
@@ -27,8 +27,10 @@ from exagent.core.terminal import stop_after_guest, stop_reason
 from exagent.core.types.events import (
     Claimed,
     Created,
+    Imported,
     Opened,
     Recovered,
+    Referred,
     Relinquished,
     Stopped,
     Tick,
@@ -40,6 +42,7 @@ from exagent.core.types.observations import (
     Cancel,
     Claim,
     Decide,
+    Deliver,
     Drawn,
     Evaluated,
     Extend,
@@ -166,8 +169,10 @@ def _start(draft: Draft, start: Start) -> None:
     own = lowest(root.limits, start.limits)
     byte_limit = own.pop("bytes", DEFAULT_BYTES)
     slot = own.pop("slot", DEFAULT_SLOT)
-    if (size := measure([start.input, start.input_types, start.context])) > MAX_SLOT:
-        raise InvalidInput(f"The input and context take {size} bytes; the limit is {MAX_SLOT}.")
+    if (size := measure([start.input, start.input_types, start.context, start.history])) > MAX_SLOT:
+        raise InvalidInput(
+            f"The input, its history and the context take {size} bytes; the limit is {MAX_SLOT}."
+        )
     below = (key for key in draft.policy if key[0] == "agent" and key != (start.kind, start.name))
     created = Created(
         id=start.id,
@@ -182,6 +187,7 @@ def _start(draft: Draft, start: Start) -> None:
         starts_at=start.starts_at,
         accounts=[*start.accounts] or None,
         labels=start.labels or None,
+        state=start.state or None,
         max_steps={key[1]: draft.policy[key].max_steps for key in below} or None,
     )
     *shapes, opened = opening(
@@ -191,12 +197,27 @@ def _start(draft: Draft, start: Start) -> None:
         opened = evolve(cast(Opened, opened), limits=own, given=[root.limits, start.limits])
     for event in (created, *shapes, opened, *start.recalls):
         draft.emit(event)
+    if start.history:
+        draft.emit(Imported(ROOT, start.history))
+    if start.holder or start.then:
+        _go_on_with_conversation(draft, start)
     if start.owner is not None:
         draft.emit(Claimed(owner=start.owner, steady=start.at.steady, retry=False))
     if not byte_budget.has_free(state):
         least = byte_budget.least_limit(state)
         raise InvalidInput(f"Storing and closing this run takes {least} bytes, not {byte_limit}.")
     check_definitions(state, draft.policy)
+
+
+def _go_on_with_conversation(draft: Draft, start: Start) -> None:
+    """If no handoff leads to an agent any more, the first agent has the conversation again."""
+    if start.holder and start.holder != start.name and ("agent", start.holder) in draft.policy:
+        for event in handoffs.events_for(draft, draft.state.agent(ROOT), start.holder, None):
+            draft.emit(event)
+    for event in start.then:
+        to = event.to if isinstance(event, Referred) else None
+        if to is None or (to != draft.state.root.holder and ("agent", to) in draft.policy):
+            draft.emit(event)
 
 
 def _claim(draft: Draft, claim: Claim) -> Decision:
@@ -248,6 +269,8 @@ def _record_guest(draft: Draft, observation: GuestObservation) -> Decision:
             guests.retry(draft, observation)
         case Seal():
             guests.seal(draft)
+        case Deliver():
+            guests.deliver(draft)
         case Extend():
             limits.extend(draft, observation)
         case Limit():

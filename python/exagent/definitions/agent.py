@@ -3,10 +3,11 @@
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, cast
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from attrs import evolve, field, frozen
+from rpds import HashTrieSet
 from typing_extensions import TypeForm, TypeVar
 
 from exagent._native import digest
@@ -14,41 +15,42 @@ from exagent.core import (
     CompactionPolicy,
     Definition,
     Hooking,
-    ModelPolicy,
     NodePolicy,
     ToolPolicy,
     limits_of,
 )
-from exagent.core.rules.tokens import token_bound
 from exagent.core.types.events import Rules
 from exagent.core.types.policy import fingerprints
 from exagent.definitions.compaction import Compaction
 from exagent.definitions.context import Context
 from exagent.definitions.declared import Classes, classes_in
 from exagent.definitions.delegation import AgentOrFlow, Delegation, Runnable, may_write
+from exagent.definitions.guards import Guard, GuardOption
+from exagent.definitions.handoffs import Handoff, as_handoffs
 from exagent.definitions.hooks import TAKES, Chains, Hooks, as_hooks
+from exagent.definitions.model_policies import model_policy
 from exagent.definitions.permissions import check_rules, read_rules
 from exagent.definitions.reach import Reached, reached_from
 from exagent.definitions.signatures import Binder, binder, layers
 from exagent.definitions.tool_options import check_name
-from exagent.definitions.tool_protocols import Tool, Toolset
-from exagent.definitions.tools import as_tool, is_tool
+from exagent.definitions.tool_protocols import Tool, ToolServer
+from exagent.definitions.tools import as_tool
+from exagent.definitions.toolsets import Toolset
 from exagent.definitions.uses import returns_only_none
 from exagent.models import Model
-from exagent.models.extras import TOKENS_PER_USE
-from exagent.models.model import CAPS, account_of
+from exagent.models.model import CAPS
 from exagent.models.names import as_model
-from exagent.models.prices import OWN_PRICE
 from exagent.values.budget import Budget
-from exagent.values.errors import DefinitionError, UnknownPrice
+from exagent.values.errors import DefinitionError
 from exagent.values.messages import OUTPUT_TOOL, ModelRequest
 from exagent.values.normalise import normalise
-from exagent.values.text import clip
 
 if TYPE_CHECKING:
     from exagent.definitions.outputs import Output
 
 T_co = TypeVar("T_co", covariant=True, default=str)
+
+Source: TypeAlias = Toolset | ToolServer
 
 NOT_SETTINGS = frozenset({"stream", "n", "extra_headers"})
 
@@ -57,16 +59,18 @@ def _models(models: Iterable[Model | str]) -> tuple[Model, ...]:
     return tuple(map(as_model, [models] if isinstance(models, str | Model) else models))
 
 
-def _tools(tools: Iterable[Runnable | Toolset | Callable[..., Any]]) -> tuple[Tool | Toolset, ...]:
+def _tools(tools: Iterable[Runnable | Source | Callable[..., Any]]) -> tuple[Tool | Source, ...]:
     if not isinstance(tools, Iterable):
         raise DefinitionError(f"tools is a list of tools, not {tools!r}.")
     return tuple(map(_tool, tools))
 
 
-def _tool(item: Runnable | Toolset | Callable[..., Any]) -> Tool | Toolset:
+def _tool(item: Runnable | Source | Callable[..., Any]) -> Tool | Source:
     if isinstance(item, AgentOrFlow):
         return item.as_tool()
-    return item if isinstance(item, Toolset) and not callable(item) else as_tool(item)
+    if isinstance(item, Toolset) or (isinstance(item, ToolServer) and not callable(item)):
+        return item
+    return as_tool(item)
 
 
 def _copy(mapping: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -86,7 +90,9 @@ class Agent(AgentOrFlow[T_co]):
     model: Model = field(converter=as_model)
     instructions: str | Callable[[Context], str | Awaitable[str]] = field(default="", kw_only=True)
     """Text, or a function of the context that is called before each model request."""
-    tools: tuple[Tool | Toolset, ...] = field(default=(), converter=_tools, kw_only=True)
+    tools: tuple[Tool | Source, ...] = field(default=(), converter=_tools, kw_only=True)
+    handoffs: tuple[Handoff, ...] = field(default=(), converter=as_handoffs, kw_only=True)
+    """The agents that the model may pass the history to."""
     output: TypeForm[T_co] = field(default=cast(Any, str), kw_only=True)
     """The type of the answer."""
     output_mode: Literal["tool", "native"] = field(default="tool", kw_only=True)
@@ -97,6 +103,10 @@ class Agent(AgentOrFlow[T_co]):
     verify: Callable[..., Any] | None = field(default=None, kw_only=True)
     """A function that checks the answer against the outside world and returns its evidence. It
     takes `ctx` and `output` by name."""
+    input_guard: GuardOption = field(default=None, kw_only=True)
+    """An agent, or a function of `ctx` and `input`, that must give True for each user's message."""
+    output_guard: GuardOption = field(default=None, kw_only=True)
+    """The same for the answer, which a function takes as `output`."""
     permissions: Mapping[str, str] = field(default=None, converter=_copy, kw_only=True)
     budget: Budget | None = field(default=None, kw_only=True)
     max_steps: int | None = field(default=50, kw_only=True)
@@ -131,13 +141,16 @@ class Agent(AgentOrFlow[T_co]):
             self._refuse("max_tokens", "at least 1", cap)
         if unfit := sorted(NOT_SETTINGS & self.settings.keys()):
             self._refuse("settings", "for one whole reply, and hold no headers", unfit[0])
-        names = [tool.spec.name for tool in self.own_tools] + ([OUTPUT_TOOL] if self.typed else [])
+        self.check_names(tool for tool in self.tools if isinstance(tool, Tool))
+        # Evaluate these now, so that a mistake in the definition fails early.
+        _ = self.rules, self.verifier, self.chains, self.guards
+        check_rules(self)
+
+    def check_names(self, tools: Iterable[Tool]) -> None:
+        names = [tool.spec.name for tool in tools] + ([OUTPUT_TOOL] if self.typed else [])
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise DefinitionError(f"Agent {self.name} has two tools named {twice!r}.")
-        # Evaluate these now, so that a mistake in the definition fails early.
-        _ = self.rules, self.verifier, self.chains
-        check_rules(self)
 
     def _refuse(self, option: str, wanted: str, value: object) -> None:
         raise DefinitionError(f"{option} of agent {self.name} must be {wanted}, not {value!r}.")
@@ -150,18 +163,37 @@ class Agent(AgentOrFlow[T_co]):
     def children(self) -> list[Runnable]:
         return [tool.child for tool in self.tools if isinstance(tool, Delegation)]
 
+    @cached_property
+    def team(self) -> "list[Agent[Any]]":
+        """This agent, and all that its handoffs can lead to."""
+        found: list[Agent[Any]] = [self]
+        for member in found:
+            found += (each.agent for each in member.handoffs if each.agent not in found)
+        return found
+
+    @cached_property
+    def has_background_tools(self) -> bool:
+        tools = (tool for each in self.team for tool in each.own_tools)
+        return any(each.toolsets for each in self.team) or any(t.policy.background for t in tools)
+
     @property
     def may_write(self) -> bool:
-        return bool(self.toolsets) or any(map(may_write, self.own_tools))
+        has_others = any(each.servers or each.toolsets for each in self.team)
+        return has_others or any(may_write(tool) for each in self.team for tool in each.own_tools)
 
     def made_of(self) -> Sequence[object]:
-        return self.tools
+        return [*self.tools, *(part for it in self.handoffs for part in (it.tool, it.agent))]
 
     def versions(self) -> dict[str, str]:
+        return {name: it for each in self.team for name, it in each._own_versions().items()}
+
+    def _own_versions(self) -> dict[str, str]:
         tools = self.policy.tools.items()
         found = {f"the tool {name} of {self.name}": tool.contract for name, tool in tools}
-        if servers := [getattr(each, "version", "") for each in self.toolsets]:
+        if servers := [getattr(each, "version", "") for each in self.servers]:
             found[f"a server of {self.name}"] = digest(servers)
+        if self.toolsets:
+            found[f"a toolset of {self.name}"] = digest([each.version for each in self.toolsets])
         return found
 
     @cached_property
@@ -181,10 +213,17 @@ class Agent(AgentOrFlow[T_co]):
         return binder(self.verify, ["output"])
 
     @cached_property
+    def guards(self) -> dict[str, Guard]:
+        given: Any = {"input": self.input_guard, "output": self.output_guard}
+        return {on: Guard(it, on, self.name) for on, it in given.items() if it is not None}
+
+    @cached_property
     def reach_of_callbacks(self) -> list[Reached]:
-        """What its instructions, its verifier and its hooks reach."""
+        """What its instructions, its checks and its hooks reach."""
         hooks = (getattr(each, point) for each in self.hooks for point in TAKES)
-        callbacks = filter(callable, (self.instructions, self.verify, *hooks))
+        callbacks = filter(
+            callable, (self.instructions, self.verify, self.input_guard, self.output_guard, *hooks)
+        )
         return [reached_from(each, loaded_by=math.inf) for each in callbacks]
 
     @cached_property
@@ -206,11 +245,21 @@ class Agent(AgentOrFlow[T_co]):
 
     @cached_property
     def own_tools(self) -> list[Tool]:
-        return [tool for tool in self.tools if is_tool(tool)]
+        """Its handoffs count, so this is not read before all the agents have been defined."""
+        tools = [tool for tool in self.tools if isinstance(tool, Tool)]
+        if self.handoffs:
+            if len({each.agent.name for each in self.handoffs}) < len(self.handoffs):
+                raise DefinitionError(f"Agent {self.name} has two handoffs to one agent.")
+            self.check_names(tools := [*tools, *(each.tool for each in self.handoffs)])
+        return tools
 
     @cached_property
     def toolsets(self) -> list[Toolset]:
-        return [each for each in self.tools if not is_tool(each)]
+        return [each for each in self.tools if isinstance(each, Toolset)]
+
+    @cached_property
+    def servers(self) -> list[ToolServer]:
+        return [each for each in self.tools if not isinstance(each, Tool | Toolset)]
 
     @cached_property
     def tools_by_name(self) -> dict[str, Tool]:
@@ -257,25 +306,31 @@ class Agent(AgentOrFlow[T_co]):
 
         It is not cached, because a tool may be given its reconciler after the agent was declared.
         """
-        tools = {name: self._hooked(tool.policy) for name, tool in self.tools_by_name.items()}
+        tools = {name: self.hooked(tool.policy) for name, tool in self.tools_by_name.items()}
         return self._policy if tools == self._policy.tools else evolve(self._policy, tools=tools)
 
     @cached_property
     def _policy(self) -> NodePolicy:
-        model, *fallbacks = (_model_policy(model, self.request) for model in self.models)
+        model, *fallbacks = (model_policy(model, self.request) for model in self.models)
         chains, compaction = self.chains, self.compaction
         return NodePolicy(
             limits=limits_of(self.budget),
             max_steps=self.max_steps,
-            tools={name: self._hooked(tool.policy) for name, tool in self.tools_by_name.items()},
+            tools={name: self.hooked(tool.policy) for name, tool in self.tools_by_name.items()},
             model=model,
             fallbacks=tuple(fallbacks),
             rules=self.rules,
-            prepares_requests=callable(self.instructions) or bool(chains.before_model),
+            prepares_requests=bool(
+                callable(self.instructions) or chains.before_model or self.toolsets
+            ),
+            handoffs={each.agent.name: each.filter is not None for each in self.handoffs},
+            listed_for=HashTrieSet() if self.toolsets else None,
+            guards_input="input" in self.guards,
             hooked=Hooking(
                 responses=bool(chains.after_model),
                 results=bool(chains.after_tool),
                 all_statuses=bool(chains.after_tool),
+                answers="output" in self.guards,
             ),
             output=self.typed.contract if self.typed else "",
             compaction=None
@@ -283,7 +338,7 @@ class Agent(AgentOrFlow[T_co]):
             else CompactionPolicy(
                 max_messages=compaction.max_messages,
                 max_tokens=compaction.max_tokens,
-                summarisers=tuple(_model_policy(m, self.summary_request) for m in self.summarisers),
+                summarisers=tuple(model_policy(m, self.summary_request) for m in self.summarisers),
             ),
             verifies=self.verify is not None,
             reports_errors=self.on_tool_error == "report",
@@ -291,7 +346,8 @@ class Agent(AgentOrFlow[T_co]):
             no_progress=self.no_progress,
         )
 
-    def _hooked(self, tool: ToolPolicy) -> ToolPolicy:
+    def hooked(self, tool: ToolPolicy) -> ToolPolicy:
+        """A tool's policy under this agent's `before_tool` hooks."""
         if not self.chains.version:
             return tool
         contract = digest([tool.contract, self.chains.version])[:32]
@@ -303,43 +359,6 @@ class Agent(AgentOrFlow[T_co]):
             validate=None,
             judges=tool.judges or self.chains.judges,
         )
-
-
-def _model_policy(model: Model, request: ModelRequest) -> ModelPolicy:
-    preamble: list[object] = [[spec.name, spec.description, spec.schema] for spec in request.tools]
-    # Settings can be input too, such as a `response_format`.
-    preamble += filter(None, [request.output_schema, request.settings and repr(request.settings)])
-    tokens = sum(map(token_bound, [request.instructions, *normalise(preamble)]))
-    return _under_settings(model, request.settings, model.overhead_tokens + tokens, changed={})
-
-
-def _under_settings(
-    model: Model, own: Mapping[str, Any], preamble_tokens: int, changed: Mapping[str, Any]
-) -> ModelPolicy:
-    """Return the model's policy under the agent's `own` settings, with a hook's changes applied.
-
-    A value of None in `changed` removes that setting.
-    """
-    settings = {key: value for key, value in {**own, **changed}.items() if value is not None}
-    extras, rates, why_unpriced = model.extras(settings), None, OWN_PRICE
-    try:
-        rates = model.price.rates_for(extras) if model.price else None
-    except UnknownPrice as error:
-        why_unpriced = str(error)
-    return ModelPolicy(
-        name=clip(model.name, 128),
-        effect=model.effect,
-        retries=model.retries,
-        rates=rates,
-        why_unpriced=why_unpriced,
-        account=account_of(model),
-        max_tokens=model.output_cap(settings),
-        default_cap=model.default_cap(settings),
-        preamble_tokens=preamble_tokens,
-        passes=extras.passes,
-        added_tokens=extras.uses * TOKENS_PER_USE,
-        with_settings=partial(_under_settings, model, own, preamble_tokens),
-    )
 
 
 def _count(value: object, least: int) -> bool:

@@ -4,19 +4,22 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from attrs import evolve
+from rpds import HashTrieSet
 
 from exagent.core import Definition, NodePolicy
-from exagent.core.types.job import Write
 from exagent.core.types.policy import Policy
 from exagent.definitions.agent import Agent
 from exagent.definitions.declared import look_up
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.definitions.flows import Flow
-from exagent.definitions.permissions import check_matches
-from exagent.definitions.tool_protocols import Tool, Toolbox, Toolset
+from exagent.definitions.permissions import check_matches, check_rules_of_teams
+from exagent.definitions.tool_protocols import Tool, Toolbox, ToolServer
 from exagent.definitions.tree import definitions_in
 from exagent.definitions.workflows import Workflow
-from exagent.values.messages import OUTPUT_TOOL, Message
+from exagent.values.messages import OUTPUT_TOOL
+
+RECALLED = ("past", "past_cuts", "unknown_writes", "background")
+"""The fields of a policy that say what came before a run, in its conversation or session."""
 
 
 def policy_of(root: Runnable) -> Policy:
@@ -54,6 +57,8 @@ class Catalog:
         added: list[Definition] = []
         found = definitions_in(root, is_child=bool(scope))
         has_rules = scope or (len(found) > 1 and any(map(_has_rules, found.values())))
+        if has_rules:
+            check_rules_of_teams(found.values())
         for (kind, name), runnable in found.items():
             if has_rules and isinstance(runnable, AgentOrFlow) and (scope or runnable is not root):
                 added.append(("gate", scope + name))
@@ -72,18 +77,19 @@ class Catalog:
         return added
 
     async def discover(
-        self, keys: Iterable[Definition], open: Callable[[Toolset], Toolbox]
+        self, keys: Iterable[Definition], open: Callable[[ToolServer], Toolbox]
     ) -> None:
-        """Put the tools that their servers now have in place of these agents' toolsets."""
+        """Put the tools that their servers now have in place of these agents' servers."""
         listed: dict[str, Runnable] = {}
         keys = list(keys)
         for key in keys:
-            if (agent := self.agents.get(key)) and agent.toolsets:
-                tools = dict(agent.tools_by_name)
-                for toolset in agent.toolsets:
-                    found = await open(toolset).tools({*tools, OUTPUT_TOOL})
-                    tools |= {tool.spec.name: tool for tool in found}
-                listed[agent.name] = agent = evolve(agent, tools=tools.values())
+            if (agent := self.agents.get(key)) and agent.servers:
+                tools = [each for each in agent.tools if each not in agent.servers]
+                names = {*agent.tools_by_name, OUTPUT_TOOL}
+                for server in agent.servers:
+                    tools += (found := await open(server).tools(names))
+                    names |= {tool.spec.name for tool in found}
+                listed[agent.name] = agent = evolve(agent, tools=tools)
                 self._add_agent(key, agent)
         for key in keys if listed else ():
             if (holder := self.agents.get(key) or self.flows.get(key)) and holder.permissions:
@@ -101,19 +107,28 @@ class Catalog:
     def _add_agent(self, key: Definition, agent: Agent[Any]) -> None:
         self.agents[key], self.tools[key] = agent, agent.tools_by_name
         before, self.policy[key] = self.policy.get(key), agent.policy
-        if before and (before.past or before.unknown_writes):
-            self.recall(key, before.past, self.call_ids, before.unknown_writes)
+        if before:
+            recalled = {name: getattr(before, name) for name in RECALLED}
+            self.policy[key] = evolve(self.policy[key], **recalled)
 
-    def recall(
-        self,
-        key: Definition,
-        past: Sequence[Message],
-        call_ids: Container[str],
-        unknown_writes: Sequence[Write],
-    ) -> None:
-        """Give an agent what it must know of the earlier turns of its conversation."""
-        self.policy[key] = evolve(self.policy[key], past=past, unknown_writes=unknown_writes)
+    def recall(self, call_ids: Container[str] = (), **recalled: Any) -> None:
+        """Give the root, and all it may hand off to, these fields of `RECALLED`."""
+        for member in self.root.team if isinstance(self.root, AgentOrFlow) else ():
+            self.policy[member.definition] = evolve(self.policy[member.definition], **recalled)
         self.call_ids = call_ids
+
+    def offer(self, key: Definition, node: int, tools: Sequence[Tool]) -> None:
+        """Add the tools that an agent's toolsets have just given to one of its nodes.
+
+        Earlier ones stay, since another node may have calls of them. Each node can call only those
+        that its latest request has offered.
+        """
+        agent, policy = self.agents[key], self.policy[key]
+        agent.check_names([*agent.own_tools, *tools])
+        self.tools[key] = self.tools[key] | {tool.spec.name: tool for tool in tools}
+        added = {tool.spec.name: agent.hooked(tool.policy) for tool in tools}
+        listed_for = (policy.listed_for or HashTrieSet()).insert(node)
+        self.policy[key] = evolve(policy, tools={**policy.tools, **added}, listed_for=listed_for)
 
     def update(self, other: "Catalog") -> None:
         self.policy |= other.policy

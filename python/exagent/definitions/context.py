@@ -13,10 +13,12 @@ from typing_extensions import TypeVar
 
 from exagent.core.rules.waits import LONGEST_WAIT_MS
 from exagent.core.types.node import Node
+from exagent.definitions.user_state import StateCopy
 from exagent.values import text
-from exagent.values.errors import DefinitionError, InvalidInput
+from exagent.values.errors import DefinitionError, InvalidInput, ReadOnly
 from exagent.values.money import Dollars, dollars
 from exagent.values.normalise import Json
+from exagent.values.read_only import read_only
 from exagent.values.runs import moment
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 NO_INPUT: Any = object()
+FIXED_CONTEXT = "ctx.context cannot be changed. Keep what changes in ctx.state."
 CURRENT_CONTEXT: ContextVar["Context | None"] = ContextVar("context", default=None)
 
 
@@ -53,6 +56,16 @@ class Steps(Protocol):
     def uuid(self) -> UUID: ...
 
 
+class Surroundings(Protocol):
+    """What the runtime does for the `Context` of any piece of work."""
+
+    def read_context(self) -> Json: ...
+
+    def read_state(self, work: Any) -> "StateCopy": ...
+
+    def emit(self, work: Any, value: object) -> None: ...
+
+
 class AdHocStep(Protocol):
     """A `ToolStep`. If every tool matched this too, mypy could not tell a step's output."""
 
@@ -64,8 +77,7 @@ class Context(Generic[Deps]):
     """The `ctx` argument, which tells a tool or another user function about its run."""
 
     run_id: str
-    context: Json
-    """The JSON that the run was started with. The model never sees it."""
+    _context: Json
     deps: Deps = field(repr=False)
     idempotency_key: str = ""
     """A key that is the same on every attempt of one call, and differs between calls."""
@@ -75,8 +87,36 @@ class Context(Generic[Deps]):
     namespace: str = "default"
     approved_by: tuple[str, ...] = ()
     """The people whose approvals let this call run."""
+    _surroundings: Surroundings | None = field(default=None, repr=False)
+    _work: object = field(default=None, repr=False)
+    _state: StateCopy | None = field(default=None, repr=False)
     _steps: Steps | None = field(default=None, init=False, repr=False)
     charged: Decimal | None = field(default=None, init=False)
+
+    @property
+    def context(self) -> Json:
+        """The JSON that the run was started with. It is read-only, and no model sees it."""
+        if self._context is None and self._surroundings:
+            self._context = read_only(self._surroundings.read_context(), FIXED_CONTEXT)
+        return self._context
+
+    @context.setter
+    def context(self, _: object) -> None:
+        raise ReadOnly(FIXED_CONTEXT)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The run's JSON object. What a tool or a reconciler changes is stored with its result."""
+        return self._state_copy().value
+
+    @state.setter
+    def state(self, value: dict[str, Any]) -> None:
+        self._state_copy().replace(value)
+
+    def emit(self, value: object) -> None:
+        """Send a value to whoever streams the run, as `Emitted`. It is not stored."""
+        if self._surroundings:
+            self._surroundings.emit(self._work, value)
 
     @overload
     async def run(
@@ -131,6 +171,12 @@ class Context(Generic[Deps]):
         """Add to what this attempt has cost. Without a charge, it costs the tool's `max_usd`."""
         self.charged = (self.charged or 0) + dollars(usd)
 
+    def _state_copy(self) -> StateCopy:
+        if self._state is None:
+            around = self._surroundings
+            self._state = around.read_state(self._work) if around else StateCopy({}, 0, True)
+        return self._state
+
 
 def current_context() -> Context:
     """The `Context` of the tool or workflow that is running, for code that is not given `ctx`."""
@@ -146,7 +192,8 @@ def steps_of(ctx: Context, method: str) -> Steps:
     if ctx._steps is None:
         if ctx._find_steps is None:
             raise DefinitionError(
-                f"Only a tool or a workflow can use ctx.{method}, and only inside a run."
+                f"Only a tool or a workflow can use ctx.{method}, or a verifier or a guard, and "
+                "only inside a run."
             )
         ctx._steps = ctx._find_steps()
     return ctx._steps

@@ -1,7 +1,7 @@
 """`as_tool`, which turns an agent or a flow into a tool whose calls run as child nodes."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypedDict, Unpack
 
 from attrs import evolve
 from typing_extensions import TypeVar
@@ -16,12 +16,24 @@ from exagent.definitions.tool_protocols import Tool
 from exagent.definitions.tools import FunctionTool
 from exagent.definitions.typed_values import types_of
 from exagent.values.budget import Budget
-from exagent.values.errors import ExAgentError
+from exagent.values.errors import DefinitionError, ExAgentError
 from exagent.values.normalise import Json
 from exagent.values.type_notes import Types
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
 In_contra = TypeVar("In_contra", contravariant=True, default=Any)
+
+
+class DelegationOptions(TypedDict, total=False):
+    """The options of `as_tool` that mean what they do for `@tool`."""
+
+    approval: ApprovalOption
+    concurrent: bool
+    repeatable: bool
+    final: bool
+    background: bool
+    max_result: int | None
+    model_retries: int | None
 
 
 class AgentOrFlow(Composite, Generic[T_co, In_contra]):
@@ -46,6 +58,11 @@ class AgentOrFlow(Composite, Generic[T_co, In_contra]):
     def steps(self) -> "list[Runnable]":
         """All that it is known to run as a child, including what a workflow's code names."""
         return self.children
+
+    @property
+    def team(self) -> "Sequence[AgentOrFlow]":
+        """All that its node can be run by."""
+        return [self]
 
     @property
     def definition(self) -> Definition:
@@ -78,15 +95,15 @@ class AgentOrFlow(Composite, Generic[T_co, In_contra]):
         name: str | None = None,
         description: str | None = None,
         input: Any = None,
-        approval: ApprovalOption = False,
-        concurrent: bool = False,
-        repeatable: bool = False,
+        on_exhausted: Literal["stop", "report"] = "stop",
+        **options: Unpack[DelegationOptions],
     ) -> "Delegation":
         """Return a tool that hands a task to this agent or flow.
 
         The tool takes one argument: the text `prompt`, or `input` if a type is given for that.
+        With `on_exhausted="report"`, the model is told when the child's own budget is spent.
         """
-        return Delegation(self, name, description, input, approval, concurrent, repeatable)
+        return Delegation(self, name, description, input, on_exhausted, options)
 
 
 Runnable: TypeAlias = AgentOrFlow | Tool
@@ -114,11 +131,14 @@ class Delegation(FunctionTool[..., Any], Composite):
         name: str | None,
         description: str | None,
         input_type: Any,
-        approval: ApprovalOption,
-        concurrent: bool,
-        repeatable: bool,
+        on_exhausted: str,
+        options: DelegationOptions,
     ) -> None:
         kind, own_name = child.definition
+        if unknown := options.keys() - DelegationOptions.__optional_keys__:
+            raise DefinitionError(f"as_tool has no option {min(unknown)!r}.")
+        if on_exhausted not in ("stop", "report"):
+            raise DefinitionError(f"on_exhausted is 'stop' or 'report', not {on_exhausted!r}.")
 
         def on_prompt(prompt: str) -> None:
             raise ExAgentError(f"A delegation runs only inside a run: use rt.run on {own_name}.")
@@ -132,12 +152,10 @@ class Delegation(FunctionTool[..., Any], Composite):
             name=name or own_name,
             description=description or f"Hand a task to {own_name}, and get its answer.",
             effect="read",  # As a read, it can run concurrently with reads and other delegations.
-            approval=approval,
-            concurrent=concurrent,
-            repeatable=repeatable,
             version=f"{kind} {own_name}",
+            **options,
         )
-        self.child = child
+        self.child, self._reports_exhaustion = child, on_exhausted == "report"
         self._is_for_code = input_type is not None and kind != "agent"
 
     def made_of(self) -> list[object]:
@@ -157,5 +175,6 @@ class Delegation(FunctionTool[..., Any], Composite):
             super()._make_policy(settle_ms),
             delegate=self.child.definition,
             starts_writes=self.child.may_write,
+            reports_exhaustion=self._reports_exhaustion,
         )
         return evolve(policy, validate=None) if self._is_for_code else policy

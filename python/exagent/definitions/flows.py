@@ -18,7 +18,8 @@ from exagent.definitions.permissions import check_rules, read_rules
 from exagent.definitions.reach import reached_from
 from exagent.definitions.signatures import Positional, hints_of, positional
 from exagent.definitions.tool_options import check_name
-from exagent.definitions.tools import as_tool, is_tool
+from exagent.definitions.tool_protocols import Tool
+from exagent.definitions.tools import as_tool
 from exagent.definitions.tree import identify
 from exagent.definitions.typed_values import Unrebuilt
 from exagent.definitions.versions import version_of
@@ -127,7 +128,7 @@ class Flow(AgentOrFlow):
         shape = [f"the kind {self.kind}{_at(options.get('version'))}", f"on_error={on_error}"]
         shape += (_line(step) + _at(given.version) for step, given in zip(plan, full, strict=True))
         helper_policy: StepPolicy | bool = helping is not None
-        if isinstance(helping, AgentOrFlow) or is_tool(helping):
+        if isinstance(helping, (AgentOrFlow, Tool)):
             self._require(role != "until", "needs a plain function as `until`")
             self._children.append(helping)
             helper_policy = StepPolicy(role, identify(helping))

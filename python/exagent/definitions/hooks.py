@@ -32,7 +32,7 @@ class Hooks:
     after_model: Callable[..., Any] | None = None
     """Takes `ctx` and `response`. May return other text, or another `ModelResponse`."""
     before_tool: Callable[..., Any] | None = None
-    """Takes `ctx` and `call`. May return other arguments, which are validated and authorised."""
+    """Takes `ctx` and `call`. May return other arguments, or a `ToolCall` of another tool."""
     after_tool: Callable[..., Any] | None = None
     """Takes `ctx`, `call` and `result`. May return other content for the model."""
     only_watches: bool = False

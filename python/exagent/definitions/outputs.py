@@ -7,10 +7,11 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import SchemaValidator, to_json
+from pydantic_core import SchemaValidator, from_json, to_json
 
 from exagent._native import digest
 from exagent.core import Accepted
+from exagent.core.types.results import Returned
 from exagent.definitions.adapting import Unchecked, adapt
 from exagent.definitions.arguments import CONFIG, MarksDecimals, Untitled, has_type, problems
 from exagent.definitions.mending import json_in, mend, without_reasoning
@@ -58,16 +59,19 @@ class Output:
         properties = {"properties": {WRAPPER: schema}, "required": [WRAPPER]}
         return {"type": "object", **properties, **definitions}
 
-    def accept(self, answer: str | ToolCall, is_for_code: bool = False) -> Accepted:
+    def accept(self, answer: str | ToolCall | Returned, is_for_code: bool = False) -> Accepted:
         """Validate an answer and return what to store. Raises `ModelRetry` if it is not valid.
 
         One that `is_for_code` other than the run's caller, such as a flow's, gets its types.
         """
         answer = without_reasoning(answer) if isinstance(answer, str) else answer
+        by_name = isinstance(answer, Returned) or None  # Code has made it, and not a model.
         if self.takes_text and isinstance(answer, str) and not self._is_structured(answer):
             return Accepted(answer)
         try:
-            value = self._validator.validate_json(to_json(given := self._read(answer)))
+            value = self._validator.validate_json(
+                to_json(given := self._read(answer)), by_name=by_name
+            )
         except ValidationError as error:
             raise ModelRetry(f"The answer is not valid. {problems(error)}") from None
         stored = normalise(value)
@@ -85,6 +89,14 @@ class Output:
                 if again == value or (_has_no_eq(value) and normalise(again) == stored):
                     return Accepted(stored, recipe, types)
         raise TypeError(f"{self._type!r} cannot be stored: it validates differently each time")
+
+    def so_far(self, text: str) -> Json:
+        """The JSON of an answer that is still arriving, or None if there is none to read yet."""
+        try:
+            value = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
+        except ValueError:
+            return None
+        return value.get(WRAPPER) if self._is_wrapped and type(value) is dict else value
 
     def check(self, stored: Json) -> None:
         """Raise `InvalidInput` unless this JSON, which came from the program, is valid."""
@@ -121,7 +133,9 @@ class Output:
             return isinstance(given := json.loads(text), dict) and given.keys() == {WRAPPER}
         return False
 
-    def _read(self, answer: str | ToolCall) -> Json:
+    def _read(self, answer: str | ToolCall | Returned) -> Json:
+        if isinstance(answer, Returned):
+            return answer.value
         if isinstance(answer, ToolCall):
             if not isinstance(given := with_digits(answer.args, answer.digits), dict):
                 raise ModelRetry(

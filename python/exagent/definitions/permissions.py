@@ -1,7 +1,7 @@
 """Reads `permissions=` into ordered rules, and checks that each can apply."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from fnmatch import filter as filter_
 from fnmatch import fnmatchcase
@@ -10,7 +10,7 @@ from exagent.core.rules.authority import STRICTNESS
 from exagent.core.types.events import Rules
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.definitions.tools import FunctionTool
-from exagent.definitions.tree import definitions_in, identify
+from exagent.definitions.tree import definitions_in, has_handoffs, identify
 from exagent.values.errors import DefinitionError
 
 IF_PRESENT = " if present"
@@ -38,11 +38,22 @@ def read_rules(permissions: Mapping[str, str]) -> Rules:
 def check_rules(holder: AgentOrFlow) -> None:
     """Check a tree, and raise for a rule of its root that restricts nothing, as after a typo.
 
-    If a server has yet to list its tools, that is left until it has.
+    If a server has yet to list its tools, or a handoff's agent may not be defined yet, that is left
+    until a run needs them.
     """
-    below = definitions_in(holder).values()
-    if holder.permissions and not any(getattr(each, "toolsets", ()) for each in below):
+    below = definitions_in(holder, follows_handoffs=False).values()
+    is_known = not any(getattr(each, "servers", ()) or has_handoffs(each) for each in below)
+    if holder.permissions and is_known:
         check_matches(holder, below)
+
+
+def check_rules_of_teams(definitions: Collection[Runnable]) -> None:
+    """Do what `check_rules` has left for the sake of handoffs."""
+    for holder in definitions if any(map(has_handoffs, definitions)) else ():
+        if isinstance(holder, AgentOrFlow) and holder.permissions:
+            below = definitions_in(holder).values()
+            if not any(getattr(each, "servers", ()) for each in below):
+                check_matches(holder, below)
 
 
 def check_matches(holder: AgentOrFlow, below: Iterable[Runnable]) -> None:

@@ -1,18 +1,21 @@
 """What the runtime needs of a tool, and of a source of tools."""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, Unpack, runtime_checkable
 
 from exagent.core.types.policy import ToolPolicy
 from exagent.definitions.approval import Findings
 from exagent.definitions.context import Context
+from exagent.definitions.tool_options import Options
 from exagent.values.messages import ToolSpec
 from exagent.values.normalise import Json
 
+if TYPE_CHECKING:
+    from exagent.definitions.tools import FunctionTool
 
-@runtime_checkable
-class Tool(Protocol):
-    """The interface that the runtime needs of a tool.
+
+class Tool:
+    """The base of every tool. `@tool` and `Tool.from_schema` make one.
 
     In its methods, `given` is the arguments as the model sent them, and `args` is the validated
     arguments.
@@ -21,8 +24,22 @@ class Tool(Protocol):
     spec: ToolSpec
     timeout: float | None
 
-    @property
-    def policy(self) -> ToolPolicy: ...
+    if TYPE_CHECKING:
+
+        @property
+        def policy(self) -> ToolPolicy: ...
+
+    @staticmethod
+    def from_schema(
+        function: Callable[..., Any], schema: Json, **options: Unpack[Options]
+    ) -> "FunctionTool[..., Any]":
+        """Make a tool whose arguments a JSON schema describes, with any options of `@tool`.
+
+        The function takes them by name, as `**arguments` or as the dict `args`, and may take `ctx`.
+        """
+        from exagent.definitions.schema_tools import SchemaTool
+
+        return SchemaTool(function, schema, options)
 
     def check(self, ctx: Context, given: Json) -> tuple[Json, bool | Awaitable[bool] | Findings]:
         """Return the validated arguments, and whether the call needs approval.
@@ -32,16 +49,19 @@ class Tool(Protocol):
         Raises `ModelRetry` for invalid arguments. This is used only if the policy has no
         `validate`.
         """
+        raise NotImplementedError
 
     def bind(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         """Return a sync or async function that makes the call and takes no arguments."""
+        raise NotImplementedError
 
     def bind_reconciler(self, ctx: Context, given: Json, args: Json) -> Callable[[], Any]:
         """Like `bind`, but for the reconciler. This is used only if the policy has `settle_ms`."""
+        raise NotImplementedError
 
 
 @runtime_checkable
-class Toolset(Protocol):
+class ToolServer(Protocol):
     """A source of tools that are known only once a server has been asked.
 
     It goes in an agent's `tools`.
@@ -52,7 +72,7 @@ class Toolset(Protocol):
 
 
 class Toolbox(Protocol):
-    """An opened `Toolset`, which one runtime asks for the current tools."""
+    """An opened `ToolServer`, which one runtime asks for the current tools."""
 
     async def tools(self, taken: Collection[str]) -> Sequence[Tool]:
         """Return the current tools, none of which may have a name in `taken`.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property, partial, update_wrapper
 from types import MethodType
 from typing import (
+    TYPE_CHECKING,
     Any,
     Concatenate,
     Generic,
@@ -21,8 +22,6 @@ from typing import (
     overload,
 )
 
-from typing_extensions import TypeIs
-
 from exagent._native import digest
 from exagent.core import ToolPolicy
 from exagent.core.types.policy import fingerprints, last_wait_ms
@@ -33,7 +32,14 @@ from exagent.definitions.direct_calls import check_direct_call
 from exagent.definitions.mending import fields_in, mend
 from exagent.definitions.reach import Composite, Reached, reached_from
 from exagent.definitions.signatures import Binder, Signature, binder, hints_of, label, layers
-from exagent.definitions.tool_options import Options, check_name, check_options, is_number
+from exagent.definitions.tool_options import (
+    Options,
+    check_name,
+    check_options,
+    handling_of,
+    is_number,
+    model_retries_of,
+)
 from exagent.definitions.tool_protocols import Tool
 from exagent.definitions.typed_values import Declared
 from exagent.definitions.versions import version_of
@@ -43,6 +49,9 @@ from exagent.values.money import dollars, to_pico
 from exagent.values.normalise import Json, normalise
 from exagent.values.tool_outcomes import ModelRetry, Outdated
 from exagent.values.type_notes import RETURNS, Types
+
+if TYPE_CHECKING:
+    from exagent.definitions.arguments import Arguments
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -59,7 +68,7 @@ class Reconciler(NamedTuple):
     settle_ms: int
 
 
-class FunctionTool(Generic[P, R]):
+class FunctionTool(Tool, Generic[P, R]):
     """A tool made from a function. If that wraps another tool, it inherits that one's options.
 
     Outside a run, calling it calls the function. On a method it is a template, and each instance
@@ -67,7 +76,6 @@ class FunctionTool(Generic[P, R]):
     """
 
     def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
-        from exagent.definitions.arguments import Arguments  # pydantic is slow to import.
 
         self._inner: FunctionTool[..., Any] | None = next(
             (each for each in layers(function) if isinstance(each, FunctionTool)), None
@@ -86,10 +94,7 @@ class FunctionTool(Generic[P, R]):
         signature = Signature(function)
         self.function, self._instance = function, signature.instance
         self._receiver, self._template = signature.receiver, self
-        is_compared = type(self.options.get("approval", False)) is not bool
-        self._arguments = Arguments(
-            MethodType(function, self) if self._receiver else function, is_compared
-        )
+        self._arguments = self._read(MethodType(function, self) if self._receiver else function)
         self._hints = hints_of(function)
 
         self.effect = self.options.get("effect", "write")
@@ -249,6 +254,12 @@ class FunctionTool(Generic[P, R]):
         """A wrapped tool may be given its reconciler after this one was made of it."""
         return self._own_reconciler or (self._inner._reconciler if self._inner else None)
 
+    def _read(self, function: Callable[..., Any]) -> "Arguments":
+        from exagent.definitions.arguments import Arguments  # pydantic is slow to import.
+
+        is_compared = type(self.options.get("approval", False)) is not bool
+        return Arguments(function, is_compared)
+
     def _take_safeguards(self) -> None:
         self.max_picodollars = to_pico(dollars(self.options.get("max_usd", 0)))
         self.approval = self.options.get("approval", False)
@@ -299,6 +310,9 @@ class FunctionTool(Generic[P, R]):
             terms=self._rule.fixed_terms,
             judges=self._rule.may_look_outside(fields_in(schema)),
             starts_writes=self.effect != "write" and self._may_use_ctx_run(),
+            handling=handling_of(self.options),
+            model_retries=model_retries_of(self.options),
+            background=self.options.get("background", False),
         )
 
     def _may_use_ctx_run(self) -> bool:
@@ -351,6 +365,11 @@ def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
     repeatable: lets a model make the same write twice in a row, as with a shell or dice.
     max_usd: what one attempt may cost; see `Context.charge`.
     version: what approvals are bound to, in place of a digest of the code that the tool reaches.
+    final: makes its result the agent's answer.
+    background: in a conversation, lets the turn go on while the call is a run of its own.
+    max_result: the tokens past which a model gets only the head and the tail at first; 20,000.
+    model_retries: how often in a row the model may correct a call. By default, only making the
+        same mistake three times fails the agent.
     """
     if function is None:
         return lambda function: tool(function, **options)
@@ -361,11 +380,6 @@ def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
     return FunctionTool(function, **options)
 
 
-def is_tool(item: object) -> TypeIs[Tool]:
-    """Testing for `Tool` alone would read `policy`, and so fix a function's version too early."""
-    return isinstance(item, FunctionTool) or isinstance(item, Tool)  # noqa: SIM101
-
-
 def as_tool(item: Tool | Callable[..., Any]) -> Tool:
     # This is a tool that was declared under `@classmethod`.
     if inspect.ismethod(item) and isinstance(item.__func__, FunctionTool):
@@ -373,7 +387,7 @@ def as_tool(item: Tool | Callable[..., Any]) -> Tool:
     if item is None:  # `tool(None)` would give a decorator.
         raise DefinitionError("A tool is made from a function, not from None.")
     made = _made_once(item) if inspect.isfunction(item) else item
-    made = made if is_tool(made) else tool(made)
+    made = made if isinstance(made, Tool) else tool(made)
     if isinstance(made, FunctionTool) and made._receiver:
         raise DefinitionError(f"Give the method of an instance, as in shop.{made.spec.name}.")
     return made

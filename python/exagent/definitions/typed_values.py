@@ -28,6 +28,7 @@ from exagent.values.errors import ExAgentError, InvalidInput
 from exagent.values.files import MARK, File
 from exagent.values.foreign import conversion_of
 from exagent.values.normalise import Json, as_text, copy_json, normalise, omitted
+from exagent.values.read_only import plain_type
 from exagent.values.type_notes import (
     CLASS,
     KIND,
@@ -129,8 +130,7 @@ def without_secrets(types: Types) -> Types:
 
 def types_of(value: Any, stored: Json) -> Types:
     """The notes for a value whose JSON is `stored`."""
-    kind: type = type(value)
-    if stored is value or stored is None or kind in (str, File):
+    if stored is value or stored is None or (kind := plain_type(value)) in (str, File):
         return None
     if kind is list:
         return _of_items(value, stored)

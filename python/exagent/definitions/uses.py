@@ -69,7 +69,10 @@ def may_look_outside(function: Callable[..., Any], fields: Container[str] = ()) 
     uses, namespace = uses_of(function), function.__globals__
     if uses.imports or any(name not in fields for name in uses.attributes - PLAIN_ATTRIBUTES):
         return True
-    if "deps" in uses.attributes or function.__code__.co_varnames[:1] in (("self",), ("cls",)):
+    if {"deps", "state"} & uses.attributes or function.__code__.co_varnames[:1] in (
+        ("self",),
+        ("cls",),
+    ):
         return True
 
     def is_fixed(name: str) -> bool:

@@ -13,6 +13,7 @@ from exagent.core.multi_run.account import AccountState
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.session import SessionState
 from exagent.journal.store import Listing
+from exagent.values.runs import FINAL
 
 AnyState: TypeAlias = State | ConversationState | SessionState | AccountState
 
@@ -41,7 +42,8 @@ def run_listing(state: State) -> Listing:
         status=state.status,
         reason=state.reason,
         pending=len(state.pending),
-        alarm=state.alarm,
+        # A background call stays due for a worker until its conversation has the outcome.
+        alarm=state.stopped_ms if state.owes_outcome and state.status in FINAL else state.alarm,
         owner=owner,
         link=state.parent,
     )

@@ -6,9 +6,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from exagent.definitions.tool_protocols import Toolbox, Toolset
+from exagent.definitions.tool_protocols import Toolbox, ToolServer
 from exagent.journal.store import Key
 from exagent.runtime.accounts.treasury import Treasury
+from exagent.runtime.deps import Leave
 from exagent.runtime.host.machine import Host
 from exagent.runtime.ownership.guests import LateOutcomeSender
 from exagent.runtime.ownership.presence import Presence
@@ -27,10 +28,12 @@ class Closable:
         self.client, self.store, self.host, self.lease_ms = client, client.store, host, lease_ms
         self.presence, self.treasury = Presence(client, host, lease_ms), Treasury(client, host)
         self._late_outcomes = LateOutcomeSender(client, host)
-        self._toolboxes: dict[Toolset, Toolbox] = {}
+        self._toolboxes: dict[ToolServer, Toolbox] = {}
         self._drivers: set[asyncio.Task[Any]] = set()
         self._stragglers: dict[asyncio.Task[Any], Key] = {}
         """The writes that still run after their owner has left."""
+        self._leaving: set[asyncio.Task[None]] = set()
+        """The tasks that leave the deps of former owners."""
         self._patience: float | None = None
         """How long each step of closing waits for the store, if not as long as any call does."""
         self.is_closed = False
@@ -47,6 +50,20 @@ class Closable:
         self._drivers.add(task)
         task.add_done_callback(self._drivers.discard)
         return task
+
+    async def leave_after_writes(self, key: Key, leave: Leave) -> None:
+        """Leave an owner's deps now or, if writes still use them, when those have ended."""
+        writes = [task for task, run in self._stragglers.items() if run == key]
+
+        async def in_the_end() -> None:
+            if writes:
+                await asyncio.wait(writes)
+            await leave()
+
+        self._leaving.add(task := asyncio.create_task(in_the_end()))
+        task.add_done_callback(self._leaving.discard)
+        if not writes:
+            await asyncio.shield(task)
 
     def hurry(self) -> None:
         """The process has been told to end, so closing is not to wait long for the store."""
@@ -70,6 +87,8 @@ class Closable:
     async def _let_go(self, release: Callable[[], None]) -> None:
         if self._stragglers:
             await asyncio.wait(self._stragglers)
+        if self._leaving:
+            await asyncio.wait(self._leaving)
         await self._finish_deliveries()
         try:
             await asyncio.gather(*(box.close() for box in self._toolboxes.values()))

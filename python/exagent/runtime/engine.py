@@ -1,7 +1,6 @@
 """The engine decides who may own a run, and starts and ends this process's owners."""
 
 import asyncio
-import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any, Protocol
 
 from attrs import evolve, frozen
 
-from exagent._native import canonical
+from exagent._native import canonical, digest
 from exagent.core import (
     EMPTY,
     Cancel,
@@ -23,21 +22,23 @@ from exagent.core import (
     Start,
     State,
 )
+from exagent.core.read.view import Journal
 from exagent.core.types.observations import Limit
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import Runnable
-from exagent.definitions.tool_protocols import Toolbox, Toolset
-from exagent.definitions.typed_values import Typed, restore
+from exagent.definitions.tool_protocols import Toolbox, ToolServer
+from exagent.definitions.typed_values import Typed
 from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import STORED, Head, Key, Lease
 from exagent.runtime.accounts.purse import Purse, accounts_drawn_on
 from exagent.runtime.closing import Closable
-from exagent.runtime.execute.computations import CALLBACK_SECONDS
+from exagent.runtime.deps import make_deps
 from exagent.runtime.execute.ctx_run import ChildWaits
 from exagent.runtime.execute.env import ExecutionEnv, Tracing
 from exagent.runtime.execute.scopes import Scopes
+from exagent.runtime.execute.stand_in import StandIn
 from exagent.runtime.execute.stream_events import StreamEmitter
-from exagent.runtime.host.machine import Host, invoke
+from exagent.runtime.host.machine import Host
 from exagent.runtime.ownership.guests import commit_as_guest, decide
 from exagent.runtime.ownership.leases import Leases
 from exagent.runtime.ownership.owner import Contended, Owner
@@ -50,7 +51,7 @@ from exagent.values.errors import (
     RunBusy,
     RunConflict,
 )
-from exagent.values.runs import FINAL, process_of
+from exagent.values.runs import FINAL, Run, process_of
 
 POLL_SECONDS = 0.05
 
@@ -66,6 +67,9 @@ class DriveOptions:
     """Whether a person asks for another try at what had stopped the run, such as a crash loop."""
     draining: asyncio.Event | None = None
     """Once this is set, the run is left `ready` as soon as nothing is in flight."""
+    deps: object = None
+    """What stands in place of the runtime's own `deps`."""
+    stand_in: StandIn | None = None
 
     @property
     def is_draining(self) -> bool:
@@ -118,10 +122,13 @@ class Engine(Closable):
             lambda: [self.client.read_now(Record(key))[1].state for key in keys], is_long=True
         )
 
+    def view(self, namespace: str, state: State) -> Run[Any]:
+        return self.registry.view(state, Journal(self.store, namespace))
+
     def root_of(self, key: Key, state: State) -> Runnable | None:
         """Today's definition of the run's root, if this runtime has one."""
         owner = self._owners.get(key)
-        return (owner and owner.root) or self.registry.root(key, state.root.definition)
+        return (owner and owner.root) or self.registry.root(key, state.root.origin)
 
     def is_making_progress(self, key: Key) -> bool:
         """Whether the run is driven here, and has finished a call since its last owner died."""
@@ -300,8 +307,27 @@ class Engine(Closable):
     ) -> State:
         """Become the owner of the run, and drive it until it stops."""
         run = opening if isinstance(opening, Start) else record.state
-        context = Typed(run.context, run.context_types)
-        deps = await self._deps_for(context) if catalog.policy else None
+        given = self._deps if options.deps is None else options.deps
+        own = partial(self._own_with, record, opening, catalog, options, expired_lease)
+        if given is None or not catalog.policy:
+            return await own(None)
+        deps, leave = await make_deps(given, Typed(run.context, run.context_types))
+        try:
+            return await own(deps)
+        finally:
+            if leave:
+                await self.leave_after_writes(record.key, leave)
+
+    async def _own_with(
+        self,
+        record: Record,
+        opening: Start | Claim,
+        catalog: Catalog,
+        options: DriveOptions,
+        expired_lease: int | None,
+        deps: object,
+    ) -> State:
+        run = opening if isinstance(opening, Start) else record.state
         if not record.state.halt:
             await self.discover(catalog)
             await self.treasury.check(run.accounts, catalog.policy)
@@ -313,14 +339,14 @@ class Engine(Closable):
         trace = self._tracing.begin(key, catalog, run.trace) if self._tracing else None
         if trace and isinstance(opening, Start):
             opening = evolve(opening, trace=trace.parent)
-        child_waits = ChildWaits(Scopes(catalog, self._toolbox), self.lease_ms)
+        child_waits = ChildWaits(Scopes(catalog, self._toolbox), self.lease_ms, options.stand_in)
         purse = Purse(self.treasury, key.namespace, name)
         env = ExecutionEnv(
             host=self.host,
             catalog=catalog,
             namespace=key.namespace,
             run_id=key.id,
-            context=context,
+            context=Typed(run.context, run.context_types),
             deps=deps,
             child_waits=child_waits,
             draw=purse.draw,
@@ -408,21 +434,13 @@ class Engine(Closable):
     def _report(self, key: Key, owner: str, finished: Finished) -> None:
         self._late_outcomes.send(key, Report(self.host.time(), owner, finished))
 
-    def _toolbox(self, toolset: Toolset) -> Toolbox:
-        if toolset not in self._toolboxes:
-            self._toolboxes[toolset] = toolset.open()
-        return self._toolboxes[toolset]
+    def _toolbox(self, server: ToolServer) -> Toolbox:
+        if server not in self._toolboxes:
+            self._toolboxes[server] = server.open()
+        return self._toolboxes[server]
 
     async def discover(self, catalog: Catalog) -> None:
         await catalog.discover(catalog.policy, self._toolbox)
-
-    async def _deps_for(self, context: Typed) -> object:
-        deps: Any = self._deps
-        is_factory = inspect.isroutine(deps) or isinstance(deps, type | partial)
-        if not is_factory:
-            return deps
-        async with asyncio.timeout(CALLBACK_SECONDS):
-            return await invoke(deps, restore(*context))
 
 
 def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
@@ -435,6 +453,8 @@ def check_same(state: State, start: Start) -> None:
         (start.kind, [root.kind, root.name], [start.kind, start.name]),
         ("input", root.input, start.input),
         ("context", state.context, start.context),
+        ("first state", state.first_user_state, start.state or {}),
+        ("history", state.imported_digest, digest(start.history) if start.history else ""),
     ):
         if canonical(stored) != canonical(given):
             raise RunConflict(

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
-from exagent.core import Definition, State, view
+from exagent.core import AgentNode, Definition, State, view
+from exagent.core.read.view import Journal
 from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import declared_by
 from exagent.definitions.delegation import Runnable
@@ -41,8 +42,9 @@ class DefinitionRegistry:
     def learn_output_type(self, root: Runnable) -> None:
         """Remember what a definition declares, so that `view` can rebuild its outputs."""
         self._latest[identify(root)] = root
-        if isinstance(root, Agent) and root.typed:
-            self._outputs[root.name, root.typed.contract] = root.typed
+        for agent in root.team if isinstance(root, Agent) else ():
+            if agent.typed:
+                self._outputs[agent.name, agent.typed.contract] = agent.typed
 
     def remember_definition(self, key: Key, root: Runnable | None) -> None:
         """Remember which definition this process last used for the run, or with None forget it.
@@ -59,17 +61,17 @@ class DefinitionRegistry:
         driven = self._roots.get(key)
         return driven if driven and identify(driven) == wanted else self.given.get(wanted)
 
-    def view(self, state: State) -> Run[Any]:
+    def view(self, state: State, journal: Journal | None = None) -> Run[Any]:
         """The run as users see it, with a typed output rebuilt if its definition is at hand."""
-        run, root = view(state), state.root
+        run, root = view(state, journal), state.root
         if state.context_types:
             run = evolve(run, context=restore(state.context, state.context_types))
-        if run.status != "succeeded":
+        if run.status != "succeeded" or (isinstance(root, AgentNode) and root.assigned):
             return run
-        if output := self._outputs.get((root.name, root.output_contract)):
+        if output := self._outputs.get((root.holder, root.output_contract)):
             return evolve(run, output=output.load(root.output, root.recipe, root.output_types))
         if not root.output_types:
             return run
-        known = self._latest.get(root.definition)
+        known = self._latest.get(root.origin)
         declared = partial(declared_by, definitions_in(known).values() if known else ())
         return evolve(run, output=restore(root.output, root.output_types, declared, "plain"))

@@ -5,6 +5,7 @@ import sys
 from exagent.testing.clock import TestClock
 from exagent.testing.faults import Fault, FaultyStore
 from exagent.testing.models import FunctionModel, ScriptedModel
+from exagent.testing.replaying import ReplayMismatch, replay
 from exagent.testing.trials import Trial, fault_trials
 from exagent.values.messages import ModelResponse, ToolCall
 
@@ -17,9 +18,11 @@ __all__ = [
     "FaultyStore",
     "FunctionModel",
     "ModelResponse",
+    "ReplayMismatch",
     "ScriptedModel",
     "TestClock",
     "ToolCall",
     "Trial",
     "fault_trials",
+    "replay",
 ]

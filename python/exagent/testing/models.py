@@ -10,7 +10,8 @@ from exagent.models.prices import Pricing
 from exagent.runtime.host.machine import invoke
 from exagent.values.budget import Usage
 from exagent.values.errors import DefinitionError
-from exagent.values.messages import Effect, ModelRequest, ModelResponse, ToolCall
+from exagent.values.messages import OUTPUT_TOOL, Effect, ModelRequest, ModelResponse, ToolCall
+from exagent.values.normalise import as_text, salvage
 from exagent.values.tool_outcomes import ModelError
 
 Reply: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | ModelResponse
@@ -22,7 +23,7 @@ class FunctionModel(Model):
     """A model that answers with what `function(request)` returns: text, calls or a response.
 
     Usage is estimated, unless the function returns a `ModelResponse`: then it is that response's
-    usage, or unknown if it has none. In a stream, text arrives a word at a time.
+    usage, or unknown if it has none. In a stream, an answer arrives a word at a time.
     """
 
     def __init__(
@@ -59,6 +60,10 @@ class FunctionModel(Model):
         if request.emit:
             for word in re.findall(r"\s*\S+|\s+", text):
                 request.emit.text(word)
+            for index, call in enumerate(calls):
+                is_answer = call.name == OUTPUT_TOOL
+                for word in re.findall(r"\s*\S+|\s+", as_text(salvage(call.args))) * is_answer:
+                    request.emit.arguments(index, call.name, word)
         output = len(text) // BYTES_PER_TOKEN + CALL_TOKENS * len(calls) + 1
         usage = Usage(
             input_tokens=request.input_bound // BYTES_PER_TOKEN,

@@ -15,7 +15,7 @@ from exagent.journal import MemoryStore
 from exagent.journal.audit import audit_record
 from exagent.journal.record import Record, catch_up
 from exagent.journal.store import Key
-from exagent.runtime.api.inputs import RunOptions
+from exagent.runtime.api.inputs import StartOptions
 from exagent.testing.clock import TestClock
 from exagent.testing.faults import Fault, FaultyStore, InjectedFault, SimulatedCrash
 from exagent.values.errors import DefinitionError, ExAgentError
@@ -52,7 +52,7 @@ class Trial:
         *,
         decide: Decider = approve_all,
         deps: object = None,
-        **options: Unpack[RunOptions],
+        **options: Unpack[StartOptions],
     ) -> Run[Any]:
         """Drive a run in memory until it is final, or waits for what `decide` leaves undecided.
 
@@ -121,7 +121,7 @@ def _drive(
     root: Runnable,
     input: Any,
     decide: Decider,
-    options: RunOptions,
+    options: StartOptions,
 ) -> Run[Any]:
     start: Any = rt.run if isinstance(root, AgentOrFlow) else rt.call
     for _ in range(MAX_ROUNDS):

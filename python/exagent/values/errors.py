@@ -13,6 +13,10 @@ class DefinitionError(ExAgentError, ValueError):
     """An agent, tool or model is declared in a way that cannot work."""
 
 
+class ReadOnly(DefinitionError, TypeError):
+    """Code has changed `ctx.context`, or `ctx.state` where no change can be stored."""
+
+
 class UnknownPrice(DefinitionError):
     """A run has a `usd` budget, and its model has no known price."""
 

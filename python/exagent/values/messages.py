@@ -1,7 +1,7 @@
 """The history of an agent, and what is sent to a model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Protocol, Self, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 from attrs import Factory, evolve, field, frozen
 
@@ -41,13 +41,19 @@ class _Content:
         return text_of(self.content)
 
 
-@frozen
+@frozen(repr=False)
 class UserMessage(_Content):
     """A message from the user to the model."""
 
     role: ClassVar[str] = "user"
     content: Json
     """The content is a string, unless the message includes files."""
+    background_run: str | None = field(default=None, kw_only=True)
+    """If no user has sent this, but a background call has ended: the id of that call's run."""
+
+    def __repr__(self) -> str:
+        run = f", background_run={self.background_run!r}" if self.background_run else ""
+        return f"UserMessage(content={self.content!r}{run})"
 
 
 @frozen
@@ -84,6 +90,14 @@ class ModelResponse(_Content):
         return self.finish in ("stop", "pause")
 
 
+class Cut(NamedTuple):
+    """What stands behind a result of which a model is shown only the head and the tail."""
+
+    whole: Json
+    limit: int
+    """The most bytes of it to show at once."""
+
+
 @frozen
 class ToolResult(_Content):
     """The outcome of one tool call, as the model is shown it."""
@@ -95,6 +109,8 @@ class ToolResult(_Content):
     content: Json
     wrote: bool = field(default=False, kw_only=True, eq=False, repr=False)
     """Whether the call, or a child of it, has changed the outside world or may have."""
+    cut: Cut | None = field(default=None, kw_only=True, eq=False, repr=False)
+    """Set in a request, if `content` is only a part of the result."""
 
 
 Message: TypeAlias = UserMessage | ModelResponse | ToolResult

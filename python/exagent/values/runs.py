@@ -198,6 +198,10 @@ class Run(Generic[T_co]):
     labels: dict[str, str] = field(default=Factory(dict), repr=False)
     accounts: tuple[str, ...] = field(default=(), repr=False)
     context: Json = field(repr=False)
+    state: Json = field(default=Factory(dict), repr=False)
+    """What `ctx.state` has come to."""
+    agent: str = field(default="", repr=False)
+    """The name of the agent that has the run now. After a handoff it is not `name`."""
     messages: tuple[Message, ...] = field(repr=False)
     nodes: Sequence[NodeInfo] = field(repr=False)
     _output: T_co = field(repr=False)

@@ -27,6 +27,11 @@ class ConversationInfo:
     turns: int
     usage: Usage
     """What all the turns have spent, including the open turn."""
+    agent: str = ""
+    """The name of the agent that has the conversation."""
+    state: Json = field(factory=dict, repr=False)
+    background: tuple[str, ...] = ()
+    """The ids of the runs of its background calls that have not ended."""
 
 
 @frozen

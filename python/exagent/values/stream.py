@@ -1,6 +1,6 @@
 """What a stream yields. Deltas are provisional, and everything else has been committed."""
 
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from attrs import frozen
 
@@ -39,6 +39,31 @@ class ArgumentsDelta:
     text: str
     index: int
     tool: str
+
+
+@frozen
+class PartialOutput:
+    """A typed output as far as it has arrived, as JSON that has not been validated."""
+
+    path: str
+    value: Json
+
+
+@frozen
+class Emitted:
+    """A value that a tool has passed to `ctx.emit`. It is not stored."""
+
+    path: str
+    value: Any
+    call_id: str
+
+
+@frozen
+class AgentChanged:
+    """A notice that a handoff has been committed, so that `agent` answers from here on."""
+
+    path: str
+    agent: str
 
 
 @frozen
@@ -120,6 +145,9 @@ class RunStopped(Generic[T_co]):
 Delta: TypeAlias = TextDelta | ThinkingDelta | ArgumentsDelta
 Progress: TypeAlias = (
     Delta
+    | PartialOutput
+    | Emitted
+    | AgentChanged
     | Voided
     | ModelReplied
     | AnswerRejected

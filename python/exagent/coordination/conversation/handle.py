@@ -1,46 +1,54 @@
 """`AsyncConversation`: one agent's history, queue and usage, across runs and processes."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, Generic, TypeVar, Unpack, cast
 
 from attrs import evolve
 
+from exagent._native import digest, measure
 from exagent.coordination.conversation.record import ConversationRecord
 from exagent.coordination.options import SharedOptions, agree, funds_of, tags_of
-from exagent.core import State
+from exagent.core import ROOT, State
 from exagent.core.multi_run.conversation import (
     ConversationCreated,
     ConversationEvent,
     ConversationState,
     Queued,
     Reset,
+    Transferred,
     due,
     enqueue,
     reduce,
 )
 from exagent.core.multi_run.history import messages_of
 from exagent.core.multi_run.shared_budget import consumed, tagged
+from exagent.core.rules.call_results import as_said
 from exagent.definitions.agent import Agent
 from exagent.runtime.api.authorizer import Authorizer
 from exagent.runtime.api.inputs import (
     check_keys,
     checked_context,
+    checked_first_state,
+    checked_history,
     checked_input,
     checked_start,
 )
 from exagent.runtime.api.streams import open_stream
 from exagent.runtime.engine import DriveOptions
 from exagent.runtime.execute.stream_events import StreamEmitter
-from exagent.values.budget import Budget
+from exagent.values.budget import MAX_SLOT, Budget
 from exagent.values.errors import InvalidInput, NotFound, RunConflict
 from exagent.values.feed import Feed
 from exagent.values.messages import Message, UserMessage
+from exagent.values.normalise import copy_json
 from exagent.values.runs import Run
 from exagent.values.sessions import ConversationInfo
 from exagent.values.stream import StreamEvent
 from exagent.values.text import name
+from exagent.values.transcripts import messages_in
 
 T = TypeVar("T")
 
@@ -52,6 +60,12 @@ class ConversationOptions(SharedOptions, total=False):
 
     queue: int
     """How many messages may wait. The default is 100."""
+    history: Iterable[Message | Mapping[str, Any]] | None
+    """The messages that it begins with. If they are given again, they must be the same."""
+    state: Mapping[str, Any] | None
+    """What `ctx.state` begins as. A conversation that exists keeps its own."""
+    deps: object
+    """What stands in place of the runtime's `deps` when this handle drives a turn."""
 
 
 class AsyncConversation(Generic[T]):
@@ -73,6 +87,11 @@ class AsyncConversation(Generic[T]):
         self._record, self._engine, self._authorizer = record, record.engine, authorizer
         self._given, self._options = agent, options
         self._context = checked_context(options.get("context"))
+        self._history = checked_history(options.get("history"))
+        self._history_digest = self._history and digest(self._history)
+        self._first_state = checked_first_state(options.get("state"))
+        if self._history and (size := measure(self._history)) > MAX_SLOT // 2:
+            raise InvalidInput(f"The history takes {size} bytes, and the limit is {MAX_SLOT // 2}.")
         self._funds, self._tags = funds_of(options), tags_of(options)
         self._has_limits_to_pass_on = bool(
             self._funds.limits or self._funds.turn_limits or self._tags.accounts
@@ -87,19 +106,19 @@ class AsyncConversation(Generic[T]):
             raise InvalidInput(f"For that, give conversation {self.id!r} its agent.")
         return self._given
 
-    async def chat(self, message: Any, *, id: str | None = None) -> Run[T]:
+    async def chat(self, message: Any, *, id: str | None = None, deps: object = None) -> Run[T]:
         """Queue a message, answer those before it, and then give its own run.
 
         If an earlier turn has to wait, that turn's run is given, and the message stays queued. A
         known `id` is not taken again, and gives the same run.
         """
-        return await self._chat(self._message(message, id), None)
+        return await self._chat(self._message(message, id), deps, None)
 
     async def stream(
-        self, message: Any = None, *, id: str | None = None
+        self, message: Any = None, *, id: str | None = None, deps: object = None
     ) -> AsyncGenerator[StreamEvent[T]]:
         """As `chat`, or with no message as `resume`, with events as they happen."""
-        async with aclosing(aiter(await self._open_stream(message, id))) as events:
+        async with aclosing(aiter(await self._open_stream(message, id, deps))) as events:
             async for event in events:
                 yield event
 
@@ -124,23 +143,41 @@ class AsyncConversation(Generic[T]):
         await self._record.deliver(self._agent, await self._enqueue(queued, to_answer=False))
         return queued.id
 
-    async def resume(self) -> Run[T] | None:
-        """Go on with the open turn, and answer all that is queued. Gives the last run, if any."""
-        return await self._resume(None)
+    async def resume(self, *, deps: object = None) -> Run[T] | None:
+        """Go on with the open turn and the background calls, and answer all that is queued.
+
+        Gives the last turn's run, if any.
+        """
+        return await self._resume(deps, None)
+
+    async def transfer(self, agent: Agent[Any] | str, *, by: str) -> None:
+        """Have the next turn begin with a handoff to an agent that handoffs can lead to."""
+        to, team = getattr(agent, "name", agent), [each.name for each in self._agent.team]
+        if to not in team:
+            raise InvalidInput(
+                f"No handoff of {self.id!r} leads to {to!r}. Its agents are: {', '.join(team)}."
+            )
+        event = Transferred(str(to), name("by", by))
+        await self._check_accounts()
+        state = await self._record.change(self._opening, read_first=True)
+        await self._authorizer.check(by, "transfer", self._record.key, state)
+        await self._record.change(lambda now: [] if now.transfer == to else [event])
 
     async def abort(self, *, by: str = "user", reason: str = "") -> Run[T] | None:
-        """Cancel the open turn, and wait for what it has in flight. The queue is kept."""
-        run = await self._record.abort(
-            await self._open_for(by, "abort"), name("by", by), str(reason)
-        )
-        return None if run is None else self._engine.registry.view(run)
+        """Cancel the open turn and the background calls, and wait for what they have in flight.
+
+        The queue is kept. Gives the run of that turn, if there was one.
+        """
+        state = await self._open_for(by, "abort")
+        run = await self._stop(state, name("by", by), str(reason))
+        return None if run is None else self._view(run)
 
     async def reset(self, *, by: str = "user") -> None:
-        """Abort any open turn, and start the history afresh. The queue and the usage are kept."""
+        """Abort, and start the history and the state afresh. The queue and the usage are kept."""
         event = Reset(name("by", by))
         await self._open_for(by, "reset")
-        state = await self._record.change(lambda now: [event] if now.turns or now.run else [])
-        await self._record.abort(state, event.by, "The conversation was reset.")
+        state = await self._record.change(lambda now: [event] if now.has_a_past else [])
+        await self._stop(state, event.by, "The conversation was reset.")
 
     async def extend(
         self, budget: Budget | None = None, *, turn_budget: Budget | None = None, by: str
@@ -155,13 +192,19 @@ class AsyncConversation(Generic[T]):
         """Lower limits or add them, for the open turn too."""
         await self._open_for(by, "limit", must_exist=True)
         await self._record.limit({"budget": budget, "turn_budget": turn_budget}, by)
+        await self._record.errands.narrow(self._record.state, by)
 
     async def history(self) -> list[Message]:
         """The messages since the last reset, including those of the open turn so far."""
         state = await self._refresh()
         past, run = await self._record.history(state), await self._record.open_run(state)
-        asked = [UserMessage(state.asked.content)] if state.asked else []
-        return [*past, *(messages_of(run.state) if run else asked)]
+        if run:
+            return [*past, *as_said(run.state.agent(ROOT), messages_of(run.state))]
+        messages = [*past] if state.turns else messages_in(state.imported or ())
+        if asked := state.asked:
+            errand = asked.id if asked.id in state.outcomes else None
+            messages.append(UserMessage(asked.content, background_run=errand))
+        return messages
 
     async def get(self) -> ConversationInfo:
         """Its status, queue and total usage. This creates it, so that it can be followed."""
@@ -179,7 +222,22 @@ class AsyncConversation(Generic[T]):
             queued=queued,
             turns=state.count,
             usage=usage,
+            agent=state.transfer or (run and run.state.root.holder) or state.holder or state.agent,
+            state=copy_json(run.state.user_state if run else state.user_state),
+            background=tuple(state.errands),
         )
+
+    def _view(self, run: State) -> Run[T]:
+        return self._engine.view(self._record.key.namespace, run)
+
+    def _driving(self, deps: object, emitter: StreamEmitter | None = None) -> DriveOptions:
+        deps = self._options.get("deps") if deps is None else deps
+        return DriveOptions(wait=True, emitter=emitter, deps=deps)
+
+    async def _stop(self, state: ConversationState, by: str, reason: str) -> State | None:
+        run = await self._record.abort(state, by, reason)
+        await self._record.errands.cancel(self._record.state, by, reason)
+        return run
 
     def _message(self, message: object, id: str | None) -> Queued:
         id = self._engine.host.random(12).hex() if id is None else name("A message id", id)
@@ -199,10 +257,17 @@ class AsyncConversation(Generic[T]):
                     context=self._context.json,
                     context_types=self._context.types,
                     capacity=self._capacity,
+                    history=self._history,
+                    state=self._first_state,
                 ),
                 self._funds,
                 *tagged(state.tags, self._tags),
             ]
+        if self._history and self._history_digest != state.imported_digest:
+            raise RunConflict(
+                f"Conversation {self.id!r} has already begun with another history. Give history= "
+                "only when you move a chat here, or give the same each time."
+            )
         if self._given:
             if state.agent != self._given.name:
                 raise RunConflict(f"Conversation {self.id!r} is with another agent, {state.agent}.")
@@ -235,10 +300,13 @@ class AsyncConversation(Generic[T]):
         """A turn that was open before this handle gave its limits must keep to them too."""
         if self._has_limits_to_pass_on:
             await self._record.narrow_open_run(state, self._funds)
+            await self._record.errands.narrow(state, "its conversation")
             self._has_limits_to_pass_on = False
         return state
 
-    async def _enqueue(self, message: Queued, *, to_answer: bool) -> ConversationState:
+    async def _enqueue(
+        self, message: Queued, *, to_answer: bool, deps: object = None
+    ) -> ConversationState:
         def decide(state: ConversationState) -> list[ConversationEvent]:
             opening = [*self._opening(state), *due(state, self._engine.host.time().wall)]
             for event in opening:
@@ -248,31 +316,37 @@ class AsyncConversation(Generic[T]):
             return [*opening, *enqueue(state, message, to_answer=to_answer)]
 
         await self._check_accounts()
+        if to_answer and not self._record.state.lifetime and self._agent.has_background_tools:
+            await self._record.refresh()
+        if to_answer and self._record.state.errands:  # The model first hears of any that has ended.
+            await self._record.errands.attend(self._agent, self._driving(deps))
         state = await self._record.change(decide)
         return state if state.asked is message else await self._pass_on_limits(state)
 
-    async def _chat(self, message: Queued, emitter: StreamEmitter | None) -> Run[T]:
+    async def _chat(self, message: Queued, deps: object, emitter: StreamEmitter | None) -> Run[T]:
         record, is_new = self._record, message.id not in self._record.state.seen
         if emitter:
             record.emitters[message.id] = emitter
         try:
-            is_new &= (await self._enqueue(message, to_answer=True)).asked is message
+            is_new &= (await self._enqueue(message, to_answer=True, deps=deps)).asked is message
             run = await record.answer(
-                self._agent, DriveOptions(wait=True), until=message.id, is_new=is_new
+                self._agent, self._driving(deps), until=message.id, is_new=is_new
             )
         finally:
             record.emitters.pop(message.id, None)
-        return self._engine.registry.view(cast(State, run))
+        return self._view(cast(State, run))
 
-    async def _resume(self, emitter: StreamEmitter | None) -> Run[T] | None:
+    async def _resume(self, deps: object, emitter: StreamEmitter | None) -> Run[T] | None:
         await self._check_accounts()
         state = await self._record.change(lambda now: self._opening(now) if now.lifetime else [])
         await self._pass_on_limits(state)
-        run = await self._record.answer(self._agent, DriveOptions(wait=True, emitter=emitter))
-        return None if run is None else self._engine.registry.view(run)
+        run = await self._record.answer(self._agent, self._driving(deps, emitter), waits=True)
+        return None if run is None else self._view(run)
 
-    async def _open_stream(self, message: object, id: str | None) -> Feed[StreamEvent[Any]]:
+    async def _open_stream(
+        self, message: object, id: str | None, deps: object
+    ) -> Feed[StreamEvent[Any]]:
         if message is None:
-            return open_stream(self._engine, self._resume)
+            return open_stream(self._engine, partial(self._resume, deps))
         queued = self._message(message, id)
-        return open_stream(self._engine, lambda emitter: self._chat(queued, emitter))
+        return open_stream(self._engine, partial(self._chat, queued, deps))

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from exagent.core import State
+from exagent.core import ROOT, State
 from exagent.core.multi_run.conversation import ConversationState, Turn
 from exagent.core.multi_run.history import LEFT_OUT, first_needed, messages_of, refused
 from exagent.core.rules.left_out import with_other_content
+from exagent.core.rules.long_results import whole
 from exagent.core.rules.repeats import unknown_writes
 from exagent.journal.record import damaged
 from exagent.journal.store import Key
 from exagent.runtime.engine import Engine
 from exagent.values.log import Concatenated, Log
-from exagent.values.messages import Message, ModelResponse, ToolResult
+from exagent.values.messages import Cut, Message, ModelResponse, ToolResult
 
 PAGE = 200
 
@@ -26,6 +27,8 @@ class HistoryCache:
         self.first, self.end, self._offset = first, first, offset
         self._messages: Log[Message] = Log()
         self._refused: dict[int, Message] = {}
+        self._restated: set[int] = set()
+        self.cuts: dict[str, Cut] = {}
         self.call_ids: set[str] = set()
         self.last: State | None = None
         self.doubtful: dict[str, int] = {}
@@ -38,7 +41,8 @@ class HistoryCache:
 
     def as_said(self) -> list[Message]:
         """The messages as they were said, including those that requests leave out."""
-        return [self._refused.get(index, each) for index, each in enumerate(self._messages)]
+        said = (each for each in enumerate(self._messages) if each[0] not in self._restated)
+        return [whole(self._refused.get(index, message)) for index, message in said]
 
     def continues(self, turns: Sequence[Turn]) -> bool:
         """Whether these turns begin with the cached ones. After a reset they do not."""
@@ -46,8 +50,11 @@ class HistoryCache:
         return self.end <= len(turns) and last == (turns[self.end - 1].run if self.end else None)
 
     def add(self, run: State, messages: Sequence[Message]) -> None:
-        hidden = refused(run, messages)
+        hidden, restated = refused(run, messages), run.agent(ROOT).restated
+        self._restated.update(len(self._messages) + place for part in restated for place in part)
         for index, message in enumerate(messages):
+            if restated and index == restated[-1].start:  # What a filter has dropped is not read.
+                self.cuts = {}
             if index in hidden:
                 self._refused[len(self._messages)] = message
                 message = (
@@ -58,6 +65,8 @@ class HistoryCache:
             self._messages = self._messages.plus(message)
             if type(message) is ModelResponse:
                 self.call_ids.update(call.id for call in message.calls)
+            elif type(message) is ToolResult and message.cut:
+                self.cuts[message.call_id] = message.cut
         if unknown := unknown_writes(run):
             self.doubtful[run.id] = len(unknown)
         self.end, self.last = self.end + 1, run

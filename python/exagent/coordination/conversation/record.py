@@ -7,9 +7,10 @@ from typing import Any
 
 from attrs import evolve
 
+from exagent.coordination.conversation.errands import Errands
 from exagent.coordination.conversation.history import HistoryCache, load_history
 from exagent.coordination.turn_runs import TurnRecord
-from exagent.core import Start, State, Steer
+from exagent.core import ROOT, Start, State, Steer
 from exagent.core.multi_run.conversation import (
     ConversationEvent,
     ConversationState,
@@ -19,6 +20,7 @@ from exagent.core.multi_run.conversation import (
 from exagent.core.multi_run.history import messages_of, recalls
 from exagent.core.multi_run.shared_budget import consumed
 from exagent.core.rules.repeats import unknown_writes
+from exagent.core.types.events import Notified, Referred
 from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.typed_values import Typed
@@ -39,6 +41,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
         super().__init__(engine, key)
         self.emitters: dict[str, StreamEmitter] = {}
         """The stream of each message, which hears its turn whoever in this process drives it."""
+        self.errands = Errands(self)
         self._cache: HistoryCache | None = None
         self._loading = asyncio.Lock()
 
@@ -50,14 +53,17 @@ class ConversationRecord(TurnRecord[ConversationState]):
         until: str | None = None,
         is_new: bool = False,
         once: bool = False,
+        waits: bool = False,
     ) -> State | None:
         """Drive turns until the message `until` is answered, none is left, or one has to wait.
 
         Returns the last run. `is_new` guesses that the open turn has no run yet. `once`
-        stops after one turn.
+        stops after one turn. If it `waits`, it also drives background calls until they stop.
         """
         run = None
         while not options.is_draining:
+            if self.state.errands and not is_new:
+                await self.errands.attend(agent, options, waits=waits)
             async with self.driving:
                 state = self.state
                 if until and (answered := state.run_of(until)) not in (None, state.run):
@@ -67,10 +73,15 @@ class ConversationRecord(TurnRecord[ConversationState]):
                     state, is_new = await self.change(partial(open_turn, now=now)), True
                     if until and state.run_of(until) not in (None, state.run):
                         continue
+                    if state.run is None and state.unlaunched:
+                        is_new = False
+                        continue
                     if state.run is None:
                         break
                 run = await self._drive(agent, state, options, is_new)
             if once or run.status not in FINAL or (until and self.state.run_of(until) == run.id):
+                if self.state.errands:
+                    await self.errands.attend(agent, options, waits=waits)
                 break
             is_new = False
         return run
@@ -85,7 +96,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
         def decide(now: ConversationState) -> list[ConversationEvent]:
             doubtful = [id for id in now.doubtful if earlier.get(id, True)]
             doubtful += [run.id] if unknown_writes(run) else []
-            return consume(now, evolve(event, doubtful=doubtful or None))
+            return consume(now, evolve(event, doubtful=doubtful or None), run)
 
         turns = (await self.change(decide)).turns
         cache = self._cache
@@ -113,7 +124,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
         steers = [Steer(engine.host.time(), m.id, m.content) for m in state.queue if m.steers]
         if steers and state.run:
             if await engine.client.head(key) is None:
-                start = await self._start(state, summarises=bool(agent.summarisers))
+                start = await self._start(state, summarises=_summarises(agent))
                 await engine.submit(key, start, (await self.catalog(agent, state)).policy)
             await engine.commit_as_guest(await engine.load(key), steers)
 
@@ -122,11 +133,17 @@ class ConversationRecord(TurnRecord[ConversationState]):
 
     async def catalog(self, agent: Agent[Any], state: ConversationState) -> Catalog:
         """The agent's definitions, with the earlier messages that the open turn follows."""
-        cache = await self._load_history(state, summarises=bool(agent.summarisers))
+        cache = await self._load_history(state, summarises=_summarises(agent))
         catalog = Catalog(agent)
         unknown = await self.writes_of(dict.fromkeys([*state.doubtful, *cache.doubtful]))
         writes = [job for jobs in unknown.values() for job in jobs]
-        catalog.recall(agent.definition, cache.messages, cache.call_ids, writes)
+        catalog.recall(
+            cache.call_ids,
+            past=cache.messages,
+            past_cuts=cache.cuts,
+            unknown_writes=writes,
+            background=state.background,
+        )
         return catalog
 
     async def _drive(
@@ -137,7 +154,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
             options = evolve(options, emitter=self.emitters[state.asked.id])
         return await self.drive_turn(
             state,
-            make_start=partial(self._start, state, summarises=bool(agent.summarisers)),
+            make_start=partial(self._start, state, summarises=_summarises(agent)),
             catalog=await self.catalog(agent, state),
             options=options,
             take_result=self._take_result,
@@ -152,7 +169,16 @@ class ConversationRecord(TurnRecord[ConversationState]):
     def _bare_start(self, state: ConversationState) -> Start:
         """The start of the open turn, without the events that link it to the history."""
         content = state.asked and state.asked.content
-        return self.start_of(state, ("agent", state.agent), Typed(content, None))
+        start = self.start_of(state, ("agent", state.agent), Typed(content, None))
+        outcome = state.outcomes.get(state.asked.id) if state.asked else None
+        then: list[Referred | Notified] = [outcome.for_the_turn] if outcome else []
+        then += [Referred(ROOT, state.open_transfer)] if state.open_transfer else []
+        history = None if state.turns else state.imported
+        if not (then or history or state.holder or state.user_state):
+            return start
+        return evolve(
+            start, state=state.user_state, history=history, holder=state.holder, then=tuple(then)
+        )
 
     async def _load_history(
         self, state: ConversationState, *, summarises: bool | None
@@ -166,3 +192,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
                 self.engine, self.key.namespace, state, self._cache, summarises=summarises
             )
             return self._cache
+
+
+def _summarises(agent: Agent[Any]) -> bool:
+    return any(each.summarisers for each in agent.team)

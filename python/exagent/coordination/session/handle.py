@@ -155,7 +155,7 @@ class AsyncSession(Generic[S]):
         await self._record.limit({"budget": budget, "turn_budget": turn_budget}, by)
         return self._info(self._record.state)
 
-    async def run_agents(self, *, max_turns: int = 50) -> list[Run[Any]]:
+    async def run_agents(self, *, max_turns: int = 50, deps: object = None) -> list[Run[Any]]:
         """Take agents' turns until a person's comes. Gives their runs.
 
         It also stops at a run that has not succeeded. That agent keeps the turn: the next call goes
@@ -169,8 +169,8 @@ class AsyncSession(Generic[S]):
                 if state.assigned is None or state.status != "open":
                     break
                 if not state.has_orphan:
-                    run = await self._drive(state, self._agent(state.assigned[0]))
-                    runs.append(self._engine.registry.view(run))
+                    run = await self._drive(state, self._agent(state.assigned[0]), deps)
+                    runs.append(self._engine.view(self._record.key.namespace, run))
         return runs
 
     async def _open(self, *, may_create: bool = True, read_first: bool = False) -> SessionState:
@@ -265,7 +265,7 @@ class AsyncSession(Generic[S]):
             )
         return given
 
-    async def _drive(self, state: SessionState, participant: Participant) -> State:
+    async def _drive(self, state: SessionState, participant: Participant, deps: object) -> State:
         agent = cast(AgentOrFlow[Any], participant.who)
         self._engine.registry.learn_output_type(agent)
 
@@ -279,7 +279,7 @@ class AsyncSession(Generic[S]):
             state,
             make_start=make_start,
             catalog=await self._record.catalog(agent, state),
-            options=DriveOptions(wait=True),
+            options=DriveOptions(wait=True, deps=deps),
             take_result=partial(self._take_result, participant),
         )
 

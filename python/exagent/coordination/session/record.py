@@ -28,5 +28,5 @@ class SessionRecord(TurnRecord[SessionState]):
         unknown = [write for writes in doubtful.values() for write in writes]
         landed = [each for each in made if not (each.result and each.result.status == "unknown")]
         catalog = Catalog(agent)
-        catalog.recall(agent.definition, (), (), unknown + landed)
+        catalog.recall(unknown_writes=unknown + landed)
         return catalog

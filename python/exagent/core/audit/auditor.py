@@ -134,6 +134,8 @@ class Auditor:
                 budgets.set_open(event.node, False)
                 if (node := self.state.nodes[event.node]).kind == "wait":
                     self._signals.end(node, self._now)
+            case events.HandedOff():
+                budgets.hand_off(event)
             case events.Extended():
                 budgets.extend(event)
             case events.Limited():
@@ -188,6 +190,12 @@ class Auditor:
                     self._quorums[job.id] = self._quorums.get(job.id, Quorum()).raised_to(
                         event.terms
                     )
+            case events.Served():
+                require(attempts == Attempts(), "at-most-once", f"job {job.id} was also attempted")
+                attempts = attempts._replace(has_landed=True)
+            case events.Replaced():
+                is_new = attempts == Attempts() and not self._consents.get(job.id)
+                require(is_new, "approved", f"job {job.id} was replaced after it was approved")
             case events.Voted():
                 self._check_time(event.request)
                 self._consents[job.id] += (self._shown[event.request]._replace(by=event.by),)

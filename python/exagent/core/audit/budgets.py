@@ -9,7 +9,7 @@ from operator import add
 from typing import NamedTuple, Self
 
 from exagent.core.audit.violations import require
-from exagent.core.types.events import Created, Extended, Limited, Opened
+from exagent.core.types.events import Created, Extended, HandedOff, Limited, Opened, Rules
 from exagent.core.types.ledger import Amount
 from exagent.core.types.node import Node
 
@@ -33,6 +33,8 @@ class NodeBook(NamedTuple):
     """How much of the run's time had passed with nothing in flight here, at the last change."""
     busy_ms: int = 0
     """The rest of that time."""
+    later_rules: Rules | None = None
+    """Those of the agent that it was last handed to."""
 
     @property
     def name(self) -> str:
@@ -73,6 +75,9 @@ class Budgets:
         self.open_waits += event.kind == "wait"
         if event.max_steps and event.max_steps < (self._max_steps.get(book.name, 1) or inf):
             self._lower_max_steps(book.name, event.max_steps)
+
+    def hand_off(self, event: HandedOff) -> None:
+        self._books[event.node] = self._books[event.node]._replace(later_rules=event.rules)
 
     def set_open(self, id: int, is_open: bool) -> None:
         self.open_nodes += (change := is_open - self._books[id].is_open)
@@ -145,8 +150,8 @@ class Budgets:
         if self._books[id].opened.kind == "workflow":
             return found
         for book in self.lineage(id):
-            rules = book.opened.rules
-            found.update([what for glob, what in rules if fnmatchcase(tool.lower(), glob)][-1:])
+            for rules in (book.opened.rules, book.later_rules or []):
+                found.update([what for glob, what in rules if fnmatchcase(tool.lower(), glob)][-1:])
         return found
 
     def compare(self, node: Node) -> None:
@@ -156,6 +161,7 @@ class Budgets:
         require(
             authority == (node.limits, node.max_steps, node.width, node.rules), "narrowing", about
         )
+        require(book.later_rules == node.later_rules, "narrowing", about)
         require(book.is_open == (node.status == "open"), "final", about)
         totals = book.spent, book.held, book.busy_children
         require(totals == (node.spent, node.reserved, node.busy_children), "counted-once", about)

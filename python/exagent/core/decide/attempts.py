@@ -12,7 +12,7 @@ from exagent.core.rules.left_out import OUTCOMES, PARTLY_DONE, PARTLY_UNKNOWN
 from exagent.core.rules.reentry import question_about
 from exagent.core.rules.repeats import has_unknown_below
 from exagent.core.types.events import Closed, Intent, ModelIntent
-from exagent.core.types.job import Job, ToolJob
+from exagent.core.types.job import Job, ParentJob, ToolJob
 from exagent.core.types.ledger import Amount
 from exagent.core.types.node import Node
 from exagent.core.types.results import (
@@ -115,7 +115,7 @@ def may_begin(
 def ask(draft: Draft, job: Job) -> None:
     """Put the last attempt's question to a person, and wait for the answer."""
     why, text = WaitReason.QUESTION, job.last.question.text if type(job.last) is Asked else ""
-    if type(job.last) is Diverged and isinstance(job, ToolJob):
+    if type(job.last) is Diverged and isinstance(job, ParentJob):
         why, text = WaitReason.DIVERGED, question_about(draft.state, job, job.last).text
     if job.request is None:
         draft.emit(draft.request(job, why, text))

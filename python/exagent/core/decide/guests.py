@@ -11,6 +11,7 @@ from exagent.core.rules.votes import is_among
 from exagent.core.rules.waits import MAX_SIGNALS
 from exagent.core.types.events import (
     Decided,
+    Delivered,
     Halted,
     Retried,
     Sealed,
@@ -113,6 +114,12 @@ def cancel(draft: Draft, observation: Cancel) -> None:
 def seal(draft: Draft) -> None:
     if draft.state.may_retry:
         draft.emit(Sealed(by=None))
+
+
+def deliver(draft: Draft) -> None:
+    """The run has ended, so this takes bytes that were reserved for a cancel."""
+    if draft.state.owes_outcome and draft.state.is_over:
+        draft.emit(Delivered())
 
 
 def retry(draft: Draft, observation: Retry) -> None:

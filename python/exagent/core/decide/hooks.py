@@ -14,22 +14,26 @@ from exagent.core.decide.draft import Draft
 from exagent.core.decide.outcomes import halt_if_unsafe
 from exagent.core.rules.left_out import with_other_content
 from exagent.core.rules.oversize import within_room
-from exagent.core.types.events import Hooked, Objected, Reviewed
+from exagent.core.types.events import Hooked, Hooking, Objected, Reviewed
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.observations import Inspected
-from exagent.core.types.policy import NodePolicy
 from exagent.core.types.results import Omitted, Refused, Responded, Returned
 from exagent.core.types.work import Inspect
 from exagent.values.errors import InvalidInput
 from exagent.values.messages import ModelResponse, ToolCall, ToolResult
 
 
-def follow_policy(draft: Draft, node: Node, policy: NodePolicy) -> bool:
+def follow_policy(draft: Draft, node: Node, hooked: Hooking) -> bool:
     """Record which hooks the agent has today, since `reduce` has no policy to tell it."""
-    responses, results, all_statuses = policy.hooked
-    hooked = Hooked(node.id, responses, results, all_statuses=all_statuses or None)
-    return emit_or_stall(draft, hooked)
+    event = Hooked(
+        node.id,
+        hooked.responses,
+        hooked.results,
+        all_statuses=hooked.all_statuses or None,
+        answers=hooked.answers or None,
+    )
+    return emit_or_stall(draft, event)
 
 
 def inspect(draft: Draft, node: Node, jobs: Sequence[Job]) -> bool:
@@ -78,7 +82,12 @@ def _send_back(draft: Draft, node: AgentNode, job: Job, why: str) -> None:
     if isinstance(job, ToolJob):
         if job.result and job.wrote:
             why = with_other_content(job.result, why).content
-        emit_if_fits(draft, Reviewed(job.id, Returned(why)))
+        emit_if_fits(
+            draft,
+            Reviewed(
+                job.id, Returned(why), rejected=bool(job.checked and job.checked.handling) or None
+            ),
+        )
     elif node.objections >= draft.policy[node.definition].output_retries:
         endings.fail(draft, node, "invalid_output", why)
     else:

@@ -8,6 +8,8 @@ or a restart never undoes an extension.
 import re
 from collections.abc import Iterable
 
+from attrs import evolve
+
 from exagent.core.decide.admission import emit_if_fits
 from exagent.core.decide.draft import Draft
 from exagent.core.rules import byte_budget
@@ -16,6 +18,7 @@ from exagent.core.rules.limits import (
     has_spent_max_steps,
     limits_on,
     lowered_limits,
+    lowest,
     raised_limits,
     refuse_higher,
     refuse_lower,
@@ -24,7 +27,7 @@ from exagent.core.types.events import Extended, Limited
 from exagent.core.types.ledger import Limits
 from exagent.core.types.node import ROOT, Node
 from exagent.core.types.observations import Extend, Limit
-from exagent.core.types.policy import Policy
+from exagent.core.types.policy import NodePolicy, Policy
 from exagent.core.types.state import State
 from exagent.values.errors import InvalidInput, NotFound
 from exagent.values.runs import FINAL
@@ -150,24 +153,34 @@ def limit(draft: Draft, observation: Limit) -> None:
 
 def lowered_by_deploy(state: State, nodes: Iterable[Node], policy: Policy) -> list[Limited]:
     """The events that hold these nodes to what their definitions give today."""
-    events = []
-    for node in nodes:
-        if (today := policy.get(node.definition)) is None:
-            continue
-        lowered = lowered_limits(node.declared, today.limits) if today.limits else {}
-        max_steps = _if_lower(today.max_steps, node.max_steps)
-        width = _if_lower(today.flow.width, node.width) if today.flow else None
-        if lowered or max_steps or width:
-            event = Limited(
-                node=node.id,
-                limits=lowered,
-                giver="definition",
-                max_steps=max_steps,
-                width=width,
-                byte_limit=_byte_limit(state, lowered),
-            )
-            events.append(event)
-    return events
+    known = (node for node in nodes if node.definition in policy)
+    return [each for node in known for each in _lowered_for_both(state, node, policy)]
+
+
+def lowered_to(state: State, node: Node, today: NodePolicy) -> list[Limited]:
+    lowered = lowered_limits(node.declared, today.limits) if today.limits else {}
+    max_steps = _if_lower(today.max_steps, node.max_steps)
+    width = _if_lower(today.flow.width, node.width) if today.flow else None
+    if not (lowered or max_steps or width):
+        return []
+    event = Limited(
+        node=node.id,
+        limits=lowered,
+        giver="definition",
+        max_steps=max_steps,
+        width=width,
+        byte_limit=_byte_limit(state, lowered),
+    )
+    return [event]
+
+
+def _lowered_for_both(state: State, node: Node, policy: Policy) -> list[Limited]:
+    """After a handoff, the limits of the first agent bind as well as those of the present one."""
+    today = policy[node.definition]
+    if node.later_rules is not None and (first := policy.get(node.origin)):
+        max_steps = _if_lower(first.max_steps, today.max_steps) or today.max_steps
+        today = evolve(today, limits=lowest(first.limits, today.limits), max_steps=max_steps)
+    return lowered_to(state, node, today)
 
 
 def _if_lower(today: int | None, before: int | None) -> int | None:

@@ -9,7 +9,7 @@ from exagent.core.rules.byte_budget import DETAIL_TEXT
 from exagent.core.rules.oversize import within_room
 from exagent.core.rules.reentry import divergence, owed
 from exagent.core.types.events import Halted, Intent, Late, Outcome
-from exagent.core.types.job import Doubt, Job, ToolJob
+from exagent.core.types.job import Doubt, Job, ParentJob
 from exagent.core.types.ledger import ZERO, Amount
 from exagent.core.types.node import ROOT
 from exagent.core.types.observations import Finished
@@ -20,8 +20,10 @@ from exagent.core.types.results import (
     Diverged,
     Lost,
     NotStarted,
+    Omitted,
     Refused,
     Result,
+    Returned,
     Suspended,
     Unavailable,
     error_of,
@@ -29,8 +31,10 @@ from exagent.core.types.results import (
     inconclusive,
     is_refused,
 )
+from exagent.core.types.state import State
 from exagent.core.types.waits import WaitReason
 from exagent.core.types.work import Suspend
+from exagent.values.patches import keys_in
 from exagent.values.runs import FINAL
 from exagent.values.text import clip
 
@@ -44,13 +48,15 @@ def record_outcome(draft: Draft, finished: Finished, owner: str) -> int | None:
     job = state.jobs.get(finished.job)
     if job is None:
         return ROOT
-    has_children = isinstance(job, ToolJob) and bool(job.children)
+    has_children = isinstance(job, ParentJob) and bool(job.children)
     result = within_room(state, finished.result, has_slot=not has_children)
     if (intent := job.intent) and intent.attempt == finished.attempt and job.started_by == owner:
-        if intent.attempt > 1 and isinstance(job, ToolJob) and isinstance(result, SUCCESSES):
+        if intent.attempt > 1 and isinstance(job, ParentJob) and isinstance(result, SUCCESSES):
             is_tool = type(intent) is Intent
             if is_tool and (children := owed(state, job, finished.asked, draft.policy)):
                 result = divergence(state, children, instead=None)
+        if state.patches > finished.patches_seen and _is_overtaken(state, intent, finished):
+            result = Suspended(overtaken=True)
         outcome = _outcome(job, intent, result, finished.used)
         if causes := [*finished.causes]:
             has_room = measure(result) + measure(causes) <= state.slot
@@ -122,6 +128,17 @@ def ask_about_doubts(draft: Draft, job: Job, finding: str = "") -> None:
     raised = draft.request(job, WaitReason.UNKNOWN_OUTCOME, " ".join(filter(None, parts)))
     owners = (doubt.owner for doubt in job.unknown if doubt.ended_at is None)
     draft.emit(evolve(raised, owner=next(owners, None)))
+
+
+def _is_overtaken(state: State, intent: Intent, finished: Finished) -> bool:
+    """Whether a read has changed a part of `ctx.state` that was changed after it had looked.
+
+    It is then run again, alone. Any other call cannot be, so its change is merged.
+    """
+    changes = finished.result.changes if isinstance(finished.result, Returned | Omitted) else None
+    if not (changes and type(intent) is Intent and intent.effect == "read"):
+        return False
+    return any(state.patched_at.get(key, 0) > finished.patches_seen for key in keys_in(changes))
 
 
 def _record_late(draft: Draft, doubt: Doubt, late: Late) -> None:

@@ -6,6 +6,7 @@ ancestors, to the nodes that queue under one of their limits, and to the childre
 
 from typing import cast
 
+from exagent.core.decide import endings
 from exagent.core.decide.admission import emit_if_fits, emit_or_stall
 from exagent.core.decide.agent.advance import advance_agent
 from exagent.core.decide.draft import Draft
@@ -103,6 +104,7 @@ def _visit(draft: Draft, node: Node) -> None:
     else:
         advance_tool(draft, node, policy)
     if len(draft.stalls) > stalls and node.id != ROOT:
+        _report_exhaustion(draft, stalls)
         _pause(draft, stalls)
 
 
@@ -110,6 +112,22 @@ def _is_failing(draft: Draft, node: Node) -> bool:
     """Whether a child has failed a flow that has not been visited since."""
     policy = draft.policy.get(node.definition) if node.failed_child else None
     return bool(policy and policy.flow and not policy.flow.collects)
+
+
+def _report_exhaustion(draft: Draft, first_stall: int) -> None:
+    """End a delegate whose own limit has stopped it, if its parent's model is to be told."""
+    state = draft.state
+    for stall in draft.stalls[first_stall:]:
+        node = state.nodes[stall.node]
+        is_delegate = node.job is not None and node.key is None
+        if not (stall.why.is_for_budget and is_delegate) or node.in_flight:
+            continue
+        job = state.tool_job(node.job or 0)
+        tool = draft.policy[state.nodes[job.node].definition].tools.get(job.call.name)
+        if tool and tool.reports_exhaustion:
+            endings.fail(draft, node, "exhausted", f"It stopped before it finished. {stall.detail}")
+            draft.stalls[first_stall:] = []
+            return
 
 
 def _pause(draft: Draft, first_stall: int) -> None:

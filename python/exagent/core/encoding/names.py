@@ -4,7 +4,7 @@ These tables are closed: stored data can name no other class. A name never chang
 ten bytes long, which is what `measure` allows for.
 """
 
-from exagent.core.multi_run import account, conversation, session, shared_budget
+from exagent.core.multi_run import account, conversation, errands, session, shared_budget
 from exagent.core.types import events, results, terms, verdicts
 from exagent.values.messages import ModelResponse, ToolCall
 from exagent.values.runs import Question, Request
@@ -20,6 +20,7 @@ EVENTS: dict[str, type] = {
     "stop": events.Stopped,
     "retry": events.Retried,
     "seal": events.Sealed,
+    "deliver": events.Delivered,
     "signal": events.Signalled,
     "grant": events.Granted,
     "relinquish": events.Relinquished,
@@ -33,6 +34,12 @@ EVENTS: dict[str, type] = {
     "resume": events.Resumed,
     "brief": events.RequestPrepared,
     "recall": events.Recalled,
+    "history": events.Imported,
+    "refer": events.Referred,
+    "hand_off": events.HandedOff,
+    "guard": events.Guarding,
+    "assign": events.Assigned,
+    "notify": events.Notified,
     "steer": events.Steered,
     "hear": events.Heard,
     "hook": events.Hooked,
@@ -43,6 +50,8 @@ EVENTS: dict[str, type] = {
     "fail": events.Failed,
     "put_back": events.PutBack,
     "check": events.Checked,
+    "replace": events.Replaced,
+    "serve": events.Served,
     "intent": events.Intent,
     "prompt": events.ModelIntent,
     "reconcile": events.ReconcileIntent,
@@ -67,6 +76,11 @@ CONVERSATION_EVENTS = _SHARED | {
     "due": conversation.Due,
     "turn": conversation.TurnOpened,
     "reset": conversation.Reset,
+    "transfer": conversation.Transferred,
+    "detach": errands.Detached,
+    "launch": errands.Launched,
+    "allot": errands.Allotted,
+    "report": errands.Reported,
 }
 SESSION_EVENTS = _SHARED | {
     "convene": session.SessionCreated,
@@ -106,6 +120,7 @@ PARTS: dict[str, type] = {
     "not_landed": verdicts.NotLanded,
     "terms": terms.Terms,
     "briefing": terms.Briefing,
+    "handling": events.Handling,
     "response": ModelResponse,
     "call": ToolCall,
     "question": Question,

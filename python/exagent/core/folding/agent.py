@@ -4,40 +4,58 @@ An agent goes from a model request to that response's calls and back, until a re
 calls, or calls the output tool. That response is a proposed answer, which a last job verifies.
 """
 
+from typing import cast
+
 from attrs import evolve
 
-from exagent.core.folding import batches
+from exagent._native import digest
+from exagent.core.folding import batches, history
 from exagent.core.folding.builder import StateBuilder
-from exagent.core.rules.call_results import NOT_ACCEPTED, open_results, output_results
+from exagent.core.folding.history import append
+from exagent.core.rules.call_results import (
+    NOT_ACCEPTED,
+    open_results,
+    output_results,
+    screened_history,
+)
 from exagent.core.rules.left_out import condensed
+from exagent.core.rules.long_results import shortened, whole
 from exagent.core.rules.tokens import message_bound, token_bound
 from exagent.core.types.events import (
     AgentEvent,
+    Assigned,
     Compacted,
+    Guarding,
+    HandedOff,
     Heard,
     Hooked,
     Hooking,
+    Imported,
+    Notified,
     Objected,
     Outcome,
     Recalled,
+    Referred,
     RequestPrepared,
     Steered,
 )
 from exagent.core.types.job import Job, ModelJob, ToolJob, VerifyJob
-from exagent.core.types.node import AgentNode
+from exagent.core.types.node import AgentNode, Sequel, Strikes
 from exagent.core.types.results import Omitted, Refused, Responded, Returned
 from exagent.core.types.state import State
 from exagent.values.errors import IllegalEvent
 from exagent.values.files import MARK
+from exagent.values.log import Log
 from exagent.values.messages import (
     CONTEXT_TOKENS,
     CallStatus,
-    Message,
     ModelResponse,
     ToolCall,
     UserMessage,
 )
 from exagent.values.normalise import Json, as_text
+
+REMEMBERED_MISTAKES = 20
 
 
 def reduce_agent(builder: StateBuilder, node: AgentNode, event: AgentEvent) -> None:
@@ -46,9 +64,11 @@ def reduce_agent(builder: StateBuilder, node: AgentNode, event: AgentEvent) -> N
         case RequestPrepared(instructions=text):
             before = node.prepared.instructions if node.prepared else ""
             node.prepared = evolve(event, instructions=before) if text is None else event
-            node.is_prepared = True
+            node.is_prepared, node.prepared_from = True, state.user_state
         case Hooked():
-            node.hooked = Hooking(event.responses, event.results, bool(event.all_statuses))
+            node.hooked = Hooking(
+                event.responses, event.results, bool(event.all_statuses), bool(event.answers)
+            )
         case Compacted() if isinstance(job := builder.job(node.jobs[0]), ModelJob):
             if type(job.last) is Refused:  # That refusal was of a request with the old window.
                 node.overflows += job.last.why == "overflow"
@@ -60,7 +80,20 @@ def reduce_agent(builder: StateBuilder, node: AgentNode, event: AgentEvent) -> N
         case Recalled() if len(node.history) == 1 and not node.past:
             node.past, node.summary, node.summarised = event.past, event.summary, event.summarised
             node.history_tokens = event.tokens + message_bound(node.history[0])
-            node.counted_tokens = event.counted_tokens
+            node.counted_tokens, node.task = event.counted_tokens, event.past
+        case Imported() if len(node.history) == 1 and not node.past:
+            history.take_import(state, node, event)
+        case Assigned() if len(node.history) == 1:
+            history.assign(builder, node, event)
+        case Notified() if len(node.history) == node.imported + 1:
+            history.notify(node, event)
+        case Referred():
+            node.sequel = Sequel(hands_to=event.to)
+        case HandedOff() if _is_between_calls(state, node):
+            _hand_off(node, event)
+        case Guarding() if _is_between_calls(state, node):
+            batches.begin_one(builder, node, VerifyJob)
+            cast(VerifyJob, builder.job(node.jobs[0])).guard = event
         case Steered():
             node.inbox += (event,)
         case Heard() if node.inbox:
@@ -73,7 +106,8 @@ def reduce_agent(builder: StateBuilder, node: AgentNode, event: AgentEvent) -> N
 
 def begin(builder: StateBuilder, node: AgentNode) -> None:
     text = as_text(node.input)
-    _append(node, UserMessage(node.input if MARK in text else text))
+    append(node, UserMessage(node.input if MARK in text else text))
+    node.inputs = (node.history[0].content,)
     _ask_model(builder, node)
 
 
@@ -101,7 +135,11 @@ def after_job(builder: StateBuilder, job: Job) -> None:
             _take_summary(builder, node, last.response.content)
         else:
             _take_response(builder, node, last.response)
-    elif isinstance(job, ToolJob) and not node.unfinished:
+    elif isinstance(job, ToolJob):
+        if job.checked and job.checked.handling:
+            _note_sequel(node, job)
+        if node.unfinished:
+            return
         # An agent closes its calls just before it fails, and a retry must find them again.
         state = builder.state
         if job.closed_in and any(
@@ -109,15 +147,19 @@ def after_job(builder: StateBuilder, job: Job) -> None:
         ):
             batches.remember(state, node)
         _take_results(builder, node)
+    elif isinstance(job, VerifyJob) and job.guard and type(last) is Returned:
+        _pass_guard(builder, node, job.guard)
 
 
 def accept_answer(state: State, node: AgentNode) -> Json:
     """Return the answer that has passed its checks, and keep the verifier's evidence."""
+    if node.assigned:
+        return whole(node.history[-1]).content
     if isinstance(job := state.jobs[node.jobs[0]], VerifyJob):
         if isinstance(job.last, Returned | Omitted):
             node.evidence = job.last.value if isinstance(job.last, Returned) else job.last.marker
         if not node.output_contract:
-            return node.history[-1].content
+            return node.proposal
         if node.computed:
             _answer_output_call(node, "succeeded", "Accepted.")
             return node.computed.value
@@ -126,15 +168,18 @@ def accept_answer(state: State, node: AgentNode) -> Json:
 
 def end_history(state: State, node: AgentNode) -> None:
     """Give every call a result, so that a conversation can go on from this history."""
+    if node.hooked.answers and node.status == "failed":
+        node.history = Log(screened_history(state, node))
     for result in open_results(state, node):
-        _append(node, result)
+        append(node, result)
     _answer_output_call(node, "not_executed", NOT_ACCEPTED)
 
 
 def _send_back(builder: StateBuilder, node: AgentNode, objection: str) -> None:
     node.objections, node.computed = node.objections + 1, None
+    node.sequel = None
     if node.output_call is None:
-        _append(node, UserMessage(objection))
+        append(node, UserMessage(objection))
     else:
         _answer_output_call(node, "validation_error", objection)
     _ask_model(builder, node)
@@ -143,12 +188,46 @@ def _send_back(builder: StateBuilder, node: AgentNode, objection: str) -> None:
 def _hear(builder: StateBuilder, node: AgentNode) -> None:
     _answer_output_call(node, "not_executed", "Not accepted, because the user has said more.")
     for message in node.inbox:
-        _append(node, UserMessage(message.content))
+        append(node, UserMessage(message.content))
     node.heard += tuple(message.id for message in node.inbox)
-    node.inbox = ()
+    node.inputs += tuple(message.content for message in node.inbox)
+    node.inbox, node.sequel = (), None
     node.computed, node.is_prepared, node.repeats = None, False, 0
     node.last_write, node.is_warned = None, False
     _ask_model(builder, node)
+
+
+def _is_between_calls(state: State, node: AgentNode) -> bool:
+    job = state.jobs[node.jobs[0]]
+    return not (isinstance(job, ToolJob) or job.intent or job.doubts)
+
+
+def _note_sequel(node: AgentNode, job: ToolJob) -> None:
+    handling, last = job.handling, job.last
+    if (handling.is_final or handling.hands_to) and isinstance(last, Returned | Omitted):
+        node.sequel = Sequel(handling.hands_to, last if handling.is_final else None)
+
+
+def _hand_off(node: AgentNode, event: HandedOff) -> None:
+    """The node forgets what it had learnt of the previous agent's model and tools."""
+    node.responses_of = node.responses_of | {node.holder: node.responses}
+    node.responses = node.responses_of.get(event.to, 0)
+    node.definition, node.later_rules = ("agent", node.scope + event.to), event.rules
+    node.output_contract, node.sequel, node.rewind = event.output, None, None
+    node.prepared, node.is_prepared, node.strikes, node.spent_cap = None, False, {}, 0
+    if event.messages is not None:
+        history.restate(node, event)
+    if event.tokens is not None:
+        node.history_tokens, node.counted_tokens, node.has_moved = event.tokens, 0, True
+
+
+def _pass_guard(builder: StateBuilder, node: AgentNode, guard: Guarding) -> None:
+    if guard.subject == "input":
+        node.inputs_passed = node.inputs_passed | {guard.agent: len(node.inputs)}
+        _ask_model(builder, node)
+    else:
+        node.answer_passed += (guard.agent,)
+        batches.begin_one(builder, node, VerifyJob)
 
 
 def _take_summary(builder: StateBuilder, node: AgentNode, summary: str) -> None:
@@ -171,9 +250,9 @@ def _take_response(builder: StateBuilder, node: AgentNode, response: ModelRespon
         node.call_ids = node.call_ids.insert(call.id)
     if tuple(calls) != response.calls:
         response = evolve(response, calls=tuple(calls))
-    _append(node, response)
+    append(node, response)
     node.responses += 1
-    node.is_prepared, node.overflows = False, 0
+    node.is_prepared, node.overflows, node.answer_passed = False, 0, ()
     if calls and not node.output_call:
         batches.begin_calls(builder, node, calls)
     elif response.finish == "pause" and not calls:
@@ -186,7 +265,7 @@ def _take_results(builder: StateBuilder, node: AgentNode) -> None:
     calls, has_strikes = [], bool(node.strikes)
     for job in builder.state.calls(node):
         if result := job.result:
-            _append(node, result)
+            append(node, shortened(result, job.handling.max_result))
             calls.append((result.name, job.call.args, result.status, result.content))
             has_strikes = has_strikes or result.status == "validation_error"
         if job.wrote:
@@ -197,25 +276,31 @@ def _take_results(builder: StateBuilder, node: AgentNode) -> None:
     node.last_calls = calls
     if has_strikes:
         _count_strikes(node)
-    _ask_model(builder, node)
+    if node.sequel and node.sequel.answer:
+        batches.begin_one(builder, node, VerifyJob)
+    else:
+        _ask_model(builder, node)
 
 
 def _count_strikes(node: AgentNode) -> None:
     """A step counts once, since within one response the model had no chance to correct itself."""
-    outcomes = [(name, status == "validation_error") for name, _, status, _ in node.last_calls]
-    wrong = {name: node.strikes.get(name, 0) + 1 for name, is_wrong in outcomes if is_wrong}
-    right = {name for name, is_wrong in outcomes if not is_wrong}
-    node.strikes = {name: n for name, n in (node.strikes | wrong).items() if name not in right}
-
-
-def _append(node: AgentNode, message: Message) -> None:
-    node.history = node.history.plus(message)
-    node.history_tokens += message_bound(message)
+    wrong: dict[str, dict[str, None]] = {}
+    for name, args, status, _ in node.last_calls:
+        if status == "validation_error":
+            wrong.setdefault(name, {})[digest(args)[:16]] = None
+    strikes = dict(node.strikes)
+    for name, mistakes in wrong.items():
+        before = strikes.get(name, Strikes(0, (), 0))
+        same = 1 + max(map(before.recent.count, mistakes))
+        recent = (*before.recent[-REMEMBERED_MISTAKES:], *mistakes)
+        strikes[name] = Strikes(before.steps + 1, recent, same)
+    right = {name for name, _, status, _ in node.last_calls if status != "validation_error"}
+    node.strikes = {name: each for name, each in strikes.items() if name not in right}
 
 
 def _answer_output_call(node: AgentNode, status: CallStatus, text: str) -> None:
     for result in output_results(node, status, text):
-        _append(node, result)
+        append(node, result)
 
 
 def _ask_model(builder: StateBuilder, node: AgentNode) -> None:

@@ -35,6 +35,7 @@ def remember(state: State, node: Node) -> None:
         history_tokens=agent.history_tokens if agent else 0,
         last_write=node.last_write,
         is_warned=bool(agent and agent.is_warned),
+        sequel=agent.sequel if agent else None,
     )
 
 

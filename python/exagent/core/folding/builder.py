@@ -1,6 +1,6 @@
 """Builds the next state from private copies, so that the original is never touched."""
 
-from exagent.core.types.job import Job, ToolJob
+from exagent.core.types.job import Job, ParentJob, ToolJob
 from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.state import State
 
@@ -31,6 +31,10 @@ class StateBuilder:
     def tool_job(self, id: int) -> ToolJob:
         self.job(id)
         return self.state.tool_job(id)
+
+    def parent_job(self, id: int) -> ParentJob:
+        self.job(id)
+        return self.state.parent_job(id)
 
     def add_node(self, node: Node) -> Node:
         self._nodes[node.id] = node

@@ -16,14 +16,18 @@ from exagent.core.types.events import (
     Checked,
     Closed,
     Decided,
+    Handling,
     Intent,
     ModelIntent,
     Outcome,
     Raised,
     ReconcileIntent,
+    Replaced,
+    Reviewed,
+    Served,
     Voted,
 )
-from exagent.core.types.job import Doubt, Job, ModelJob, ToolJob, VerifyJob, Vote
+from exagent.core.types.job import Doubt, Job, ModelJob, ParentJob, ToolJob, VerifyJob, Vote
 from exagent.core.types.ledger import Amount
 from exagent.core.types.results import (
     SUCCESSES,
@@ -76,9 +80,9 @@ def after_intent(state: State, job: Job, intent: Intent) -> None:
         job.last_intent, job.outages = intent, job.outages + bool(intent.anew)
     elif type(intent) is ReconcileIntent and isinstance(job, ToolJob):
         job.consulted = (state.fence, intent.trusted)
-    elif intent.attempt > 1 and isinstance(job, ToolJob):
+    elif intent.attempt > 1 and isinstance(job, ParentJob):
         job.caught_up = not job.children
-    elif isinstance(job, ToolJob):
+    elif isinstance(job, ParentJob):
         job.began_at = state.now
     if isinstance(job, ToolJob) and job.checked and job.checked.alone and type(intent) is Intent:
         state.alone = job.id
@@ -133,7 +137,20 @@ def after_close(state: State, job: Job, event: Closed) -> None:
     _finish(job, event.status, " ".join(filter(None, [event.why, more])))
 
 
-def after_review(job: Job, instead: Returned | Responded | Refused | None) -> None:
+def after_replacement(job: ToolJob, event: Replaced) -> None:
+    job.asked_for, job.call = job.call.name, evolve(event.call, id=job.call.id)
+    job.checked, job.last, job.note = None, None, f"The call went to {job.call.name} instead."
+
+
+def after_serving(job: ToolJob, event: Served) -> None:
+    """The result is short enough as it is, and asks nothing of the agent."""
+    job.was_served = True
+    job.checked = Checked(job.id, "", None, False, False, handling=Handling(max_result=0))
+    succeed(job, Returned(event.value))
+
+
+def after_review(job: Job, event: Reviewed) -> None:
+    instead = event.instead
     job.awaits_hooks = type(instead) is Refused
     if type(instead) is Refused:
         job.veto = instead
@@ -141,6 +158,8 @@ def after_review(job: Job, instead: Returned | Responded | Refused | None) -> No
         job.last = instead
     elif type(instead) is Returned and isinstance(job, ToolJob) and job.result:
         job.result = evolve(job.result, content=instead.value)
+        if event.rejected or job.handling.is_final:
+            job.last = None if event.rejected else instead
 
 
 def after_raise(job: Job, event: Raised) -> None:
@@ -185,7 +204,7 @@ def after_decision(job: Job, asked: Pending, event: Decided) -> None:
                 job.last = Refused("failed", why)
             else:
                 _finish(job, "denied", why)
-        case Answer(value) if isinstance(job, ToolJob) and type(job.last) is Diverged:
+        case Answer(value) if isinstance(job, ParentJob) and type(job.last) is Diverged:
             shown = job.last.new if value == SAME else None
             job.rulings, job.last = job.rulings.insert(job.last.old, shown), Suspended()
         case Answer(value) if isinstance(job, VerifyJob):
@@ -231,7 +250,7 @@ def _failed(state: State, job: Job, intent: Intent, outcome: Outcome) -> None:
     job.failures += isinstance(result, Crashed | Unavailable)
     if isinstance(job, ModelJob):
         job.overflows += is_refused(result, "overflow")
-    elif isinstance(job, ToolJob):
+    elif isinstance(job, ParentJob):
         job.causes, job.told = tuple(outcome.causes or ()), outcome.told
     if intent.effect != "read" and inconclusive(result):
         job.doubts += (_doubt(state, job, intent, outcome),)
@@ -283,7 +302,9 @@ def _approve(job: ToolJob, asked: Pending, changes: Json, event: Decided) -> Non
                     {FROM_MODEL: True} if job.types is None else job.types, event.types
                 )
             told = given if event.deep else expected  # A hook may have added a secret.
-            job.note = f"{event.by} changed the arguments of this call to {as_text(told)}."
+            what = f"of {job.call.name}, to which it went instead" if job.asked_for else ""
+            what = what or f"of this call to {as_text(told)}"
+            job.note = f"{event.by} changed the arguments {what}."
     approval = Vote(
         by=event.by,
         digest=raised.digest or "",
@@ -336,11 +357,16 @@ def _replace(job: Job, old: Doubt, new: Doubt | None) -> None:
 
 def _finish(job: Job, status: CallStatus, content: Json) -> None:
     if isinstance(job, ToolJob):
+        if content is None and job.handling.hands_to:
+            content = (
+                f"The conversation is handed to {job.handling.hands_to}, which goes on from here."
+            )
         if job.note and isinstance(content, str):
             content = f"{job.note}\n{content}"
         elif job.note:
             content = {"note": job.note, "result": content}
-        job.result = ToolResult(job.call.id, job.call.name, status, content, wrote=job.wrote)
+        name = job.asked_for or job.call.name
+        job.result = ToolResult(job.call.id, name, status, content, wrote=job.wrote)
     job.done = True
     if status != "unknown":
         job.request = None

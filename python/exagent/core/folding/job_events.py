@@ -28,18 +28,21 @@ from exagent.core.types.events import (
     Outcome,
     Raised,
     ReconcileIntent,
+    Replaced,
     Resumed,
     Retracted,
     Reviewed,
+    Served,
     Voted,
     Waited,
 )
-from exagent.core.types.job import Job, ModelJob, ToolJob
-from exagent.core.types.ledger import ONE_IN_FLIGHT, ZERO, Amount
-from exagent.core.types.node import AgentNode
+from exagent.core.types.job import Job, ModelJob, ParentJob, ToolJob
+from exagent.core.types.ledger import ONE_IN_FLIGHT, ZERO, Amount, Limits
+from exagent.core.types.node import AgentNode, Detour
 from exagent.core.types.phases import IN_ANY_PHASE, MOVES
 from exagent.core.types.results import (
     SUCCESSES,
+    Omitted,
     Refused,
     Responded,
     Returned,
@@ -48,6 +51,8 @@ from exagent.core.types.results import (
 )
 from exagent.core.types.state import State
 from exagent.values.errors import IllegalEvent
+from exagent.values.normalise import Json
+from exagent.values.patches import keys_in, patched
 
 DAY_MS = 86_400_000
 
@@ -95,9 +100,16 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
         case Checked() if isinstance(job, ToolJob):
             jobs.after_check(state, job, event)
             reserve = job.reserved_bytes
+        case Replaced() if isinstance(job, ToolJob) and job.may_be_replaced:
+            jobs.after_replacement(job, event)
+            reserve = job.reserved_bytes
+        case Served() if isinstance(job, ToolJob) and not job.attempts:
+            if event.needs is not None:
+                _note_detour(builder.agent(job.node), job, event.needs)
+            jobs.after_serving(job, event)
         # The bytes for a tool's result are given back while it waits. A tool may wait any number
         # of times, so each wait reserves the bytes for the event that ends it.
-        case Waited() if isinstance(job, ToolJob):
+        case Waited() if isinstance(job, ParentJob):
             _charge(builder, job, ONE_IN_FLIGHT, ZERO)
             job.waiting, reserve = True, job.reserved_bytes - state.slot + SMALL_EVENT
         case Resumed() if not state.halt:
@@ -109,7 +121,7 @@ def reduce_job(builder: StateBuilder, event: JobEvent, size: int) -> None:
             wrong_kind = Returned if isinstance(job, ModelJob) else Responded
             if job.veto or type(event.instead) is wrong_kind:
                 raise _illegal(state, event)
-            jobs.after_review(job, event.instead)
+            jobs.after_review(job, event)
             if not job.awaits_hooks:
                 agents.after_job(builder, job)
             return
@@ -161,6 +173,8 @@ def after_change(builder: StateBuilder, job: Job, reserve: int, *, was_done: boo
         state.doubted = state.doubted.discard(job.id)
     if job.done and not was_done:
         state.crashes = state.crashes_in_looking = 0
+        if isinstance(last := job.last, (Returned, Omitted)) and last.changes:
+            _change_user_state(state, last.changes)
         hooked = state.nodes[job.node].hooked
         if (hooked.responses or hooked.results) and _is_for_hooks(hooked, job):
             job.awaits_hooks = True
@@ -177,6 +191,17 @@ def forget_divergence(builder: StateBuilder, job: Job) -> None:
     job.last, job.request = Suspended(), None
 
 
+def _change_user_state(state: State, changes: Json) -> None:
+    """Predicates and hooks may read it, so they are asked again as after a write."""
+    state.user_state = patched(state.user_state, changes)
+    state.patches, state.changes = state.patches + 1, state.changes + 1
+    state.patched_at = state.patched_at.update(dict.fromkeys(keys_in(changes), state.patches))
+
+
+def _note_detour(node: AgentNode, job: ToolJob, needs: Limits) -> None:
+    node.detours += (Detour(job.id, node.holder, job.call, node.history[-1].text, needs),)
+
+
 def _withdraw_about_attempt(state: State, job: Job, attempt: int) -> None:
     for id, pending in state.pending.items():
         if (pending.raised.job, pending.raised.disputed) == (job.id, attempt):
@@ -191,7 +216,8 @@ def _kept_reserve(job: Job) -> int:
 def _is_for_hooks(hooked: Hooking, job: Job) -> bool:
     if isinstance(job, ModelJob):
         return hooked.responses and type(job.last) is Responded and not job.summarises
-    status = job.result.status if isinstance(job, ToolJob) and job.result else None
+    result = job.result if isinstance(job, ToolJob) and not job.was_served else None
+    status = result and result.status
     is_seen = hooked.all_statuses or status in ("succeeded", "failed", "validation_error")
     return hooked.results and status is not None and is_seen
 

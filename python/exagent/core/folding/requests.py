@@ -8,7 +8,7 @@ from exagent.core.rules.authority import approvers_of, is_edit
 from exagent.core.rules.byte_budget import DETAIL_TEXT
 from exagent.core.rules.reentry import question_about
 from exagent.core.types.events import Decided, Raised, Voted
-from exagent.core.types.job import Job, ToolJob
+from exagent.core.types.job import Job, ParentJob, ToolJob
 from exagent.core.types.results import Asked, Diverged
 from exagent.core.types.state import Pending, State
 from exagent.core.types.verdicts import Answer, Approve, Deny
@@ -19,7 +19,7 @@ from exagent.values.text import clip
 
 def add(state: State, job: Job, event: Raised) -> None:
     question = job.last.question if event.kind == "question" and type(job.last) is Asked else None
-    if event.kind == "diverged" and isinstance(job, ToolJob) and type(job.last) is Diverged:
+    if event.kind == "diverged" and isinstance(job, ParentJob) and type(job.last) is Diverged:
         question = question_about(state, job, job.last)
     request = Request(
         id=event.request,

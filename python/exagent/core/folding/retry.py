@@ -9,7 +9,7 @@ from exagent.core.folding import job as jobs
 from exagent.core.folding.builder import StateBuilder
 from exagent.core.folding.job_events import after_change
 from exagent.core.rules.byte_budget import NODE_RESERVE, SMALL_EVENT, for_request
-from exagent.core.types.job import Doubt, Job, ModelJob, ToolJob
+from exagent.core.types.job import Doubt, Job, ModelJob, ParentJob, ToolJob
 from exagent.core.types.node import ROOT, AgentNode, Node, Rewind, WaitNode
 from exagent.core.types.policy import COLLECTS
 from exagent.core.types.results import Asked, Crashed, Omitted, Refused, Responded, Unavailable
@@ -78,7 +78,7 @@ def _restore_batch(builder: StateBuilder, node: Node, rewind: Rewind) -> None:
         node.history, node.history_tokens = rewind.history, rewind.history_tokens
         node.last_write, node.is_warned = rewind.last_write, rewind.is_warned
         node.strikes, node.objections, node.overflows, node.repeats = {}, 0, 0, 0
-        node.is_prepared = False
+        node.is_prepared, node.sequel = False, rewind.sequel
     for job in rewind.jobs.values():
         builder.add_job(job.thaw())
     batch = [builder.job(id) for id in rewind.batch]
@@ -119,6 +119,8 @@ def _undo(builder: StateBuilder, node: Node, job: Job) -> None:
         _undo_call(builder, node, job)
         if type(last) is Omitted and job.wrote and not job.children:
             job.last = Asked(Question(LOST_RESULT))
+    elif isinstance(job, ParentJob):
+        _reopen_children(builder, job)
 
 
 def _undo_request(state: State, job: ModelJob, *, was_cut_off: bool) -> None:
@@ -136,7 +138,6 @@ def _undo_request(state: State, job: ModelJob, *, was_cut_off: bool) -> None:
 
 
 def _undo_call(builder: StateBuilder, node: Node, job: ToolJob) -> None:
-    state = builder.state
     job.result, job.times_not_landed = None, 0
     # Today's hooks and validators may make other arguments of it.
     if (job.checked and job.checked.problem) or not (job.wrote or job.children or job.last):
@@ -146,6 +147,11 @@ def _undo_call(builder: StateBuilder, node: Node, job: ToolJob) -> None:
     if isinstance(node, AgentNode):
         node.found_out = node.found_out.discard(job.call.id)
         node.found_out_below = node.found_out_below.discard(job.call.id)
+    _reopen_children(builder, job)
+
+
+def _reopen_children(builder: StateBuilder, job: ParentJob) -> None:
+    state = builder.state
     untold = () if job.told is None else (each.node for each in job.ended[job.told :])
     causes, job.causes, job.told = {*job.causes, *untold}, (), None
     for child in (state.nodes[id] for id in sorted(job.children.values())):

@@ -1,6 +1,7 @@
 """Folds the events that open, pause and end nodes, and passes their ends on to their parents."""
 
 import math
+from typing import Any
 
 from exagent.core.folding import agent as agents
 from exagent.core.folding import batches, waits, writes
@@ -22,7 +23,7 @@ from exagent.core.types.events import (
     Source,
     Succeeded,
 )
-from exagent.core.types.job import Ended
+from exagent.core.types.job import Ended, ToolJob
 from exagent.core.types.node import ROOT, AgentNode, Node, WaitNode
 from exagent.core.types.phases import MOVES
 from exagent.core.types.results import Refused, Returned
@@ -40,7 +41,7 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
     parent = None if event.parent is None else state.nodes.get(event.parent)
     in_place = parent.status == "open" and not state.halt if parent else event.node == ROOT
     if event.job is not None:
-        in_place = in_place and Opened in MOVES[state.tool_job(event.job).phase]
+        in_place = in_place and Opened in MOVES[state.parent_job(event.job).phase]
     if event.node != len(state.nodes) or not in_place:
         raise IllegalEvent(f"node {event.node} of run {state.id!r} is out of place")
     if parent:
@@ -50,14 +51,15 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         scope, parent = scope or parent.scope, builder.node(parent.id)
         parent.children, parent.computed = parent.children.plus(event.node), None
         parent.open_children += 1
-    response = None
+    response = call = None
     if event.job is not None:
-        job = builder.tool_job(event.job)
+        job = builder.parent_job(event.job)
         job.children = job.children.insert(event.key, event.node)
         job.open_children, job.caught_up = job.open_children.insert(event.node), True
         job.requests += event.kind == "agent"
         response = job.requests if event.by_model else None
-    declared, is_for_a_model = event.limits, isinstance(parent, AgentNode)
+        call = job.call if isinstance(job, ToolJob) and isinstance(parent, AgentNode) else None
+    declared = event.limits
     if parent is None:
         declared, state.asked = event.given or [{**declared, "bytes": state.byte_limit}] * 2
     node = _CLASSES.get(event.kind, Node).Thawed(
@@ -68,7 +70,7 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         definition=(event.kind, scope + event.name),
         input=input,
         input_types=types,
-        call=state.tool_job(event.job).call if is_for_a_model and event.job is not None else None,
+        call=call,
         response=response,
         key=event.key,
         job=event.job,
@@ -96,8 +98,8 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
 
 def lower_max_steps(state: State, node: Node) -> None:
     """A deploy has given this agent fewer steps, which an earlier `extend` must not lift."""
-    state.max_steps = state.max_steps | {node.definition[1]: node.max_steps}
-    state.unlifted |= {node.definition[1]}
+    state.max_steps = state.max_steps | {node.origin[1]: node.max_steps}
+    state.unlifted |= {node.origin[1]}
 
 
 def _begin_call(builder: StateBuilder, node: Node, parameter: str | None) -> None:
@@ -186,12 +188,13 @@ def _close(builder: StateBuilder, node: Node) -> None:
     if node.status == "failed":  # Ids rise in the order of definition.
         parent.failed_child = min(node.id, parent.failed_child or node.id)
     if node.job is not None and node.job in state.jobs:
-        job = builder.tool_job(node.job)
+        job = builder.parent_job(node.job)
         job.open_children = job.open_children.remove(node.id)
         job.ended = job.ended.plus(Ended(node.id, state.now))
         if node.key is None and not job.done:  # A delegate's end is the result of the call.
             if node.status == "succeeded":
                 jobs.succeed(job, Returned(node.output, types=node.output_types))
             else:
-                job.last = Refused("failed", node.detail, unexpected=node.unexpected or None)
+                why: Any = "reported" if node.reason == "exhausted" else "failed"
+                job.last = Refused(why, node.detail, unexpected=node.unexpected or None)
             after_change(builder, job, job.reserved_bytes, was_done=False)

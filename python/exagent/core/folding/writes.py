@@ -22,7 +22,7 @@ def after_write(builder: StateBuilder, job: ToolJob, effect: Effect) -> None:
         node.last_write = job.as_write
     while node.parent is not None:
         if node.job is not None and node.job in state.jobs:
-            above = builder.tool_job(node.job)
+            above = builder.parent_job(node.job)
             above.wrote, above.wrote_once = True, above.wrote_once or once
         node = builder.node(node.parent)
         node.has_written = True

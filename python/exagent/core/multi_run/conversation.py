@@ -8,10 +8,20 @@ step, and each step is safe to race for, since the journal's CAS lets one win.
 
 from typing import TypeAlias
 
-from attrs import evolve, field, frozen
+from attrs import Factory, evolve, field, frozen
 from rpds import HashTrieMap
 
 from exagent._native import digest, measure
+from exagent.core.multi_run.errands import (
+    MAX_OPEN,
+    MAX_UNPROMPTED,
+    Allotted,
+    Detached,
+    Errand,
+    Launched,
+    Reported,
+    detached_by,
+)
 from exagent.core.multi_run.shared_budget import (
     NO_TAGS,
     Consumed,
@@ -22,11 +32,17 @@ from exagent.core.multi_run.shared_budget import (
     run_id,
 )
 from exagent.core.rules.byte_budget import DEFAULT_BYTES
+from exagent.core.rules.limits import raised_limits
 from exagent.core.types.events import Tick
+from exagent.core.types.ledger import Limits, in_units
+from exagent.core.types.node import ROOT
+from exagent.core.types.policy import Background
+from exagent.core.types.state import State
 from exagent.values.budget import MAX_SLOT
 from exagent.values.errors import IllegalEvent, InvalidInput, QueueFull, RunConflict
 from exagent.values.log import Log
 from exagent.values.normalise import Json
+from exagent.values.patches import difference, patched
 from exagent.values.type_notes import Types
 
 
@@ -41,6 +57,10 @@ class ConversationCreated:
     capacity: int
     """How many messages may wait in its queue."""
     context_types: Types = field(default=None, kw_only=True)
+    history: list[Json] | None = field(default=None, kw_only=True)
+    """The messages that it was begun with. Its first turn takes them into its own run."""
+    state: Json = field(default=None, kw_only=True)
+    """What `ctx.state` begins as, unless that is empty."""
 
 
 @frozen
@@ -78,6 +98,14 @@ class Reset:
     by: str
 
 
+@frozen
+class Transferred:
+    """The next turn is to begin with a handoff to this agent."""
+
+    to: str
+    by: str
+
+
 ConversationEvent: TypeAlias = (
     Tick
     | ConversationCreated
@@ -89,6 +117,11 @@ ConversationEvent: TypeAlias = (
     | Parked
     | Consumed
     | Reset
+    | Transferred
+    | Detached
+    | Launched
+    | Allotted
+    | Reported
 )
 
 
@@ -134,20 +167,65 @@ class ConversationState:
     doubtful: tuple[str, ...] = ()
     """The runs that had a write unknown when the last turn ended. A reset does not forget them."""
 
+    # What it was begun with
+    imported: list[Json] | None = None
+    """The messages that come before its turns, until a reset."""
+    imported_digest: str = ""
+    first_user_state: Json = Factory(dict)
+    user_state: Json = Factory(dict)
+
+    # Who has it
+    holder: str | None = None
+    """The agent that a handoff has left it with."""
+    transfer: str | None = None
+    """The agent that the next turn is to go to."""
+    open_transfer: str | None = None
+    """The same for the open turn."""
+
+    # Its background calls
+    errands: dict[str, Errand] = Factory(dict)
+    outcomes: dict[str, Reported] = Factory(dict)
+    """Those that are queued, or that the open turn tells of."""
+    unprompted: int = 0
+    """How many turns in a row have told of one."""
+
     @property
     def status(self) -> str:
-        return (
-            "busy" if self.run else "ready" if self.queue else "waiting" if self.later else "idle"
-        )
+        if self.run:
+            return "busy"
+        if self.queue or self.unlaunched:
+            return "ready"
+        return "waiting" if self.later or self.errands else "idle"
+
+    @property
+    def has_a_past(self) -> bool:
+        """Whether a reset would change anything."""
+        return bool(self.turns or self.run or self.imported or self.transfer)
+
+    @property
+    def unlaunched(self) -> list[Detached]:
+        """No turn opens while there are any, so that the conversation stays due for a worker."""
+        return [each.detached for each in self.errands.values() if not each.is_launched]
+
+    @property
+    def may_open_turn(self) -> bool:
+        return not (self.run or (self.errands and self.unlaunched))
+
+    @property
+    def background(self) -> Background:
+        calls = [each.detached.call for each in self.errands.values()]
+        calls += (each.call for id, each in self.outcomes.items() if self.run_of(id) is None)
+        room = MAX_OPEN - len(calls) if self.unprompted < MAX_UNPROMPTED else 0
+        return Background(calls, room)
 
     @property
     def alarm(self) -> int | None:
-        return self.later[0].at if self.status == "waiting" else None
+        return self.later[0].at if self.later and self.status == "waiting" else None
 
     @property
     def runs(self) -> list[str]:
         """The runs that the conversation still needs, which must not be pruned."""
-        return [*(turn.run for turn in self.turns), *filter(None, [self.run])]
+        return [*(turn.run for turn in self.turns), *filter(None, [self.run]), *self.errands]
 
     def run_of(self, message: str) -> str | None:
         return self.seen[message][1]
@@ -165,6 +243,10 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
                 context=context,
                 context_types=event.context_types,
                 capacity=capacity,
+                imported=event.history,
+                imported_digest=digest(event.history),
+                first_user_state=event.state or {},
+                user_state=event.state or {},
             )
         case _ if not state.lifetime:
             pass
@@ -182,10 +264,8 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
             return evolve(state, queue=queue, seen=seen)
         case Due(message) if state.later and state.later[0].id == message:
             return evolve(state, queue=(*state.queue, state.later[0]), later=state.later[1:])
-        case TurnOpened(message, run) if state.status == "ready" and state.queue[0].id == message:
-            seen = state.seen.insert(message, (state.seen[message][0], run))
-            asked, queue, count = state.queue[0], state.queue[1:], state.count + 1
-            return evolve(state, asked=asked, run=run, queue=queue, count=count, seen=seen)
+        case TurnOpened(message) if state.may_open_turn and _is_first(state, message):
+            return _open(state, event)
         case Parked() if event.run == state.run:
             return evolve(state, parked=event)
         case Consumed() if event.run == state.run and all(id in state.seen for id in event.heard):
@@ -193,6 +273,18 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
             return _forget(after) if state.resets else after
         case Reset():
             return evolve(state, resets=True) if state.run else _forget(state)
+        case Transferred(to):
+            return evolve(state, transfer=to)
+        case Detached(run) if not (state.run or run in state.errands or run in state.seen):
+            errands = state.errands | {run: Errand(event)}
+            return evolve(state, errands=errands, budget=state.budget.holding(run, event.limits))
+        case Launched(run) if run in state.errands:
+            launched = evolve(state.errands[run], is_launched=True)
+            return evolve(state, errands=state.errands | {run: launched})
+        case Allotted(run) if run in state.errands:
+            return evolve(state, budget=state.budget.holding(run, event.limits))
+        case Reported(run) if run in state.errands:
+            return _report(state, event)
         case _:
             pass
     raise IllegalEvent(f"conversation {state.id!r} cannot accept {event}")
@@ -214,7 +306,7 @@ def enqueue(
     most = min(MAX_SLOT, state.budget.funds.turn_limits.get("bytes", DEFAULT_BYTES) // 2)
     if (size := measure(message.content) + measure(state.context)) > most:
         raise InvalidInput(f"The message takes {size} bytes, and a turn has room for {most}.")
-    if to_answer and not (state.run or state.queue):
+    if to_answer and state.may_open_turn and not state.queue:
         return [message, _turned(state, message)]
     if (count := len(state.queue) + len(state.later)) >= state.capacity:
         raise QueueFull(
@@ -231,16 +323,83 @@ def due(state: ConversationState, now: int) -> list[ConversationEvent]:
 def open_turn(state: ConversationState, now: int) -> list[ConversationEvent]:
     for event in (events := due(state, now)):
         state = reduce(state, event)
-    return [*events, _turned(state, state.queue[0])] if state.status == "ready" else []
+    return [*events, _turned(state, state.queue[0])] if state.may_open_turn and state.queue else []
 
 
-def consume(state: ConversationState, event: Consumed) -> list[ConversationEvent]:
-    """The event that takes a final run's result, or none if somebody else has taken it.
+def consume(state: ConversationState, event: Consumed, run: State) -> list[ConversationEvent]:
+    """The events that take a final run's result, or none if somebody else has taken it.
 
     If the run heard a message that this state lacks, the state is old and its commit will fail.
     """
-    heard = [id for id in event.heard if id in state.seen]
-    return [evolve(event, heard=heard)] if event.run == state.run else []
+    if event.run != state.run:
+        return []
+    root = run.agent(ROOT)
+    event = evolve(
+        event,
+        heard=[id for id in event.heard if id in state.seen],
+        agent=root.holder if root.has_moved else None,
+        changes=difference(run.first_user_state, run.user_state) or None if run.patches else None,
+    )
+    if state.resets or not root.detours:
+        return [event]
+    return [event, *detached_by(run, state.budget.after(event).left)]
+
+
+def allot(state: ConversationState, run: str, totals: Limits) -> list[ConversationEvent]:
+    """The event that gives an errand the share with which it can be extended to these totals."""
+    share, left = state.budget.held.get(run), state.budget.left
+    if share is None or not (raised := raised_limits(share, totals)):
+        return []
+    if state.run:
+        raise InvalidInput(
+            f"The open turn of {state.id!r} has all that is left of its budget. Extend this run "
+            "when that turn has ended."
+        )
+    for name, total in raised.items():
+        if total - share[name] > left[name]:
+            raise InvalidInput(
+                f"{state.id!r} has only {name}={in_units(name, left[name])} left. Extend its "
+                "budget first."
+            )
+    return [Allotted(run, share | raised)]
+
+
+def _is_first(state: ConversationState, message: str) -> bool:
+    return bool(state.queue) and state.queue[0].id == message
+
+
+def _open(state: ConversationState, event: TurnOpened) -> ConversationState:
+    return evolve(
+        state,
+        asked=state.queue[0],
+        run=event.run,
+        queue=state.queue[1:],
+        count=state.count + 1,
+        seen=state.seen.insert(event.message, (state.seen[event.message][0], event.run)),
+        transfer=None,
+        open_transfer=state.transfer,
+        unprompted=state.unprompted + 1 if event.message in state.outcomes else 0,
+    )
+
+
+def _report(state: ConversationState, event: Reported) -> ConversationState:
+    """An outcome is queued even if the queue is full, since it could not be sent again."""
+    errands = {id: each for id, each in state.errands.items() if id != event.run}
+    after = evolve(
+        state,
+        errands=errands,
+        budget=state.budget.after(event).holding(event.run, None),
+        doubtful=(*state.doubtful, event.run) if event.is_doubtful else state.doubtful,
+    )
+    if state.errands[event.run].is_forgotten:
+        return after
+    return evolve(
+        after,
+        user_state=patched(state.user_state, event.changes or []),
+        outcomes=state.outcomes | {event.run: event},
+        queue=(*state.queue, Queued(event.run, event.notice, steers=False)),
+        seen=state.seen.insert(event.run, ("", None)),
+    )
 
 
 def _place_of_steer(state: ConversationState) -> int:
@@ -251,7 +410,19 @@ def _place_of_steer(state: ConversationState) -> int:
 
 
 def _forget(state: ConversationState) -> ConversationState:
-    return evolve(state, turns=Log(), length=0, resets=False)
+    return evolve(
+        state,
+        turns=Log(),
+        length=0,
+        resets=False,
+        imported=None,
+        user_state=state.first_user_state,
+        holder=None,
+        transfer=None,
+        errands={id: evolve(each, is_forgotten=True) for id, each in state.errands.items()},
+        outcomes={},
+        queue=tuple(each for each in state.queue if each.id not in state.outcomes),
+    )
 
 
 def _turned(state: ConversationState, message: Queued) -> TurnOpened:
@@ -262,6 +433,13 @@ def _consume(state: ConversationState, event: Consumed) -> ConversationState:
     seen = state.seen
     for id in event.heard:
         seen = seen.insert(id, (seen[id][0], event.run))
+    # A turn that was stopped before its handoff leaves that to the next one.
+    unmade = (
+        None
+        if event.agent or state.open_transfer == (state.holder or state.agent)
+        else state.open_transfer
+    )
+    asked = state.asked and state.asked.id
     return evolve(
         state,
         budget=state.budget.after(event),
@@ -273,4 +451,9 @@ def _consume(state: ConversationState, event: Consumed) -> ConversationState:
         length=state.length + event.messages,
         seen=seen,
         doubtful=tuple(event.doubtful or ()),
+        user_state=patched(state.user_state, event.changes) if event.changes else state.user_state,
+        holder=event.agent or state.holder,
+        transfer=state.transfer or unmade,
+        open_transfer=None,
+        outcomes={id: each for id, each in state.outcomes.items() if id != asked},
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from exagent.core.rules.call_results import open_results, shown_result
+from exagent.core.rules.call_results import open_results, screened_history, shown_result
 from exagent.core.rules.left_out import PARTLY_UNKNOWN, note_about
 from exagent.core.rules.tokens import message_bound, token_bound
 from exagent.core.types.events import Compacted, Recalled
@@ -13,7 +13,7 @@ from exagent.core.types.state import State
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.runs import FINAL
 
-REFUSED = ("model_error", "context_overflow", "hook_error", "safety_violation")
+REFUSED = ("model_error", "context_overflow", "hook_error", "safety_violation", "input_guard")
 LEFT_OUT = "(This is left out, because the turn failed on it.)"
 
 
@@ -21,8 +21,8 @@ def messages_of(run: State) -> list[Message]:
     """The run's messages. Every call has a result, and a final run ends with a response."""
     root = run.agent(ROOT)
     if run.status not in FINAL:
-        return [*root.history, *_results_so_far(run)]
-    messages = [*root.history, *open_results(run, root)]
+        return [*screened_history(run, root), *_results_so_far(run)]
+    messages = [*screened_history(run, root), *open_results(run, root)]
     if root.found_out or root.found_out_below:
         messages = [_as_found_out(root, each) for each in messages]
     if type(messages[-1]) is not ModelResponse:
@@ -39,7 +39,7 @@ def refused(run: State, messages: Sequence[Message]) -> range:
     root, start = run.agent(ROOT), len(messages) - 1
     ended_early = len(messages) > len(root.history) + len(open_results(run, root))
     if run.reason in REFUSED and ended_early:
-        while start and type(messages[start - 1]) is not ModelResponse:
+        while start > root.imported and type(messages[start - 1]) is not ModelResponse:
             start -= 1
     return range(start, len(messages) - 1)
 
@@ -48,7 +48,7 @@ def recalls(last: State, past: Sequence[Message]) -> tuple[Compacted | Recalled,
     """The events that link the next turn to the history `past`, given the last turn's run."""
     root = last.agent(ROOT)
     window = root.window
-    if last.reason in REFUSED:
+    if last.reason in REFUSED or (root.hooked.answers and last.status != "succeeded"):
         notes = root.summary + note_about(root.left_out)
         shown = past[window.start if window else 0 :]
         tokens, counted = token_bound(notes) + sum(map(message_bound, shown)), 0

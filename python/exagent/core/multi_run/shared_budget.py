@@ -1,5 +1,7 @@
 """What conversations and sessions share: a budget across their runs, and one open run at a time."""
 
+from typing import Protocol
+
 from attrs import Factory, evolve, field, frozen
 
 from exagent.core.read.view import usage_of
@@ -18,6 +20,7 @@ from exagent.core.types.node import AgentNode
 from exagent.core.types.state import State
 from exagent.values.budget import Usage
 from exagent.values.errors import InvalidInput
+from exagent.values.normalise import Json
 
 
 @frozen
@@ -57,6 +60,21 @@ class Consumed:
     """The ids of the steering messages that the run took in."""
     doubtful: list[str] | None = field(default=None, kw_only=True)
     """The runs so far, this one included, that may still have a write which is unknown."""
+    agent: str | None = field(default=None, kw_only=True)
+    """The agent that has the conversation now, if the run was handed off."""
+    changes: Json = field(default=None, kw_only=True)
+    """What the run has changed in a conversation's `ctx.state`."""
+
+
+class Cost(Protocol):
+    """What a run that has ended has used."""
+
+    @property
+    def cost(self) -> Amount: ...
+    @property
+    def milliseconds(self) -> int: ...
+    @property
+    def bytes(self) -> int: ...
 
 
 @frozen
@@ -79,6 +97,8 @@ class SharedBudget:
     spent: Amount = ZERO
     milliseconds: int = 0
     bytes: int = 0
+    held: dict[str, Limits] = Factory(dict)
+    """The share of each of a conversation's background calls, by the id of its run."""
 
     @property
     def usage(self) -> Usage:
@@ -86,9 +106,11 @@ class SharedBudget:
 
     @property
     def left(self) -> Limits:
-        """What is left of the overall limits, not counting the open run."""
+        """What is left of the overall limits, not counting the open turn."""
         used = {field: each.read(self.spent) for field, each in DIMENSIONS.items()}
         used["seconds"] = self.milliseconds
+        for share in self.held.values():
+            used |= {field: used[field] + amount for field, amount in share.items()}
         return {field: max(0, total - used[field]) for field, total in self.funds.limits.items()}
 
     @property
@@ -165,6 +187,11 @@ class SharedBudget:
             raised.setdefault("steps", limits.get("steps", steps))  # This lifts `max_steps`.
         return raised
 
+    def holding(self, run: str, share: Limits | None) -> "SharedBudget":
+        """This budget with another share for a background call, or with none."""
+        others = {id: each for id, each in self.held.items() if id != run}
+        return evolve(self, held=others if share is None else others | {run: share})
+
     def check_share(self, owner: str, limits: Limits) -> None:
         """Raise if these limits would give the open run more than is left."""
         for name, left in self.left.items():
@@ -174,7 +201,7 @@ class SharedBudget:
                     "Extend its budget first."
                 )
 
-    def after(self, run: Consumed) -> "SharedBudget":
+    def after(self, run: Cost) -> "SharedBudget":
         spent, time = self.spent.plus(run.cost), self.milliseconds + run.milliseconds
         return evolve(self, spent=spent, milliseconds=time, bytes=self.bytes + run.bytes)
 

@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 from exagent.core.read.advice import next_step
-from exagent.core.rules.call_results import open_results, shown_result, works_for_hooked_call
+from exagent.core.rules.call_results import (
+    as_said,
+    open_results,
+    screened_history,
+    shown_result,
+    works_for_hooked_call,
+)
 from exagent.core.rules.left_out import OUTCOMES
 from exagent.core.terminal import node_status
 from exagent.core.types.job import ToolJob
@@ -19,7 +25,14 @@ from exagent.values.normalise import copy_json
 from exagent.values.runs import NodeInfo, Request, Run
 
 
-def view(state: State) -> Run[Any]:
+class Journal(NamedTuple):
+    """The way from a run back to its store, for `replay`. `Run` itself has only data."""
+
+    store: Any
+    namespace: str
+
+
+def view(state: State, journal: Journal | None = None) -> Run[Any]:
     """The run as `Runtime.get` shows it."""
     root = state.root
     return Run(
@@ -37,8 +50,10 @@ def view(state: State) -> Run[Any]:
         labels=dict(state.labels),
         accounts=state.accounts,
         context=copy_json(state.context),
+        state=copy_json(state.user_state),
+        agent=root.holder,
         messages=_messages(state, root),
-        nodes=Nodes(state),
+        nodes=Nodes(state, journal),
         output=copy_json(root.output),
     )
 
@@ -46,8 +61,8 @@ def view(state: State) -> Run[Any]:
 class Nodes(Sequence[NodeInfo]):
     """A run's nodes, in the order in which they opened. Each is made only when it is read."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, journal: Journal | None) -> None:
+        self._state, self.journal = state, journal
 
     def __len__(self) -> int:
         return len(self._state.nodes)
@@ -100,8 +115,10 @@ def _messages(state: State, node: Node) -> tuple[Message, ...]:
     if not isinstance(node, AgentNode):
         return ()
     if not (state.status == "uncertain" and (calls := state.calls(node))):
-        return (*node.history, *open_results(state, node))
-    return (*node.history, *filter(None, (shown_result(job) or _in_doubt(job) for job in calls)))
+        results = open_results(state, node)
+    else:
+        results = [*filter(None, (shown_result(job) or _in_doubt(job) for job in calls))]
+    return tuple(as_said(node, [*screened_history(state, node), *results]))
 
 
 def _in_doubt(job: ToolJob) -> ToolResult | None:

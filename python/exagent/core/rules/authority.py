@@ -36,7 +36,7 @@ def permission(state: State, node: Node, policy: Policy, tool: str) -> str:
         return "allow"
     strictest, own = "allow", policy[node.definition]
     while True:
-        for rules in (node.rules, policy[node.definition].rules):
+        for rules in _rules_of(node, policy):
             if rules:
                 found = own.tools.get(tool)
                 rulings = (
@@ -48,10 +48,17 @@ def permission(state: State, node: Node, policy: Policy, tool: str) -> str:
         node = state.nodes[node.parent]
 
 
+def _rules_of(node: Node, policy: Policy) -> tuple[Rules, ...]:
+    """After a handoff, those of the first agent bind as well as those of the present one."""
+    if node.later_rules is None:
+        return node.rules, policy[node.definition].rules
+    return node.rules, policy[node.origin].rules, node.later_rules, policy[node.definition].rules
+
+
 def is_restricted(state: State, parent: Node, policy: Policy, step: str) -> bool:
     """Whether a rule asks for or denies this agent or flow. "*" alone is only about tools."""
     for node in state.lineage(parent):
-        for rules in (node.rules, policy[node.definition].rules):
+        for rules in _rules_of(node, policy):
             if rules and ruling([rule for rule in rules if rule[0] != "*"], step) != "allow":
                 return True
     return False

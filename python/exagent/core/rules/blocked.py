@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from exagent.core.rules import waits
 from exagent.core.rules.model_calls import waits_its_turn
-from exagent.core.types.job import Job, ToolJob
+from exagent.core.types.job import Job, ParentJob, ToolJob
 from exagent.core.types.node import Node, WaitNode
 from exagent.core.types.state import State
 from exagent.core.types.waits import BY_REQUEST, WaitReason, most_urgent
@@ -42,7 +42,7 @@ def blocked_by(state: State, node: Node) -> WaitReason | None:
     for job in in_turn(state.batch(node)):
         if job.request:
             reasons.add(BY_REQUEST[state.pending[job.request].raised.kind])
-        elif not (isinstance(job, ToolJob) and job.open_children):
+        elif not (isinstance(job, ParentJob) and job.open_children):
             return None
         elif not (job.is_parked or job.phase in ("delegated", "awaiting_children")):
             return None  # It has yet to hear of a child, or to say what it makes of that.

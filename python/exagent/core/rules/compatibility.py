@@ -3,6 +3,7 @@
 from itertools import zip_longest
 
 from exagent.core.rules.limits import has_cost_limit
+from exagent.core.types.events import Guarding
 from exagent.core.types.job import ToolJob, VerifyJob
 from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.policy import Definition, NodePolicy, Policy
@@ -29,13 +30,13 @@ def check_definitions(state: State, policy: Policy) -> None:
             priced.add(node.definition)
             check_prices(state, policy, node.definition, "", capped=True)
     if state.root.status == "open":
-        check_prices(state, policy, state.root.definition, "", capped=False)
+        check_prices(state, policy, state.root.origin, "", capped=False)
 
 
 def check_output(state: State, node: Node, defined: NodePolicy) -> None:
     if node.output_contract != defined.output:
         raise DefinitionChanged(
-            f"The output type of {node.name!r} is not the one that run {state.id!r} began with. "
+            f"The output type of {node.holder!r} is not the one that run {state.id!r} began with. "
             "Restore it, or cancel the run."
         )
 
@@ -78,16 +79,30 @@ def check_prices(
 def _missing(state: State, node: Node, policy: Policy) -> str | None:
     """What the node needs and the policy lacks, if anything."""
     defined = policy.get(node.definition)
-    if defined is None:
+    if node.origin not in policy:
         return f"the {node.kind} {node.name!r}, which is not among this runtime's `agents`"
+    if defined is None:
+        return f"the agent {node.holder!r}, to which no handoff of {node.name!r} leads now"
+    to = node.sequel.hands_to if isinstance(node, AgentNode) and node.sequel else None
+    if to and ("agent", to) not in policy:
+        return f"the agent {to!r}, to which {node.holder!r} is handing off"
     if isinstance(node, AgentNode) and len(defined.past) < node.past:
         return f"the earlier messages of the conversation {state.parent!r}"
     for job in state.batch(node):
         if job.done:
             continue
         if isinstance(job, ToolJob) and job.checked and job.checked.contract:
-            if job.call.name not in defined.tools:
-                return f"the tool {job.call.name!r} for a pending call, and {node.name!r} has none"
-        elif isinstance(job, VerifyJob) and job.attempts and not defined.verifies:
+            if job.call.name not in defined.tools and defined.listed_for is None:
+                return (
+                    f"the tool {job.call.name!r} for a pending call, and {node.holder!r} has none"
+                )
+        elif isinstance(job, VerifyJob) and job.attempts and not (job.guard or defined.verifies):
             return f"the verifier of {node.name!r}, which has not yet accepted the answer"
+        elif isinstance(job, VerifyJob) and job.guard and not has_guard(policy, node, job.guard):
+            return f"the {job.guard.subject} guard of {job.guard.agent!r}, which is at work"
     return None
+
+
+def has_guard(policy: Policy, node: Node, guard: Guarding) -> bool:
+    defined = policy["agent", node.scope + guard.agent]
+    return defined.guards_input if guard.subject == "input" else defined.hooked.answers

@@ -31,7 +31,7 @@ def with_other_content(result: ToolResult, text: str) -> ToolResult:
     outcome = OUTCOMES.get(result.status) or (PARTLY_DONE if result.wrote else "")
     if result.wrote and result.status != "succeeded" and PARTLY_UNKNOWN in result.text:
         outcome = PARTLY_UNKNOWN
-    return evolve(result, content=f"{outcome} {text}".strip())
+    return evolve(result, content=f"{outcome} {text}".strip(), cut=None)
 
 
 def calls_that_wrote(messages: Iterable[Message]) -> Iterator[tuple[ToolCall, ToolResult]]:

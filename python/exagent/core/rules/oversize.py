@@ -19,6 +19,7 @@ def within_room(state: State, result: Result, *, has_slot: bool) -> Result:
     """The result, or what stands for it if it is too large to store."""
     if type(result) is Returned:
         size = measure(result.value) + (measure(result.types) if result.types else 0)
+        size += measure(result.changes) if result.changes else 0
     else:
         size = measure(result)
     if type(result) is Responded:
@@ -29,7 +30,9 @@ def within_room(state: State, result: Result, *, has_slot: bool) -> Result:
     if size <= (slot := state.slot) or size <= (room := largest_value(state, has_slot=has_slot)):
         return result
     if isinstance(result, Returned):
-        return Omitted(_small_fields(result.value, slot) or _marker(result.value, size, slot))
+        slot -= measure(result.changes) if result.changes else 0
+        marker = _small_fields(result.value, slot) or _marker(result.value, size, slot)
+        return Omitted(marker, changes=result.changes)
     if isinstance(result, Refused):
         return evolve(result, evidence=_marker(result.evidence, size, slot))
     return Refused("failed", f"The reply takes {size} bytes, and the run has room for {room}.")

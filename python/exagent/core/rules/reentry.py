@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from exagent._native import canonical, measure
-from exagent.core.types.job import ToolJob
+from exagent.core.types.job import ParentJob
 from exagent.core.types.node import Node
 from exagent.core.types.observations import Child
 from exagent.core.types.policy import Policy
@@ -31,7 +31,7 @@ def has_definition(stored: Node, child: Child) -> bool:
     return stored.name == name and stored.kind in (kind, "gate")
 
 
-def is_same_child(job: ToolJob, stored: Node, child: Child) -> bool:
+def is_same_child(job: ParentJob, stored: Node, child: Child) -> bool:
     """Whether the child that is stored under a key is the one that is now asked for under it."""
     if not has_definition(stored, child):
         return False
@@ -41,7 +41,7 @@ def is_same_child(job: ToolJob, stored: Node, child: Child) -> bool:
     return canonical(stored.input) == canonical(child.input) or is_ruled_same(job, stored, child)
 
 
-def is_ruled_same(job: ToolJob, stored: Node, child: Child) -> bool:
+def is_ruled_same(job: ParentJob, stored: Node, child: Child) -> bool:
     """A person's "same" covers only a child that differs where the one that they saw did."""
     shown = job.rulings.get(stored.key or "")
     if shown is None or stored.kind == "wait" or not has_definition(stored, child):
@@ -49,7 +49,7 @@ def is_ruled_same(job: ToolJob, stored: Node, child: Child) -> bool:
     return _differences(stored.input, child.input) <= _differences(stored.input, shown["input"])
 
 
-def owed(state: State, job: ToolJob, asked: Mapping[str, Child], policy: Policy) -> list[Node]:
+def owed(state: State, job: ParentJob, asked: Mapping[str, Child], policy: Policy) -> list[Node]:
     """The children that this attempt has yet to ask for again, oldest first."""
     found, stranded = [], []
     for id in () if job.caught_up else sorted(job.children.values()):
@@ -67,7 +67,7 @@ def owed(state: State, job: ToolJob, asked: Mapping[str, Child], policy: Policy)
     return found + ruled or (stranded[-1:] if len(stranded) > 1 else [])
 
 
-def displaced(state: State, job: ToolJob, children: Iterable[Child]) -> list[Node]:
+def displaced(state: State, job: ParentJob, children: Iterable[Child]) -> list[Node]:
     """The stored waits whose keys these children ask for at another place in the tool's code."""
     waits = (each for each in children if each.definition[0] == "wait")
     known = (each for each in waits if each.key in job.children and not job.is_released(each.key))
@@ -78,7 +78,7 @@ def displaced(state: State, job: ToolJob, children: Iterable[Child]) -> list[Nod
 def is_left_behind(state: State, node: Node) -> bool:
     """Whether a person has said that this node, or one above it, need not be asked for."""
     jobs = ((state.jobs.get(n.job), n.key) for n in state.lineage(node) if n.job is not None)
-    return any(isinstance(job, ToolJob) and job.is_released(key or "") for job, key in jobs)
+    return any(isinstance(job, ParentJob) and job.is_released(key or "") for job, key in jobs)
 
 
 def divergence(state: State, children: list[Node], instead: Child | None) -> Diverged:
@@ -94,7 +94,7 @@ def divergence(state: State, children: list[Node], instead: Child | None) -> Div
     return Diverged(old=old.key or "", new={"name": instead.definition[1], "input": input})
 
 
-def question_about(state: State, job: ToolJob, diverged: Diverged) -> Question:
+def question_about(state: State, job: ParentJob, diverged: Diverged) -> Question:
     old, new = state.nodes[job.children[diverged.old]], diverged.new
     if old.kind == "wait" and new:
         what = "sleep" if old.input["signal"] is None else f"wait for {old.name!r}"
@@ -106,7 +106,7 @@ def question_about(state: State, job: ToolJob, diverged: Diverged) -> Question:
         text = f"had begun {old.name} on {was}, which {_past(state, old)}. Entered again, "
         text += f"it {instead}"
     return Question(
-        text=f"{job.call.name} {text} instead.",
+        text=f"{job.name} {text} instead.",
         options=[SAME, NEW] if new and new["name"] == old.name else [NEW],
         action={"old": {"name": old.name, "key": old.key, "input": old.input}, "new": new},
     )

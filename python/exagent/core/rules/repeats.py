@@ -5,14 +5,14 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from exagent._native import canonical
-from exagent.core.rules.call_results import open_results
+from exagent.core.rules.call_results import as_said, open_results
 from exagent.core.rules.left_out import calls_that_wrote
 from exagent.core.rules.model_calls import call_of, calls_before, loop_of
 from exagent.core.types.job import Job, ToolJob, Write
 from exagent.core.types.node import AgentNode, Node
 from exagent.core.types.policy import NodePolicy, Policy, ToolPolicy
 from exagent.core.types.state import State
-from exagent.values.messages import ToolCall
+from exagent.values.messages import ToolCall, ToolResult
 
 MASKED = b'"**********"'
 
@@ -121,7 +121,7 @@ def all_writes(run: State) -> list[Write]:
     found = []
     for node in (run.nodes[id] for id in range(len(run.nodes))):
         if isinstance(node, AgentNode):
-            for call, result in calls_that_wrote([*node.history, *open_results(run, node)]):
+            for call, result in _own_writes(run, node):
                 found.append(Write(job=0, call=call, args=call.args, result=result, once=True))
         elif node.last_write and run.root.kind != "agent":
             found.append(node.last_write)
@@ -133,14 +133,20 @@ def writes_made(run: State) -> list[ToolCall]:
     found: list[ToolCall] = []
     for node in (run.nodes[id] for id in range(len(run.nodes)) if run.nodes[id].has_written):
         if isinstance(node, AgentNode):
-            found += (
-                call for call, _ in calls_that_wrote([*node.history, *open_results(run, node)])
-            )
+            found += (call for call, _ in _own_writes(run, node))
         elif node.kind == "tool":
             found.append(
                 node.last_write.call if node.last_write else ToolCall(node.name, node.input)
             )
     return found
+
+
+def _own_writes(run: State, node: AgentNode) -> Iterator[tuple[ToolCall, ToolResult]]:
+    return calls_that_wrote(as_said(node, [*node.history, *open_results(run, node)]))
+
+
+def is_same_call(call: ToolCall, job: ToolJob) -> bool:
+    return _is_identical(Write(0, call, call.args, None, once=True), job)
 
 
 def doubted_before(state: State, node: Node, job: Job) -> Iterator[Job]:

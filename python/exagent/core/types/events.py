@@ -12,7 +12,7 @@ from exagent.core.types.ledger import Amount, Limits
 from exagent.core.types.results import Refused, Responded, Result, Returned
 from exagent.core.types.terms import Briefing, Terms
 from exagent.core.types.verdicts import Verdict
-from exagent.values.messages import CallStatus, Effect
+from exagent.values.messages import CallStatus, Effect, ToolCall
 from exagent.values.normalise import Json
 from exagent.values.runs import RequestKind, Status
 from exagent.values.type_notes import Types
@@ -38,6 +38,8 @@ class Hooking(NamedTuple):
     results: bool
     all_statuses: bool = False
     """Whether those results include the ones of calls that were denied, unknown or not run."""
+    answers: bool = False
+    """Whether a guard must pass its answer before anybody reads that."""
 
 
 NO_HOOKS = Hooking(responses=False, results=False)
@@ -78,6 +80,8 @@ class Created:
     accounts: list[str] | None = field(default=None, kw_only=True)
     """The accounts that all its work draws on."""
     labels: dict[str, str] | None = field(default=None, kw_only=True)
+    state: Json = field(default=None, kw_only=True)
+    """What `ctx.state` begins as, unless that is empty."""
 
 
 @frozen
@@ -163,6 +167,11 @@ class Sealed:
     by: str | None
     """Who has cancelled it. None if its conversation has gone on to the next turn."""
     reason: str = ""
+
+
+@frozen
+class Delivered:
+    """The conversation has taken the outcome of the background call that this run has made."""
 
 
 @frozen
@@ -325,6 +334,8 @@ class RequestPrepared:
     """The only tools to offer, if a hook has dropped some."""
     settings: Json = None
     """The settings that a hook has changed."""
+    tokens: int | None = field(default=None, kw_only=True)
+    """An upper bound for the tokens of the tools that toolsets have added."""
 
 
 @frozen
@@ -336,6 +347,7 @@ class Hooked:
     responses: bool
     results: bool
     all_statuses: bool | None = field(default=None, kw_only=True)
+    answers: bool | None = field(default=None, kw_only=True)
 
 
 @frozen
@@ -373,6 +385,72 @@ class Recalled:
 
 
 @frozen
+class Imported:
+    """These messages come before the root's task. See `values/transcripts.py`."""
+
+    node: int
+    messages: list[Json]
+
+
+@frozen
+class Referred:
+    """The conversation was transferred, so the root is to hand off before its first request."""
+
+    node: int
+    to: str
+
+
+@frozen
+class HandedOff:
+    """Another agent goes on with this node, with the permissions and the output that it has now."""
+
+    node: int
+    to: str
+    rules: Rules
+    output: str
+    tokens: int | None
+    """An upper bound for the tokens that it is shown. None if it also had the previous turn."""
+    messages: list[Json] | None = None
+    """What a filter has made of the history. Requests show nothing that came before these."""
+    writes: Json = None
+    """The writes that those messages leave out."""
+
+
+@frozen
+class Guarding:
+    """The guard of this agent is to judge the user's messages, or the answer."""
+
+    node: int
+    agent: str
+    subject: Literal["input", "output"]
+
+
+@frozen
+class Assigned:
+    """The run makes this one call, which a turn has sent to the background, and then ends."""
+
+    node: int
+    call: ToolCall
+    said: str
+    """The text of the response that had the call."""
+
+
+@frozen
+class Notified:
+    """This turn answers no user, but the end of a background call."""
+
+    node: int
+    run: str
+    call: ToolCall
+    status: CallStatus
+    content: Json
+    wrote: bool
+    once: bool
+    """Whether it has made a change that must not be repeated unasked."""
+    max_result: int | None
+
+
+@frozen
 class Steered:
     """A steering message arrives, to join the history before the next model request."""
 
@@ -397,6 +475,16 @@ class Objected:
 
 
 # Jobs
+
+
+@frozen
+class Handling:
+    """What is to become of a call's result, if that is not the usual."""
+
+    max_result: int | None = None
+    """The tokens past which a model is shown only a part. 0 is no limit, and None the default."""
+    is_final: bool = False
+    hands_to: str | None = None
 
 
 @frozen
@@ -425,6 +513,25 @@ class Checked:
     stale: bool | None = field(default=None, kw_only=True)
     """Whether such a call has ended since this judgement was asked for."""
     terms: Terms | None = field(default=None, kw_only=True)
+    handling: Handling | None = field(default=None, kw_only=True)
+
+
+@frozen
+class Replaced:
+    """A hook has put this call of another tool in the place of the model's."""
+
+    job: int
+    call: ToolCall
+
+
+@frozen
+class Served:
+    """A call gets this result with no attempt: it reads a long result, or it has `needs`."""
+
+    job: int
+    value: Json
+    needs: Limits | None = None
+    """For a call that is sent to the background: the most that it can use, where that is known."""
 
 
 @frozen
@@ -527,6 +634,8 @@ class Reviewed:
     job: int
     instead: Returned | Responded | Refused | None = None
     """What the hooks put in its place, or what they raised."""
+    rejected: bool | None = field(default=None, kw_only=True)
+    """A hook has sent the result back, so it neither ends the agent nor hands off."""
 
 
 @frozen
@@ -598,16 +707,33 @@ RunEvent: TypeAlias = (
     | Stopped
     | Retried
     | Sealed
+    | Delivered
     | Signalled
     | Shaped
 )
 GrantEvent: TypeAlias = Granted | Relinquished | Declined
 NodeEvent: TypeAlias = Opened | Computed | Paused | Draining | Succeeded | Failed | PutBack
-AgentEvent: TypeAlias = Recalled | Steered | Heard | RequestPrepared | Hooked | Compacted | Objected
+AgentEvent: TypeAlias = (
+    Recalled
+    | Imported
+    | Referred
+    | HandedOff
+    | Guarding
+    | Assigned
+    | Notified
+    | Steered
+    | Heard
+    | RequestPrepared
+    | Hooked
+    | Compacted
+    | Objected
+)
 JobEvent: TypeAlias = (
     Outcome
     | Intent
     | Checked
+    | Replaced
+    | Served
     | Waited
     | Resumed
     | Late

@@ -6,7 +6,7 @@ from attrs import evolve, field, frozen
 from rpds import HashTrieMap, HashTrieSet
 
 from exagent.core.types.copy_on_write import Editable, editable
-from exagent.core.types.events import Checked, Intent, ModelIntent
+from exagent.core.types.events import Checked, Guarding, Handling, Intent, ModelIntent
 from exagent.core.types.phases import JobPhase
 from exagent.core.types.results import Refused, Result, Success, Suspended
 from exagent.core.types.terms import Terms
@@ -14,6 +14,8 @@ from exagent.values.log import Log
 from exagent.values.messages import Effect, ToolCall, ToolResult
 from exagent.values.normalise import Json
 from exagent.values.type_notes import Types
+
+USUAL = Handling()
 
 
 @frozen(kw_only=True)
@@ -120,7 +122,7 @@ class Job(Editable):
         if self.done:
             return "awaiting_hooks" if self.awaits_hooks else "done"
         if self.intent:
-            return "in_flight"
+            return "awaiting_children" if self.waiting else "in_flight"
         if self.doubts and self.unknown:
             return "unknown"
         return "asking" if self.request else "idle"
@@ -166,13 +168,59 @@ class ModelJob(Job):
 
 
 @editable
-class ToolJob(Job):
+class ParentJob(Job):
+    """A job that calls the user's code, which may start children with `ctx.run`."""
+
+    children: "HashTrieMap[str | None, int]" = HashTrieMap()
+    """The nodes that work for this call, by their key in `ctx.run`. A delegate's key is None."""
+    open_children: "HashTrieSet[int]" = HashTrieSet()
+    ended: Log[Ended] = Log()
+    """The other children, in the order in which they ended. The tool is told of them in this
+    order, however often it is entered."""
+    began_at: int = 0
+    """When its first attempt was admitted."""
+    causes: tuple[int, ...] = ()
+    """The failed children whose errors ended the latest attempt."""
+    told: int | None = None
+    """How many of `ended` that attempt had been told of."""
+    caught_up: bool = True
+    """False while this attempt may not have asked again for the children of earlier ones."""
+    rulings: "HashTrieMap[str, Json]" = HashTrieMap()
+    """For a child that the tool diverged from: the one that a person has called the same, or None
+    if it need not be asked for."""
+    requests: int = 0
+    """How many of its children are agents, as a model step is."""
+    wrote: bool = False
+    """Whether it, or a child of it, has changed the outside world or may have."""
+    wrote_once: bool = False
+    """Whether one of those changes must not be repeated unasked."""
+
+    @property
+    def name(self) -> str:
+        """What a person knows it by."""
+        raise NotImplementedError
+
+    @property
+    def is_parked(self) -> bool:
+        """Whether it was suspended with nothing to do, and no child of it has ended since."""
+        last = self.last
+        return not self.intent and type(last) is Suspended and last.seen == len(self.ended)
+
+    def is_released(self, key: str) -> bool:
+        """Whether a person has said that this child need not be asked for."""
+        return key in self.rulings and self.rulings[key] is None
+
+
+@editable
+class ToolJob(ParentJob):
     """A call of a tool."""
 
     kind = "tool"
 
     call: ToolCall = field(kw_only=True)
     """The call as the model made it, with any changes by an approver."""
+    asked_for: str | None = None
+    """The tool that the model called, if a hook has put another in its place."""
     types: Types = None
     """The types of arguments that came from the user's code. It is None for a model's call."""
     result: ToolResult | None = None
@@ -195,12 +243,10 @@ class ToolJob(Job):
     """What the model must be told beside the result, such as that an approver edited the call."""
 
     # What it has done
-    wrote: bool = False
-    """Whether it, or a child of it, has changed the outside world or may have."""
-    wrote_once: bool = False
-    """Whether one of those changes must not be repeated unasked."""
     was_repeat: bool = False
     """Whether it was not run because it would have repeated a write."""
+    was_served: bool = False
+    """Whether it has got its result with no attempt, so that hooks have nothing to see."""
 
     # Reconciliation
     consulted: tuple[int, bool] | None = None
@@ -214,28 +260,7 @@ class ToolJob(Job):
     times_not_landed: int = 0
     """How often an attempt has failed and the reconciler then found that nothing had landed."""
 
-    # Children
-    children: "HashTrieMap[str | None, int]" = HashTrieMap()
-    """The nodes that work for this call, by their key in `ctx.run`. A delegate's key is None."""
-    open_children: "HashTrieSet[int]" = HashTrieSet()
-    ended: Log[Ended] = Log()
-    """The other children, in the order in which they ended. The tool is told of them in this
-    order, however often it is entered."""
-    began_at: int = 0
-    """When its first attempt was admitted."""
-    causes: tuple[int, ...] = ()
-    """The failed children whose errors ended the latest attempt."""
-    told: int | None = None
-    """How many of `ended` that attempt had been told of."""
-    caught_up: bool = True
-    """False while this attempt may not have asked again for the children of earlier ones."""
-    rulings: "HashTrieMap[str, Json]" = HashTrieMap()
-    """For a child that the tool diverged from: the one that a person has called the same, or None
-    if it need not be asked for."""
-
     # The children that carry out a model's calls, if this call runs a model's loop
-    requests: int = 0
-    """How many of its children are agents, as a model step is."""
     last_write: Write | None = None
     """The latest of those calls that wrote."""
     warned_in: int | None = None
@@ -254,14 +279,8 @@ class ToolJob(Job):
         return "asking" if self.request else "idle" if self.checked else "unchecked"
 
     @property
-    def is_parked(self) -> bool:
-        """Whether it was suspended with nothing to do, and no child of it has ended since."""
-        last = self.last
-        return not self.intent and type(last) is Suspended and last.seen == len(self.ended)
-
-    def is_released(self, key: str) -> bool:
-        """Whether a person has said that this child need not be asked for."""
-        return key in self.rulings and self.rulings[key] is None
+    def name(self) -> str:
+        return self.call.name
 
     @property
     def as_write(self) -> Write:
@@ -284,7 +303,18 @@ class ToolJob(Job):
     @property
     def is_shared(self) -> bool:
         """Whether it may run at the same time as its neighbours in the batch."""
+        if self.last is not None and type(self.last) is Suspended and self.last.overtaken:
+            return False
         return self.checked is not None and self.checked.shared
+
+    @property
+    def may_be_replaced(self) -> bool:
+        """Whether a hook may still send it to another tool."""
+        return not (self.asked_for or self.attempts or self.children or self.shown)
+
+    @property
+    def handling(self) -> Handling:
+        return (self.checked and self.checked.handling) or USUAL
 
     @property
     def failed_validation(self) -> bool:
@@ -312,10 +342,15 @@ class ToolJob(Job):
 
 
 @editable
-class VerifyJob(Job):
-    """The check of an answer that an agent has proposed."""
+class VerifyJob(ParentJob):
+    """The check of an answer that an agent has proposed, or a guard's check."""
 
     kind = "verify"
 
     answers: tuple[tuple[Json, Types], ...] = ()
     """What people have replied to the verifier's questions."""
+    guard: Guarding | None = None
+
+    @property
+    def name(self) -> str:
+        return f"The {self.guard.subject} guard" if self.guard else "The verifier"

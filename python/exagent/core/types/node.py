@@ -21,13 +21,31 @@ from exagent.core.types.events import (
 )
 from exagent.core.types.job import Job, Write
 from exagent.core.types.ledger import ZERO, Amount, Limits
+from exagent.core.types.results import Omitted, Returned
 from exagent.values.log import Log
-from exagent.values.messages import OUTPUT_TOOL, CallStatus, History, ModelResponse, ToolCall
+from exagent.values.messages import OUTPUT_TOOL, CallStatus, Cut, History, ModelResponse, ToolCall
 from exagent.values.normalise import Json
 from exagent.values.type_notes import Types
 
 ROOT = 0
 """The id of a run's first node."""
+
+
+class Sequel(NamedTuple):
+    """What a call that has succeeded asks of its agent, in place of another model request."""
+
+    hands_to: str | None
+    answer: Returned | Omitted | None = None
+
+
+class Detour(NamedTuple):
+    """A call that a turn has sent to the background."""
+
+    job: int
+    agent: str
+    call: ToolCall
+    said: str
+    needs: Limits
 
 
 class Rewind(NamedTuple):
@@ -40,8 +58,19 @@ class Rewind(NamedTuple):
     history_tokens: int
     last_write: Write | None
     is_warned: bool
+    sequel: Sequel | None
     jobs: "HashTrieMap[int, Job]" = HashTrieMap()
     """The jobs of that batch which have left the state, as they last were."""
+
+
+class Strikes(NamedTuple):
+    """How one tool was called wrongly since it was last called well."""
+
+    steps: int
+    recent: tuple[str, ...]
+    """A digest of the arguments of each of the latest of those calls."""
+    same: int
+    """In how many steps the latest mistake was made."""
 
 
 class Arrival(NamedTuple):
@@ -61,7 +90,7 @@ class Node(Editable):
     kind: NodeKind
     name: str
     definition: tuple[NodeKind, str]
-    """Its key in the policy: its kind, and its name after any `scope`."""
+    """Its key in the policy: its kind, and its name after any `scope`. A handoff changes it."""
     input: Json
     input_types: Types = None
 
@@ -88,6 +117,8 @@ class Node(Editable):
     """The lowest limits that its definition has given. Only lower ones change anything."""
     max_steps: int | None = None
     rules: Rules = Factory(list)
+    later_rules: Rules | None = None
+    """Those of the agent that it was last handed to, which apply as well."""
 
     # Its ledger, which includes all the nodes below it
     spent: Amount = ZERO
@@ -148,6 +179,16 @@ class Node(Editable):
     """How many children have a paused node at or below them."""
 
     @property
+    def origin(self) -> tuple[NodeKind, str]:
+        """The definition that it was opened with."""
+        return self.kind, self.scope + self.name
+
+    @property
+    def holder(self) -> str:
+        """The name of the agent that has it now."""
+        return self.definition[1].removeprefix(self.scope)
+
+    @property
     def label(self) -> str:
         if self.key and self.key.startswith(f"{self.name}#") and self.job is not None:
             return self.key
@@ -189,11 +230,37 @@ class AgentNode(Node):
     history: History = Log()
     past: int = 0
     """How many messages of a conversation come before `history`."""
+    imported: int = 0
+    """How many messages of `history` came from its caller."""
+    task: int = 0
+    """The position of the message that every request shows."""
+    restated: tuple[range, ...] = ()
+    """The parts of `history` that handoffs' filters have made. Only models read those."""
+    cuts: "HashTrieMap[str, Cut]" = HashTrieMap()
+    """The results that are too long to show whole, by the ids of their calls."""
     call_ids: "HashTrieSet[str]" = HashTrieSet()
     inbox: tuple[Steered, ...] = ()
     """Steering messages that are to join the history before the next request."""
     heard: tuple[str, ...] = ()
     """The ids of the steering messages that have joined the history."""
+
+    # Its handoffs and guards
+    sequel: Sequel | None = None
+    has_moved: bool = False
+    """Whether it was handed off in this run."""
+    responses_of: dict[str, int] = Factory(dict)
+    """What `responses` was for each agent when that one handed off."""
+    inputs: tuple[Json, ...] = ()
+    """What the user has said in this run."""
+    inputs_passed: dict[str, int] = Factory(dict)
+    """For each agent: how many of those its guard has passed."""
+    answer_passed: tuple[str, ...] = ()
+    """The agents whose guards have passed the present answer."""
+
+    # Its background calls
+    detours: tuple[Detour, ...] = ()
+    assigned: ToolCall | None = None
+    """The one call that it is to make, if its run is a background call."""
 
     # Its writes
     is_warned: bool = False
@@ -217,6 +284,8 @@ class AgentNode(Node):
     """The latest computed instructions, with what hooks changed in that request."""
     is_prepared: bool = False
     """Whether `prepared` is for the coming request, and not for an earlier one."""
+    prepared_from: Json = None
+    """What `ctx.state` was then, from which its toolsets gave the tools of that request."""
 
     # Compaction
     window: Compacted | None = None
@@ -231,12 +300,17 @@ class AgentNode(Node):
     # Signs that it is getting nowhere
     objections: int = 0
     """How many of its answers have been sent back."""
-    strikes: dict[str, int] = Factory(dict)
-    """For each tool, in how many steps it was called wrongly since it was last called well."""
+    strikes: dict[str, Strikes] = Factory(dict)
     last_calls: Sequence[tuple[str, Json, CallStatus, Json]] = ()
     """The name, arguments, status and result of each call of the last step."""
     repeats: int = 0
     """How many steps in a row have had those same calls and results."""
+
+    @property
+    def proposal(self) -> Json:
+        """The answer that is being judged, before any type: a final tool's result, or a text."""
+        answer = self.sequel and self.sequel.answer
+        return answer.value if isinstance(answer, Returned) else self.history[-1].content
 
     @property
     def output_call(self) -> ToolCall | None:

@@ -6,13 +6,23 @@ from typing import NamedTuple, TypeAlias
 from attrs import Factory, field, frozen
 from rpds import HashTrieMap
 
-from exagent.core.types.events import Compacted, Declined, Granted, NodeKind, Recalled
+from exagent.core.types.events import (
+    Assigned,
+    Compacted,
+    Declined,
+    Granted,
+    NodeKind,
+    Notified,
+    Recalled,
+    Referred,
+)
 from exagent.core.types.ledger import Amount, Limits
 from exagent.core.types.policy import Policy
 from exagent.core.types.results import Refused, Responded, Result, Returned
 from exagent.core.types.terms import Terms
 from exagent.core.types.verdicts import Verdict
 from exagent.core.types.work import Asking
+from exagent.values.messages import ToolCall
 from exagent.values.normalise import Json
 from exagent.values.type_notes import Types
 
@@ -55,6 +65,14 @@ class Start:
     """The wall time before which nothing of the run may begin."""
     accounts: tuple[str, ...] = ()
     labels: dict[str, str] = Factory(dict)
+    state: Json = None
+    """What `ctx.state` begins as."""
+    history: list[Json] | None = None
+    """The messages that come before an agent's input. See `values/transcripts.py`."""
+    holder: str | None = None
+    """For a turn of a conversation: the agent that had the previous one, if that is not `name`."""
+    then: tuple[Referred | Assigned | Notified, ...] = ()
+    """For a run of a conversation: the events that say what else it begins with."""
 
 
 @frozen
@@ -96,6 +114,8 @@ class Finished:
     """The failed children of `ctx.run` whose errors the tool did not catch."""
     told: int | None = None
     """With `causes`: of how many of its children's ends, from the first, the tool was told."""
+    patches_seen: int = 0
+    """If the result has changes of `ctx.state`: what `State.patches` was when that was read."""
 
 
 @frozen
@@ -116,6 +136,8 @@ class Validation:
     replacement_types: Types = None
     terms: Terms | None = None
     """Who must approve the call if it is asked about. Without terms, any one person will do."""
+    instead: ToolCall | None = None
+    """A call of another tool that a hook has put in its place. Nothing else then counts."""
 
 
 @frozen
@@ -138,6 +160,8 @@ class Instructed:
     instructions: str | Refused
     tools: list[str] | None = None
     settings: Json = None
+    tokens: int | None = None
+    """An upper bound for the tokens of the tools that toolsets have added."""
 
 
 @frozen
@@ -152,7 +176,7 @@ class Inspected:
 
 @frozen
 class Evaluated:
-    """The answer to `Parse`, `Keep` or `Evaluate`."""
+    """The answer to `Parse`, `Keep`, `Filter`, `Relist` or `Evaluate`."""
 
     at: Time
     node: int
@@ -248,6 +272,13 @@ class Seal:
 
 
 @frozen
+class Deliver:
+    """The run was a background call, and its conversation has taken the outcome."""
+
+    at: Time
+
+
+@frozen
 class Extend:
     """A person raises limits to new totals, or adds them."""
 
@@ -332,6 +363,7 @@ GuestObservation: TypeAlias = (
     | Cancel
     | Retry
     | Seal
+    | Deliver
     | Extend
     | Limit
     | Reconsider

@@ -18,9 +18,11 @@ from exagent.core.types.events import (
     Outcome,
     Raised,
     ReconcileIntent,
+    Replaced,
     Resumed,
     Retracted,
     Reviewed,
+    Served,
     Succeeded,
     Voted,
     Waited,
@@ -41,9 +43,11 @@ JobPhase: TypeAlias = Literal[
 _ENDED: tuple[JobPhase, ...] = ("awaiting_hooks", "done")
 
 MOVES: dict[JobPhase, dict[type, tuple[JobPhase, ...]]] = {
-    "unchecked": {Checked: ("idle",), Closed: _ENDED},
+    "unchecked": {Checked: ("idle",), Replaced: ("unchecked",), Served: ("done",), Closed: _ENDED},
     "idle": {
         Checked: ("idle",),
+        Replaced: ("unchecked",),
+        Served: ("done",),
         Raised: ("asking",),
         Intent: ("in_flight",),
         ModelIntent: ("in_flight",),

@@ -1,17 +1,18 @@
 """The policy is what `transition` needs to know about today's code. It is never stored."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from attrs import Factory, field, frozen
+from rpds import HashTrieSet
 
 from exagent._native import digest
-from exagent.core.types.events import NO_HOOKS, Hooking, NodeKind, Rules
+from exagent.core.types.events import NO_HOOKS, Handling, Hooking, NodeKind, Rules
 from exagent.core.types.job import Write
 from exagent.core.types.ledger import Amount, Limits
 from exagent.core.types.terms import Terms
 from exagent.values.digits import with_digits
-from exagent.values.messages import Effect, Message, ToolCall
+from exagent.values.messages import Cut, Effect, Message, ToolCall
 from exagent.values.normalise import Json, normalise
 from exagent.values.text import clip
 
@@ -65,6 +66,12 @@ class ToolPolicy:
     again when a call is due, if a write has landed or the run has stopped since."""
     delegate: Definition | None = None
     """The agent or flow that carries the call out, with the call's one argument as its input."""
+    reports_exhaustion: bool = False
+    """Whether the model is told when the delegate's own budget is spent, and the run goes on."""
+    handling: Handling | None = None
+    model_retries: float | None = None
+    """How many steps in a row may call it wrongly. If None, only the same mistake counts."""
+    background: bool = False
     aliases: tuple[str, ...] = ()
     """Other names that permissions may know the tool by, if it had to be renamed."""
     reservation: Amount = field(init=False)
@@ -77,6 +84,8 @@ class ToolPolicy:
     @property
     def is_shared(self) -> bool:
         """Whether a call may run at the same time as its neighbours in a batch."""
+        if self.handling and (self.handling.is_final or self.handling.hands_to):
+            return False
         return self.concurrent or (
             self.effect == "read" and not (self.judges and self.starts_writes)
         )
@@ -199,6 +208,15 @@ class FlowPolicy:
         return [step.definition for step in steps if isinstance(step, StepPolicy)]
 
 
+class Background(NamedTuple):
+    """What a turn must know of its conversation in order to send a call to the background."""
+
+    open: Sequence[ToolCall]
+    """The calls whose outcomes the model has yet to read."""
+    room: int
+    """How many more it may send."""
+
+
 @frozen(kw_only=True)
 class NodePolicy:
     """What the core knows about one agent, tool or flow."""
@@ -221,6 +239,15 @@ class NodePolicy:
     unknown_writes: Sequence[Write] = ()
     """The calls of earlier runs that a model may not repeat unasked: those that are still unknown,
     and the writes of a session's failed tries at this turn."""
+    past_cuts: Mapping[str, Cut] = Factory(dict)
+    """The long results in `past`, by the ids of their calls."""
+    background: Background | None = None
+    """None unless the run is a turn of a conversation."""
+    handoffs: Mapping[str, bool] = Factory(dict)
+    """For each agent that it may hand off to: whether a filter comes between."""
+    listed_for: "HashTrieSet[int] | None" = None
+    """If it has toolsets: the nodes for which `tools` has what those give. See `Relist`."""
+    guards_input: bool = False
     is_one_request: bool = False
     """Whether the agent stands for one request of a loop that a tool runs. Any reply then ends it,
     and no permission names it."""
@@ -238,9 +265,10 @@ class NodePolicy:
 
     @property
     def definitions(self) -> list[Definition]:
-        """The definitions of the children that this node can open."""
+        """The definitions of the children that this node can open, and of its handoffs."""
         delegates = [tool.delegate for tool in self.tools.values() if tool.delegate]
-        return self.flow.definitions if self.flow else delegates
+        successors: list[Definition] = [("agent", name) for name in self.handoffs]
+        return self.flow.definitions if self.flow else delegates + successors
 
 
 Policy: TypeAlias = Mapping[Definition, NodePolicy]

@@ -16,6 +16,8 @@ class Returned:
 
     value: Json
     types: Types = field(default=None, kw_only=True)
+    changes: Json = field(default=None, kw_only=True)
+    """What the call has changed in `ctx.state`. See `values/patches.py`."""
 
 
 @frozen
@@ -23,6 +25,7 @@ class Omitted:
     """A success whose value could not be stored, so that a marker describes it."""
 
     marker: Json
+    changes: Json = field(default=None, kw_only=True)
 
 
 @frozen
@@ -94,6 +97,8 @@ class Suspended:
     """If bytes were lacking: how many must be free before the tool is entered again."""
     seen: int | None = field(default=None, kw_only=True)
     """If it had nothing to do but wait: how many of its children had ended by then."""
+    overtaken: bool | None = field(default=None, kw_only=True)
+    """Instead, it is a read that changed a part of `ctx.state` which another call had changed."""
 
 
 @frozen

@@ -15,7 +15,7 @@ from rpds import HashTrieMap, HashTrieSet
 from exagent.core.types.agenda import Agenda
 from exagent.core.types.copy_on_write import Editable, editable
 from exagent.core.types.events import Decided, Declined, Granted, Halted, Raised, Sealed
-from exagent.core.types.job import Job, ToolJob
+from exagent.core.types.job import Job, ParentJob, ToolJob
 from exagent.core.types.ledger import Amount, Limits, Use
 from exagent.core.types.node import ROOT, AgentNode, Arrival, Node
 from exagent.values.errors import IllegalEvent
@@ -63,8 +63,18 @@ class State(Editable):
     parent: str | None = None
     """The conversation or session that the run is a turn of."""
     labels: dict[str, str] = Factory(dict)
+    imported_digest: str = ""
+    """A digest of the history that it was begun with, if any."""
     starts_at: int | None = None
     """The time that it was submitted for, until an owner has found that it has come."""
+
+    # Its `ctx.state`
+    user_state: Json = Factory(dict)
+    first_user_state: Json = Factory(dict)
+    patches: int = 0
+    """How many calls have changed it."""
+    patched_at: "HashTrieMap[str, int]" = HashTrieMap()
+    """For each of its keys: what `patches` was after the latest change under that."""
 
     # Why it has stopped, or is about to
     status: Status = "ready"
@@ -83,6 +93,8 @@ class State(Editable):
     retries: int = 0
     """How often it has failed and been retried."""
     sealed: Sealed | None = None
+    owes_outcome: bool = False
+    """Whether it is a background call whose conversation has yet to take its outcome."""
 
     # Its owner
     owner: str = ""
@@ -212,9 +224,15 @@ class State(Editable):
             raise IllegalEvent(f"job {id} of run {self.id!r} is not a tool call")
         return job
 
+    def parent_job(self, id: int) -> ParentJob:
+        """The job with this id, which must be one that can have children."""
+        if not isinstance(job := self.jobs[id], ParentJob):
+            raise IllegalEvent(f"job {id} of run {self.id!r} can have no children")
+        return job
+
     def steps_allowed(self, node: Node) -> float:
         """An agent's `max_steps`, as `extend` has lifted it."""
-        floor = 0 if node.definition[1] in self.unlifted else self.step_floor
+        floor = 0 if node.scope + node.name in self.unlifted else self.step_floor
         return math.inf if node.max_steps is None else max(node.max_steps, floor)
 
     def lineage(self, node: Node) -> list[Node]:

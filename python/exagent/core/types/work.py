@@ -1,13 +1,14 @@
 """The work that `transition` asks a driver to do."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from attrs import frozen
 
 from exagent.core.types.events import Event, RequestPrepared
 from exagent.core.types.ledger import Amount
 from exagent.core.types.policy import Definition
+from exagent.core.types.results import Returned
 from exagent.core.types.state import State
 from exagent.values.errors import ExAgentError
 from exagent.values.messages import Effect, Message, ModelResponse, ToolCall, ToolResult
@@ -44,6 +45,10 @@ class CallModel(Attempt):
     """0 is the first model, and 1 its first fallback."""
     summarises: bool
     """Whether the request is for the compaction's summariser, and not the agent's model."""
+    has_cuts: bool = False
+    """Whether to offer the tool that reads long results. See `rules/long_results.py`."""
+    is_held: bool = False
+    """Whether a guard must pass an answer before any of it is streamed."""
 
 
 @frozen
@@ -76,6 +81,10 @@ class CallVerifier(Attempt):
     answers: tuple[Json, ...]
     """What people have replied to the verifier's earlier questions."""
     answer_types: tuple[Types, ...]
+    guard: Literal["input", "output"] | None = None
+    """Call this guard of `definition` instead. For "input", `output` is a list of messages."""
+    holder: Definition | None = None
+    """For a guard: the agent that has given the answer."""
 
 
 class Asking(NamedTuple):
@@ -127,13 +136,16 @@ class Inspect:
 
 @frozen
 class Parse:
-    """Validate a typed answer, which is text or a call. Answer `Evaluated` with `Accepted`."""
+    """Validate a typed answer, which is text, a call or a final tool's result.
+
+    Answer `Evaluated` with `Accepted`.
+    """
 
     definition: Definition
     node: int
     token: int
-    """Give this back in `Evaluated`. The same goes for `Keep` and `Evaluate`."""
-    answer: str | ToolCall
+    """Give this back in `Evaluated`. The same goes for the four that follow."""
+    answer: str | ToolCall | Returned
 
 
 @frozen
@@ -144,6 +156,31 @@ class Keep:
     node: int
     token: int
     messages: Sequence[Message]
+
+
+@frozen
+class Filter:
+    """Call the filter of a handoff, and answer `Evaluated` with the rows of its messages."""
+
+    definition: Definition
+    node: int
+    token: int
+    to: str
+    messages: Sequence[Message]
+
+
+@frozen
+class Relist:
+    """Add to the policy the tools that an agent's toolsets gave to an earlier owner of the run.
+
+    Put the node in `listed_for`, and answer `Evaluated` with None.
+    """
+
+    definition: Definition
+    node: int
+    token: int
+    state: Json
+    """What `ctx.state` was then."""
 
 
 @frozen
@@ -222,7 +259,9 @@ class Suspend(ChildNotice):
 
 
 EffectWork: TypeAlias = CallModel | CallTool | CallReconciler | CallVerifier
-Computation: TypeAlias = Validate | Instruct | Inspect | Parse | Keep | Evaluate | Draw
+Computation: TypeAlias = (
+    Validate | Instruct | Inspect | Parse | Keep | Filter | Relist | Evaluate | Draw
+)
 """Work that changes nothing outside, and so has no intent. It may be asked for again before it is
 answered, so run one at a time for each node."""
 Work: TypeAlias = EffectWork | Computation | Continue | RejectChild | Hold | Redirect | Suspend

@@ -19,6 +19,7 @@ from exagent.definitions.context import Context
 from exagent.definitions.mending import mend
 from exagent.definitions.schemas import SchemaCheck
 from exagent.definitions.tool_options import legal
+from exagent.definitions.tool_protocols import Tool
 from exagent.integrations.mcp.config import ServerConfig
 from exagent.integrations.mcp.connection import HttpRefusal, ServerConnection, describe, is_refusal
 from exagent.values.errors import DefinitionError, InvalidInput, ToolsUnavailable
@@ -76,7 +77,7 @@ class Server:
         await self._server.close()
 
 
-class RemoteTool:
+class RemoteTool(Tool):
     """A `Tool` that calls one tool of an MCP server."""
 
     is_remote = True
@@ -107,7 +108,7 @@ class RemoteTool:
             "its schema": schema,
             "its effect class": effect,
         }
-        self.policy = ToolPolicy(
+        self._policy = ToolPolicy(
             contract=digest(normalise([identity, effect, gated]))[:32],
             parts=fingerprints(parts),
             schema=schema,
@@ -120,6 +121,10 @@ class RemoteTool:
             gated=gated,
             aliases=tuple({own, legal(own)} - {name}),
         )
+
+    @property
+    def policy(self) -> ToolPolicy:
+        return self._policy
 
     def check(self, ctx: Context, given: Json) -> tuple[Json, bool]:
         return self._validate(given), self.policy.gated

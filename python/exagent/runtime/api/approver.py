@@ -102,7 +102,7 @@ class Approver(Reader):
         self, record: Record, id: str, verdict: Verdict, by: str, types: Types = None
     ) -> Run[Any]:
         decision = Decide(self._engine.host.time(), id, verdict, by=name("by", by), types=types)
-        return self._engine.registry.view(await self._engine.commit_as_guest(record, [decision]))
+        return self._view(await self._engine.commit_as_guest(record, [decision]))
 
     async def _decide_all(
         self, given: Ids, verdict: Approve | Deny, by: str, action: str
@@ -126,7 +126,7 @@ class Approver(Reader):
             decisions = [Decide(now, *each, by=by) for each in zip(ids, verdicts, strict=True)]
             decide(record.state, decisions, {})
             planned.append((record, decisions))
-        return [engine.registry.view(await engine.commit_as_guest(*each)) for each in planned]
+        return [self._view(await engine.commit_as_guest(*each)) for each in planned]
 
 
 def checked_reason(reason: str) -> str:

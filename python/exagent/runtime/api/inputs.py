@@ -11,24 +11,31 @@ from exagent.core.rules.waits import LONGEST_WAIT_MS
 from exagent.definitions.agent import Agent
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.definitions.typed_values import Typed, keep, restore, types_of, without_secrets
+from exagent.definitions.user_state import checked_state
 from exagent.runtime.host.machine import Host
 from exagent.values.budget import Budget
 from exagent.values.errors import InvalidInput
 from exagent.values.files import File
-from exagent.values.normalise import normalise
+from exagent.values.messages import Message
+from exagent.values.normalise import Json, normalise
 from exagent.values.text import name
+from exagent.values.transcripts import rows_of
 
 MAX_CONTEXT = 256 << 10
 MAX_ACCOUNTS = MAX_LABELS = 10
 
 
-class RunOptions(TypedDict, total=False):
+class StartOptions(TypedDict, total=False):
     """The options of `run`, `stream`, `call` and `submit`."""
 
     id: str | None
     """A known id continues or returns its run, whose budget and deadline can only be lowered."""
     budget: Budget | None
     context: Mapping[str, Any] | None
+    state: Mapping[str, Any] | None
+    """What `ctx.state` begins as."""
+    history: Iterable[Message | Mapping[str, Any]] | None
+    """The messages before an agent's prompt: exagent's, or those of OpenAI's Chat Completions."""
     deadline: datetime | timedelta | None
     accounts: Iterable[str] | None
     """The accounts that all its work draws on. A known id may be given further ones."""
@@ -38,7 +45,14 @@ class RunOptions(TypedDict, total=False):
     """If the run has a live owner, wait for it rather than raise `RunBusy`."""
 
 
-class SubmitOptions(RunOptions, total=False):
+class RunOptions(StartOptions, total=False):
+    """The options of a call that also drives the run."""
+
+    deps: object
+    """What stands in place of the runtime's `deps`, until the run next stops."""
+
+
+class SubmitOptions(StartOptions, total=False):
     """The options of `submit`."""
 
     at: datetime | timedelta | None
@@ -46,7 +60,7 @@ class SubmitOptions(RunOptions, total=False):
 
 
 def new_start(
-    host: Host, definition: Definition, input: Typed, options: RunOptions, at: object = None
+    host: Host, definition: Definition, input: Typed, options: StartOptions, at: object = None
 ) -> Start:
     check_keys("A run", options, RunOptions.__optional_keys__)
     now, id, lifetime = host.time(), options.get("id"), host.new_lifetime()
@@ -57,6 +71,8 @@ def new_start(
     )
     if starts_at and deadline is not None and deadline <= starts_at:
         raise InvalidInput("The run's deadline comes before `at`, so it could never start.")
+    if (history := checked_history(options.get("history"))) and kind != "agent":
+        raise InvalidInput(f"Only an agent has a history, and {root_name} is a {kind}.")
     return Start(
         at=now,
         owner=None,
@@ -73,7 +89,17 @@ def new_start(
         starts_at=starts_at,
         accounts=checked_accounts(options.get("accounts")),
         labels=checked_labels(options.get("labels")),
+        state=checked_first_state(options.get("state")),
+        history=history,
     )
+
+
+def checked_first_state(given: object) -> Json:
+    return None if given is None else checked_state(given, "state") or None
+
+
+def checked_history(given: object) -> list[Json] | None:
+    return None if given is None else rows_of(given, "history") or None
 
 
 def checked_input(root: Runnable, given: object) -> Typed:
@@ -85,6 +111,8 @@ def checked_input(root: Runnable, given: object) -> Typed:
         return keep(given)
     parts: Sequence[Any] = given if isinstance(given, list | tuple) and given else [given]
     for part in parts:
+        if isinstance(part, Message) or (isinstance(part, Mapping) and "role" in part):
+            raise InvalidInput("The prompt is the new text alone. Give messages as history=.")
         if not isinstance(part, str | File):
             raise InvalidInput(
                 f"The prompt must be text, or a list of texts and files, not {type(part).__name__}."

@@ -7,7 +7,6 @@ from typing import Any
 
 from exagent.core import (
     Cancel,
-    Extend,
 )
 from exagent.core.types.observations import Limit, Retry
 from exagent.journal.record import Record, kind_in
@@ -57,7 +56,7 @@ class Operator(Approver):
         """
         record = await self._open_run(self._key(run_id), by, "cancel")
         cancel = Cancel(self._engine.host.time(), name("by", by), checked_reason(reason))
-        return self._engine.registry.view(await self._engine.commit_as_guest(record, [cancel]))
+        return self._view(await self._engine.commit_as_guest(record, [cancel]))
 
     async def signal(
         self, run_id: str, name: str, value: object = None, *, id: str | None = None, by: str = ""
@@ -71,14 +70,14 @@ class Operator(Approver):
         signal, key = checked_signal(self._engine.host, name, value, id, by), self._key(run_id)
         record = await self._engine.load(key, to_decide=True)
         await self._authorizer.check(by, "signal", key, record.state)
-        return self._engine.registry.view(await self._engine.commit_as_guest(record, [signal]))
+        return self._view(await self._engine.commit_as_guest(record, [signal]))
 
     async def retry(self, run_id: str, *, by: str) -> Run[Any]:
         """Make a failed run `ready` again, for today's code. Nothing that it did is repeated."""
         record = await self._open_run(self._key(run_id), by, "retry")
         if (parent := record.state.parent) and record.state.status == "failed":
             head = await self._engine.head(self._key(parent))
-            if head is None or head.listing.link != record.state.id:
+            if not record.state.owes_outcome and (not head or head.listing.link != record.state.id):
                 is_session = head is not None and head.listing.kind == "session"
                 advice = "call its run_agents" if is_session else "send it a message"
                 raise InvalidInput(
@@ -86,35 +85,14 @@ class Operator(Approver):
                     f"turn: {advice} instead."
                 )
         retry = Retry(self._engine.host.time(), name("by", by))
-        return self._engine.registry.view(await self._engine.commit_as_guest(record, [retry]))
-
-    async def extend(
-        self, run_id: str, budget: Budget, *, by: str, node: str | None = None
-    ) -> Run[Any]:
-        """Raise limits to new totals, or add them: the root's, or the child's that stopped the run.
-
-        `node` chooses by path instead, and may have `*` in it.
-        """
-        limits = checked_limits(budget)
-        record = await self._open_run(self._key(run_id), by, "extend")
-        if (parent := record.state.parent) and not record.state.is_over:
-            kind = kind_in(head := await self._head(parent))
-            _, shared = await self._engine.client.read(Record(head.key, kind.empty))
-            shared.state.budget.check_share(parent, limits)
-        extend = Extend(
-            at=self._engine.host.time(),
-            limits=limits,
-            by=name("by", by),
-            path=node and node.strip(),
-        )
-        return self._engine.registry.view(await self._engine.commit_as_guest(record, [extend]))
+        return self._view(await self._engine.commit_as_guest(record, [retry]))
 
     async def limit(self, id: str, budget: Budget, *, by: str) -> Run[Any]:
         """Lower a run's limits, or add ones that it lacks. What is in flight is not taken back."""
         limits = checked_limits(budget)
         record = await self._open_run(self._key(id), by, "limit")
         limit = Limit(self._engine.host.time(), limits, by=name("by", by))
-        return self._engine.registry.view(await self._engine.commit_as_guest(record, [limit]))
+        return self._view(await self._engine.commit_as_guest(record, [limit]))
 
     async def set_account(
         self, name: str, limit: Budget, *, per: Period | None = NOT_GIVEN, by: str

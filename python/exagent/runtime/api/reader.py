@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar, cast, get_args, overload
 
 from attrs import evolve
 
+from exagent.core import State
 from exagent.core.read.view import usage_of
 from exagent.journal.record import Record, kind_in, request_from
 from exagent.journal.store import (
@@ -52,7 +53,7 @@ class Reader:
 
     async def get(self, run_id: str) -> Run[Any]:
         """The run as it is stored, with its chain verified."""
-        return self._engine.registry.view((await self._engine.load(self._key(run_id))).state)
+        return self._view((await self._engine.load(self._key(run_id))).state)
 
     async def runs(
         self,
@@ -218,6 +219,9 @@ class Reader:
             return [head.key.id]
         _, shared = await self._engine.client.read(Record(head.key, kind_in(head).empty))
         return [head.key.id, *shared.state.doubtful, *filter(None, [shared.state.run])]
+
+    def _view(self, state: State) -> Run[Any]:
+        return self._engine.view(self.namespace, state)
 
     def _key(self, run_id: str) -> Key:
         return Key(self.namespace, name("A run id", run_id))

@@ -39,12 +39,18 @@ class Screen:
             elif event.instead is None:
                 result = job.result if isinstance(job, ToolJob) else None
                 data["passed"] = result.content if result else codec.describe(job.last)
-        elif isinstance(event, Computed) and works_for_hooked_call(state, event.node):
+        elif isinstance(event, Computed) and (
+            works_for_hooked_call(state, event.node) or state.nodes[event.node].hooked.answers
+        ):
             data = {"type": data["type"], "node": event.node, **WITHHELD}
         return data
 
 
 def _is_for_hooks(state: State, job: Job) -> bool:
     hooked = state.nodes[job.node].hooked
-    is_own = hooked.responses if job.kind == "model" else hooked.results and job.kind == "tool"
+    is_own = (
+        hooked.responses or hooked.answers
+        if job.kind == "model"
+        else hooked.results and job.kind == "tool"
+    )
     return is_own or works_for_hooked_call(state, job.node)

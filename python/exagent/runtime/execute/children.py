@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rpds import HashTrieMap
 
 from exagent.core import (
-    CallTool,
+    Attempt,
     Child,
     Continue,
     Node,
@@ -18,9 +18,9 @@ from exagent.core import (
     State,
     Suspended,
     Time,
-    ToolJob,
 )
 from exagent.core.rules.reentry import is_same_child
+from exagent.core.types.job import ParentJob
 from exagent.core.types.work import ChildNotice, Hold, Redirect
 from exagent.definitions.delegation import Runnable
 from exagent.runtime.execute.in_order import Ask, InOrder
@@ -49,7 +49,7 @@ class Children:
     """The runtime's side of `core/decide/tree/ctx_run.py`, for one attempt."""
 
     def __init__(
-        self, work: CallTool, task: asyncio.Task[object], owner: OwnerLink, scopes: Scopes
+        self, work: Attempt, task: asyncio.Task[object], owner: OwnerLink, scopes: Scopes
     ) -> None:
         """`task` is the one that runs the tool."""
         self._work, self._task, self._owner, self._scopes = work, task, owner, scopes
@@ -154,11 +154,11 @@ class Children:
         self._is_over = True
         self.order.cancel_all()
 
-    def _job(self) -> ToolJob | None:
+    def _job(self) -> ParentJob | None:
         """The job, for as long as this attempt is the one that it has in flight."""
         job = self._owner.state().jobs.get(self._work.job)
         is_current = job and job.intent and job.intent.attempt == self._work.attempt
-        return job if is_current and isinstance(job, ToolJob) else None
+        return job if is_current and isinstance(job, ParentJob) else None
 
     def _has_ended(self, child: Child) -> bool:
         node = self.order.ended(child.key)
@@ -168,7 +168,7 @@ class Children:
         node = self.order.ended(key)
         return not self._is_over and (node is None or node.status == "succeeded")
 
-    def _learn(self, job: ToolJob) -> None:
+    def _learn(self, job: ParentJob) -> None:
         for node in self.order.learn(job.ended, self._owner.state().nodes.__getitem__):
             self._scopes.remove(node.scope if node.kind != "wait" else "")
             self._may_open_held = True

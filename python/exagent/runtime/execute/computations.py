@@ -1,7 +1,7 @@
 """The part of `execute` that calls users' pure functions: validators, hooks and flows' helpers."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from inspect import isawaitable
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from exagent.core import (
     Drawn,
     Evaluate,
     Evaluated,
+    Filter,
     Inspect,
     Inspected,
     Instruct,
@@ -21,6 +22,7 @@ from exagent.core import (
     Keep,
     Parse,
     Refused,
+    Relist,
     Responded,
     Returned,
     Validate,
@@ -30,19 +32,22 @@ from exagent.core import (
 from exagent.core.types.node import ROOT
 from exagent.core.types.observations import Answered
 from exagent.core.types.work import ToValidate
-from exagent.definitions.agent import NOT_SETTINGS, Agent
+from exagent.definitions.agent import Agent
 from exagent.definitions.approval import terms_of
 from exagent.definitions.delegation import Delegation
 from exagent.definitions.flows import Flow, Outputs
+from exagent.definitions.tool_protocols import Tool
 from exagent.definitions.typed_values import Declared, Typed, Unrebuilt, keep, restore
-from exagent.models.model import CAPS
+from exagent.definitions.user_state import StateCopy
 from exagent.runtime.execute import results
 from exagent.runtime.execute.env import ExecutionEnv
+from exagent.runtime.execute.preparing import list_tools, prepare_request
 from exagent.runtime.host.machine import invoke
 from exagent.values.errors import InvalidInput
-from exagent.values.messages import ModelRequest, ModelResponse, ToolCall, ToolResult
+from exagent.values.messages import ModelResponse, ToolCall, ToolResult
 from exagent.values.normalise import Json, copy_json, normalise
 from exagent.values.tool_outcomes import ModelRetry
+from exagent.values.transcripts import messages_in, rows_of
 from exagent.values.type_notes import FROM_MODEL, of_part, overlaid
 
 CALLBACK_SECONDS = 300
@@ -55,15 +60,15 @@ async def compute(work: Computation, env: ExecutionEnv) -> Answered:
             calls = [await _check(work, each, env) for each in work.calls]
             return Validated(time(), work.node, work.token, tuple(calls))
         case Instruct():
-            prepared = await _guarded(_prepare_request(work, env))
-            return Instructed(
-                time(), work.node, *([prepared] if type(prepared) is Refused else prepared)
+            prepared = await _guarded(prepare_request(work, env))
+            return (
+                Instructed(time(), work.node, prepared) if type(prepared) is Refused else prepared
             )
         case Inspect():
             agent = env.catalog.agents[work.definition]
             found = [(job, await _guarded(_inspect(agent, it, env))) for job, it in work.jobs]
             return Inspected(time(), work.node, tuple(found))
-        case Parse() | Keep() | Evaluate():
+        case Parse() | Keep() | Filter() | Relist() | Evaluate():
             value = await _guarded(_evaluate(work, env))
             value, types = value if type(value) is Typed else (value, None)
             return Evaluated(time(), work.node, work.token, value, types)
@@ -102,10 +107,14 @@ async def _check(work: Validate, asked: ToValidate, env: ExecutionEnv) -> Valida
         given, added = tool.policy.mended(call), None
         for hook in agent.chains.before_tool if agent and isinstance(given, dict) else ():
             shown = evolve(call, args=restore(given, added, env.catalog.declared, "plain"))
-            returned = await invoke(hook(env.ctx(), {"call": shown}))
+            returned = await invoke(hook(env.ctx(work), {"call": shown}))
+            if isinstance(returned, ToolCall) and returned.name != call.name:
+                instead = _replacement(returned, env.catalog.tools[work.definition])
+                return Validation(job, call.args, gated=False, instead=instead)
+            returned = returned.args if isinstance(returned, ToolCall) else returned
             if not isinstance(returned, dict | None):
                 raise TypeError(
-                    f"before_tool returns a dict or None, not {type(returned).__name__}"
+                    f"before_tool returns a ToolCall, a dict or None, not {type(returned).__name__}"
                 )
             given, added = keep(shown.args if returned is None else returned)
         given, added = (given, added) if fixed is None else (fixed, None)
@@ -139,35 +148,10 @@ async def _check(work: Validate, asked: ToValidate, env: ExecutionEnv) -> Valida
     )
 
 
-async def _prepare_request(work: Instruct, env: ExecutionEnv) -> tuple[str, list[str] | None, Json]:
-    agent = env.catalog.agents[work.definition]
-    text = (
-        await invoke(agent.instructions, env.ctx())
-        if callable(agent.instructions)
-        else agent.instructions
-    )
-    first = request = evolve(
-        agent.request, messages=work.messages, step=work.step, instructions=text
-    )
-    for hook in agent.chains.before_model:
-        request = evolve(request, settings=dict(request.settings))  # The hook may change this.
-        request = await invoke(hook(env.ctx(), {"request": request})) or request
-        if not isinstance(request, ModelRequest):
-            raise TypeError(f"before_model returns a request or None, not {type(request).__name__}")
-    if not isinstance(request.instructions, str):
-        raise TypeError(f"instructions must be text, not {type(request.instructions).__name__}")
-    names = [spec.name for spec in request.tools]
-    settings = dict.fromkeys(first.settings) | dict(request.settings)
-    changed = {key: value for key, value in settings.items() if value != first.settings.get(key)}
-    kept = evolve(request, instructions=text, tools=first.tools, settings=first.settings) == first
-    if not (kept and all(spec in first.tools for spec in request.tools)):
-        raise TypeError("before_model may change only instructions and settings, and drop tools")
-    if unfit := changed.keys() & {*CAPS, *NOT_SETTINGS}:
-        raise TypeError(f"before_model may not change the setting {min(unfit)!r}")
-    for model in agent.models if changed else ():
-        model.extras(request.settings)  # It raises for settings that cannot be sent.
-    offered = None if len(set(names)) == len(first.tools) else names
-    return normalise(request.instructions), offered, normalise(changed) or None
+def _replacement(call: ToolCall, tools: Mapping[str, Tool]) -> ToolCall:
+    if not (isinstance(call.name, str) and call.name in tools):
+        raise TypeError(f"before_tool names {call.name!r}, and the tools are: {', '.join(tools)}")
+    return ToolCall(call.name, normalise(call.args))
 
 
 async def _inspect(
@@ -197,7 +181,7 @@ async def _inspect(
     return None if canonical(content) == canonical(result.content) else Returned(content)
 
 
-async def _evaluate(work: Parse | Keep | Evaluate, env: ExecutionEnv) -> Json:
+async def _evaluate(work: Parse | Keep | Filter | Relist | Evaluate, env: ExecutionEnv) -> Json:
     if isinstance(work, Evaluate):
         flow = cast(Flow, env.catalog.flows[work.definition])
         stored, declared = [*map(Typed, work.args, work.types)], env.catalog.declared
@@ -211,6 +195,15 @@ async def _evaluate(work: Parse | Keep | Evaluate, env: ExecutionEnv) -> Json:
     agent = env.catalog.agents[work.definition]
     if isinstance(work, Parse):
         return agent.typed and await invoke(agent.typed.accept, work.answer, work.node != ROOT)
+    if isinstance(work, Relist):
+        await list_tools(work, env, env.ctx(work, StateCopy(work.state, 0, may_change=False)))
+        return None
+    if isinstance(work, Filter):
+        filter = next(it.filter for it in agent.handoffs if it.agent.name == work.to and it.filter)
+        copies = messages_in(copy_json(rows_of(work.messages, "the history")))
+        return rows_of(
+            await invoke(filter(env.ctx(work), [copies])), "what a handoff's filter returns"
+        )
     kept = agent.compaction and await invoke(agent.compaction.keep, work.messages)
     if type(kept) is not int or kept < 0:
         raise TypeError(f"a compaction's keep returns a count, not {kept!r}")

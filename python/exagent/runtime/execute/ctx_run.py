@@ -26,6 +26,7 @@ from exagent.definitions.typed_values import keep, restore
 from exagent.runtime.execute.children import Children, OwnerLink, Redirected
 from exagent.runtime.execute.namesakes import Namesakes
 from exagent.runtime.execute.scopes import Scopes, scope_of
+from exagent.runtime.execute.stand_in import StandIn
 from exagent.runtime.execute.uncaught import NO_CAUSES, Causes, Failures
 from exagent.values.errors import DefinitionError, RunError
 from exagent.values.text import clip, name
@@ -37,7 +38,7 @@ LAST_AWAITED = ContextVar("last_awaited", default=("", ""))
 class AttemptSteps:
     """The `Steps` of one attempt of a tool or a workflow."""
 
-    def __init__(self, work: CallTool, task: asyncio.Task[Any], waits: "ChildWaits") -> None:
+    def __init__(self, work: Attempt, task: asyncio.Task[Any], waits: "ChildWaits") -> None:
         self._work, self._task, self._waits = work, task, waits
         self.children: Children | None = None
         self._uses: Counter[str] = Counter()
@@ -54,9 +55,10 @@ class AttemptSteps:
         if node.status != "succeeded":
             raise self.error_for(node)
         if isinstance(runnable, Agent) and node.kind == "agent":
-            check_output(self._waits.owner.state(), node, runnable.policy)
-            if runnable.typed:
-                return runnable.typed.load(node.output, node.recipe, node.output_types)
+            last = next((each for each in runnable.team if each.name == node.holder), runnable)
+            check_output(self._waits.owner.state(), node, last.policy)
+            if last.typed:
+                return last.typed.load(node.output, node.recipe, node.output_types)
 
         def declared(name: str) -> Any:
             below = definitions_in(runnable).values()
@@ -117,9 +119,13 @@ class AttemptSteps:
         return self._failures.noted(node.id, error)
 
     def now(self) -> int:
+        if stand_in := self._waits.stand_in:
+            told = self.children.order.told if self.children else 0
+            if then := stand_in.now(self._work, self._waits.owner.state(), told):
+                return then
         if self.children:
             return self.children.order.now
-        return self._waits.owner.state().tool_job(self._work.job).began_at
+        return self._waits.owner.state().parent_job(self._work.job).began_at
 
     def clock(self) -> int:
         return self._waits.owner.time().wall
@@ -132,7 +138,7 @@ class AttemptSteps:
         return Causes(found, self.children.order.told if found and self.children else None)
 
     def _children(self, method: str) -> Children:
-        if self._work.effect == "write":
+        if isinstance(self._work, CallTool) and self._work.effect == "write":
             raise DefinitionError(
                 f"{self._work.call.name} cannot use ctx.{method}: it may be entered again after it "
                 "has waited, so it must be a read, idempotent or a workflow."
@@ -157,7 +163,8 @@ class ChildWaits:
 
     owner: OwnerLink
 
-    def __init__(self, scopes: Scopes, lease_ms: int) -> None:
+    def __init__(self, scopes: Scopes, lease_ms: int, stand_in: StandIn | None) -> None:
+        self.stand_in = stand_in
         self.scopes, self.lease_ms, self.is_closed = scopes, lease_ms, False
         self._attempts: dict[tuple[int, int], AttemptSteps] = {}
 
@@ -165,7 +172,7 @@ class ChildWaits:
     def owes_an_answer(self) -> bool:
         return any(each.children and each.children.must_answer for each in self._attempts.values())
 
-    def steps_of(self, work: CallTool, task: asyncio.Task[Any]) -> AttemptSteps:
+    def steps_of(self, work: Attempt, task: asyncio.Task[Any]) -> AttemptSteps:
         if (key := (work.job, work.attempt)) not in self._attempts:
             self._attempts[key] = AttemptSteps(work, task, self)
         return self._attempts[key]

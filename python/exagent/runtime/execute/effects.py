@@ -21,11 +21,14 @@ from exagent.core import (
     EffectWork,
     Finished,
     NotFoundDone,
+    Omitted,
     Responded,
     Result,
+    Returned,
     Suspended,
     Unavailable,
 )
+from exagent.core.rules.long_results import READER
 from exagent.core.rules.tokens import MAX_OVERFLOWS, could_be_shorter
 from exagent.core.types.results import NotStarted
 from exagent.definitions.catalog import Catalog
@@ -38,12 +41,13 @@ from exagent.models.metering import Metered
 from exagent.runtime.execute import lazy, results
 from exagent.runtime.execute.computations import CALLBACK_SECONDS, compute, pass_on_shutdown
 from exagent.runtime.execute.env import ExecutionEnv, WorkResult
+from exagent.runtime.execute.preparing import with_tools
 from exagent.runtime.execute.tickets import Ticket, Withdrawn
 from exagent.runtime.execute.uncaught import NO_CAUSES
 from exagent.values.errors import DefinitionError, RunError
-from exagent.values.messages import OUTPUT_TOOL, Emit, ModelRequest, ModelResponse
+from exagent.values.messages import OUTPUT_TOOL, Emit, ModelRequest, ModelResponse, ToolSpec
 from exagent.values.money import to_pico
-from exagent.values.normalise import Json
+from exagent.values.normalise import Json, copy_json
 from exagent.values.text import clip
 from exagent.values.tool_outcomes import (
     CHANGED_NOTHING,
@@ -93,14 +97,15 @@ def request_of(work: CallModel, catalog: Catalog, emit: Emit | None = None) -> M
     if work.step and base.settings and _forces_a_call(base.settings.get("tool_choice")):
         base = evolve(base, settings={k: v for k, v in base.settings.items() if k != "tool_choice"})
     if prepared := work.prepared:
-        offered = (*(prepared.tools or ()), OUTPUT_TOOL)
         settings = {**base.settings, **(prepared.settings or {})}
         base = evolve(
             base,
             instructions=prepared.instructions or "",
-            tools=tuple(t for t in base.tools if prepared.tools is None or t.name in offered),
+            tools=base.tools if prepared.tools is None else _offered(work, prepared.tools, catalog),
             settings={key: value for key, value in settings.items() if value is not None},
         )
+    if work.has_cuts:
+        base = evolve(base, tools=with_tools(base.tools, [READER]))
     return ModelRequest(
         work.messages,
         work.step,
@@ -115,19 +120,33 @@ def request_of(work: CallModel, catalog: Catalog, emit: Emit | None = None) -> M
     )
 
 
+def _offered(work: CallModel, names: list[str], catalog: Catalog) -> tuple[ToolSpec, ...]:
+    agent, tools = catalog.agents[work.definition], catalog.tools[work.definition]
+    own = (spec for spec in agent.request.tools if spec.name in names or spec.name == OUTPUT_TOOL)
+    others = (name for name in names if name in tools and name not in agent.tools_by_name)
+    return with_tools(tuple(own), [tools[name].spec for name in others])
+
+
 def _forces_a_call(choice: Json) -> bool:
     kind = choice.get("type") if isinstance(choice, dict) else choice
     return kind not in (None, "auto", "none", "allowed_tools")
 
 
 async def _attempt(work: EffectWork, env: ExecutionEnv, ticket: Ticket) -> Finished:
+    if (stand_in := env.child_waits.stand_in) and (
+        answer := await stand_in.answer(work, env.state)
+    ):
+        return answer
     ctx, used, served_by, (causes, told) = None, None, "", NO_CAUSES
+    seen = 0
     try:
         if isinstance(work, CallModel):
             result, used, served_by = await _call_model(work, env, ticket)
         else:
             CURRENT_CONTEXT.set(ctx := env.ctx(work))
             result = await _call(work, ctx, env, ticket)
+            if (copy := ctx._state) and isinstance(result, Returned | Omitted):
+                result, seen = evolve(result, changes=copy.changes(env.state.slot)), copy.patches
     except BaseException as error:
         result, (causes, told) = _failure(error, work, env), env.child_waits.causes_of(work, error)
     if ctx and env.child_waits.was_suspended(work):  # It may have caught its cancellation.
@@ -135,9 +154,10 @@ async def _attempt(work: EffectWork, env: ExecutionEnv, ticket: Ticket) -> Finis
     if ctx and ctx.charged is not None:
         used = Amount(picodollars=to_pico(ctx.charged))
     done = Finished(env.host.time(), work.job, work.attempt, result, used, served_by)
-    if work.attempt == 1 and not causes:
+    if work.attempt == 1 and not (causes or seen):
         return done
-    return evolve(done, asked=env.child_waits.asked_by(work), causes=causes, told=told)
+    asked = env.child_waits.asked_by(work)
+    return evolve(done, asked=asked, causes=causes, told=told, patches_seen=seen)
 
 
 async def _call_model(
@@ -146,8 +166,10 @@ async def _call_model(
     """The result, its cost if that is known, and the model that the provider says has answered."""
     model = model_of(work, env.catalog)
     emit = env.emitter.deltas(work.job) if env.emitter else None
-    if emit and not all(env.catalog.agents[work.definition].chains.only_watches):
-        emit = None  # The text is streamed when the hooks have passed it.
+    if emit:
+        emit.output = (agent := env.catalog.agents[work.definition]).typed
+        if work.is_held or not all(agent.chains.only_watches):
+            emit = None  # The text is streamed when the hooks and the guards have passed it.
     try:
         respond = partial(model.respond, request_of(work, env.catalog, emit))
         reply = await ticket.call(respond)
@@ -194,7 +216,7 @@ async def _call(
     work: CallTool | CallReconciler | CallVerifier, ctx: Context, env: ExecutionEnv, ticket: Ticket
 ) -> Result:
     if isinstance(work, CallVerifier):
-        return await _verify(work, ctx, env, ticket)
+        return await (_guard if work.guard else _verify)(work, ctx, env, ticket)
     tool = env.tool(work.definition, work.call.name, work.types)
     is_for_code = work.types is not None and work.definition[0] in ("tool", "workflow")
     if isinstance(work, CallTool):
@@ -216,7 +238,7 @@ async def _verify(work: CallVerifier, ctx: Context, env: ExecutionEnv, ticket: T
     agent = env.catalog.agents[work.definition]
     if agent.verifier is None:
         raise DefinitionError(f"{agent.name} has no verifier.")
-    output = agent.typed.load(work.output, work.recipe) if agent.typed else work.output
+    output = agent.typed.load(work.output, work.recipe) if agent.typed else copy_json(work.output)
     drain = partial(lazy.drained, must_end=False)
     evidence = await ticket.call(agent.verifier(ctx, {"output": output}), drain)
     evidence = await lazy.finished(evidence, must_end=False)
@@ -225,6 +247,21 @@ async def _verify(work: CallVerifier, ctx: Context, env: ExecutionEnv, ticket: T
     if not (len(cast(Sized, evidence)) if is_table else evidence):
         raise ModelRetry("The answer did not pass verification.")
     return results.value(evidence)
+
+
+async def _guard(work: CallVerifier, ctx: Context, env: ExecutionEnv, ticket: Ticket) -> Result:
+    guard = env.catalog.agents[work.definition].guards[work.guard or ""]
+    if work.guard == "input":
+        values = [*map(copy_json, work.output)]
+    elif typed := env.catalog.agents[work.holder or work.definition].typed:
+        values = [typed.load(work.output, work.recipe)]
+    else:
+        values = [copy_json(work.output)]
+    for value in values:
+        guard.require(
+            await lazy.finished(await ticket.call(guard.bind(ctx, value)), must_end=False)
+        )
+    return Returned(True)
 
 
 async def _enter(tool: Tool, ctx: Context, work: CallTool, ticket: Ticket) -> object:

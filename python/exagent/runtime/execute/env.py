@@ -8,7 +8,9 @@ from typing import Any, Protocol, TypeAlias, cast
 from attrs import Factory, frozen
 
 from exagent.core import (
+    ROOT,
     Attempt,
+    CallReconciler,
     CallTool,
     CallVerifier,
     Computation,
@@ -18,6 +20,7 @@ from exagent.core import (
     Finished,
     Result,
     State,
+    ToolJob,
     Work,
 )
 from exagent.core.types.events import Declined, Granted
@@ -28,11 +31,15 @@ from exagent.definitions.context import Context
 from exagent.definitions.tool_protocols import Tool
 from exagent.definitions.tools import FunctionTool
 from exagent.definitions.typed_values import Typed, restore
+from exagent.definitions.user_state import StateCopy
 from exagent.journal.store import Key
 from exagent.runtime.execute.ctx_run import ChildWaits
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import Host
+from exagent.values.errors import DefinitionError
 from exagent.values.fleet import Backlog
+from exagent.values.normalise import Json, copy_json, salvage
+from exagent.values.stream import Emitted
 from exagent.values.type_notes import Types
 
 WorkResult: TypeAlias = Finished | Answered
@@ -85,17 +92,51 @@ class ExecutionEnv:
     interrupted: dict[asyncio.Task[Any] | None, Result] = Factory(dict)
     """Tasks that their owner has cancelled, with the result that each must then give."""
 
-    def ctx(self, work: Work | None = None) -> Context:
+    def ctx(self, work: Work | None = None, state: StateCopy | None = None) -> Context:
         """The `Context` that the user's function gets for this work."""
-        context = restore(*self.context) if self.context.json else {}
         key = work.key if isinstance(work, Attempt) else ""
         answers = self._answers(work) if type(work) is CallVerifier else ()
-        task = asyncio.current_task() if type(work) is CallTool else None
-        steps = partial(self.child_waits.steps_of, cast(CallTool, work), task) if task else None
+        task = asyncio.current_task() if type(work) in (CallTool, CallVerifier) else None
+        steps = partial(self.child_waits.steps_of, cast(Attempt, work), task) if task else None
         approved_by = work.approved_by if type(work) is CallTool else ()
         return Context(
-            self.run_id, context, self.deps, key, answers, steps, self.namespace, approved_by
+            self.run_id,
+            None,
+            self.deps,
+            key,
+            answers,
+            steps,
+            self.namespace,
+            approved_by,
+            self,
+            work,
+            state,
         )
+
+    @property
+    def state(self) -> State:
+        """The run as it is committed."""
+        return self.child_waits.owner.state()
+
+    def read_context(self) -> Json:
+        return restore(*self.context) if self.context.json else {}
+
+    def read_state(self, work: Work | None) -> StateCopy:
+        if isinstance(work, CallTool) and work.definition[0] == "workflow":
+            raise DefinitionError(
+                "A workflow's function cannot use ctx.state, since it would find another each time "
+                "that it is entered. Read or change it in a tool, and call that with ctx.run."
+            )
+        run, may_change = self.state, isinstance(work, CallTool | CallReconciler)
+        return StateCopy(run.user_state, run.patches, may_change)
+
+    def emit(self, work: Work | None, value: object) -> None:
+        run = self.state
+        job = run.jobs.get(work.job) if isinstance(work, Attempt) else None
+        if self.emitter and (job.intent if job else not isinstance(work, Attempt)):
+            path = run.path(run.nodes[job.node if job else getattr(work, "node", ROOT)])
+            call_id = job.call.id if isinstance(job, ToolJob) else ""
+            self.emitter.feed.put(Emitted(path, copy_json(salvage(value)), call_id))
 
     def _answers(self, work: CallVerifier) -> tuple[object, ...]:
         given = zip(work.answers, work.answer_types, strict=True)

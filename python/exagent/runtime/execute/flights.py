@@ -12,6 +12,7 @@ from exagent.core import (
     Attempt,
     CallModel,
     CallTool,
+    CallVerifier,
     Computation,
     Crashed,
     EffectWork,
@@ -133,7 +134,7 @@ class Flights:
             answer = await (trace.follow(flight.work, coming) if trace else coming)
         if task := self._tasks.pop(flight, None):
             self._env.interrupted.pop(task, None)
-        if type(flight.work) is CallTool:
+        if isinstance(flight.work, (CallTool, CallVerifier)):
             has_succeeded = type(answer) is Finished and isinstance(answer.result, SUCCESSES)
             self._env.child_waits.forget(flight.work, has_succeeded=has_succeeded)
         self._deliver(answer)

@@ -6,7 +6,7 @@ from exagent._native import digest
 from exagent.core import Definition
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.delegation import Runnable
-from exagent.definitions.tool_protocols import Toolbox, Toolset
+from exagent.definitions.tool_protocols import Toolbox, ToolServer
 
 
 def scope_of(job: int, key: str) -> str:
@@ -16,7 +16,7 @@ def scope_of(job: int, key: str) -> str:
 class Scopes:
     """The definitions of each child, under a prefix that keeps them apart from all others."""
 
-    def __init__(self, catalog: Catalog, open: Callable[[Toolset], Toolbox]) -> None:
+    def __init__(self, catalog: Catalog, open: Callable[[ToolServer], Toolbox]) -> None:
         self.catalog, self._open = catalog, open
         self._keys: dict[str, list[Definition]] = {}
 

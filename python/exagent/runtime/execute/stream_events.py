@@ -1,15 +1,17 @@
 """Turns what a run commits, and what its models are saying meanwhile, into a stream's events."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
 from attrs import evolve
 
 from exagent.core import ROOT, AgentNode, Event, Job, Node, Responded, State, ToolJob, reduce
+from exagent.core.rules.long_results import whole
 from exagent.core.terminal import node_status
 from exagent.core.types.events import (
     Failed,
+    HandedOff,
     Heard,
     Intent,
     JobEvent,
@@ -21,21 +23,23 @@ from exagent.core.types.events import (
     Succeeded,
 )
 from exagent.core.types.results import error_of
+from exagent.runtime.execute.deltas import Deltas
 from exagent.values.feed import Feed
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.normalise import copy_json, normalise
 from exagent.values.stream import (
+    AgentChanged,
     AnswerRejected,
-    ArgumentsDelta,
     Delta,
+    Emitted,
     ModelReplied,
     NodeFinished,
     NodeStarted,
+    PartialOutput,
     Progress,
     RequestRaised,
     StreamEvent,
     TextDelta,
-    ThinkingDelta,
     ToolFinished,
     ToolStarted,
     Voided,
@@ -43,32 +47,8 @@ from exagent.values.stream import (
 
 BACKLOG = 16_384
 """For a reader that is this many events behind, neighbouring deltas are joined."""
-
-
-class Deltas:
-    """Passes on the pieces of one model response, until that attempt has its outcome."""
-
-    def __init__(self, path: str, put: Callable[[Progress], None]) -> None:
-        self.path, self._put = path, put
-        self.is_open, self.has_spoken = True, False
-        self.texts: list[str] = []
-
-    def text(self, text: str) -> None:
-        if self.is_open and text:
-            self.texts.append(text)
-            self._send(TextDelta(self.path, normalise(text)))
-
-    def thinking(self, text: str) -> None:
-        if self.is_open and text:
-            self._send(ThinkingDelta(self.path, normalise(text)))
-
-    def arguments(self, index: int, tool: str, text: str) -> None:
-        if self.is_open and text:
-            self._send(ArgumentsDelta(self.path, normalise(text), index, tool))
-
-    def _send(self, delta: Delta) -> None:
-        self.has_spoken = True
-        self._put(delta)
+KEPT_EMITTED = 1000
+"""Such a reader also gets only the latest of the values that tools have emitted."""
 
 
 class StreamEmitter:
@@ -98,12 +78,16 @@ class StreamEmitter:
                 self.feed.put(progress)
 
     def _progress_of(self, before: State, event: Event, after: State) -> Iterator[Progress]:
+        if isinstance(event, Succeeded) and before.nodes[event.node].hooked.answers:
+            yield from _released(before, before.agent(event.node))
         if isinstance(event, Objected | Heard | Succeeded | Failed):
             yield from _answered_output_call(before.nodes[event.node], after)
         if isinstance(event, JobEvent):
             yield from self._of_job(before, before.jobs[event.job], event, after)
         elif isinstance(event, Objected):
             yield AnswerRejected(after.path(after.nodes[event.node]), event.objection)
+        elif isinstance(event, HandedOff) and event.tokens is not None:
+            yield AgentChanged(after.path(after.nodes[event.node]), event.to)
         elif isinstance(event, Opened) and event.node != ROOT:
             if event.source == "argument" and event.job is not None:
                 yield from _started(after, after.jobs[event.job])
@@ -131,8 +115,11 @@ class StreamEmitter:
             self._deltas[job.id].is_open, result = False, event.result
             if not (type(result) is Responded and result.response.is_whole):
                 yield from self._void(job.id, error_of(result) or "The response was cut off.")
+            else:
+                self._deltas[job.id].send_partial_output()
         if isinstance(node, AgentNode) and node.responses > before.agent(node.id).responses:
-            if type(response := node.history[-1]) is ModelResponse:
+            is_held = node.hooked.answers and after.jobs[node.jobs[0]].kind == "verify"
+            if type(response := node.history[-1]) is ModelResponse and not is_held:
                 yield from self._replied(job.id, after.path(node), response)
         else:
             yield from _finished(before, job, after)
@@ -154,6 +141,14 @@ class StreamEmitter:
             yield Voided(deltas.path, reason)
 
 
+def _released(state: State, node: AgentNode) -> Iterator[Progress]:
+    """Tell of an answer that was held back until its guards had passed it."""
+    if type(response := node.history[-1]) is ModelResponse:
+        if response.content:
+            yield TextDelta(state.path(node), response.content)
+        yield ModelReplied(state.path(node), evolve(response, native=None))
+
+
 def _started(state: State, job: Job) -> Iterator[ToolStarted]:
     if isinstance(job, ToolJob) and state.nodes[job.node].kind != "workflow":
         call = evolve(job.call, args=copy_json(job.args))
@@ -172,7 +167,7 @@ def _finished(before: State, job: Job, after: State) -> Iterator[ToolFinished]:
     if isinstance(now, ToolJob):
         result = now.result if now.phase == "done" else None
     elif isinstance(node, AgentNode) and job.id in batch:  # It was the last of its batch to end.
-        result = node.history[job.id - batch.stop]
+        result = whole(node.history[job.id - batch.stop])
     if type(result) is ToolResult:
         yield ToolFinished(after.path(node), result)
 
@@ -189,8 +184,12 @@ def _joined(events: list[StreamEvent[Any]]) -> list[StreamEvent[Any]]:
     def kind(event: StreamEvent[Any]) -> object:
         return evolve(event, text="") if isinstance(event, Delta) else id(event)
 
+    partials = {each.path: each for each in events if isinstance(each, PartialOutput)}
+    emitted = [each for each in events if isinstance(each, Emitted)]
+    latest = {*map(id, (*partials.values(), *emitted[-KEPT_EMITTED:]))}
+    kept = (it for it in events if not isinstance(it, PartialOutput | Emitted) or id(it) in latest)
     joined: list[StreamEvent[Any]] = []
-    for _, (first, *rest) in groupby(events, kind):
+    for _, (first, *rest) in groupby(kept, kind):
         if isinstance(first, Delta):
             texts = [each.text for each in (first, *rest) if isinstance(each, Delta)]
             first = evolve(first, text="".join(texts))

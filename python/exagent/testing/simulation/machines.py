@@ -17,7 +17,7 @@ from exagent.async_runtime import AsyncRuntime
 from exagent.definitions.delegation import Runnable
 from exagent.definitions.flows import as_runnable
 from exagent.journal.store import Store
-from exagent.runtime.api.inputs import RunOptions
+from exagent.runtime.api.inputs import RunOptions, StartOptions
 from exagent.testing.simulation import moves
 from exagent.testing.simulation.moves import Move
 from exagent.testing.simulation.own_agent import Decider, OwnWorld, approve_all
@@ -194,7 +194,7 @@ class Schedule:
         *,
         decide: Decider = approve_all,
         deps: object = None,
-        **options: Unpack[RunOptions],
+        **options: Unpack[StartOptions],
     ) -> Run[Any]:
         """Drive a run through the faults, and then as far as it goes without any."""
         world = OwnWorld(IN_MEMORY, as_runnable(root), input, options, deps, decide)

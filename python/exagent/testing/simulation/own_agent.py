@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from exagent.async_runtime import AsyncRuntime
 from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.journal.store import Key
-from exagent.runtime.api.inputs import RunOptions
+from exagent.runtime.api.inputs import StartOptions
 from exagent.testing.simulation.process import EPOCH, LEASE, Halt, Process
 from exagent.testing.simulation.stage import Database
 from exagent.testing.simulation.tripwire import Tripwire
@@ -38,14 +38,14 @@ class OwnWorld(World):
         database: Database,
         root: Runnable,
         input: Any,
-        options: RunOptions,
+        options: StartOptions,
         deps: object,
         decide: Decider,
     ) -> None:
         if not inspect.iscoroutinefunction(decide):
             raise DefinitionError("`decide` must be async, since it gets an AsyncRuntime.")
         self._root, self._input, self._deps, self._decide = root, input, deps, decide
-        self._options: RunOptions = {**options, "id": (id := options.get("id") or "simulated")}
+        self._options: StartOptions = {**options, "id": (id := options.get("id") or "simulated")}
         if isinstance(deadline := options.get("deadline"), datetime) and deadline.tzinfo:
             left = deadline - datetime.now(UTC)
             self._options["deadline"] = datetime.fromtimestamp(EPOCH / 1000, UTC) + left

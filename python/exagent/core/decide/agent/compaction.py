@@ -27,11 +27,11 @@ SUMMARY = "A summary of the earlier messages, which are left out:\n\n"
 LEFT_OUT = UserMessage("(Earlier messages are left out.)")
 
 
-def shown(node: AgentNode, policy: NodePolicy) -> Sequence[Message]:
+def shown(node: AgentNode, policy: NodePolicy, *, with_writes: bool = True) -> Sequence[Message]:
     history = _history(node, policy)
     if node.window is None:
         return history
-    return _project(history, node, node.window, node.summary, node.left_out)
+    return _project(history, node, node.window, node.summary, node.left_out if with_writes else ())
 
 
 def ask_if_due(draft: Draft, node: AgentNode, job: Job, policy: NodePolicy) -> bool:
@@ -43,7 +43,7 @@ def ask_if_due(draft: Draft, node: AgentNode, job: Job, policy: NodePolicy) -> b
     limits, window, length = policy.compaction, _window(node), node.past + len(node.history)
     if limits is None or window.end == length:
         return False
-    count = length - window.start + (node.past < window.start)
+    count = length - window.start + (node.task < window.start)
     count += bool(node.left_out and not node.summary)
     tokens = node.counted_tokens + (node.history_tokens - node.counted_tokens) // BYTES_PER_TOKEN
     if count <= (limits.max_messages or count) and tokens <= (limits.max_tokens or tokens):
@@ -120,7 +120,7 @@ def _shrunk(history: Sequence[Message], node: AgentNode, window: Compacted) -> C
     sizes = {
         position: message_bound(message)
         for position, message in enumerate(_body(history, window), window.start)
-        if position != node.past
+        if position != node.task
     }
     left = sum(sizes.values())
     target, start = left // (4 if node.overflows else 2), window.start
@@ -139,7 +139,7 @@ def _project(
     history: Sequence[Message], node: AgentNode, window: Compacted, summary: str, writes: Json
 ) -> list[Message]:
     """The messages that a request shows: the task, what stands for the rest, and the window."""
-    head = [history[node.past]] if node.past < window.start else []
+    head = [history[node.task]] if node.task < window.start else []
     if notes := "\n\n".join(filter(None, [summary and SUMMARY + summary, note_about(writes)])):
         head.append(UserMessage(notes))
     body = _body(history, window)

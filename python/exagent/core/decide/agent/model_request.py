@@ -9,20 +9,22 @@ from exagent.core.decide.admission import compute, emit_if_fits
 from exagent.core.decide.agent import compaction
 from exagent.core.decide.agent.output_cap import choose_cap, least_cap, wanted_cap
 from exagent.core.decide.draft import Draft
+from exagent.core.decide.tools.served import offers_reader
 from exagent.core.rules.limits import absence, has_cost_limit
+from exagent.core.rules.long_results import READER_TOKENS
 from exagent.core.rules.tokens import MAX_OVERFLOWS, token_bound
 from exagent.core.types.events import ModelIntent, RequestPrepared
 from exagent.core.types.job import ModelJob
 from exagent.core.types.node import AgentNode
 from exagent.core.types.observations import Instructed
-from exagent.core.types.policy import DEFAULT_CAP, ModelPolicy, NodePolicy
+from exagent.core.types.policy import DEFAULT_CAP, NO_TOOL, ModelPolicy, NodePolicy
 from exagent.core.types.results import Crashed, Refused, Responded, Unavailable, error_of
 from exagent.core.types.waits import WaitReason
 from exagent.core.types.work import CallModel, Instruct
 from exagent.values.errors import DefinitionError
 from exagent.values.messages import Message
 
-MAX_STRIKES = 3
+MAX_SAME_MISTAKES = 3
 CUT_OFF = {
     "length": "The response reached the output limit. Raise `max_tokens` in the agent's settings.",
     "filter": "The provider's content filter stopped the response.",
@@ -90,6 +92,7 @@ def record_instructions(draft: Draft, instructed: Instructed) -> None:
         instructions=text if is_new else None,
         tools=instructed.tools,
         settings=instructed.settings,
+        tokens=instructed.tokens,
     )
     if (size := measure(prepared)) > state.slot:
         detail = f"The instructions take {size} bytes, and the slot is {state.slot}."
@@ -109,9 +112,10 @@ def _may_get_a_larger_cap(node: AgentNode, job: ModelJob, model: ModelPolicy) ->
 def _stop_if_stuck(draft: Draft, node: AgentNode, policy: NodePolicy) -> bool:
     """Fail or stall an agent that repeats itself or has used its steps. Returns whether it did."""
     for tool, strikes in node.strikes.items():
-        if strikes >= MAX_STRIKES:
-            error = next(result for name, _, _, result in node.last_calls if name == tool)
-            detail = f"{tool} was called wrongly {strikes} times in a row: {error}"
+        retries = policy.tools.get(tool, NO_TOOL).model_retries
+        if strikes.same >= MAX_SAME_MISTAKES if retries is None else strikes.steps > retries:
+            error = next((result for name, _, _, result in node.last_calls if name == tool), "")
+            detail = f"{tool} was called wrongly {strikes.steps} times in a row: {error}"
             endings.fail(draft, node, "validation_error", detail)
             return True
     if policy.no_progress and node.repeats >= policy.no_progress:
@@ -154,7 +158,11 @@ def _request(
                 compute(draft, instruct)
                 return
             bound += token_bound(prepared.instructions) + token_bound(prepared.settings)
-    bound += model.preamble_tokens
+            bound += prepared.tokens or 0
+    has_cuts = (
+        bool(node.cuts or policy.past_cuts) and not summarises and offers_reader(node, policy)
+    )
+    bound += model.preamble_tokens + READER_TOKENS * has_cuts
     if prepared and prepared.settings and model.with_settings:
         model = model.with_settings(prepared.settings)
         if model.rates is None and has_cost_limit(state, node):
@@ -195,5 +203,7 @@ def _request(
             input_bound=bound,
             choice=place,
             summarises=summarises,
+            has_cuts=has_cuts,
+            is_held=node.hooked.answers,
         )
         draft.work.append(work)

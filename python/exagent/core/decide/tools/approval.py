@@ -5,6 +5,7 @@ from attrs import evolve
 from exagent.core.decide.admission import emit_or_stall
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.tools.reconcile import reconcile
+from exagent.core.decide.tools.served import is_for_the_background
 from exagent.core.rules.authority import call_digest, is_approved, permission, what_changed
 from exagent.core.rules.briefing import briefing
 from exagent.core.rules.repeats import Repeat, find_repeat
@@ -40,6 +41,8 @@ def check_authority(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) ->
         draft.emit(Closed(job.id, "denied", "This tool was not offered for this step."))
     elif repeat := _unapproved_repeat(draft, node, job):
         _stop_repeat(draft, job, tool, repeat)
+    elif tool.background and not job.request and is_for_the_background(draft, node, job):
+        return True  # Its own run asks for any approval.
     elif (job.gated or ruling == "ask") and not is_approved(draft.state, job):
         ask_approval(
             draft, job, tool, what_changed(job, tool) if job.approvals or job.request else ""
@@ -123,4 +126,5 @@ def _was_offered(draft: Draft, node: Node, job: ToolJob) -> bool:
     prepared = node.prepared if isinstance(node, AgentNode) else None
     if prepared is None or prepared.tools is None:
         return True
-    return job.call.name in prepared.tools or not draft.policy[node.definition].prepares_requests
+    name = job.asked_for or job.call.name
+    return name in prepared.tools or not draft.policy[node.definition].prepares_requests

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from exagent.core.decide import attempts, endings, hooks
 from exagent.core.decide.attempts import NextAction
 from exagent.core.decide.draft import Draft
-from exagent.core.decide.tools import overdue, ready_calls, validation
+from exagent.core.decide.tools import overdue, ready_calls, served, validation
 from exagent.core.decide.tools.approval import (
     ask_approval,
     check_authority,
@@ -69,7 +69,7 @@ def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
         return
     all_checked = validation.check_batch(draft, node, jobs, policy)
     if len(draft.events) > emitted:
-        jobs = draft.state.calls(node)
+        jobs = draft.state.calls(draft.state.nodes[node.id])
     calls, is_failing = [], False
     for job in jobs:
         if not job.done:
@@ -107,7 +107,7 @@ def advance_calls(draft: Draft, node: Node, policy: NodePolicy) -> None:
 def _offer(draft: Draft, node: Node, policy: NodePolicy, job: ToolJob) -> bool:
     """Dispatch a ready call. It is authorised again, so that no promise rests on that cache."""
     tool = policy.tools.get(job.call.name, NO_TOOL)
-    if tool.delegate or job.last or not validation.is_current(job, tool):
+    if tool.delegate or tool.background or job.last or not validation.is_current(job, tool):
         return False
     if is_authorised := check_authority(draft, node, job, tool):
         _dispatch(draft, node, job, tool)
@@ -154,10 +154,14 @@ def _handle_not_due(
 def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
     """Start an authorised call, as an attempt or as a delegate, if the budget admits it.
 
-    Returns False if it must be judged again first, as must the calls beside it.
+    Returns False if the calls beside it must wait for another visit, as when it is judged again.
     """
     if node.response is not None and waits_its_turn(draft.state, node):
         return True
+    if tool.background and served.is_for_the_background(draft, node, job):
+        if served.send_to_the_background(draft, node, job, tool):
+            draft.fresh.append(node.id)  # The next call has its turn.
+        return False
     if draft.state.doubted and tool.effect != "read" and overdue.must_wait(draft, node, job):
         return True
     if tool.judges and tool.runs_alone and validation.must_queue(draft, node):

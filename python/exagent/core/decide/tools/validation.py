@@ -13,11 +13,13 @@ from exagent.core.decide import attempts
 from exagent.core.decide.admission import compute, emit_or_stall, queue_for_turn
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.outcomes import halt_if_unsafe
+from exagent.core.decide.tools import served
 from exagent.core.rules.authority import is_approved, permission
 from exagent.core.rules.blocked import in_turn
 from exagent.core.rules.byte_budget import ERROR_TEXT, largest_value
+from exagent.core.rules.long_results import READER
 from exagent.core.rules.model_calls import calls_before
-from exagent.core.types.events import Checked
+from exagent.core.types.events import Checked, Replaced
 from exagent.core.types.job import ToolJob
 from exagent.core.types.node import Node
 from exagent.core.types.observations import Validation
@@ -26,6 +28,7 @@ from exagent.core.types.results import Refused
 from exagent.core.types.state import State
 from exagent.core.types.work import Asking, ToValidate, Validate
 from exagent.values.errors import InvalidInput
+from exagent.values.messages import ToolCall
 from exagent.values.normalise import Json
 from exagent.values.text import clip
 from exagent.values.tool_outcomes import ModelRetry
@@ -42,6 +45,10 @@ def check_batch(draft: Draft, node: Node, jobs: list[ToolJob], policy: NodePolic
             continue
         tool = policy.tools.get(job.call.name, NO_TOOL)
         if not _needs_check(job, tool):
+            continue
+        if tool is NO_TOOL and job.call.name == READER.name and served.offers_reader(node, policy):
+            if not served.read_long_result(draft, node, job, policy):
+                return False
             continue
         if permission(draft.state, node, draft.policy, job.call.name) == "deny":
             continue
@@ -120,7 +127,10 @@ def record_validation(draft: Draft, validation: Validation, token: Asking) -> No
     tool = draft.policy[state.nodes[job.node].definition].tools.get(job.call.name, NO_TOOL)
     draft.visited = job.node
     is_overtaken = tool.runs_alone and token.changes < state.alone_at
-    if not token.again:
+    if validation.instead:
+        if _needs_check(job, tool) or (token.again and is_stale(state, job, tool)):
+            _replace(draft, job, tool, validation.instead)
+    elif not token.again:
         if _needs_check(job, tool):
             _record(draft, job, tool, validation, stale=is_overtaken)
     elif token.changes > job.judged_at and is_stale(state, job, tool) and not is_overtaken:
@@ -142,6 +152,20 @@ def record_validation(draft: Draft, validation: Validation, token: Asking) -> No
 def is_current(job: ToolJob, tool: ToolPolicy) -> bool:
     """Whether the call was validated against today's version of its tool."""
     return job.checked is not None and job.checked.contract == tool.contract
+
+
+def _replace(draft: Draft, job: ToolJob, tool: ToolPolicy, instead: ToolCall) -> None:
+    """The new call is then validated and authorised as any other, hooks included."""
+    if not job.may_be_replaced:
+        why = "has already been replaced" if job.asked_for else "has been shown or attempted"
+        problem = f"before_tool cannot send this call to {instead.name}: it {why}."
+    elif measure(instead.args) > largest_value(draft.state):
+        problem = f"before_tool has given {instead.name} more than the run has room for."
+    else:
+        emit_or_stall(draft, Replaced(job.id, instead))
+        return
+    found = Validation(job.id, job.call.args, gated=False, problem=Refused("failed", problem))
+    _record(draft, job, tool, found)
 
 
 def _is_fixed(job: ToolJob) -> bool:
@@ -201,6 +225,7 @@ def _record(
         alone=tool.runs_alone or None,
         stale=stale or None,
         terms=found.terms,
+        handling=tool.handling,
     )
     has_values = event.args or event.given or event.problem or event.types
     if has_values and (size := measure(event)) > (room := largest_value(draft.state)):

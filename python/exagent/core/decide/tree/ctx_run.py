@@ -28,7 +28,7 @@ from exagent.core.rules.reentry import (
 )
 from exagent.core.rules.waits import those_over
 from exagent.core.types.events import Event, Resumed, Waited
-from exagent.core.types.job import ToolJob
+from exagent.core.types.job import ParentJob
 from exagent.core.types.node import Node, WaitNode
 from exagent.core.types.observations import Child, Spawn
 from exagent.core.types.results import Suspended
@@ -40,7 +40,7 @@ from exagent.values.errors import ExAgentError, InvalidInput, RunConflict
 def record_spawn(draft: Draft, spawn: Spawn) -> None:
     state = draft.state
     job = state.jobs.get(spawn.job)
-    if not (isinstance(job, ToolJob) and job.intent and job.intent.attempt == spawn.attempt):
+    if not (isinstance(job, ParentJob) and job.intent and job.intent.attempt == spawn.attempt):
         return
     draft.agenda = draft.agenda.after_hearing(job.id, spawn.seen)
     for key in spawn.given_up:
@@ -52,7 +52,7 @@ def record_spawn(draft: Draft, spawn: Spawn) -> None:
             n.id for n in those_over(state, map(state.nodes.__getitem__, draft.fresh))
         )
     job = state.jobs.get(spawn.job)
-    if not (isinstance(job, ToolJob) and job.intent):
+    if not (isinstance(job, ParentJob) and job.intent):
         return
     if spawn.is_idle and len(held) == len(spawn.children) > 0:
         moved = (each for each in held if each.definition[0] == "wait" and each.key in job.children)
@@ -61,11 +61,11 @@ def record_spawn(draft: Draft, spawn: Spawn) -> None:
         draft.work.append(Continue(job.id, spawn.attempt, is_reply=True))
 
 
-def attend(draft: Draft, node: Node, job: ToolJob) -> None:
+def attend(draft: Draft, node: Node, job: ParentJob) -> None:
     """Tell a waiting tool of children that have ended. After its last, it is in flight again."""
     if _has_attached_child(draft, job):
         before = draft.before.jobs.get(job.id)
-        if isinstance(before, ToolJob) and len(before.ended) < len(job.ended):
+        if isinstance(before, ParentJob) and len(before.ended) < len(job.ended):
             draft.work.append(Continue(job.id, job.attempts))
     elif admit(draft, node, resumed := Resumed(job.id)):
         draft.emit(resumed)
@@ -77,7 +77,7 @@ def must_hear_tools(draft: Draft) -> bool:
     state, agenda = draft.state, draft.agenda
     if any(id in state.jobs and state.jobs[id].waiting for id in agenda.unheard):
         return True
-    waiting = (job for job in state.all_jobs() if job.waiting and isinstance(job, ToolJob))
+    waiting = (job for job in state.all_jobs() if job.waiting and isinstance(job, ParentJob))
     unheard = [
         job
         for job in waiting
@@ -92,11 +92,11 @@ def must_hear_tools(draft: Draft) -> bool:
 def suspend_all(draft: Draft) -> None:
     """The run stops, so the attempts of the tools that wait are over."""
     for job in draft.state.all_jobs():
-        if job.waiting and isinstance(job, ToolJob):
+        if job.waiting and isinstance(job, ParentJob):
             suspend(draft, job, Suspended(seen=len(job.ended) if _is_idle(draft, job) else None))
 
 
-def stall_for_children(draft: Draft, job: ToolJob) -> bool:
+def stall_for_children(draft: Draft, job: ParentJob) -> bool:
     """Stall if a parked tool's children all wait for people or signals. Returns whether it did.
 
     Entering the tool again would then only suspend it again, unless a reconciler can be asked.
@@ -114,11 +114,11 @@ def stall_for_children(draft: Draft, job: ToolJob) -> bool:
     return bool(why)
 
 
-def _take_children(draft: Draft, job: ToolJob, spawn: Spawn) -> list[Child]:
+def _take_children(draft: Draft, job: ParentJob, spawn: Spawn) -> list[Child]:
     """Open, attach or redirect each child. Returns those that are held instead."""
     state, held, unasked = draft.state, [], None
     for child in spawn.children:
-        if spawn.job not in state.jobs or not (job := state.tool_job(spawn.job)).intent:
+        if spawn.job not in state.jobs or not (job := state.parent_job(spawn.job)).intent:
             break
         stored = state.nodes[job.children[child.key]] if child.key in job.children else None
         is_known = stored is not None and is_same_child(job, stored, child)
@@ -134,7 +134,7 @@ def _take_children(draft: Draft, job: ToolJob, spawn: Spawn) -> list[Child]:
     return held
 
 
-def _owed(draft: Draft, job: ToolJob, spawn: Spawn) -> list[Node]:
+def _owed(draft: Draft, job: ParentJob, spawn: Spawn) -> list[Node]:
     children = owed(draft.state, job, spawn.asked, draft.policy)
     return children + displaced(draft.state, job, spawn.children)
 
@@ -149,14 +149,14 @@ def _must_be_held(stored: Node | None, unasked: list[Node], *, is_known: bool) -
     return stored.response is not None and stored.status == "open" and any(earlier)
 
 
-def _ruled_key(job: ToolJob, child: Child, unasked: list[Node]) -> str | None:
+def _ruled_key(job: ParentJob, child: Child, unasked: list[Node]) -> str | None:
     """The key that a child which is not known is to have, if a person has said what it is."""
     if job.is_released(child.key):
         return f"{child.key[:200]}+{digest(child.key)[:4]}"
     return next((node.key for node in unasked if is_ruled_same(job, node, child)), None)
 
 
-def _attach(draft: Draft, node: Node, job: ToolJob, child: Child, stored: Node | None) -> None:
+def _attach(draft: Draft, node: Node, job: ParentJob, child: Child, stored: Node | None) -> None:
     """Open the child unless an earlier attempt has, and make the tool wait for it."""
     state = draft.state
     try:
@@ -189,23 +189,23 @@ def _attach(draft: Draft, node: Node, job: ToolJob, child: Child, stored: Node |
     if not job.waiting:
         events.append(Waited(job.id))
     if emit_if_fits(draft, *events):
-        opened = state.nodes[state.tool_job(job.id).children[child.key]]
+        opened = state.nodes[state.parent_job(job.id).children[child.key]]
         draft.fresh += (each.id for each in state.open_subtree(opened))
     else:
         suspend(draft, job, Suspended(wants_bytes=byte_budget.needed_for(state, *events)))
 
 
-def _is_idle(draft: Draft, job: ToolJob) -> bool:
+def _is_idle(draft: Draft, job: ParentJob) -> bool:
     return draft.agenda.idle.get(job.id) == len(job.ended)
 
 
-def _has_attached_child(draft: Draft, job: ToolJob) -> bool:
+def _has_attached_child(draft: Draft, job: ParentJob) -> bool:
     """A child's definition is in the policy only once the present attempt has asked for it."""
     children = (draft.state.nodes[id] for id in job.open_children)
     return any(child.kind == "wait" or child.definition in draft.policy for child in children)
 
 
-def _check(draft: Draft, node: Node, job: ToolJob, child: Child, stored: Node | None) -> None:
+def _check(draft: Draft, node: Node, job: ParentJob, child: Child, stored: Node | None) -> None:
     state = draft.state
     if stored and not is_same_child(job, stored, child):
         raise RunConflict(f"The key {child.key!r} already names another child, or another input.")

@@ -1,0 +1,140 @@
+"""An errand is a call that a turn has sent to the background, as its conversation knows it.
+
+    detached, as the turn is consumed -> launched, once its run exists -> reported -> a new turn
+
+From the first step to the third it holds a share of the conversation's budget. As with turns, any
+process may take the next step, and each is safe to race for and to crash after.
+"""
+
+from collections.abc import Iterable
+
+from attrs import field, frozen
+
+from exagent.core.multi_run.history import messages_of
+from exagent.core.rules.long_results import whole
+from exagent.core.rules.repeats import unknown_writes
+from exagent.core.rules.tokens import BYTES_PER_TOKEN
+from exagent.core.types.events import Notified
+from exagent.core.types.ledger import Amount, Limits
+from exagent.core.types.node import ROOT
+from exagent.core.types.state import State
+from exagent.values.messages import CallStatus, ToolCall, ToolResult
+from exagent.values.normalise import Json
+from exagent.values.patches import difference
+
+MAX_OPEN = 20
+MAX_UNPROMPTED = 20
+"""After so many turns in a row that no user has asked for, no call goes to the background."""
+
+
+@frozen
+class Detached:
+    """A call of the turn that was just consumed is to have this run, under these limits."""
+
+    run: str
+    agent: str
+    call: ToolCall
+    said: str
+    limits: Limits
+    is_cancelled: bool
+    """Whether the turn was stopped, so that the run is to be created as cancelled."""
+
+
+@frozen
+class Launched:
+    """The errand's run exists."""
+
+    run: str
+
+
+@frozen
+class Allotted:
+    """The errand holds this larger share from here on."""
+
+    run: str
+    limits: Limits
+
+
+@frozen
+class Reported:
+    """An errand's run has ended. Its cost is counted, and its outcome is queued for the model."""
+
+    run: str
+    cost: Amount
+    milliseconds: int
+    bytes: int
+    changes: Json
+    """What it has changed in `ctx.state`."""
+    is_doubtful: bool
+    """Whether it has left a write unknown."""
+    call: ToolCall
+    status: CallStatus
+    content: Json
+    wrote: bool
+    once: bool
+    max_result: int | None
+
+    @property
+    def notice(self) -> str:
+        """It has no text of a tool's, since a model gives a user's message more weight."""
+        return (
+            f"(This is not from the user. The background call of {self.call.name} has ended. Its "
+            "outcome follows: tell the user what they need to know.)"
+        )
+
+    @property
+    def for_the_turn(self) -> Notified:
+        return Notified(
+            ROOT,
+            self.run,
+            self.call,
+            self.status,
+            self.content,
+            self.wrote,
+            self.once,
+            self.max_result,
+        )
+
+
+@frozen
+class Errand:
+    """An errand that has not been reported."""
+
+    detached: Detached
+    is_launched: bool = False
+    is_forgotten: bool = field(default=False, kw_only=True)
+    """Whether the history that it came from was reset, so that no turn is to tell of it."""
+
+
+def detached_by(turn: State, left: Limits) -> Iterable[Detached]:
+    """The errands of a turn that has ended. `left` is what its conversation then has.
+
+    Where the most that a call can use is not known, it gets half of what is left.
+    """
+    for each in turn.agent(ROOT).detours:
+        wanted = {name: each.needs.get(name, (rest + 1) // 2) for name, rest in left.items()}
+        share = {name: min(most, left[name]) for name, most in wanted.items()}
+        share.pop("concurrency", None)  # Nothing of that is ever used up.
+        left = {name: rest - share.get(name, 0) for name, rest in left.items()}
+        id = f"{turn.id}.{each.job}"
+        yield Detached(id, each.agent, each.call, each.said, share, turn.halt is not None)
+
+
+def reported(run: State, call: ToolCall) -> Reported:
+    root = run.agent(ROOT)
+    results = (each for each in messages_of(run) if isinstance(each, ToolResult))
+    result = next(results, ToolResult(call.id, call.name, "not_executed", "It was cancelled."))
+    return Reported(
+        run=run.id,
+        cost=root.spent,
+        milliseconds=run.active_ms,
+        bytes=run.bytes,
+        changes=difference(run.first_user_state, run.user_state) or None,
+        is_doubtful=bool(unknown_writes(run)),
+        call=call,
+        status=result.status,
+        content=whole(result).content,
+        wrote=result.wrote,
+        once=bool(root.last_write and root.last_write.once),
+        max_result=result.cut.limit // BYTES_PER_TOKEN if result.cut else 0,
+    )
