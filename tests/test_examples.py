@@ -91,6 +91,37 @@ def test_a_langgraph_node_that_is_killed_pays_once(tmp_path):
     assert len((tmp_path / "bank.txt").read_text().splitlines()) == 1
 
 
+def killed_and_run_again(name, folder):
+    """The lines that the example prints each time."""
+    command = [sys.executable, example := ROOT / f"examples/{name}.py", "--crash"]
+    first = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert first.returncode == -9, first.stderr
+    return first.stdout.splitlines(), output_of(example, cwd=folder).splitlines()
+
+
+def test_a_background_refund_that_is_killed_pays_once_and_is_told(tmp_path):
+    first, second = killed_and_run_again("customer_service", tmp_path)
+    assert first == ["billing: I have asked for your refund.", "billing: It still waits."]
+    assert second == [*first, "billing: A1 is refunded.", "triage: We open at nine."]
+    assert len((tmp_path / "bank.txt").read_text().splitlines()) == 1
+
+
+def test_a_coding_agent_that_is_killed_halfway_edits_each_file_once(tmp_path):
+    assert killed_and_run_again("coding_agent", tmp_path) == (
+        [],
+        ["0 files are left. It took 301 turns, and the reviewer ran out of steps 1 time."],
+    )
+    assert (tmp_path / "edits.txt").read_text().split() == [f"file{n}.py" for n in range(30)]
+
+
+def test_a_chat_that_was_moved_and_is_killed_makes_only_its_new_refund(tmp_path):
+    assert killed_and_run_again("moved_chat", tmp_path) == (
+        ["Approving {'order_id': 'B2'}"],
+        ["You have had refunds for A1 and B2."],
+    )
+    assert (tmp_path / "bank.txt").read_text() == "B2\n"
+
+
 @contextmanager
 def service(folder):
     """It ends with a kill."""

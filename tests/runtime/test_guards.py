@@ -81,10 +81,10 @@ def test_nobody_reads_an_answer_that_its_guard_has_not_passed(rt, output):
     def agent(text):
         reply = text if output is str else ToolCall("final_result", {"response": [text]})
         return scripted(
-            [reply], output=output, output_guard=lambda output: "bad" not in str(output)
+            [reply], output=output, output_guard=lambda output: "rude" not in str(output)
         )
 
-    chat = rt.conversation(agent("bad words"))
+    chat = rt.conversation(agent("rude words"))
     *events, last = chat.stream("Go")
     everything = [
         events,
@@ -93,8 +93,8 @@ def test_nobody_reads_an_answer_that_its_guard_has_not_passed(rt, output):
         chat.history(),
         rt.events(last.run.id),
     ]
-    assert (last.run.reason, "bad" in str(everything)) == ("output_guard", False)
-    assert "bad" in str(rt.events(last.run.id, raw=True))
+    assert (last.run.reason, "rude" in str(everything)) == ("output_guard", False)
+    assert "rude" in str(rt.events(last.run.id, raw=True))
     assert "good words" in str(list(rt.stream(agent("good words"), "Go"))[:-1])
 
 
