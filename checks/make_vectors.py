@@ -20,10 +20,11 @@ from exagent.specs.claims import VECTORS
 from exagent.specs.records import summary
 from exagent.testing.simulation.random_agents import TOOLS, AgentWorld, Plan
 from exagent.testing.simulation.stage import IN_MEMORY
-from tests.simulation.storms import sample_world, storm
+from tests.simulation.storms import sample_world, storm, team_world
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
 from tests.simulation.traced_account import AccountWorld
 from tests.simulation.traced_approval import ApprovalWorld
+from tests.simulation.traced_background import ErrandWorld
 from tests.simulation.traced_votes import VotesWorld
 from tests.simulation.traced_waits import WaitsWorld
 
@@ -62,6 +63,13 @@ def worlds():
                 yield world
         with closing((ChatWorld if seed % 2 else SessionWorld)(IN_MEMORY, seed)) as world:
             world.storm(30 + seed, seed)
+            yield world
+        with closing(ErrandWorld(IN_MEMORY, seed)) as world:
+            world.storm(60 + 2 * seed, seed)
+            yield world
+        with closing(team_world(seed)) as world:
+            world.drive(0)
+            storm(world, 15 + seed % 60, seed)
             yield world
 
 

@@ -17,9 +17,11 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 MACHINES = "tests/simulation/test_machines.py"
-SIMULATION = f"{MACHINES} -k 'seeded_storms and not with_accounts'"
+SIMULATION = f"{MACHINES} -k 'seeded_storms and not with_accounts and not teams'"
 EDGES = "tests/simulation/test_edges.py"
-TALK = "tests/simulation/test_talk.py -k seeded_storms"
+TALK = "tests/simulation/test_talk.py -k 'seeded_storms and not Errand'"
+ERRANDS = "tests/simulation/test_talk.py -k 'seeded_storms and Errand'"
+TEAMS = f"{MACHINES} -k with_teams"
 COMPANY = f"{MACHINES} -k with_accounts"
 TRACES = "tests/simulation/test_traces.py -k 'accepts and {}'"
 BUILDING = threading.Lock()
@@ -257,8 +259,8 @@ MUTANTS = [
         [
             (
                 "core/rules/authority.py",
-                "(node.rules, policy[node.definition].rules):\n            if rules:",
-                "[policy[node.definition].rules]:\n            if rules:",
+                "return node.rules, policy[node.definition].rules\n",
+                "return (policy[node.definition].rules,)\n",
             )
         ],
     ),
@@ -457,8 +459,8 @@ MUTANTS = [
         [
             (
                 "core/multi_run/conversation.py",
-                "heard=heard)] if event.run == state.run else",
-                "heard=heard)] or",
+                "if event.run != state.run:",
+                "if False:",
             ),
             (
                 "core/multi_run/conversation.py",
@@ -611,6 +613,42 @@ MUTANTS = [
         COMPANY,
         [("core/decide/guests.py", "and state.now >= request.expires_ms:", "and False:")],
     ),
+    Mutant(
+        "narrowing",
+        "the first agent's permissions bind after a handoff",
+        TEAMS,
+        [("core/rules/authority.py", "node.rules, policy[node.origin].rules, node", "node")],
+    ),
+    Mutant(
+        "kept-once",
+        "a read that was overtaken is run again",
+        TEAMS,
+        [("core/decide/outcomes.py", "result = Suspended(overtaken=True)", "pass")],
+    ),
+    Mutant(
+        "ceiling",
+        "no turn can spend a background call's share",
+        ERRANDS,
+        [
+            (
+                "core/multi_run/shared_budget.py",
+                "for share in self.held.values():",
+                "for share in ():",
+            )
+        ],
+    ),
+    Mutant(
+        "live",
+        "a background call's run is due until its outcome is taken",
+        ERRANDS,
+        [("journal/kinds.py", "if state.owes_outcome and", "if False and")],
+    ),
+    Mutant(
+        "unrepeated",
+        "a call is not sent to the background while its twin is open",
+        "tests/coordination/test_background.py -k 'identical and memory'",
+        [("core/decide/tools/served.py", "if not tool.repeatable and any(", "if False and any(")],
+    ),
 ]
 
 
@@ -659,7 +697,7 @@ def is_killed(mutant: Mutant) -> bool:
     done = run_tests(mutant.tests, mutant.edits)
     errors = [line[1:].strip() for line in done.stdout.splitlines() if line.startswith("E ")]
     # The simulation names what it finds, and must not merely stumble over the mutant.
-    named = mutant.invariant if mutant.tests.startswith((MACHINES, EDGES, TALK)) else ""
+    named = mutant.invariant if mutant.tests.startswith((MACHINES, EDGES, TALK, ERRANDS)) else ""
     cause = next((error for error in errors if named in error), "")
     killed = done.returncode == 1 and "\nFAILED" in done.stdout and bool(cause)
     print(f"{'killed' if killed else 'SURVIVED':8} {mutant.invariant}: {mutant.guard}")

@@ -461,5 +461,6 @@ def _namespaces_in(options: WorkOptions, own: str) -> tuple[str, ...] | None:
 
 def _agent_or_flow(root: object) -> AgentOrFlow[Any]:
     if not isinstance(root, AgentOrFlow):
-        raise InvalidInput(f"run takes an agent or a flow, not {root!r}. For a tool, use call.")
+        hint = "A name will not do." if isinstance(root, str) else "For a tool, use call."
+        raise InvalidInput(f"run takes an agent or a flow, not {root!r}. {hint}")
     return root

@@ -72,6 +72,7 @@ class Conversation(_Front[AsyncConversation[T]]):
     abort = _blocking(AsyncConversation.abort)
     reset = _blocking(AsyncConversation.reset)
     transfer = _blocking(AsyncConversation.transfer)
+    update_state = _blocking(AsyncConversation.update_state)
     extend = _blocking(AsyncConversation.extend)
     limit = _blocking(AsyncConversation.limit)
     history = _blocking(AsyncConversation.history)

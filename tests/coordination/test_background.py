@@ -179,6 +179,17 @@ def test_a_turn_cannot_spend_what_it_holds_and_a_lower_limit_reaches_it(memory_r
     assert (memory_rt.resume(run.id).reason, bank) == ("effect_budget", [])
 
 
+def test_a_limit_that_is_added_later_is_shared_out_too(memory_rt, bank):
+    pay = tool(lambda prompt: bank.append(prompt), name="pay")
+    chat = memory_rt.conversation(support(bank, pay))
+    chat.chat("refund A B")
+    chat.limit(Budget(effects=2), by="ann")
+    assert chat.chat("pay a").reason == "effect_budget"
+    memory_rt.approve([each.id for each in memory_rt.pending()], by="ann")
+    chat.resume()
+    assert sorted(bank) == ["A", "B"]
+
+
 def test_a_delegation_and_a_workflow_can_run_there(memory_rt):
     @workflow
     async def ship(ctx, order: str):

@@ -76,6 +76,24 @@ def test_a_conversation_never_shows_a_model_what_was_refused(memory_rt):
     assert [text for text in seen if "bad" in text] == []
 
 
+def test_a_message_does_not_get_past_its_guard_by_being_aborted_or_passed_on(memory_rt):
+    model, seen = spy(["Ok."])
+    agent = Agent("agent", model, input_guard=judge())
+    chat = memory_rt.conversation(agent, budget=Budget(steps=0))
+    assert chat.chat("bad").status == "exhausted"
+    chat.abort()
+    chat.extend(Budget(steps=9), by="ann")
+    chat.chat("good")
+    memory_rt.run(agent, "good", history=memory_rt.run(agent, "bad").messages)
+    assert [each.messages[0].text[:10] for each in seen] == ["(Left out.", "(This is w"]
+
+
+def test_a_guard_can_read_the_earlier_messages(memory_rt):
+    agent = scripted(["Ok."], input_guard=lambda messages: len(messages) < 3)
+    chat = memory_rt.conversation(agent)
+    assert [chat.chat(text).reason for text in "ab"] == [None, "input_guard"]
+
+
 @pytest.mark.parametrize("output", [str, list[str]])
 def test_nobody_reads_an_answer_that_its_guard_has_not_passed(rt, output):
     def agent(text):

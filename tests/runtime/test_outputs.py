@@ -291,3 +291,18 @@ async def main(rt: AsyncRuntime) -> None:
     command = [sys.executable, "-m", "mypy", "--strict", "typed.py"]
     checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
+
+
+def test_a_class_with_no_fields_does_not_swallow_the_wrong_answers_of_a_union(memory_rt):
+    class Seat(BaseModel):
+        row: int = Field(le=30)
+
+    class NoSeat(BaseModel):
+        pass
+
+    def answer(*given, **options):
+        script = [ToolCall("final_result", {"response": each}) for each in given]
+        return memory_rt.run(scripted(script, output=Seat | NoSeat, **options), "Go").output
+
+    assert answer({"row": 45}, {"row": 4}) == Seat(row=4)
+    assert answer({}, verify=lambda output: output) == NoSeat()

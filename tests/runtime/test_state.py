@@ -110,6 +110,8 @@ def test_a_conversation_carries_it_over_until_a_reset(rt):
     chat = rt.conversation(scripted([ToolCall("count"), "Ok."], count), state={"count": 10})
     assert [chat.chat(text).state["count"] for text in "ab"] == [11, 12]
     assert chat.get().state == {"count": 12}
+    chat.update_state({"count": 20, "more": 1}, by="ann")
+    assert chat.chat("c").state == {"count": 21, "more": 1}
     chat.reset()
     assert chat.chat("c").state == {"count": 11}
 

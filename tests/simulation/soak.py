@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from exagent.testing.simulation.random_agents import AgentWorld, plans
 from exagent.testing.simulation.random_trees import TreeWorld, trees
 from exagent.testing.simulation.stage import IN_MEMORY, Stage
-from tests.simulation.storms import SQLITE, explore
+from tests.simulation.storms import SQLITE, explore, team_world
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
+from tests.simulation.traced_background import ErrandWorld
 
 
 def agent_worlds(database):
@@ -27,14 +28,20 @@ def tree_worlds(database):
     return st.builds(partial, st.just(partial(TreeWorld, database)), plan=plans, tree=trees)
 
 
+def team_worlds(database):
+    return st.just(partial(team_world, database=database))
+
+
 def talk_worlds(database):
-    return st.sampled_from([partial(kind, database) for kind in (ChatWorld, SessionWorld)])
+    return st.sampled_from(
+        [partial(kind, database) for kind in (ChatWorld, SessionWorld, ErrandWorld)]
+    )
 
 
 def soak(steps):
     while Stage.reached["steps"] < steps:
         for database, examples in ((IN_MEMORY, 150), (SQLITE, 50)):
-            for worlds in (agent_worlds, tree_worlds, talk_worlds):
+            for worlds in (agent_worlds, tree_worlds, team_worlds, talk_worlds):
                 explore(worlds(database), examples, database=None)
     return Stage.reached
 

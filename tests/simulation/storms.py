@@ -4,6 +4,7 @@ import random
 from contextlib import closing
 from operator import mul
 
+from attrs import evolve
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, rule, run_state_machine_as_test
@@ -14,6 +15,7 @@ from exagent.journal.postgres import PostgresStore
 from exagent.testing.simulation import moves
 from exagent.testing.simulation.machines import Machine, with_story
 from exagent.testing.simulation.random_agents import FUNDS, TOOLS, AgentWorld, Plan
+from exagent.testing.simulation.random_teams import CALLS, TeamWorld
 from exagent.testing.simulation.random_trees import KINDS, TreeWorld
 from exagent.testing.simulation.stage import IN_MEMORY, PAUSES, Database
 
@@ -105,6 +107,21 @@ def company_world(seed, database=IN_MEMORY):
     return sample_world(seed, database, funds=funds, has_policy=not funds or dice.random() < 0.3)
 
 
+def team_world(seed, database=IN_MEMORY):
+    dice = random.Random(-seed)
+    calls = [*CALLS, *CALLS, *map(ToolCall, TOOLS)]
+    script = [dice.choices(calls, k=dice.randint(1, 3)) for _ in range(dice.randint(1, 4))]
+    # Chance alone would seldom put these together.
+    openings = [
+        [],
+        [CALLS[:2]],
+        [[ToolCall("forbidden"), ToolCall("transfer_to_b")]],
+        [[CALLS[-2]], [CALLS[-1]]],
+    ]
+    script = dice.choice(openings) + script
+    return TeamWorld(database, seed, evolve(_sample_plan(dice, seed, ["read"]), script=script))
+
+
 def sample_world(seed, database=IN_MEMORY, **more):
     """An agent or a tree, drawn without Hypothesis, whose choices differ between its versions."""
     dice = random.Random(seed)
@@ -117,12 +134,22 @@ def sample_world(seed, database=IN_MEMORY, **more):
         below = [tree(depth - 1) for _ in range(dice.randint(1, 3))]
         return dice.choice(KINDS), below, dice.randrange(12)
 
+    plan = _sample_plan(dice, seed, names, **more)
+    if seed % 2:
+        world = TreeWorld(database, seed, plan, tree(dice.randint(1, 3)))
+    else:
+        world = AgentWorld(database, seed, plan)
+    world.bank.behaviours[dice.choice(list(world.bank.behaviours))] += dice.choice([0, 10])
+    return world
+
+
+def _sample_plan(dice, seed, names, **more):
     def call():
         return ToolCall(dice.choice(names), dice.choice([{}] * 4 + [{"cents": 7}, "{"]))
 
     limits = [{"concurrency": 1}, {"usd": 3}, {"tokens": 4000}, {"seconds": 20}, {"steps": 2}]
     options = ["verifies", "computes_instructions", "has_hooks", "is_typed", "falls_back"]
-    plan = Plan(
+    return Plan(
         script=[[call() for _ in range(dice.randint(1, 3))] for _ in range(dice.randint(1, 3))],
         limits=dice.choice([{}] * 4 + limits),
         bytes=dice.choice([10**7, 10**7, 10**7, 40_000, 60_000]),
@@ -134,12 +161,6 @@ def sample_world(seed, database=IN_MEMORY, **more):
         **{option: dice.random() < 0.25 for option in options},
         **more,
     )
-    if seed % 2:
-        world = TreeWorld(database, seed, plan, tree(dice.randint(1, 3)))
-    else:
-        world = AgentWorld(database, seed, plan)
-    world.bank.behaviours[dice.choice(list(world.bank.behaviours))] += dice.choice([0, 10])
-    return world
 
 
 def explore(worlds, examples, finished=lambda world: None, **options):

@@ -55,8 +55,13 @@ class Talk(Stage):
             self.paid[reference] += 1
 
         window = Window(messages=5) if seed % 3 == 0 else None
-        self.agent = Agent("agent", FunctionModel(self._model), tools=[pay], compaction=window)
+        self.agent = self.with_more(
+            Agent("agent", FunctionModel(self._model), tools=[pay], compaction=window)
+        )
         self.processes = [Process(number, self, agents=[self.agent]) for number in range(2)]
+
+    def with_more(self, agent):
+        return agent
 
     @property
     def moves(self):
@@ -182,13 +187,12 @@ class Talk(Stage):
             for run in self.ask(lambda rt: rt.runs(limit=None))
         }
         taken = [event.data["run"] for event in events if event.type == "consume"]
-        assert sorted(taken) == sorted(runs), "each run is consumed once"
+        reported = [event.data["run"] for event in events if event.type == "report"]
+        assert sorted(taken + reported) == sorted(runs), "each run is consumed once"
         usage = self.ask(lambda rt: self.handle(rt).get()).usage
         assert usage.tokens == sum(run.usage.tokens for run in runs.values())
         statuses = {e.data["run"]: e.data["status"] for e in events if e.type == "consume"}
-        assert statuses == {id: run.status for id, run in runs.items()}, (
-            "final: once it is consumed"
-        )
+        assert statuses == {id: runs[id].status for id in taken}, "final: once it is consumed"
         self.reached.update(f"run {run.status}" for run in runs.values())
         self.judge([runs[id] for id in taken], events)
 
@@ -254,10 +258,11 @@ class ChatWorld(Talk):
 
     def __init__(self, database, seed):
         super().__init__(database, seed)
-        self.sent, self.accepted = {}, []
+        self.sent, self.accepted, self.options = {}, [], {}
 
     def handle(self, rt):
-        return rt.conversation(self.agent, "it", queue=4, budget=self.budget, labels={"user": "u7"})
+        options = {"queue": 4, "budget": self.budget, "labels": {"user": "u7"}, **self.options}
+        return rt.conversation(self.agent, "it", **options)
 
     def act(self, number, action):
         if action == "work":
@@ -290,6 +295,7 @@ class ChatWorld(Talk):
 
     def judge(self, runs, events):
         said = [m.content for run in runs for m in run.messages if m.role == "user"]
+        said = [text for text in said if text in self.sent]
         assert len(said) == len(set(said)), "no message is answered twice"
         assert set(self.accepted) <= set(said), "no accepted message is lost"
         for id in said:

@@ -8,7 +8,15 @@ from exagent.testing.simulation.random_agents import AgentWorld, Plan
 from exagent.testing.simulation.stage import IN_MEMORY, Stage
 from tests.simulation.soak import agent_worlds, tree_worlds
 from tests.simulation.stories import STORIES, tell
-from tests.simulation.storms import SQLITE, company_world, database, explore, play, sample_world
+from tests.simulation.storms import (
+    SQLITE,
+    company_world,
+    database,
+    explore,
+    play,
+    sample_world,
+    team_world,
+)
 
 RARE = [
     *(f"reply {reply}" for reply in ("replayed", "revision", "fence", "lifetime", "owned")),
@@ -50,6 +58,24 @@ def test_seeded_storms_with_a_connection_to_one_file_for_each_process(first):
 def test_seeded_storms_with_accounts_and_approval_policies(first):
     for seed in range(first, first + 20):
         play(company_world(seed, IN_MEMORY if seed % 10 else SQLITE), seed)
+
+
+@pytest.mark.parametrize("first", range(0, 160, 20))
+def test_seeded_storms_with_teams(first):
+    for seed in range(first, first + 20):
+        play(team_world(seed, IN_MEMORY if seed % 10 else SQLITE), seed)
+
+
+def test_rare_branches_of_teams_are_reached():
+    rare = ["Imported", "HandedOff", "HandedOff filtered", "Replaced", "Served"]
+    rare += ["Guarding input", "Guarding output", "Outcome overtaken", "Failed exhausted"]
+    rare += ["Stopped failed input_guard", "Stopped failed output_guard"]
+    Stage.reached.clear()
+    for seed in range(2000, 2500):
+        play(team_world(seed), seed)
+        if not (missing := [name for name in rare if not Stage.reached[name]]):
+            break
+    assert missing == []
 
 
 def test_rare_branches_of_accounts_and_approval_policies_are_reached():

@@ -8,6 +8,7 @@ from exagent.testing.simulation.stage import IN_MEMORY, Stage
 from tests.simulation.soak import talk_worlds
 from tests.simulation.storms import database, explore
 from tests.simulation.talk_worlds import ChatWorld, SessionWorld
+from tests.simulation.traced_background import ErrandWorld
 
 
 @pytest.mark.parametrize(("store", "examples"), [("memory", 120), ("sqlite", 30), ("postgres", 16)])
@@ -16,7 +17,7 @@ def test_nothing_is_lost_doubled_or_reordered(request, store, examples):
 
 
 @pytest.mark.parametrize("first", range(100, 160, 5))
-@pytest.mark.parametrize("kind", [ChatWorld, SessionWorld])
+@pytest.mark.parametrize("kind", [ChatWorld, SessionWorld, ErrandWorld])
 def test_seeded_storms(kind, first):
     for seed in range(first, first + 5):
         with closing(kind(IN_MEMORY, seed)) as world:
@@ -26,7 +27,11 @@ def test_seeded_storms(kind, first):
 
 @pytest.mark.parametrize(
     ("kind", "rare"),
-    [(ChatWorld, ["heard", "QueueFull"]), (SessionWorld, ["applied", "OutOfTurn"])],
+    [
+        (ChatWorld, ["heard", "QueueFull"]),
+        (SessionWorld, ["applied", "OutOfTurn"]),
+        (ErrandWorld, ["transfer", "change", "detach", "launch", "allot", "report"]),
+    ],
 )
 def test_rare_branches_are_reached(kind, rare):
     Stage.reached.clear()
@@ -44,6 +49,7 @@ def test_rare_branches_are_reached(kind, rare):
     [
         (ChatWorld, ["chat", "send", "steer", "resume"]),
         (SessionWorld, ["handoff", "run_agents"] * 4),
+        (ErrandWorld, ["chat", "chat", "work"]),
     ],
 )
 def test_a_crash_between_any_two_steps(kind, actions):

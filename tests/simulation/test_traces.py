@@ -17,6 +17,7 @@ from tests.simulation.storms import SQLITE, explore, play, sample_world
 from tests.simulation.talk_worlds import ChatWorld
 from tests.simulation.traced_account import AccountWorld
 from tests.simulation.traced_approval import ApprovalWorld
+from tests.simulation.traced_background import ErrandWorld, background_trace
 from tests.simulation.traced_budget import BudgetWorld
 from tests.simulation.traced_call import call_traces
 from tests.simulation.traced_overdue import OverdueWorld
@@ -48,6 +49,9 @@ FIXED = {
 """The models of one program."""
 GENERAL = {"start": start_traces, "call": call_traces, "presence": presence_traces}
 """The models of each attempt, write or process of any program."""
+TALKS = {"turns": (ChatWorld, turns_trace), "background": (ErrandWorld, background_trace)}
+"""The models of a conversation."""
+
 TAMPERING = {
     "write": ("Acknowledge", "Start"),
     "approval": ("Approve", "Invoke"),
@@ -64,6 +68,7 @@ TAMPERING = {
     "call": ("Approve", "Start"),
     "presence": ("Hear", "Start"),
     "turns": ("End", "Consume"),
+    "background": ("End", "Report"),
 }
 """For each model: a step, and a later one that needs it."""
 
@@ -80,10 +85,11 @@ def seeded_traces(model):
         elif model in GENERAL:
             yield from GENERAL[model](play(sample_world(seed), seed))
         else:
-            with closing(ChatWorld(IN_MEMORY, seed)) as world:
+            kind, trace = TALKS[model]
+            with closing(kind(IN_MEMORY, seed)) as world:
                 world.storm(500, seed)
                 world.settle()
-            yield turns_trace(world)
+            yield trace(world)
 
 
 def general_traces():
@@ -132,6 +138,10 @@ def test_the_model_of_a_start_accepts_what_follows_a_lost_answer():
 
 def test_the_model_of_turns_accepts_every_trace_of_a_conversation(record_property):
     assert_accepted("turns", [*islice(seeded_traces("turns"), 130)], record_property)
+
+
+def test_the_model_of_background_calls_accepts_every_trace_of_a_conversation(record_property):
+    assert_accepted("background", [*islice(seeded_traces("background"), 60)], record_property)
 
 
 @pytest.mark.parametrize("model", spin.models())

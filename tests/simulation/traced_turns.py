@@ -14,7 +14,7 @@ def turns_trace(world):
     """The world's messages have their ids for text."""
     trace, messages, turns = [], [], []
     states = defaultdict(lambda: RUN.empty, it=CONVERSATION.empty)
-    for id, event, before, after in _committed(world, states):
+    for id, event, before, after in committed(world, states):
         talk = states["it"]
         view = (talk.count * 1000 + len(talk.queue)) * 10 + bool(talk.run)
         match event:
@@ -45,7 +45,7 @@ def turns_trace(world):
     return trace
 
 
-def _committed(world, states):
+def committed(world, states):
     for _, what, _, facts in world.notes:
         if what == "stored" and facts["reply"] == "committed":
             id = facts["append"].key.id

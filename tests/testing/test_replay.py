@@ -93,6 +93,15 @@ def test_a_run_that_waits_or_was_cancelled_is_replayed_as_far_as_it_got(memory_r
         replay(run, support(bank, approval=False))
 
 
+def test_a_run_that_waits_inside_a_tool_is_no_failure(memory_rt):
+    @tool(effect="read")
+    async def ask(ctx):
+        return await ctx.wait_for("go")
+
+    agent = Agent("a", ScriptedModel([ToolCall("ask")]), tools=[ask])
+    assert replay(memory_rt.run(agent, "Go"), agent).status == "needs_human"
+
+
 def test_a_write_that_a_person_resolved_and_a_failure_are_replayed(memory_rt):
     pay = tool(lambda: 1 / 0, name="pay")
     agent = Agent("a", ScriptedModel([ToolCall("pay")]), tools=[pay])

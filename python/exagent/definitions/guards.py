@@ -1,7 +1,7 @@
 """An agent's guards: functions or agents that say whether a message or an answer may pass."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -10,6 +10,7 @@ from exagent.definitions.delegation import AgentOrFlow
 from exagent.definitions.signatures import Binder, binder, layers
 from exagent.definitions.uses import returns_only_none
 from exagent.values.errors import DefinitionError
+from exagent.values.messages import Message
 from exagent.values.normalise import normalise
 from exagent.values.tool_outcomes import ToolFailed
 
@@ -32,12 +33,12 @@ class Guard:
             called = next(filter(inspect.isfunction, layers(given)), None)
             if called and returns_only_none(called):
                 raise DefinitionError(f"{self._label} returns nothing. End it with `return True`.")
-            self._bind = binder(given, [subject])
+            self._bind = binder(given, [subject, "messages"])
         else:
             raise DefinitionError(f"{self._label} must be a function or an agent, not {given!r}.")
 
-    def bind(self, ctx: Context, value: object) -> Callable[[], Any]:
-        return self._bind(ctx, {self._subject: value})
+    def bind(self, ctx: Context, value: object, messages: Sequence[Message]) -> Callable[[], Any]:
+        return self._bind(ctx, {self._subject: value, "messages": messages})
 
     def require(self, verdict: object) -> None:
         if verdict is not True:

@@ -72,6 +72,11 @@ class Output:
             value = self._validator.validate_json(
                 to_json(given := self._read(answer)), by_name=by_name
             )
+            if self._is_wrapped and given and _has_taken_nothing(value, given):
+                # In a union, a class with no required field would accept any wrong answer.
+                value = self._validator.validate_json(
+                    to_json(given), by_name=by_name, extra="forbid"
+                )
         except ValidationError as error:
             raise ModelRetry(f"The answer is not valid. {problems(error)}") from None
         stored = normalise(value)
@@ -158,6 +163,14 @@ class Output:
     def _unchecked(self) -> SchemaValidator:
         schema = _without_checks(_adapter(adapt(self._type, checked=False)).core_schema)
         return SchemaValidator(schema, {"val_json_bytes": "base64"}, _use_prebuilt=False)
+
+
+def _has_taken_nothing(value: object, given: Json) -> bool:
+    if not isinstance(given, dict):
+        return False
+    taken = getattr(value, "model_fields_set", None)
+    stored = normalise(value)
+    return not taken if taken is not None else type(stored) is dict and not stored.keys() & given
 
 
 def _has_no_eq(value: object) -> bool:

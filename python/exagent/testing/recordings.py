@@ -29,7 +29,6 @@ from exagent.values.normalise import Json
 
 Place: TypeAlias = tuple[object, ...]
 
-NO_RECORD = "The stored run has no outcome for this."
 SAY_NOTHING = (results.NotStarted, results.Suspended, results.Diverged, results.Unavailable)
 
 
@@ -102,7 +101,7 @@ class Recording:
                 self.waits[self.places.of_node(state, node)] = node
             case events.Failed():
                 self._note(node, ("end",), "fails with", node.reason)
-            case events.Halted(reason="safety_violation") if event.detail != NO_RECORD:
+            case events.Halted(reason="safety_violation"):
                 self._note(node, ("end",), "fails with", event.reason)
             case _:
                 pass

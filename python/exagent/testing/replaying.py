@@ -15,17 +15,19 @@ from exagent.coordination.conversation.history import HistoryCache
 from exagent.core import (
     ROOT,
     Amount,
+    Asked,
     Attempt,
+    CallModel,
     Decide,
     Extend,
     Finished,
     GuestObservation,
     NotStarted,
-    Refused,
     Signal,
     Start,
     State,
     Steer,
+    Unavailable,
     events,
     fold,
 )
@@ -34,6 +36,7 @@ from exagent.core.multi_run.history import messages_of
 from exagent.core.read.view import Journal
 from exagent.core.types.node import WaitNode
 from exagent.core.types.policy import Definition
+from exagent.core.types.results import Result
 from exagent.core.types.state import EMPTY
 from exagent.core.types.verdicts import Deny
 from exagent.definitions.catalog import Catalog
@@ -45,13 +48,14 @@ from exagent.journal.record import Record, catch_up, kind_in
 from exagent.journal.store import Key
 from exagent.runtime.engine import DriveOptions
 from exagent.testing.clock import TestClock
-from exagent.testing.recordings import NO_RECORD, Fact, Given, Places, Recording
+from exagent.testing.recordings import Fact, Given, Places, Recording
 from exagent.values.budget import Budget
 from exagent.values.errors import ExAgentError, InvalidInput, StoreError
 from exagent.values.normalise import as_text
-from exagent.values.runs import FINAL, Run
+from exagent.values.runs import FINAL, Question, Run
 from exagent.values.text import clip
 
+NO_RECORD = "The stored run has no outcome for this."
 LEASE = 1
 """A sleep that is longer than this is skipped."""
 SHOWN = 300
@@ -76,9 +80,9 @@ def replay(run: Run[Any], agent: Runnable, *, deps: object = None) -> Run[Any]:
         player = Player(rt.scoped(journal.namespace)._inner, clock, stored)
         today = rt._thread.wait_for(lambda: player.play(catalog, root, deps))
     if difference := _first_difference(stored, Recording(_events_of(_journal_of(today), run.id))):
-        stop = "" if today.status in FINAL else f"\nToday's run is {today.status}. {today.detail}"
-        is_own = today.status == "failed" and today.detail != NO_RECORD
-        raise ReplayMismatch(difference + (f"\nToday's error: {today.detail}" if is_own else stop))
+        has_stopped = today.status != "succeeded" and NO_RECORD not in today.detail
+        stop = f"\nToday's run is {today.status}. {today.detail}" if has_stopped else ""
+        raise ReplayMismatch(difference + stop)
     return today
 
 
@@ -118,8 +122,11 @@ class Player:
         self._unanswered.pop(place, None)
         given = self._stored.given.get(place)
         if given is None:
-            is_due_to_end = work.attempt == 1 and self._stored.was_cut_short(place[:-1])
-            result = NotStarted() if is_due_to_end else Refused("unsafe", NO_RECORD)
+            result: Result = Asked(Question(NO_RECORD))  # The new run waits here.
+            if work.attempt == 1 and self._stored.was_cut_short(place[:-1]):
+                result = NotStarted()
+            elif isinstance(work, CallModel):
+                result = Unavailable(NO_RECORD, transient=False, retry_after_ms=0, sent=False)
             given = Given(len(self._stored.events), result, Amount())
         if state.root.in_flight > 1:
             await self._take_turn(given.number)

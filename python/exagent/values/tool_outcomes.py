@@ -11,6 +11,7 @@ from attrs import frozen
 
 from exagent.values.budget import Usage
 from exagent.values.errors import ExAgentError
+from exagent.values.normalise import as_text, salvage
 
 
 class ModelRetry(ExAgentError):
@@ -63,7 +64,8 @@ class NeedsHuman(ExAgentError):
         cost: object = None,
         action: object = None,
     ) -> None:
-        super().__init__(question)
+        is_data = isinstance(question, dict | list)
+        super().__init__(as_text(salvage(question)) if is_data else question)
         self.options, self.risk, self.cost, self.action = options, risk, cost, action
 
 

@@ -83,17 +83,14 @@ class Errands:
         await self._record.change(lambda now: conversation.allot(now, run, totals))
 
     async def narrow(self, state: ConversationState, by: str) -> None:
-        """Lower their runs' limits, so that together they fit what the conversation has left."""
-        left = evolve(state.budget, held={}).left
-        for id in state.errands:
-            with suppress(NotFound):  # It will be created with no more than is left.
+        """Hold each run to its share, after the conversation's limits have changed."""
+        for id, share in state.budget.held.items():
+            with suppress(NotFound):  # It will be created with that share.
                 record = await self._engine.load(self._record.run_key(id))
-                limits = record.state.root.limits
-                if (lower := lowered_limits(limits, left)) and not record.state.is_over:
+                lower = lowered_limits(record.state.root.limits, share)
+                if lower and not record.state.is_over:
                     limit = Limit(self._engine.host.time(), lower, by=by)
                     await self._engine.commit_as_guest(record, [limit])
-                share = lowest(limits, left) | {"concurrency": 0}
-                left = {name: rest - share[name] for name, rest in left.items()}
 
     async def _launch(self, agent: Agent[Any]) -> None:
         engine, state = self._engine, self._record.state
@@ -120,7 +117,7 @@ class Errands:
         return evolve(
             self._record.start_of(state, ("agent", state.agent), task),
             id=errand.run,
-            limits=lowest(most, errand.limits),
+            limits=lowest(most, state.budget.held[errand.run]),
             state=state.user_state,
             holder=errand.agent,
             then=(Assigned(ROOT, errand.call, errand.said),),

@@ -18,6 +18,7 @@ from exagent.core.multi_run.conversation import (
     ConversationState,
     Queued,
     Reset,
+    StateChanged,
     Transferred,
     due,
     enqueue,
@@ -27,6 +28,7 @@ from exagent.core.multi_run.history import messages_of
 from exagent.core.multi_run.shared_budget import consumed, tagged
 from exagent.core.rules.call_results import as_said
 from exagent.definitions.agent import Agent
+from exagent.definitions.user_state import checked_state
 from exagent.runtime.api.authorizer import Authorizer
 from exagent.runtime.api.inputs import (
     check_keys,
@@ -44,6 +46,7 @@ from exagent.values.errors import InvalidInput, NotFound, RunConflict
 from exagent.values.feed import Feed
 from exagent.values.messages import Message, UserMessage
 from exagent.values.normalise import copy_json
+from exagent.values.patches import difference
 from exagent.values.runs import Run
 from exagent.values.sessions import ConversationInfo
 from exagent.values.stream import StreamEvent
@@ -158,10 +161,19 @@ class AsyncConversation(Generic[T]):
                 f"No handoff of {self.id!r} leads to {to!r}. Its agents are: {', '.join(team)}."
             )
         event = Transferred(str(to), name("by", by))
-        await self._check_accounts()
-        state = await self._record.change(self._opening, read_first=True)
-        await self._authorizer.check(by, "transfer", self._record.key, state)
+        await self._create_for(by, "transfer")
         await self._record.change(lambda now: [] if now.transfer == to else [event])
+
+    async def update_state(self, changes: Mapping[str, Any], *, by: str) -> None:
+        """Set these keys of `ctx.state`, for the turns that have yet to begin."""
+        given, by = checked_state(changes, "The change"), name("by", by)
+
+        def decide(now: ConversationState) -> list[ConversationEvent]:
+            patch = difference(now.user_state, checked_state(now.user_state | given, "The state"))
+            return [StateChanged(patch, by)] if patch else []
+
+        await self._create_for(by, "update_state")
+        await self._record.change(decide)
 
     async def abort(self, *, by: str = "user", reason: str = "") -> Run[T] | None:
         """Cancel the open turn and the background calls, and wait for what they have in flight.
@@ -185,6 +197,7 @@ class AsyncConversation(Generic[T]):
         """Raise limits to new totals or add them, for the open turn too."""
         await self._open_for(by, "extend", must_exist=True)
         await self._record.extend({"budget": budget, "turn_budget": turn_budget}, by)
+        await self._record.errands.narrow(self._record.state, by)  # A limit may be new.
 
     async def limit(
         self, budget: Budget | None = None, *, turn_budget: Budget | None = None, by: str
@@ -295,6 +308,12 @@ class AsyncConversation(Generic[T]):
         elif must_exist:
             raise NotFound(f"There is no conversation {self.id!r}.")
         return state
+
+    async def _create_for(self, by: str, action: str) -> None:
+        """As `_open_for`, for an action that may come before the first message."""
+        await self._check_accounts()
+        state = await self._record.change(self._opening, read_first=True)
+        await self._authorizer.check(by, action, self._record.key, state)
 
     async def _pass_on_limits(self, state: ConversationState) -> ConversationState:
         """A turn that was open before this handle gave its limits must keep to them too."""

@@ -7,7 +7,14 @@ from attrs import evolve
 
 from exagent.core import ROOT, State
 from exagent.core.multi_run.conversation import ConversationState, Turn
-from exagent.core.multi_run.history import LEFT_OUT, first_needed, messages_of, refused
+from exagent.core.multi_run.history import (
+    LEFT_OUT,
+    UNGUARDED,
+    first_needed,
+    messages_of,
+    refused,
+    unguarded,
+)
 from exagent.core.rules.left_out import with_other_content
 from exagent.core.rules.long_results import whole
 from exagent.core.rules.repeats import unknown_writes
@@ -26,6 +33,7 @@ class HistoryCache:
     def __init__(self, first: int, offset: int) -> None:
         self.first, self.end, self._offset = first, first, offset
         self._messages: Log[Message] = Log()
+        self._guarded: Log[Message] = Log()
         self._refused: dict[int, Message] = {}
         self._restated: set[int] = set()
         self.cuts: dict[str, Cut] = {}
@@ -39,6 +47,11 @@ class HistoryCache:
         """The messages as a request shows them, each at its position in the whole history."""
         return Concatenated((), self._offset, self._messages) if self._offset else self._messages
 
+    @property
+    def guarded_messages(self) -> Sequence[Message]:
+        """The same, for an agent that has an input guard."""
+        return Concatenated((), self._offset, self._guarded) if self._offset else self._guarded
+
     def as_said(self) -> list[Message]:
         """The messages as they were said, including those that requests leave out."""
         said = (each for each in enumerate(self._messages) if each[0] not in self._restated)
@@ -51,6 +64,7 @@ class HistoryCache:
 
     def add(self, run: State, messages: Sequence[Message]) -> None:
         hidden, restated = refused(run, messages), run.agent(ROOT).restated
+        unjudged = unguarded(run)
         self._restated.update(len(self._messages) + place for part in restated for place in part)
         for index, message in enumerate(messages):
             if restated and index == restated[-1].start:  # What a filter has dropped is not read.
@@ -63,6 +77,7 @@ class HistoryCache:
                     else evolve(message, content=LEFT_OUT)
                 )
             self._messages = self._messages.plus(message)
+            self._guarded = self._guarded.plus(UNGUARDED if index in unjudged else message)
             if type(message) is ModelResponse:
                 self.call_ids.update(call.id for call in message.calls)
             elif type(message) is ToolResult and message.cut:

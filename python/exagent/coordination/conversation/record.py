@@ -139,7 +139,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
         writes = [job for jobs in unknown.values() for job in jobs]
         catalog.recall(
             cache.call_ids,
-            past=cache.messages,
+            past=cache.guarded_messages if _guards_input(agent) else cache.messages,
             past_cuts=cache.cuts,
             unknown_writes=writes,
             background=state.background,
@@ -196,3 +196,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
 
 def _summarises(agent: Agent[Any]) -> bool:
     return any(each.summarisers for each in agent.team)
+
+
+def _guards_input(agent: Agent[Any]) -> bool:
+    return any(each.input_guard is not None for each in agent.team)

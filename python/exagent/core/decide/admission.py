@@ -99,5 +99,7 @@ def _shortage(state: State, node: Node, dimension: str, taken: int, wanted: int)
     share = ""
     if state.parent and node.id == ROOT:
         share = f" That is its share of {state.parent!r}: extend that one's budget or turn_budget."
+    if state.owes_outcome and node.id == ROOT:
+        share = f" That is its share of {state.parent!r}: extend this run to give it more of that."
     used = in_units(dimension, taken)
     return f"{state.path(node)} has {dimension}={limit} and has used {used}{more}.{share}"

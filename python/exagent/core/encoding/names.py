@@ -77,6 +77,7 @@ CONVERSATION_EVENTS = _SHARED | {
     "turn": conversation.TurnOpened,
     "reset": conversation.Reset,
     "transfer": conversation.Transferred,
+    "change": conversation.StateChanged,
     "detach": errands.Detached,
     "launch": errands.Launched,
     "allot": errands.Allotted,

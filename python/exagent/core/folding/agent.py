@@ -17,6 +17,7 @@ from exagent.core.rules.call_results import (
     open_results,
     output_results,
     screened_history,
+    without_refused_input,
 )
 from exagent.core.rules.left_out import condensed
 from exagent.core.rules.long_results import shortened, whole
@@ -93,7 +94,7 @@ def reduce_agent(builder: StateBuilder, node: AgentNode, event: AgentEvent) -> N
             _hand_off(node, event)
         case Guarding() if _is_between_calls(state, node):
             batches.begin_one(builder, node, VerifyJob)
-            cast(VerifyJob, builder.job(node.jobs[0])).guard = event
+            cast(VerifyJob, builder.job(node.jobs[0])).guard, node.guarding = event, event.agent
         case Steered():
             node.inbox += (event,)
         case Heard() if node.inbox:
@@ -168,7 +169,9 @@ def accept_answer(state: State, node: AgentNode) -> Json:
 
 def end_history(state: State, node: AgentNode) -> None:
     """Give every call a result, so that a conversation can go on from this history."""
-    if node.hooked.answers and node.status == "failed":
+    if node.reason == "input_guard":
+        node.history = Log(without_refused_input(node))
+    elif node.hooked.answers and node.status == "failed":
         node.history = Log(screened_history(state, node))
     for result in open_results(state, node):
         append(node, result)

@@ -45,7 +45,7 @@ def restate(node: AgentNode, event: HandedOff) -> None:
 
     start = node.past + first
     asked = (place for place, each in enumerate(messages) if type(each) is UserMessage)
-    node.task = start + max(asked, default=0)
+    node.task = start + max(asked)
     tokens = event.tokens or 0
     node.window = Compacted(node=node.id, start=start, end=0, clip=None, bare=0, tokens=tokens)
     node.summary, node.summarised, node.left_out = "", start, event.writes or ()

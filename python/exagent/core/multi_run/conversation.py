@@ -21,6 +21,7 @@ from exagent.core.multi_run.errands import (
     Launched,
     Reported,
     detached_by,
+    shared_out,
 )
 from exagent.core.multi_run.shared_budget import (
     NO_TAGS,
@@ -106,6 +107,14 @@ class Transferred:
     by: str
 
 
+@frozen
+class StateChanged:
+    """Code outside the turns has changed `ctx.state` by this patch."""
+
+    changes: Json
+    by: str
+
+
 ConversationEvent: TypeAlias = (
     Tick
     | ConversationCreated
@@ -118,6 +127,7 @@ ConversationEvent: TypeAlias = (
     | Consumed
     | Reset
     | Transferred
+    | StateChanged
     | Detached
     | Launched
     | Allotted
@@ -200,7 +210,8 @@ class ConversationState:
     @property
     def has_a_past(self) -> bool:
         """Whether a reset would change anything."""
-        return bool(self.turns or self.run or self.imported or self.transfer)
+        is_changed = self.user_state != self.first_user_state
+        return bool(self.turns or self.run or self.imported or self.transfer or is_changed)
 
     @property
     def unlaunched(self) -> list[Detached]:
@@ -251,7 +262,9 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
         case _ if not state.lifetime:
             pass
         case Funded():
-            return evolve(state, budget=state.budget.after_funding(event))
+            return evolve(
+                state, budget=shared_out(state.budget.after_funding(event), state.errands.values())
+            )
         case Tagged():
             return evolve(state, tags=event)
         case Queued() if event.id not in state.seen:
@@ -273,11 +286,13 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
             return _forget(after) if state.resets else after
         case Reset():
             return evolve(state, resets=True) if state.run else _forget(state)
+        case StateChanged(changes):
+            return evolve(state, user_state=patched(state.user_state, changes))
         case Transferred(to):
             return evolve(state, transfer=to)
         case Detached(run) if not (state.run or run in state.errands or run in state.seen):
             errands = state.errands | {run: Errand(event)}
-            return evolve(state, errands=errands, budget=state.budget.holding(run, event.limits))
+            return evolve(state, errands=errands, budget=shared_out(state.budget, errands.values()))
         case Launched(run) if run in state.errands:
             launched = evolve(state.errands[run], is_launched=True)
             return evolve(state, errands=state.errands | {run: launched})
@@ -340,9 +355,7 @@ def consume(state: ConversationState, event: Consumed, run: State) -> list[Conve
         agent=root.holder if root.has_moved else None,
         changes=difference(run.first_user_state, run.user_state) or None if run.patches else None,
     )
-    if state.resets or not root.detours:
-        return [event]
-    return [event, *detached_by(run, state.budget.after(event).left)]
+    return [event] if state.resets else [event, *detached_by(run)]
 
 
 def allot(state: ConversationState, run: str, totals: Limits) -> list[ConversationEvent]:

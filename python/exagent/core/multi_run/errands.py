@@ -8,9 +8,10 @@ process may take the next step, and each is safe to race for and to crash after.
 
 from collections.abc import Iterable
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from exagent.core.multi_run.history import messages_of
+from exagent.core.multi_run.shared_budget import SharedBudget
 from exagent.core.rules.long_results import whole
 from exagent.core.rules.repeats import unknown_writes
 from exagent.core.rules.tokens import BYTES_PER_TOKEN
@@ -29,13 +30,14 @@ MAX_UNPROMPTED = 20
 
 @frozen
 class Detached:
-    """A call of the turn that was just consumed is to have this run, under these limits."""
+    """A call of the turn that was just consumed is to have this run, and a share of the budget."""
 
     run: str
     agent: str
     call: ToolCall
     said: str
-    limits: Limits
+    needs: Limits
+    """The most that it can use, where that is known."""
     is_cancelled: bool
     """Whether the turn was stopped, so that the run is to be created as cancelled."""
 
@@ -106,18 +108,24 @@ class Errand:
     """Whether the history that it came from was reset, so that no turn is to tell of it."""
 
 
-def detached_by(turn: State, left: Limits) -> Iterable[Detached]:
-    """The errands of a turn that has ended. `left` is what its conversation then has.
-
-    Where the most that a call can use is not known, it gets half of what is left.
-    """
+def detached_by(turn: State) -> Iterable[Detached]:
     for each in turn.agent(ROOT).detours:
-        wanted = {name: each.needs.get(name, (rest + 1) // 2) for name, rest in left.items()}
-        share = {name: min(most, left[name]) for name, most in wanted.items()}
-        share.pop("concurrency", None)  # Nothing of that is ever used up.
-        left = {name: rest - share.get(name, 0) for name, rest in left.items()}
         id = f"{turn.id}.{each.job}"
-        yield Detached(id, each.agent, each.call, each.said, share, turn.halt is not None)
+        yield Detached(id, each.agent, each.call, each.said, each.needs, turn.halt is not None)
+
+
+def shared_out(budget: SharedBudget, errands: Iterable[Errand]) -> SharedBudget:
+    """Give each errand, oldest first, a share of every limit, as far as what is left allows.
+
+    It keeps the share that it has. Where it has none and its needs are not known, it gets half.
+    """
+    before, budget = budget.held, evolve(budget, held={})
+    for errand in (each.detached for each in errands):
+        wanted, left = errand.needs | before.get(errand.run, {}), budget.left
+        left.pop("concurrency", None)  # Nothing of that is ever used up.
+        share = {name: min(wanted.get(name, (rest + 1) // 2), rest) for name, rest in left.items()}
+        budget = budget.holding(errand.run, share)
+    return budget
 
 
 def reported(run: State, call: ToolCall) -> Reported:

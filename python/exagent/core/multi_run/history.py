@@ -8,12 +8,14 @@ from exagent.core.rules.call_results import open_results, screened_history, show
 from exagent.core.rules.left_out import PARTLY_UNKNOWN, note_about
 from exagent.core.rules.tokens import message_bound, token_bound
 from exagent.core.types.events import Compacted, Recalled
+from exagent.core.types.job import ModelJob
 from exagent.core.types.node import ROOT, AgentNode
 from exagent.core.types.state import State
-from exagent.values.messages import Message, ModelResponse, ToolResult
+from exagent.values.messages import Message, ModelResponse, ToolResult, UserMessage
 from exagent.values.runs import FINAL
 
 REFUSED = ("model_error", "context_overflow", "hook_error", "safety_violation", "input_guard")
+UNGUARDED = UserMessage("(Left out.)")
 LEFT_OUT = "(This is left out, because the turn failed on it.)"
 
 
@@ -42,6 +44,20 @@ def refused(run: State, messages: Sequence[Message]) -> range:
         while start > root.imported and type(messages[start - 1]) is not ModelResponse:
             start -= 1
     return range(start, len(messages) - 1)
+
+
+def unguarded(run: State) -> range:
+    """The positions of the user's messages that the run was stopped before it had sent to a model.
+
+    An input guard may not have judged those, so an agent that has one is not shown them later.
+    """
+    root = run.agent(ROOT)
+    start = end = len(root.history)
+    job = run.jobs[root.jobs[0]] if root.jobs else None
+    if not (isinstance(job, ModelJob) and job.attempts):
+        while start > root.imported and type(root.history[start - 1]) is UserMessage:
+            start -= 1
+    return range(start, end)
 
 
 def recalls(last: State, past: Sequence[Message]) -> tuple[Compacted | Recalled, ...]:

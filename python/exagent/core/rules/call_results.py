@@ -14,11 +14,13 @@ from exagent.values.messages import (
     ModelResponse,
     ToolCall,
     ToolResult,
+    UserMessage,
 )
 from exagent.values.runs import FINAL
 
 WITHHELD = "The result is withheld, because the agent's hooks have not passed it."
 HELD_BACK = "(This is withheld, because the output guard has not passed it.)"
+REFUSED_INPUT = "(This is withheld, because the input guard has not passed it.)"
 NOT_ACCEPTED = "The run ended before this was accepted."
 
 
@@ -69,6 +71,17 @@ def screened_history(state: State, node: AgentNode) -> Sequence[Message]:
             calls = tuple(ToolCall(call.name, {}, call.id) for call in message.calls)
             messages[place] = ModelResponse(HELD_BACK, calls)
     return messages
+
+
+def without_refused_input(node: AgentNode) -> list[Message]:
+    """The history of an agent that an input guard has failed, without what that was asked about."""
+    refused = node.inputs[node.inputs_passed.get(node.guarding, 0) :]
+    return [
+        UserMessage(REFUSED_INPUT)
+        if place >= node.imported and type(each) is UserMessage and each.content in refused
+        else each
+        for place, each in enumerate(node.history)
+    ]
 
 
 def as_said(node: AgentNode, messages: Iterable[Message]) -> list[Message]:

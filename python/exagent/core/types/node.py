@@ -254,6 +254,8 @@ class AgentNode(Node):
     """What the user has said in this run."""
     inputs_passed: dict[str, int] = Factory(dict)
     """For each agent: how many of those its guard has passed."""
+    guarding: str = ""
+    """The agent whose guard was last asked."""
     answer_passed: tuple[str, ...] = ()
     """The agents whose guards have passed the present answer."""
 

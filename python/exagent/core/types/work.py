@@ -85,6 +85,8 @@ class CallVerifier(Attempt):
     """Call this guard of `definition` instead. For "input", `output` is a list of messages."""
     holder: Definition | None = None
     """For a guard: the agent that has given the answer."""
+    messages: Sequence[Message] = ()
+    """For a guard: the history, as a request would show it."""
 
 
 class Asking(NamedTuple):

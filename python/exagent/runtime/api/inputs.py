@@ -169,14 +169,17 @@ def checked_labels(given: object) -> dict[str, str]:
 
 
 def checked_context(context: object) -> Typed:
+    if not isinstance(context, Mapping | None):
+        raise InvalidInput(
+            f"The context must be a dict, not {type(context).__name__}. Give what tools change as "
+            "`state`, and live objects as `deps`."
+        )
     try:
         stored = normalise({} if context is None else context, MAX_CONTEXT)
         if types := None if context is None else without_secrets(types_of(context, stored)):
             restore(stored, types)  # This raises for an instance, since no hint declares its class.
     except InvalidInput as error:
         raise InvalidInput(f"The context cannot be stored, so use `deps`: {error}") from None
-    if not isinstance(stored, dict):
-        raise InvalidInput(f"The context must be a dict, not {type(context).__name__}.")
     if (size := measure(stored)) > MAX_CONTEXT:
         raise InvalidInput(f"The context takes {size} bytes, and the limit is {MAX_CONTEXT}.")
     return Typed(stored, types)

@@ -259,7 +259,9 @@ async def _guard(work: CallVerifier, ctx: Context, env: ExecutionEnv, ticket: Ti
         values = [copy_json(work.output)]
     for value in values:
         guard.require(
-            await lazy.finished(await ticket.call(guard.bind(ctx, value)), must_end=False)
+            await lazy.finished(
+                await ticket.call(guard.bind(ctx, value, work.messages)), must_end=False
+            )
         )
     return Returned(True)
 

@@ -46,7 +46,7 @@ async def finished(value: object, *, must_end: bool) -> object:
             return await finish(await _drain_async(part, must_end), depth)
         if _is_lazy_iterator(part):
             return await finish(await invoke(drained, part, must_end), depth)
-        if fields := _fields_of(part):
+        if (fields := _fields_of(part)) is not None:
             return part if (after := await finish(fields, depth)) is fields else after
         walks = inspect.isgeneratorfunction(getattr(type(part), "__iter__", None))
         if walks and not isinstance(part, Sized | Iterator):
@@ -86,7 +86,7 @@ def _fields_of(value: Any) -> dict[str, object] | None:
     if attrs.has(type(value)):
         return attrs.asdict(value, recurse=False)
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ()
-    return {each.name: getattr(value, each.name, None) for each in fields}
+    return {each.name: getattr(value, each.name, None) for each in fields} or None
 
 
 def _is_lazy_iterator(value: object) -> bool:

@@ -268,5 +268,5 @@ class BankWorld(World):
         elif process and event:
             self.starts.committed(process, event, self.state)
             result = event.result if isinstance(event, events.Outcome | events.Late) else None
-            if isinstance(result, results.Returned):
+            if isinstance(result, results.Returned) and result.value is not True:  # A guard's.
                 assert result.value.partition(":")[0] in self.bank.values, "no-invention"

@@ -147,6 +147,8 @@ class AgentWorld(BankWorld):
         self.plan, self.bank.largest = plan, SLOT
         self.prices = {name: options.get("max_usd", 0) for name, options in TOOLS.items()}
         """The most dollars that each tool may cost."""
+        self.options: dict[str, Any] = {}
+        """What else the run is started with."""
 
     def begin(self, rt: AsyncRuntime, version: int) -> Coroutine[Any, Any, Any]:
         """A redelivery may come with a lower limit, or with a deadline."""
@@ -157,6 +159,7 @@ class AgentWorld(BankWorld):
             seconds = 40 if roll < 0.02 else seconds
         deadline = timedelta(seconds=seconds) if seconds else None
         options: dict[str, Any] = {"budget": Budget(**limits), "accounts": self.funds.of_runs}
+        options |= self.options
         if plan.starts_in and not (self.state.lifetime or seconds):
             at = timedelta(seconds=plan.starts_in)
             return rt.submit(self.root(version), "go", id=self.key.id, at=at, **options)

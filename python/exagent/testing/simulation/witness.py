@@ -23,6 +23,14 @@ from exagent.values.stream import ModelReplied, ToolFinished
 def label(event: Event) -> str:
     """A name for the branch that an event went down."""
     match event:
+        case events.Outcome(result=results.Suspended(overtaken=True)):
+            return "Outcome overtaken"
+        case events.HandedOff(messages=list()):
+            return "HandedOff filtered"
+        case events.Guarding():
+            return f"Guarding {event.subject}"
+        case events.Failed(reason="exhausted"):
+            return "Failed exhausted"
         case events.Outcome() | events.Late():
             ended = getattr(event.result, "ended", None)
             suffix = {None: "", True: " ended", False: " running"}[ended]
@@ -129,7 +137,13 @@ class Witness:
         told = [each for each in self._emitter.feed if getattr(each, "path", None) == root.path]
         if root.kind == "agent" and self.state.status in ("succeeded", "failed", "cancelled"):
             said = [each.response for each in told if isinstance(each, ModelReplied)]
-            assert said == [each for each in root.messages if each.role == "assistant"], "replay"
+            node = self.state.agent(0)
+            replies = [each for each in root.messages[node.imported :] if each.role == "assistant"]
+            if node.hooked.answers:  # It leaves out the answers that were not accepted.
+                remaining = iter(replies)
+                assert all(each in remaining for each in said), "replay"
+                return
+            assert said == replies, "replay"
             finished = [each.result for each in told if isinstance(each, ToolFinished)]
             # A retry takes back the results that a failure gave to calls.
             kept = [r for r in finished if not self.state.retries or r.status == "succeeded"]

@@ -5,6 +5,7 @@ After a handoff, the first agent's guards apply as well as the present one's.
 
 from exagent.core.decide import attempts, endings
 from exagent.core.decide.admission import emit_or_stall
+from exagent.core.decide.agent import compaction
 from exagent.core.decide.draft import Draft
 from exagent.core.decide.tree import ctx_run
 from exagent.core.types.events import Guarding, Intent, Objected
@@ -79,5 +80,6 @@ def _attempt(draft: Draft, node: AgentNode, job: VerifyJob) -> None:
         answer_types=tuple(types for _, types in job.answers),
         guard=guard.subject if guard else None,
         holder=node.definition,
+        messages=compaction.shown(node, draft.policy[node.definition]) if guard else (),
     )
     draft.work.append(work)

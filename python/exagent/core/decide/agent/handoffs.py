@@ -52,11 +52,12 @@ def record_filtered(draft: Draft, node: AgentNode, to: str, rows: list[Json] | R
     wrote = {result.call_id: result for _, result in calls_that_wrote(shown)}
     rows = [[*row, True] if row[0] == "tool" and wrote.pop(row[1], None) else row for row in rows]
     rows += [GO_ON] if not rows or rows[-1][0] == "assistant" else []
+    if rows[0][0] != "user":  # A window may come to begin after the task, which must be a user's.
+        rows.insert(0, ["user", compaction.LEFT_OUT.content, None])
     earlier = ([name, status, "", count] for name, status, _, count in node.left_out)
     writes = condensed([*earlier, *([it.name, it.status, "", 1] for it in wrote.values())])
 
-    notes = token_bound(note_about(writes)) + message_bound(compaction.LEFT_OUT)
-    tokens = notes + _bound(messages_in(rows))
+    tokens = token_bound(note_about(writes)) + _bound(messages_in(rows))
     emit_if_fits(draft, *events_for(draft, node, to, tokens, rows, writes or None))
 
 
