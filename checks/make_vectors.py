@@ -28,7 +28,7 @@ from tests.simulation.traced_background import ErrandWorld
 from tests.simulation.traced_votes import VotesWorld
 from tests.simulation.traced_waits import WaitsWorld
 
-MAX_BYTES = 9000
+MAX_BYTES = 12_000
 
 
 def names_in(value) -> set[str]:
@@ -66,6 +66,8 @@ def worlds():
             yield world
         with closing(ErrandWorld(IN_MEMORY, seed)) as world:
             world.storm(60 + 2 * seed, seed)
+            yield world
+            world.settle()
             yield world
         with closing(team_world(seed)) as world:
             world.drive(0)

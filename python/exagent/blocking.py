@@ -123,7 +123,8 @@ class Runtime(_Front[AsyncRuntime]):
         inner = AsyncRuntime(store, **options)
 
         async def close() -> asyncio.Task[None] | None:
-            await inner.close(grace=0)
+            # Nobody has interrupted a background call, so its write is given the time to end.
+            await inner.close(grace=30 if inner._engine.unattended else 0)
             return inner._engine.lingering
 
         super().__init__(inner, LoopThread(close), None)

@@ -1,6 +1,7 @@
 """Calls that a conversation does not wait for."""
 
 import threading
+import time
 
 import pytest
 
@@ -188,6 +189,49 @@ def test_a_limit_that_is_added_later_is_shared_out_too(memory_rt, bank):
     memory_rt.approve([each.id for each in memory_rt.pending()], by="ann")
     chat.resume()
     assert sorted(bank) == ["A", "B"]
+
+
+def test_the_limits_of_a_turn_hold_for_its_background_calls(memory_rt, bank):
+    agent = support(bank, approval=False, effect="idempotent")
+    chat = memory_rt.conversation(agent, turn_budget=Budget(tool_calls=3))
+    chat.chat("refund A B C D")
+    chat.resume()
+    assert (sorted(bank), [each.kind for each in memory_rt.attention()]) == (
+        ["A", "B", "C"],
+        ["exhausted"],
+    )
+
+
+def test_calls_under_a_cap_are_judged_one_after_another(memory_rt, bank):
+    chat = memory_rt.conversation(support(bank, approval=lambda: len(bank) >= 2))
+    chat.chat("refund A B C D")
+    chat.resume()
+    assert (bank, [each.args for each in memory_rt.pending()]) == (["A", "B"], [{"order": "C"}])
+    chat.abort()
+    assert (chat.resume().status, chat.get().status, bank) == ("succeeded", "idle", ["A", "B"])
+
+
+def test_a_default_that_is_spelt_out_makes_no_other_call(memory_rt, bank):
+    pay = tool(lambda cents=5: bank.append(cents), name="pay", background=True, approval=True)
+
+    def reword(request):
+        return (
+            "Ok." if request.step else ToolCall("pay", {"cents": 5} if request.messages[1:] else {})
+        )
+
+    chat = memory_rt.conversation(Agent("support", FunctionModel(reword), tools=[pay]))
+    assert [statuses(chat.chat(text)) for text in "ab"] == [["succeeded"], ["not_executed"]]
+    memory_rt.approve(memory_rt.pending()[0].id, by="ann")
+    assert (statuses(chat.resume()), bank) == (["succeeded", "not_executed"], [5])
+
+
+def test_closing_the_runtime_lets_its_write_end(tmp_path, bank):
+    slow = tool(lambda prompt: time.sleep(0.1) or bank.append(prompt), name="slow", background=True)
+    with Runtime(tmp_path / "runs.db") as rt:
+        rt.conversation(support(bank, slow), "c").chat("slow a")
+    with Runtime(tmp_path / "runs.db") as rt:
+        assert rt.conversation(support(bank, slow), "c").resume().output.endswith("succeeded: null")
+    assert bank == ["a"]
 
 
 def test_a_delegation_and_a_workflow_can_run_there(memory_rt):

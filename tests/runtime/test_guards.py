@@ -6,7 +6,9 @@ from exagent import (
     Agent,
     Budget,
     DefinitionError,
+    Impossible,
     ModelRetry,
+    NeedsHuman,
     Runtime,
     ToolCall,
     tool,
@@ -88,6 +90,17 @@ def test_a_message_does_not_get_past_its_guard_by_being_aborted_or_passed_on(mem
     assert [each.messages[0].text[:10] for each in seen] == ["(Left out.", "(This is w"]
 
 
+def test_nor_by_being_aborted_before_its_turn_has_begun(memory_rt):
+    model, seen = spy(["Ok."])
+    chat = memory_rt.conversation(
+        Agent("agent", model, input_guard=judge()), turn_budget=Budget(bytes=40_000)
+    )
+    assert chat.chat("bad").reason == "byte_budget"
+    chat.abort()
+    chat.extend(turn_budget=Budget(bytes=10**7), by="ann")
+    assert (chat.chat("good").output, "bad" in seen[0].messages[0].text) == ("Ok.", False)
+
+
 def test_a_guard_can_read_the_earlier_messages(memory_rt):
     agent = scripted(["Ok."], input_guard=lambda messages: len(messages) < 3)
     chat = memory_rt.conversation(agent)
@@ -114,6 +127,45 @@ def test_nobody_reads_an_answer_that_its_guard_has_not_passed(rt, output):
     assert (last.run.reason, "rude" in str(everything)) == ("output_guard", False)
     assert "rude" in str(rt.events(last.run.id, raw=True))
     assert "good words" in str(list(rt.stream(agent("good words"), "Go"))[:-1])
+
+
+@pytest.mark.parametrize("how", ["to an agent", "from a final tool", "sent back", "steered"])
+def test_nor_does_it_show_by_any_other_way(memory_rt, how):
+    def send_back(output):
+        if "rude" in output:
+            raise ModelRetry("Be polite.")
+        return True
+
+    def reply(request):
+        if how == "steered" and not request.step:
+            chat.steer("More")
+        first = ToolCall("finish") if how == "from a final tool" else "bad, rude"
+        return "Ok." if request.step else first
+
+    finish = tool(lambda: "bad, rude", name="finish", final=True)
+    guard = send_back if how == "sent back" else judge()
+    chat = memory_rt.conversation(
+        Agent("a", FunctionModel(reply), tools=[finish], output_guard=guard)
+    )
+    *events, last = chat.stream("Go")
+    everything = [events, last.run.messages, chat.history(), memory_rt.events(last.run.id)]
+    assert "rude" not in str(everything)
+    assert all(node.is_screened for node in last.run.nodes[1:])
+
+
+@pytest.mark.parametrize("error", [Impossible("No."), NeedsHuman("May it?")])
+def test_a_message_is_withheld_however_the_guard_of_the_next_agent_ends(memory_rt, error):
+    def guard(input):
+        if input == "rude":
+            raise error
+        return True
+
+    model, seen = spy(["Ok."])
+    other = Agent("next", model, input_guard=guard)
+    chat = memory_rt.conversation(scripted([ToolCall("transfer_to_next")], handoffs=[other]))
+    chat.chat("rude")
+    chat.abort()
+    assert (chat.chat("kind").output, "rude" in str(list(seen[0].messages))) == ("Ok.", False)
 
 
 def test_an_answer_stays_withheld_while_its_guard_waits_for_budget(memory_rt):

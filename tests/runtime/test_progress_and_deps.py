@@ -44,6 +44,12 @@ def test_what_a_tool_emits_comes_between_its_start_and_its_end(memory_rt):
     assert memory_rt.run(agent, "Go").output == "Ok."
 
 
+def test_a_value_with_no_json_form_does_not_fail_the_call(memory_rt):
+    agent = scripted([ToolCall("pay"), "Ok."], tool(lambda ctx: ctx.emit(object()), name="pay"))
+    *events, last = memory_rt.stream(agent, "Go")
+    assert (last.run.output, "omitted" in events[2].value) == ("Ok.", True)
+
+
 def test_a_reader_who_lags_does_not_hold_all_that_was_emitted(memory_rt):
     @tool
     def flood(ctx):

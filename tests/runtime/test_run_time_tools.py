@@ -1,5 +1,6 @@
 """Tools that are made, chosen or swapped while a run goes on, and tools that end it."""
 
+import asyncio
 from functools import partial
 
 import pytest
@@ -9,12 +10,14 @@ from exagent import (
     Agent,
     DefinitionError,
     Hooks,
+    Map,
     Runtime,
     Tool,
     ToolCall,
     Toolset,
     tool,
 )
+from exagent.testing import FunctionModel
 from tests.support import results, scripted, spy, statuses
 
 SCHEMA = {
@@ -47,6 +50,14 @@ def test_a_tool_from_a_schema_validates_and_can_be_approved(memory_rt, function)
     assert results(run)[0][1] == {"order": "A", "cents": 5}
 
 
+def test_a_schema_may_be_a_reference(memory_rt):
+    pay = Tool.from_schema(
+        lambda args: args, {"$ref": "#/$defs/a", "$defs": {"a": SCHEMA}}, name="pay"
+    )
+    assert memory_rt.call(pay, {"order": "A"}).output == {"order": "A"}
+    assert memory_rt.call(pay, {"order": "A", "cents": True}).reason == "validation_error"
+
+
 def test_a_model_cannot_override_what_is_bound_even_in_an_open_schema(memory_rt):
     def request(url, token="mine", **arguments):
         return [url, token, arguments]
@@ -64,6 +75,7 @@ def test_a_model_cannot_override_what_is_bound_even_in_an_open_schema(memory_rt)
         ((SCHEMA, print), "a function first"),
         ((lambda **_: 1, {"type": "string"}), "that of an object"),
         ((lambda **_: 1, {"properties": {"a": {"type": "text"}}}), "not valid"),
+        ((lambda **_: 1, {"name": "pay", "parameters": SCHEMA}), "parameters alone"),
         ((lambda order: 1, SCHEMA), "does not take 'cents'"),
         ((lambda order, cents, more: 1, SCHEMA), "takes 'more'"),
     ],
@@ -100,10 +112,58 @@ def test_the_tools_of_a_step_outlast_a_restart_and_no_other_can_be_called(store,
         rt.approve(rt.run(shop(bank, model), "Go", id="r").pending[0].id, by="ann")
     with Runtime(store, agents=[shop(bank, model)]) as rt:
         run = rt.resume("r")
-    assert statuses(run) == ["validation_error", "succeeded", "succeeded", "succeeded", "denied"]
+    assert statuses(run) == [
+        "validation_error",
+        "succeeded",
+        "succeeded",
+        "succeeded",
+        "validation_error",
+    ]
     offered = [[spec.name for spec in each.tools] for each in seen]
     assert (offered[1:4], bank) == ([["log_in"], ["log_out", "pay"], ["log_in"]], ["A"])
     assert seen[2].input_bound > 2000 > seen[1].input_bound
+
+
+def accounts(bank, model, **options):
+    @tool(effect="read")
+    def select(ctx, name: str):
+        ctx.state["name"] = name
+
+    def tools(ctx):
+        name = ctx.state["name"]
+        return [tool(lambda: bank.append(name), name="pay", description=name, **options)]
+
+    return Agent("agent", model, tools=[select, Toolset(tools)])
+
+
+def test_each_node_calls_the_tools_that_it_was_offered(memory_rt, bank):
+    has_relisted = asyncio.Event()
+
+    async def reply(request):
+        if request.messages[0].text == "pay":
+            await has_relisted.wait()
+            return "Ok." if request.step else ToolCall("pay")
+        if request.step:
+            has_relisted.set()
+        return "Ok." if request.step else ToolCall("select", {"name": "bob"})
+
+    memory_rt.run(
+        Map("both", accounts(bank, FunctionModel(reply))), ["pay", "switch"], state={"name": "ann"}
+    )
+    assert bank == ["ann"]
+
+
+def test_so_does_a_background_call(memory_rt, bank):
+    def reply(request):
+        is_asked = request.messages[-1].text == "Go"
+        return [ToolCall("pay"), ToolCall("select", {"name": "bob"})] if is_asked else "Ok."
+
+    chat = memory_rt.conversation(
+        accounts(bank, FunctionModel(reply), background=True), state={"name": "ann"}
+    )
+    chat.chat("Go")
+    chat.resume()
+    assert (bank, chat.get().state) == (["ann"], {"name": "bob"})
 
 
 def test_an_approval_does_not_cover_another_tool_of_the_same_name(memory_rt, bank):

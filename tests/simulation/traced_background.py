@@ -30,13 +30,14 @@ class ErrandWorld(ChatWorld):
     )
 
     def __init__(self, database, seed):
-        self.effects, self.is_gated = 1 + seed % 3, seed % 4 < 2
+        self.effects = 1 + seed % 3
+        self.approval = [True, False, lambda: self.paid.total() > 1, False][seed % 4]
         super().__init__(database, seed)
         self.budget = evolve(self.budget, effects=self.effects)
         self.options = {"history": [ModelResponse("Hello.")], "state": {"paid": []}}
 
     def with_more(self, agent):
-        @tool(background=True, approval=self.is_gated)
+        @tool(background=True, approval=self.approval)
         def pay_later(ctx, reference: str):
             self.paid[reference] += 1
             ctx.state["paid"].append(reference)
@@ -139,12 +140,12 @@ def _of_talk(event, before, after, calls):
             return [Step("Forget", 0, view)]
         case errands.Detached():
             calls.append(event.run)
+            return [Step("DetachAlone" if event.needs.is_alone else "Detach", len(calls) - 1, view)]
     action = ACTIONS.get(type(event))
     return [Step(action, calls.index(event.run), view)] if action else []
 
 
 ACTIONS = {
-    errands.Detached: "Detach",
     errands.Launched: "Launch",
     errands.Allotted: "Allot",
     errands.Reported: "Report",

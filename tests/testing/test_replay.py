@@ -9,6 +9,7 @@ import pytest
 import exagent
 from exagent import (
     Agent,
+    Approval,
     Budget,
     Done,
     Handoff,
@@ -100,6 +101,23 @@ def test_a_run_that_waits_inside_a_tool_is_no_failure(memory_rt):
 
     agent = Agent("a", ScriptedModel([ToolCall("ask")]), tools=[ask])
     assert replay(memory_rt.run(agent, "Go"), agent).status == "needs_human"
+
+
+def test_what_the_child_of_a_tool_has_changed_is_replayed(memory_rt):
+    inner = tool(lambda ctx: ctx.state.update(n=1), name="inner")
+
+    @tool(effect="read")
+    async def outer(ctx):
+        await ctx.run(inner)
+
+    agent = Agent("a", ScriptedModel([ToolCall("outer"), "Ok."]), tools=[outer])
+    assert replay(memory_rt.run(agent, "Go"), agent).state == {"n": 1}
+
+
+def test_fewer_approvers_are_a_difference(memory_rt, bank):
+    run = memory_rt.run(support(bank, ScriptedModel(SCRIPT), approval=Approval(approvers=2)), "Go")
+    with pytest.raises(ReplayMismatch, match="2 approvals"):
+        replay(run, support(bank))
 
 
 def test_a_write_that_a_person_resolved_and_a_failure_are_replayed(memory_rt):

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from attrs import evolve, field, frozen
-from rpds import HashTrieSet
 from typing_extensions import TypeForm, TypeVar
 
 from exagent._native import digest
@@ -324,7 +323,7 @@ class Agent(AgentOrFlow[T_co]):
                 callable(self.instructions) or chains.before_model or self.toolsets
             ),
             handoffs={each.agent.name: each.filter is not None for each in self.handoffs},
-            listed_for=HashTrieSet() if self.toolsets else None,
+            lists_tools=bool(self.toolsets),
             guards_input="input" in self.guards,
             hooked=Hooking(
                 responses=bool(chains.after_model),

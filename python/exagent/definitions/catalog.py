@@ -4,10 +4,9 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from attrs import evolve
-from rpds import HashTrieSet
 
 from exagent.core import Definition, NodePolicy
-from exagent.core.types.policy import Policy
+from exagent.core.types.policy import Policy, listed_as
 from exagent.definitions.agent import Agent
 from exagent.definitions.declared import look_up
 from exagent.definitions.delegation import AgentOrFlow, Runnable
@@ -118,17 +117,12 @@ class Catalog:
         self.call_ids = call_ids
 
     def offer(self, key: Definition, node: int, tools: Sequence[Tool]) -> None:
-        """Add the tools that an agent's toolsets have just given to one of its nodes.
-
-        Earlier ones stay, since another node may have calls of them. Each node can call only those
-        that its latest request has offered.
-        """
-        agent, policy = self.agents[key], self.policy[key]
+        """Give one node of an agent the tools that its toolsets have just given for that node."""
+        agent, policy, own = self.agents[key], self.policy[key], listed_as(key, node)
         agent.check_names([*agent.own_tools, *tools])
-        self.tools[key] = self.tools[key] | {tool.spec.name: tool for tool in tools}
         added = {tool.spec.name: agent.hooked(tool.policy) for tool in tools}
-        listed_for = (policy.listed_for or HashTrieSet()).insert(node)
-        self.policy[key] = evolve(policy, tools={**policy.tools, **added}, listed_for=listed_for)
+        self.agents[own], self.policy[own] = agent, evolve(policy, tools={**policy.tools, **added})
+        self.tools[own] = self.tools[key] | {tool.spec.name: tool for tool in tools}
 
     def update(self, other: "Catalog") -> None:
         self.policy |= other.policy

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from exagent._native import canonical
 from exagent.definitions.arguments import Arguments
 from exagent.definitions.schemas import SchemaCheck
 from exagent.definitions.signatures import Signature, label
@@ -15,6 +16,9 @@ from exagent.values.normalise import Json, as_text, copy_json, normalise
 from exagent.values.text import clip
 from exagent.values.tool_outcomes import ModelRetry
 from exagent.values.type_notes import Types
+
+OPENERS = ("additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf")
+"""With any of these, a schema may allow arguments that its own `properties` lack."""
 
 
 class SchemaTool(FunctionTool[..., Any]):
@@ -28,6 +32,12 @@ class SchemaTool(FunctionTool[..., Any]):
                 f"The schema of {options.get('name', label(function))} must be that of an object, "
                 f'as in {{"type": "object", "properties": {{...}}}}, not {clip(repr(schema), 80)}.'
             )
+        if "properties" not in schema and schema.keys() & {
+            "parameters",
+            "input_schema",
+            "function",
+        }:
+            raise DefinitionError("Give Tool.from_schema the schema of the parameters alone.")
         self._schema = {"type": "object", "properties": {}} | normalise(schema)
         super().__init__(function, **options)
         self.is_bare = False
@@ -56,9 +66,10 @@ class SchemaArguments(Arguments):
         own = {"args" if p.kind is p.VAR_KEYWORD else p.name for p in signature.parameters}
         if "args" not in own and (unused := {*self.names} - own):
             raise DefinitionError(f"{label(function)} does not take {min(unused)!r} of its schema.")
-        self._is_open = bool(schema.get("additionalProperties") or schema.get("patternProperties"))
+        self._is_open = any(schema.get(keyword, False) is not False for keyword in OPENERS)
         if self._is_open:  # Any of the function's own parameters would be open to the model.
             self._reserved |= own - {*self.names}
+            self.names.append("*")  # So that only a function with `**arguments` gets the others.
         self._defaults = {
             name: field["default"]
             for name, field in schema["properties"].items()
@@ -76,7 +87,9 @@ class SchemaArguments(Arguments):
         if unknown:
             raise ModelRetry(f"Invalid arguments. There is no argument {min(unknown)!r}.")
         # A default need not fit its own schema, and is given back when a stored call is rebuilt.
-        given = {k: v for k, v in args.items() if k not in self._defaults or v != self._defaults[k]}
+        given = {
+            k: v for k, v in args.items() if canonical(v) != canonical(self._defaults.get(k, [v]))
+        }
         if (problems := self._check.problems(args)) and self._check.problems(given):
             raise ModelRetry(f"Invalid arguments. {problems}")
         values: dict[str, Any] = copy_json(self._defaults | args)

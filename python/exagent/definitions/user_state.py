@@ -32,7 +32,9 @@ class StateCopy:
         """The patch, or None. It may take half of the slot that is reserved for the result."""
         if not self._may_change:
             return None
-        patch = difference(self._stored, checked_state(self.value, "ctx.state"))
+        # Changes that were merged may have taken it past its limit, and then it may only shrink.
+        most = max(MAX_STATE, measure(self._stored))
+        patch = difference(self._stored, checked_state(self.value, "ctx.state", most))
         if (size := measure(patch)) > slot // 2:
             raise InvalidInput(
                 f"The change of ctx.state takes {size} bytes, and the limit is {slot // 2}."
@@ -40,13 +42,13 @@ class StateCopy:
         return patch or None
 
 
-def checked_state(value: object, what: str) -> Json:
+def checked_state(value: object, what: str, most: int = MAX_STATE) -> Json:
     if not isinstance(value, Mapping):
         raise InvalidInput(f"{what} must be a dict, not {type(value).__name__}.")
     try:
-        stored = normalise(value, MAX_STATE)
+        stored = normalise(value, most)
     except InvalidInput as error:
         raise InvalidInput(f"{what} cannot be stored: {error}") from None
-    if (size := measure(stored)) > MAX_STATE:
+    if (size := measure(stored)) > most:
         raise InvalidInput(f"{what} takes {size} bytes, and the limit is {MAX_STATE}.")
     return stored

@@ -32,6 +32,8 @@ class Closable:
         self._drivers: set[asyncio.Task[Any]] = set()
         self._stragglers: dict[asyncio.Task[Any], Key] = {}
         """The writes that still run after their owner has left."""
+        self.unattended: set[Key] = set()
+        """The runs of background calls that are driven here, though no caller waits for them."""
         self._leaving: set[asyncio.Task[None]] = set()
         """The tasks that leave the deps of former owners."""
         self._patience: float | None = None

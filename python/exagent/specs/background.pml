@@ -4,12 +4,14 @@
  * step is guarded only by the journal that it commits to, and by what can no longer change in the
  * other. A step needs somebody to take it: a worker creates the run of a call that has not been
  * launched, and reports one whose run has ended and is not marked as delivered.
+ * A call that is judged by what others of its kind did waits until those before it have ended.
  * The budget counts effects. Calls are numbered from 0, in the order of their commits.
  *
  * Broken variants:
  *     HOLDS_NOTHING  ceiling
  *     ALLOTS_IN_TURN ceiling
  *     EXTENDS_FREELY ceiling
+ *     ALL_AT_ONCE    judged
  *     REPORTS_AGAIN  counted_once
  *     TELLS_AGAIN    answered_once
  *     LAUNCHES_EARLY live
@@ -22,7 +24,7 @@
 
 mtype:action = {
     Fund, Ask, Pay, Consume, Forget,
-    Detach, Create, Launch, Allot, Extend, Work, End, Report, Deliver, Tell
+    Detach, DetachAlone, Create, Launch, Allot, Extend, Work, End, Report, Deliver, Tell
 };
 
 #define COUNT SCALED(2, 60)
@@ -40,8 +42,8 @@ mtype:action = {
 
 /* The conversation's journal. */
 short limit, spent, held;
-byte call[COUNT], share[COUNT], sent, unlaunched, queued, forgotten, asked;
-bool is_open, is_consuming;
+byte call[COUNT], share[COUNT], sent, queued, forgotten, asked;
+bool is_open, is_consuming, is_alone[COUNT];
 #ifdef HOLDS_NOTHING
 #define LEFT (limit - spent)
 #else
@@ -49,6 +51,10 @@ bool is_open, is_consuming;
 #endif
 #define VIEW ((LEFT * 100 + queued) * 10 + is_open)
 #define IS_OPEN(n) (call[n] == DETACHED || call[n] == LAUNCHED)
+
+/* What follows from that: the first open call that runs alone, and how many are due a launch. */
+byte first_alone, unlaunched;
+#define MUST_WAIT(n) (is_alone[n] && first_alone < n)
 
 /* The journals of the open turn, and of the calls' runs. */
 byte turn_used, standing[COUNT], allowed[COUNT], used[COUNT];
@@ -59,7 +65,7 @@ byte turn_used, standing[COUNT], allowed[COUNT], used[COUNT];
 short effects;
 byte history[COUNT];
 hidden byte each;
-bool ceiling = true, counted_once = true, answered_once = true;
+bool ceiling = true, counted_once = true, answered_once = true, judged = true;
 
 #ifdef ALLOTS_IN_TURN
 #define MAY_ALLOT true
@@ -70,6 +76,11 @@ bool ceiling = true, counted_once = true, answered_once = true;
 #define MAY_EXTEND(n) (allowed[n] < 2)
 #else
 #define MAY_EXTEND(n) (allowed[n] < share[n])
+#endif
+#ifdef ALL_AT_ONCE
+#define IS_HELD_BACK(n) false
+#else
+#define IS_HELD_BACK(n) MUST_WAIT(n)
 #endif
 #ifdef REPORTS_AGAIN
 #define MAY_REPORT(n) true
@@ -92,6 +103,22 @@ bool ceiling = true, counted_once = true, answered_once = true;
 #define MAY_DELIVER(n) (!IS_OPEN(n))
 #endif
 
+inline look_over_calls() {
+    d_step {
+        first_alone = COUNT; unlaunched = 0;
+        for (each : 0 .. COUNT - 1) {
+            first_alone = (first_alone == COUNT && is_alone[each] && IS_OPEN(each) -> each : first_alone);
+            unlaunched = unlaunched + (call[each] == DETACHED && !IS_HELD_BACK(each))
+        }
+        skip
+    }
+}
+
+inline detach(alone) {
+    share[n] = (LEFT > 0); held = held + share[n]; call[n] = DETACHED; is_alone[n] = alone; sent++;
+    look_over_calls()
+}
+
 inline take_effect() {
     effects++; HOLDS(ceiling, effects <= limit)
 }
@@ -101,26 +128,25 @@ active [COUNT] proctype Call() {
     byte n = _pid;
 end:
     do
-    :: atomic { STEP(Detach, n) && n == sent && is_consuming ->
-        share[n] = (LEFT > 0); held = held + share[n]; call[n] = DETACHED; sent++; unlaunched++;
-        SHOWS(VIEW) }
+    :: atomic { STEP(Detach, n) && n == sent && is_consuming -> detach(false); SHOWS(VIEW) }
+    :: atomic { STEP(DetachAlone, n) && n == sent && is_consuming -> detach(true); SHOWS(VIEW) }
+    /* One that is held back gets its run only in order to be cancelled. */
     :: atomic { STEP(Create, n) && call[n] == DETACHED && standing[n] == ABSENT ->
-        standing[n] = GOING; allowed[n] = share[n]; SHOWS(0) }
-    :: atomic { STEP(Launch, n) && call[n] == DETACHED && MAY_LAUNCH(n) ->
-        call[n] = LAUNCHED; unlaunched--; is_consuming = false; SHOWS(VIEW) }
+        standing[n] = GOING; allowed[n] = (IS_HELD_BACK(n) -> 0 : share[n]); SHOWS(0) }
+    :: atomic { STEP(Launch, n) && call[n] == DETACHED && !IS_HELD_BACK(n) && MAY_LAUNCH(n) ->
+        call[n] = LAUNCHED; is_consuming = false; look_over_calls(); SHOWS(VIEW) }
     :: atomic { STEP(Allot, n) && IS_OPEN(n) && share[n] == 0 && LEFT > 0 && MAY_ALLOT ->
         share[n]++; held++; is_consuming = false; SHOWS(VIEW) }
-    :: atomic { STEP(Extend, n) && standing[n] == GOING && MAY_EXTEND(n) ->
+    :: atomic { STEP(Extend, n) && standing[n] == GOING && !IS_HELD_BACK(n) && MAY_EXTEND(n) ->
         allowed[n]++; SHOWS(allowed[n]) }
     :: atomic { STEP(Work, n) && standing[n] == GOING && used[n] < allowed[n] ->
-        used[n]++; take_effect(); SHOWS(0) }
+        used[n]++; HOLDS(judged, !MUST_WAIT(n)); take_effect(); SHOWS(0) }
     :: atomic { STEP(End, n) && standing[n] == GOING -> standing[n] = OVER; SHOWS(0) }
     :: atomic { STEP(Report, n) && standing[n] == OVER && MAY_REPORT(n) ->
         HOLDS(counted_once, !(history[n] & COUNTED)); history[n] = history[n] | COUNTED;
-        unlaunched = unlaunched - (call[n] == DETACHED); is_consuming = false;
-        held = held - share[n]; spent = spent + used[n];
+        held = held - share[n]; spent = spent + used[n]; is_consuming = false;
         call[n] = (n < forgotten -> TOLD : QUEUED); queued = queued + (n >= forgotten);
-        SHOWS(VIEW) }
+        look_over_calls(); SHOWS(VIEW) }
     :: atomic { STEP(Deliver, n) && standing[n] == OVER && MAY_DELIVER(n) ->
         standing[n] = DELIVERED; SHOWS(0) }
     :: atomic { STEP(Tell, n) && MAY_TELL(n) && !is_open && unlaunched == 0 ->

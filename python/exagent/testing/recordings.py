@@ -6,6 +6,8 @@ Everything is filed under a place that does not depend on timing, so that two ru
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
+from attrs import evolve
+
 from exagent.core import (
     ROOT,
     AgentNode,
@@ -20,12 +22,14 @@ from exagent.core import (
     reduce,
 )
 from exagent.core.rules.long_results import whole
+from exagent.core.rules.repeats import MAY_HAVE_LANDED
 from exagent.core.types import results
-from exagent.core.types.job import ModelJob, ParentJob
+from exagent.core.types.job import ModelJob, ParentJob, Write
 from exagent.core.types.state import EMPTY
 from exagent.core.types.verdicts import Answer, Approve, Landed, Verdict
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.normalise import Json
+from exagent.values.patches import difference
 
 Place: TypeAlias = tuple[object, ...]
 
@@ -62,6 +66,10 @@ class Recording:
         self.verdicts: dict[Place, list[tuple[str, Verdict, Json]]] = {}
         self.parents: dict[Place, ParentJob] = {}
         self.waits: dict[Place, Node] = {}
+        self.changes_below: dict[Place, list[Json]] = {}
+        """What the children of each call have changed in `ctx.state`."""
+        self.unknown_writes: list[Write] = []
+        """The calls that earlier runs had left unknown, as far as this one has repeated them."""
         self.places = Places()
         self.state, self.events = EMPTY, [*journal]
         for number, event in enumerate(self.events):
@@ -89,6 +97,11 @@ class Recording:
         if id not in state.nodes:
             return
         node = state.nodes[id]
+        if state.patches > before.patches and self.places.is_below_a_tool(node):
+            top = [*filter(self.places.is_below_a_tool, state.lineage(node))][-1]
+            place = self.places.of_job(before, before.jobs[top.job or 0])
+            patch = difference(before.user_state, state.user_state)
+            self.changes_below.setdefault(place, []).extend(patch)
         match event:
             case events.Opened() if node.kind == "wait":
                 self._note(node, ("start",), "waits for", node.input["signal"] or "a time")
@@ -127,9 +140,16 @@ class Recording:
             case events.Served(needs=dict()):
                 self._note(node, ("attempt", place[-1]), *_attempt(job))
             case events.Raised(kind="approval") if isinstance(job, ToolJob):
-                self._note(node, ("asks", place[-1]), "asks for an approval of", job.call.name)
+                count = event.terms.approvers if event.terms else 1
+                what = "asks for an approval of" if count == 1 else f"asks for {count} approvals of"
+                self._note(node, ("asks", place[-1]), what, job.call.name)
+                if MAY_HAVE_LANDED in event.detail and not before.doubted:
+                    self.unknown_writes.append(job.as_write)
             case events.Outcome() | events.Late() if self._counts(job, event):
-                self.given[place] = Given(self._number, event.result, event.cost)
+                result, below = event.result, self.changes_below.get(place)
+                if below and isinstance(result, results.Returned | results.Omitted):
+                    result = evolve(result, changes=[*below, *(result.changes or ())])
+                self.given[place] = Given(self._number, result, event.cost)
             case events.Voted():
                 self.verdicts.setdefault(place, []).append((event.by, Approve(), None))
             case events.Decided(verdict=Answer(value) | Landed(value)) if isinstance(job, ToolJob):

@@ -76,6 +76,7 @@ def replay(run: Run[Any], agent: Runnable, *, deps: object = None) -> Run[Any]:
     root, stored = as_runnable(agent), Recording(_events_of(journal, run.id))
     catalog = Catalog(root)
     _recall(catalog, journal, stored.state)
+    catalog.recall(unknown_writes=stored.unknown_writes)
     with TestClock() as clock, Runtime(MemoryStore(clock=clock), lease=LEASE) as rt:
         player = Player(rt.scoped(journal.namespace)._inner, clock, stored)
         today = rt._thread.wait_for(lambda: player.play(catalog, root, deps))

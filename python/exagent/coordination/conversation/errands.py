@@ -11,12 +11,11 @@ from typing import Any
 from attrs import evolve
 
 from exagent.coordination.turn_runs import TurnRecord
-from exagent.core import ROOT, Cancel, Deliver, Limit, Limits, NodePolicy, Seal, Start, State
+from exagent.core import Cancel, Deliver, Limit, Limits, NodePolicy, Seal, Start, State
 from exagent.core.multi_run import conversation
 from exagent.core.multi_run.conversation import ConversationState
 from exagent.core.multi_run.errands import Detached, Launched, reported
 from exagent.core.rules.limits import lowered_limits, lowest
-from exagent.core.types.events import Assigned
 from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.typed_values import Typed
@@ -45,10 +44,12 @@ class Errands:
         """
         if not (self._record.state.errands and isinstance(agent, Agent)):
             return
-        await self._launch(agent)
-        if options.draining is None:
-            ids = [*self._record.state.errands]
+        while True:
+            await self._launch(agent)
+            ids = [*self._record.state.errands] if options.draining is None else []
             await asyncio.gather(*(self._move(agent, id, options, waits) for id in ids))
+            if not self._record.state.unlaunched:  # The end of one may have let another begin.
+                return
 
     async def take_outcome(self, run: State) -> State:
         """Give the conversation the outcome of a run that has ended, and then note that in the run.
@@ -63,7 +64,7 @@ class Errands:
 
         def report(now: ConversationState) -> list[object]:
             errand = now.errands.get(run.id)
-            return [reported(run, errand.detached.call)] if errand else []
+            return [reported(run, errand.detached)] if errand else []
 
         with suppress(Pruned):
             await self._record.change(report)
@@ -112,15 +113,15 @@ class Errands:
 
     def _start(self, state: ConversationState, errand: Detached) -> Start:
         """The run is one of the conversation's own agent, so that all its safeguards apply."""
-        task = Typed(f"(A background call of {errand.call.name}.)", None)
-        most = lowest(state.budget.funds.turn_limits, evolve(state.budget, held={}).left)
+        task = Typed(f"(A background call of {errand.assignment.call.name}.)", None)
+        most = lowest(state.budget.next_limits | errand.limits, state.budget.funds.turn_limits)
         return evolve(
             self._record.start_of(state, ("agent", state.agent), task),
             id=errand.run,
-            limits=lowest(most, state.budget.held[errand.run]),
+            limits=most | state.budget.held[errand.run],
             state=state.user_state,
             holder=errand.agent,
-            then=(Assigned(ROOT, errand.call, errand.said),),
+            then=(errand.assignment,),
         )
 
     async def _move(self, agent: Agent[Any], id: str, options: DriveOptions, waits: bool) -> None:
@@ -146,8 +147,9 @@ class Errands:
         async def catalog(_: State) -> Catalog:
             return Catalog(agent)
 
+        self._engine.unattended.add(key := self._record.run_key(id))
         try:
-            run = await self._engine.resume(self._record.run_key(id), catalog, how)
+            run = await self._engine.resume(key, catalog, how)
             if run.status in FINAL:
                 await self.take_outcome(run)
         except RunBusy:
@@ -156,4 +158,5 @@ class Errands:
             trace = None if isinstance(error, ExAgentError) else error
             logger.error("The background call %r is left for now: %s", id, error, exc_info=trace)
         finally:
+            self._engine.unattended.discard(key)
             self._tasks.pop(id, None)

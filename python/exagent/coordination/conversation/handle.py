@@ -187,7 +187,7 @@ class AsyncConversation(Generic[T]):
     async def reset(self, *, by: str = "user") -> None:
         """Abort, and start the history and the state afresh. The queue and the usage are kept."""
         event = Reset(name("by", by))
-        await self._open_for(by, "reset")
+        await (self._create_for if self._history else self._open_for)(by, "reset")
         state = await self._record.change(lambda now: [event] if now.has_a_past else [])
         await self._stop(state, event.by, "The conversation was reset.")
 
@@ -213,7 +213,8 @@ class AsyncConversation(Generic[T]):
         past, run = await self._record.history(state), await self._record.open_run(state)
         if run:
             return [*past, *as_said(run.state.agent(ROOT), messages_of(run.state))]
-        messages = [*past] if state.turns else messages_in(state.imported or ())
+        imported = state.imported if state.lifetime else self._history
+        messages = [*past] if state.turns else messages_in(imported or ())
         if asked := state.asked:
             errand = asked.id if asked.id in state.outcomes else None
             messages.append(UserMessage(asked.content, background_run=errand))
@@ -228,6 +229,7 @@ class AsyncConversation(Generic[T]):
         run = await self._record.open_run(state)
         usage = (state.budget.after(consumed(run.state)) if run else state.budget).usage
         queued = tuple(each.id for each in (*state.queue, *state.later))
+        holders = filter(None, [state.transfer, run and run.state.root.holder, state.holder])
         return ConversationInfo(
             id=self.id,
             status=state.status,
@@ -235,10 +237,14 @@ class AsyncConversation(Generic[T]):
             queued=queued,
             turns=state.count,
             usage=usage,
-            agent=state.transfer or (run and run.state.root.holder) or state.holder or state.agent,
+            agent=next(filter(self._is_in_team, holders), state.agent),
             state=copy_json(run.state.user_state if run else state.user_state),
             background=tuple(state.errands),
         )
+
+    def _is_in_team(self, agent: str) -> bool:
+        """A handle with no agent cannot tell whether a deploy has removed one."""
+        return self._given is None or any(each.name == agent for each in self._given.team)
 
     def _view(self, run: State) -> Run[T]:
         return self._engine.view(self._record.key.namespace, run)

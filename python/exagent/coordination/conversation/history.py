@@ -15,8 +15,8 @@ from exagent.core.multi_run.history import (
     refused,
     unguarded,
 )
+from exagent.core.rules.call_results import as_said
 from exagent.core.rules.left_out import with_other_content
-from exagent.core.rules.long_results import whole
 from exagent.core.rules.repeats import unknown_writes
 from exagent.journal.record import damaged
 from exagent.journal.store import Key
@@ -34,8 +34,8 @@ class HistoryCache:
         self.first, self.end, self._offset = first, first, offset
         self._messages: Log[Message] = Log()
         self._guarded: Log[Message] = Log()
-        self._refused: dict[int, Message] = {}
-        self._restated: set[int] = set()
+        self.said: list[Message] = []
+        """The messages as people read them, including those that requests leave out."""
         self.cuts: dict[str, Cut] = {}
         self.call_ids: set[str] = set()
         self.last: State | None = None
@@ -52,11 +52,6 @@ class HistoryCache:
         """The same, for an agent that has an input guard."""
         return Concatenated((), self._offset, self._guarded) if self._offset else self._guarded
 
-    def as_said(self) -> list[Message]:
-        """The messages as they were said, including those that requests leave out."""
-        said = (each for each in enumerate(self._messages) if each[0] not in self._restated)
-        return [whole(self._refused.get(index, message)) for index, message in said]
-
     def continues(self, turns: Sequence[Turn]) -> bool:
         """Whether these turns begin with the cached ones. After a reset they do not."""
         last = self.last.id if self.last else None
@@ -65,12 +60,11 @@ class HistoryCache:
     def add(self, run: State, messages: Sequence[Message]) -> None:
         hidden, restated = refused(run, messages), run.agent(ROOT).restated
         unjudged = unguarded(run)
-        self._restated.update(len(self._messages) + place for part in restated for place in part)
+        self.said += as_said(run.agent(ROOT), messages)
         for index, message in enumerate(messages):
             if restated and index == restated[-1].start:  # What a filter has dropped is not read.
                 self.cuts = {}
             if index in hidden:
-                self._refused[len(self._messages)] = message
                 message = (
                     with_other_content(message, LEFT_OUT)
                     if type(message) is ToolResult

@@ -129,7 +129,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
             await engine.commit_as_guest(await engine.load(key), steers)
 
     async def history(self, state: ConversationState) -> Sequence[Message]:
-        return (await self._load_history(state, summarises=None)).as_said()
+        return (await self._load_history(state, summarises=None)).said
 
     async def catalog(self, agent: Agent[Any], state: ConversationState) -> Catalog:
         """The agent's definitions, with the earlier messages that the open turn follows."""

@@ -7,8 +7,8 @@ from exagent.core.rules.byte_budget import DETAIL_TEXT
 from exagent.core.types.agenda import BLANK
 from exagent.core.types.events import Event, Raised, Tick
 from exagent.core.types.job import Job
-from exagent.core.types.node import ROOT
-from exagent.core.types.policy import Policy
+from exagent.core.types.node import ROOT, Node
+from exagent.core.types.policy import Definition, NodePolicy, Policy, with_its_tools
 from exagent.core.types.state import State
 from exagent.core.types.waits import Stall, WaitReason
 from exagent.core.types.work import Decision, Work
@@ -56,6 +56,13 @@ class Draft(StateBuilder):
     def emit(self, event: Event) -> None:
         apply(self, event)
         self.events.append(event)
+
+    def definition_of(self, node: Node) -> Definition:
+        """The key in the policy under which the node's tools are."""
+        return with_its_tools(self.policy, node.definition, node.id)
+
+    def policy_of(self, node: Node) -> NodePolicy:
+        return self.policy[self.definition_of(node)]
 
     def wake_at(self, time: int, *, backs_off: bool = False) -> None:
         """Visit the present node again at this time. If it `backs_off`, the run stays running."""

@@ -121,12 +121,15 @@ PARTS: dict[str, type] = {
     "not_landed": verdicts.NotLanded,
     "terms": terms.Terms,
     "briefing": terms.Briefing,
+    "needs": events.Needs,
+    "assign": events.Assigned,
     "handling": events.Handling,
     "response": ModelResponse,
     "call": ToolCall,
     "question": Question,
     "request": Request,
 }
+
 NAMES = {
     cls: name
     for table in (EVENTS, CONVERSATION_EVENTS, SESSION_EVENTS, ACCOUNT_EVENTS, PARTS)

@@ -16,8 +16,8 @@ from exagent.core.rules.call_results import (
     NOT_ACCEPTED,
     open_results,
     output_results,
+    places_of_answer,
     screened_history,
-    without_refused_input,
 )
 from exagent.core.rules.left_out import condensed
 from exagent.core.rules.long_results import shortened, whole
@@ -94,7 +94,7 @@ def reduce_agent(builder: StateBuilder, node: AgentNode, event: AgentEvent) -> N
             _hand_off(node, event)
         case Guarding() if _is_between_calls(state, node):
             batches.begin_one(builder, node, VerifyJob)
-            cast(VerifyJob, builder.job(node.jobs[0])).guard, node.guarding = event, event.agent
+            cast(VerifyJob, builder.job(node.jobs[0])).guard = event
         case Steered():
             node.inbox += (event,)
         case Heard() if node.inbox:
@@ -169,16 +169,17 @@ def accept_answer(state: State, node: AgentNode) -> Json:
 
 def end_history(state: State, node: AgentNode) -> None:
     """Give every call a result, so that a conversation can go on from this history."""
-    if node.reason == "input_guard":
-        node.history = Log(without_refused_input(node))
-    elif node.hooked.answers and node.status == "failed":
-        node.history = Log(screened_history(state, node))
+    if node.status == "failed" and (shown := screened_history(state, node)) is not node.history:
+        changed = (new for new, old in zip(shown, node.history, strict=True) if new is not old)
+        node.history_tokens += sum(map(message_bound, changed))
+        node.history = Log(shown)
     for result in open_results(state, node):
         append(node, result)
     _answer_output_call(node, "not_executed", NOT_ACCEPTED)
 
 
 def _send_back(builder: StateBuilder, node: AgentNode, objection: str) -> None:
+    _note_unpassed(builder.state, node)
     node.objections, node.computed = node.objections + 1, None
     node.sequel = None
     if node.output_call is None:
@@ -189,6 +190,7 @@ def _send_back(builder: StateBuilder, node: AgentNode, objection: str) -> None:
 
 
 def _hear(builder: StateBuilder, node: AgentNode) -> None:
+    _note_unpassed(builder.state, node)
     _answer_output_call(node, "not_executed", "Not accepted, because the user has said more.")
     for message in node.inbox:
         append(node, UserMessage(message.content))
@@ -198,6 +200,13 @@ def _hear(builder: StateBuilder, node: AgentNode) -> None:
     node.computed, node.is_prepared, node.repeats = None, False, 0
     node.last_write, node.is_warned = None, False
     _ask_model(builder, node)
+
+
+def _note_unpassed(state: State, node: AgentNode) -> None:
+    job = state.jobs[node.jobs[0]]
+    is_answer = isinstance(job, VerifyJob) and not (job.guard and job.guard.subject == "input")
+    if node.hooked.answers and is_answer:
+        node.unpassed += tuple(places_of_answer(node))
 
 
 def _is_between_calls(state: State, node: AgentNode) -> bool:
@@ -218,6 +227,7 @@ def _hand_off(node: AgentNode, event: HandedOff) -> None:
     node.definition, node.later_rules = ("agent", node.scope + event.to), event.rules
     node.output_contract, node.sequel, node.rewind = event.output, None, None
     node.prepared, node.is_prepared, node.strikes, node.spent_cap = None, False, {}, 0
+    node.prepared_from = None
     if event.messages is not None:
         history.restate(node, event)
     if event.tokens is not None:

@@ -53,6 +53,7 @@ def restate(node: AgentNode, event: HandedOff) -> None:
 
 def assign(builder: StateBuilder, node: AgentNode, event: Assigned) -> None:
     node.assigned, builder.state.owes_outcome = event.call, True
+    node.prepared_from = event.listed_from
     append(node, ModelResponse(event.said, (event.call,)))
     batches.begin_calls(builder, node, [event.call])
 
@@ -66,7 +67,7 @@ def notify(node: AgentNode, event: Notified) -> None:
     _append_foreign(node, ModelResponse(calls=(call,)))
     append(node, shortened(result, event.max_result))
     if event.wrote:
-        node.last_write = Write(-1, event.call, event.call.args, result, event.once, True)
+        node.last_write = Write(-1, event.call, event.args, result, event.once, True)
 
 
 def _append_foreign(node: AgentNode, message: Message) -> None:

@@ -17,6 +17,7 @@ from exagent.core.rules.byte_budget import (
     still_needed,
 )
 from exagent.core.types.events import (
+    Assigned,
     Checked,
     Closed,
     Decided,
@@ -25,6 +26,7 @@ from exagent.core.types.events import (
     JobEvent,
     Late,
     ModelIntent,
+    Needs,
     Outcome,
     Raised,
     ReconcileIntent,
@@ -37,7 +39,7 @@ from exagent.core.types.events import (
     Waited,
 )
 from exagent.core.types.job import Job, ModelJob, ParentJob, ToolJob
-from exagent.core.types.ledger import ONE_IN_FLIGHT, ZERO, Amount, Limits
+from exagent.core.types.ledger import ONE_IN_FLIGHT, ZERO, Amount
 from exagent.core.types.node import AgentNode, Detour
 from exagent.core.types.phases import IN_ANY_PHASE, MOVES
 from exagent.core.types.results import (
@@ -198,8 +200,10 @@ def _change_user_state(state: State, changes: Json) -> None:
     state.patched_at = state.patched_at.update(dict.fromkeys(keys_in(changes), state.patches))
 
 
-def _note_detour(node: AgentNode, job: ToolJob, needs: Limits) -> None:
-    node.detours += (Detour(job.id, node.holder, job.call, node.history[-1].text, needs),)
+def _note_detour(node: AgentNode, job: ToolJob, needs: Needs) -> None:
+    listed_from = node.prepared_from if needs.is_listed else None
+    assignment = Assigned(node.id, job.call, node.history[-1].text, listed_from)
+    node.detours += (Detour(job.id, node.holder, assignment, job.args, needs),)
 
 
 def _withdraw_about_attempt(state: State, job: Job, attempt: int) -> None:

@@ -23,7 +23,7 @@ from exagent.core.types.events import (
     Source,
     Succeeded,
 )
-from exagent.core.types.job import Ended, ToolJob
+from exagent.core.types.job import Ended, ToolJob, VerifyJob
 from exagent.core.types.node import ROOT, AgentNode, Node, WaitNode
 from exagent.core.types.phases import MOVES
 from exagent.core.types.results import Refused, Returned
@@ -52,12 +52,14 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         parent.children, parent.computed = parent.children.plus(event.node), None
         parent.open_children += 1
     response = call = None
+    works_for_guard = bool(parent and parent.works_for_guard)
     if event.job is not None:
         job = builder.parent_job(event.job)
         job.children = job.children.insert(event.key, event.node)
         job.open_children, job.caught_up = job.open_children.insert(event.node), True
         job.requests += event.kind == "agent"
         response = job.requests if event.by_model else None
+        works_for_guard |= isinstance(job, VerifyJob) and job.guard is not None
         call = job.call if isinstance(job, ToolJob) and isinstance(parent, AgentNode) else None
     declared = event.limits
     if parent is None:
@@ -71,6 +73,7 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         input=input,
         input_types=types,
         call=call,
+        works_for_guard=works_for_guard,
         response=response,
         key=event.key,
         job=event.job,

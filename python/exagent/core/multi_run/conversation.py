@@ -35,6 +35,7 @@ from exagent.core.multi_run.shared_budget import (
 from exagent.core.rules.byte_budget import DEFAULT_BYTES
 from exagent.core.rules.limits import raised_limits
 from exagent.core.types.events import Tick
+from exagent.core.types.job import Write
 from exagent.core.types.ledger import Limits, in_units
 from exagent.core.types.node import ROOT
 from exagent.core.types.policy import Background
@@ -215,8 +216,13 @@ class ConversationState:
 
     @property
     def unlaunched(self) -> list[Detached]:
-        """No turn opens while there are any, so that the conversation stays due for a worker."""
-        return [each.detached for each in self.errands.values() if not each.is_launched]
+        """No turn opens while there are any, so that the conversation stays due for a worker.
+
+        One that is judged by what others did does not count until those before it have ended.
+        """
+        alone = [id for id, each in self.errands.items() if each.detached.needs.is_alone]
+        ready = (each for id, each in self.errands.items() if id not in alone[1:])
+        return [each.detached for each in ready if not each.is_launched]
 
     @property
     def may_open_turn(self) -> bool:
@@ -224,8 +230,9 @@ class ConversationState:
 
     @property
     def background(self) -> Background:
-        calls = [each.detached.call for each in self.errands.values()]
-        calls += (each.call for id, each in self.outcomes.items() if self.run_of(id) is None)
+        unread = [(it.detached.assignment.call, it.detached.args) for it in self.errands.values()]
+        unread += ((it.call, it.args) for id, it in self.outcomes.items() if not self.run_of(id))
+        calls = [Write(0, call, args, None, once=True) for call, args in unread]
         room = MAX_OPEN - len(calls) if self.unprompted < MAX_UNPROMPTED else 0
         return Background(calls, room)
 
@@ -319,8 +326,10 @@ def enqueue(
             raise RunConflict(f"Conversation {state.id!r} keeps {message.id!r} for a later time.")
         return []
     most = min(MAX_SLOT, state.budget.funds.turn_limits.get("bytes", DEFAULT_BYTES) // 2)
-    if (size := measure(message.content) + measure(state.context)) > most:
-        raise InvalidInput(f"The message takes {size} bytes, and a turn has room for {most}.")
+    imported = measure(state.imported) if state.imported and not state.turns else 0
+    if (size := measure(message.content) + measure(state.context) + imported) > most:
+        what = "The message with its history" if imported else "The message"
+        raise InvalidInput(f"{what} takes {size} bytes, and a turn has room for {most}.")
     if to_answer and state.may_open_turn and not state.queue:
         return [message, _turned(state, message)]
     if (count := len(state.queue) + len(state.later)) >= state.capacity:

@@ -15,8 +15,8 @@ from exagent.core.multi_run.shared_budget import SharedBudget
 from exagent.core.rules.long_results import whole
 from exagent.core.rules.repeats import unknown_writes
 from exagent.core.rules.tokens import BYTES_PER_TOKEN
-from exagent.core.types.events import Notified
-from exagent.core.types.ledger import Amount, Limits
+from exagent.core.types.events import Assigned, Needs, Notified
+from exagent.core.types.ledger import DIMENSIONS, Amount, Limits
 from exagent.core.types.node import ROOT
 from exagent.core.types.state import State
 from exagent.values.messages import CallStatus, ToolCall, ToolResult
@@ -34,10 +34,12 @@ class Detached:
 
     run: str
     agent: str
-    call: ToolCall
-    said: str
-    needs: Limits
-    """The most that it can use, where that is known."""
+    assignment: Assigned
+    args: Json
+    """The arguments as they were validated."""
+    needs: Needs
+    limits: Limits
+    """Its share of what the turn had left of each of its own limits."""
     is_cancelled: bool
     """Whether the turn was stopped, so that the run is to be created as cancelled."""
 
@@ -70,6 +72,7 @@ class Reported:
     is_doubtful: bool
     """Whether it has left a write unknown."""
     call: ToolCall
+    args: Json
     status: CallStatus
     content: Json
     wrote: bool
@@ -90,6 +93,7 @@ class Reported:
             ROOT,
             self.run,
             self.call,
+            self.args,
             self.status,
             self.content,
             self.wrote,
@@ -109,9 +113,26 @@ class Errand:
 
 
 def detached_by(turn: State) -> Iterable[Detached]:
-    for each in turn.agent(ROOT).detours:
-        id = f"{turn.id}.{each.job}"
-        yield Detached(id, each.agent, each.call, each.said, each.needs, turn.halt is not None)
+    """Its background calls share what the turn has left, so its own limits hold for them too.
+
+    Each first gets what one attempt needs, or half if that is not known, and then room for retries.
+    """
+    root = turn.agent(ROOT)
+    used = {name: each.read(root.spent) for name, each in DIMENSIONS.items()}
+    used["seconds"] = turn.active_ms
+    shares: list[Limits] = [{} for _ in root.detours]
+    for name in root.limits.keys() - {"concurrency"}:
+        rest = max(0, root.limits[name] - used[name])
+        for is_first in (True, False):
+            for each, share in zip(root.detours, shares, strict=True):
+                one = each.needs.limits.get(name, (rest + 1) // 2 * is_first)
+                more = min(rest, one if is_first else one * (each.needs.attempts - 1))
+                share[name], rest = share.get(name, 0) + more, rest - more
+    for each, share in zip(root.detours, shares, strict=True):
+        id, limits = f"{turn.id}.{each.job}", dict(sorted(share.items()))
+        yield Detached(
+            id, each.agent, each.assignment, each.args, each.needs, limits, bool(turn.halt)
+        )
 
 
 def shared_out(budget: SharedBudget, errands: Iterable[Errand]) -> SharedBudget:
@@ -121,15 +142,16 @@ def shared_out(budget: SharedBudget, errands: Iterable[Errand]) -> SharedBudget:
     """
     before, budget = budget.held, evolve(budget, held={})
     for errand in (each.detached for each in errands):
-        wanted, left = errand.needs | before.get(errand.run, {}), budget.left
+        wanted = errand.needs.limits | errand.limits | before.get(errand.run, {})
+        left = budget.left
         left.pop("concurrency", None)  # Nothing of that is ever used up.
         share = {name: min(wanted.get(name, (rest + 1) // 2), rest) for name, rest in left.items()}
         budget = budget.holding(errand.run, share)
     return budget
 
 
-def reported(run: State, call: ToolCall) -> Reported:
-    root = run.agent(ROOT)
+def reported(run: State, errand: Detached) -> Reported:
+    root, call = run.agent(ROOT), errand.assignment.call
     results = (each for each in messages_of(run) if isinstance(each, ToolResult))
     result = next(results, ToolResult(call.id, call.name, "not_executed", "It was cancelled."))
     return Reported(
@@ -140,6 +162,7 @@ def reported(run: State, call: ToolCall) -> Reported:
         changes=difference(run.first_user_state, run.user_state) or None,
         is_doubtful=bool(unknown_writes(run)),
         call=call,
+        args=root.last_write.args if root.last_write else errand.args,
         status=result.status,
         content=whole(result).content,
         wrote=result.wrote,

@@ -64,7 +64,7 @@ def recalls(last: State, past: Sequence[Message]) -> tuple[Compacted | Recalled,
     """The events that link the next turn to the history `past`, given the last turn's run."""
     root = last.agent(ROOT)
     window = root.window
-    if last.reason in REFUSED or (root.hooked.answers and last.status != "succeeded"):
+    if last.reason in REFUSED or (last.halt and screened_history(last, root) is not root.history):
         notes = root.summary + note_about(root.left_out)
         shown = past[window.start if window else 0 :]
         tokens, counted = token_bound(notes) + sum(map(message_bound, shown)), 0

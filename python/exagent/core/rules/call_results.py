@@ -1,6 +1,6 @@
 """The results of an agent's latest calls, before they have joined its history."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 
 from exagent.core.rules.left_out import with_other_content
 from exagent.core.rules.long_results import shortened, whole
@@ -19,8 +19,7 @@ from exagent.values.messages import (
 from exagent.values.runs import FINAL
 
 WITHHELD = "The result is withheld, because the agent's hooks have not passed it."
-HELD_BACK = "(This is withheld, because the output guard has not passed it.)"
-REFUSED_INPUT = "(This is withheld, because the input guard has not passed it.)"
+HELD_BACK = "(This is withheld, because a guard has not passed it.)"
 NOT_ACCEPTED = "The run ended before this was accepted."
 
 
@@ -53,40 +52,52 @@ def output_results(node: AgentNode, status: CallStatus, text: str) -> list[ToolR
 
 
 def works_for_hooked_call(state: State, node: int) -> bool:
-    """What a delegate comes to is its call's result, which the hooks above may replace."""
-    return any(each.hooked.results for each in state.lineage(state.nodes[node])[1:])
+    """What a delegate comes to is its call's result, which the hooks above may replace.
+
+    A guard's children count too, since they are given what it has yet to pass.
+    """
+    own, *above = state.lineage(state.nodes[node])
+    return own.works_for_guard or any(each.hooked.results for each in above)
 
 
 def screened_history(state: State, node: AgentNode) -> Sequence[Message]:
-    """The history, without the content of an answer that a guard has yet to pass."""
-    job = state.jobs[node.jobs[0]] if node.hooked.answers and node.jobs else None
-    if not isinstance(job, VerifyJob) or (job.guard and job.guard.subject == "input"):
+    """The history, without an answer that a guard has yet to pass, or a message that none will."""
+    job = state.jobs[node.jobs[0]] if node.jobs else None
+    if not isinstance(job, VerifyJob):
         return node.history
-    messages = [*node.history]
-    last = max(place for place, each in enumerate(messages) if type(each) is ModelResponse)
-    for place, message in enumerate(messages[last:], last):
-        if type(message) is ToolResult:
-            messages[place] = with_other_content(message, HELD_BACK)
-        elif type(message) is ModelResponse and not node.sequel:
-            calls = tuple(ToolCall(call.name, {}, call.id) for call in message.calls)
-            messages[place] = ModelResponse(HELD_BACK, calls)
-    return messages
+    if job.guard and job.guard.subject == "input":
+        has_ended = node.status == "failed" or state.status in FINAL
+        refused = node.inputs[node.inputs_passed.get(job.guard.agent, 0) :] if has_ended else ()
+        places = (
+            n for n, it in enumerate(node.history) if it.role == "user" and it.content in refused
+        )
+        return _withheld(node.history, {place for place in places if place >= node.imported})
+    return _withheld(node.history, places_of_answer(node)) if node.hooked.answers else node.history
 
 
-def without_refused_input(node: AgentNode) -> list[Message]:
-    """The history of an agent that an input guard has failed, without what that was asked about."""
-    refused = node.inputs[node.inputs_passed.get(node.guarding, 0) :]
-    return [
-        UserMessage(REFUSED_INPUT)
-        if place >= node.imported and type(each) is UserMessage and each.content in refused
-        else each
-        for place, each in enumerate(node.history)
-    ]
+def places_of_answer(node: AgentNode) -> range:
+    """Where the history has the proposed answer: a response, or a final tool's result."""
+    end = len(node.history)
+    response = next(place for place in reversed(range(end)) if node.history[place].role != "tool")
+    return range(response + bool(node.sequel), end)
 
 
-def as_said(node: AgentNode, messages: Iterable[Message]) -> list[Message]:
-    """A node's messages as people read them: whole, and without what filters have restated."""
-    if node.restated:
-        hidden = {place for part in node.restated for place in part}
-        messages = (each for place, each in enumerate(messages) if place not in hidden)
-    return [whole(each) if type(each) is ToolResult and each.cut else each for each in messages]
+def as_said(node: AgentNode, messages: Sequence[Message]) -> list[Message]:
+    """A node's messages as people read them: whole, and without what only its models may see."""
+    hidden = {place for part in node.restated for place in part}
+    shown = _withheld(messages, {*node.unpassed}) if node.unpassed else messages
+    if hidden:
+        shown = [each for place, each in enumerate(shown) if place not in hidden]
+    return [whole(each) if type(each) is ToolResult and each.cut else each for each in shown]
+
+
+def _withheld(messages: Sequence[Message], places: Container[int]) -> list[Message]:
+    return [_without_content(it) if place in places else it for place, it in enumerate(messages)]
+
+
+def _without_content(message: Message) -> Message:
+    if isinstance(message, ToolResult):
+        return with_other_content(message, HELD_BACK)
+    if isinstance(message, UserMessage):
+        return UserMessage(HELD_BACK)
+    return ModelResponse(HELD_BACK, tuple(ToolCall(it.name, {}, it.id) for it in message.calls))

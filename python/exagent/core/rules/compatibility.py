@@ -92,7 +92,7 @@ def _missing(state: State, node: Node, policy: Policy) -> str | None:
         if job.done:
             continue
         if isinstance(job, ToolJob) and job.checked and job.checked.contract:
-            if job.call.name not in defined.tools and defined.listed_for is None:
+            if job.call.name not in defined.tools and not defined.lists_tools:
                 return (
                     f"the tool {job.call.name!r} for a pending call, and {node.holder!r} has none"
                 )

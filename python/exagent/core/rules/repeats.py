@@ -10,10 +10,11 @@ from exagent.core.rules.left_out import calls_that_wrote
 from exagent.core.rules.model_calls import call_of, calls_before, loop_of
 from exagent.core.types.job import Job, ToolJob, Write
 from exagent.core.types.node import AgentNode, Node
-from exagent.core.types.policy import NodePolicy, Policy, ToolPolicy
+from exagent.core.types.policy import NodePolicy, Policy, ToolPolicy, with_its_tools
 from exagent.core.types.state import State
 from exagent.values.messages import ToolCall, ToolResult
 
+MAY_HAVE_LANDED = "An identical call may have taken effect"
 MASKED = b'"**********"'
 
 
@@ -32,7 +33,7 @@ class Repeat(NamedTuple):
 
 def find_repeat(state: State, node: Node, job: ToolJob, policies: Policy) -> Repeat | None:
     """A call that has begun is never a repeat. Nor is one whose tool says that it may be one."""
-    policy = policies[node.definition]
+    policy = policies[with_its_tools(policies, node.definition, node.id)]
     tool = policy.tools[job.call.name]
     if job.attempts or tool.repeatable:
         return None
@@ -52,7 +53,7 @@ def _of_an_agent(state: State, node: AgentNode, job: ToolJob, policy: NodePolicy
     tool = policy.tools[job.call.name]
     # Whether a call's children write is known only once its twin has ended.
     for id in reversed(range(node.jobs.start, job.id)) if tool.starts_writes else ():
-        if not (twin := state.tool_job(id)).done and _is_identical(twin, job):
+        if not (twin := state.tool_job(id)).done and is_identical(twin, job):
             return Repeat("unfinished", twin.as_write)
     is_named_alike = node.last_write and node.last_write.call.name == job.call.name
     may_write = tool.effect == "write" or tool.starts_writes or is_named_alike
@@ -66,7 +67,7 @@ def _of_a_loop(
     """As for an agent, where each call of the model is a child of the call that runs its loop."""
     unfinished = [call_of(state, each) for each in calls_before(state, node)]
     for twin in unfinished if tool.effect == "write" or tool.starts_writes else ():
-        if _is_identical(twin, job):
+        if is_identical(twin, job):
             return Repeat("unfinished", twin.as_write)
     if not all(each.is_shared for each in unfinished):  # One of those may yet be the last write.
         return None
@@ -76,7 +77,7 @@ def _of_a_loop(
 
 def _of(earlier: Write, job: ToolJob, *, is_warned: bool) -> Repeat | None:
     """Whether the call repeats the model's previous write."""
-    if not _is_identical(earlier, job):
+    if not is_identical(earlier, job):
         return None
     if earlier.result is None:
         return Repeat("unfinished", earlier)
@@ -88,7 +89,7 @@ def _of(earlier: Write, job: ToolJob, *, is_warned: bool) -> Repeat | None:
 def _among(writes: Iterable[Write], job: ToolJob, tool: ToolPolicy) -> Repeat | None:
     for earlier in writes:
         may_write = tool.effect == "write" or (tool.starts_writes and earlier.once)
-        if may_write and _is_identical(earlier, job):
+        if may_write and is_identical(earlier, job):
             return Repeat("unknown", earlier)
     return None
 
@@ -145,10 +146,6 @@ def _own_writes(run: State, node: AgentNode) -> Iterator[tuple[ToolCall, ToolRes
     return calls_that_wrote(as_said(node, [*node.history, *open_results(run, node)]))
 
 
-def is_same_call(call: ToolCall, job: ToolJob) -> bool:
-    return _is_identical(Write(0, call, call.args, None, once=True), job)
-
-
 def doubted_before(state: State, node: Node, job: Job) -> Iterator[Job]:
     """The other jobs that this one follows, and of which an attempt may still be running.
 
@@ -172,7 +169,7 @@ def _previous_write(
     return node.last_write
 
 
-def _is_identical(one: Write | ToolJob, other: ToolJob) -> bool:
+def is_identical(one: Write | ToolJob, other: ToolJob) -> bool:
     """Validation may add a default that differs each time, so the model's own words count too."""
     if one.call.name != other.call.name:
         return False

@@ -433,6 +433,8 @@ class Assigned:
     call: ToolCall
     said: str
     """The text of the response that had the call."""
+    listed_from: Json
+    """The `ctx.state` from which toolsets gave the tools of that response, if any did."""
 
 
 @frozen
@@ -442,6 +444,8 @@ class Notified:
     node: int
     run: str
     call: ToolCall
+    args: Json
+    """Its arguments as they were validated."""
     status: CallStatus
     content: Json
     wrote: bool
@@ -525,13 +529,25 @@ class Replaced:
 
 
 @frozen
+class Needs:
+    """What a call that goes to the background takes with it."""
+
+    limits: Limits
+    """The most that one attempt can use, where that is known."""
+    attempts: int
+    is_alone: bool
+    """Whether it is judged by what others of its kind have done, and so must wait for those."""
+    is_listed: bool
+    """Whether its agent has toolsets."""
+
+
+@frozen
 class Served:
     """A call gets this result with no attempt: it reads a long result, or it has `needs`."""
 
     job: int
     value: Json
-    needs: Limits | None = None
-    """For a call that is sent to the background: the most that it can use, where that is known."""
+    needs: Needs | None = None
 
 
 @frozen

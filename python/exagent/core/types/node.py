@@ -9,9 +9,11 @@ from rpds import HashTrieMap, HashTrieSet
 from exagent.core.types.copy_on_write import Editable, editable
 from exagent.core.types.events import (
     NO_HOOKS,
+    Assigned,
     Compacted,
     Computed,
     Hooking,
+    Needs,
     NodeKind,
     RequestPrepared,
     Rules,
@@ -43,9 +45,10 @@ class Detour(NamedTuple):
 
     job: int
     agent: str
-    call: ToolCall
-    said: str
-    needs: Limits
+    assignment: Assigned
+    args: Json
+    """The arguments as they were validated."""
+    needs: Needs
 
 
 class Rewind(NamedTuple):
@@ -102,6 +105,7 @@ class Node(Editable):
     """What that model must be told beside the output, such as that an approver edited the call."""
 
     # Its place in the tree
+    works_for_guard: bool = False
     key: str | None = None
     """What its parent calls it, such as the name of a step. A delegate has none."""
     job: int | None = None
@@ -254,8 +258,8 @@ class AgentNode(Node):
     """What the user has said in this run."""
     inputs_passed: dict[str, int] = Factory(dict)
     """For each agent: how many of those its guard has passed."""
-    guarding: str = ""
-    """The agent whose guard was last asked."""
+    unpassed: tuple[int, ...] = ()
+    """Where `history` has answers that were not accepted, if a guard must pass what people read."""
     answer_passed: tuple[str, ...] = ()
     """The agents whose guards have passed the present answer."""
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from attrs import Factory, field, frozen
-from rpds import HashTrieSet
 
 from exagent._native import digest
 from exagent.core.types.events import NO_HOOKS, Handling, Hooking, NodeKind, Rules
@@ -211,7 +210,7 @@ class FlowPolicy:
 class Background(NamedTuple):
     """What a turn must know of its conversation in order to send a call to the background."""
 
-    open: Sequence[ToolCall]
+    open: Sequence[Write]
     """The calls whose outcomes the model has yet to read."""
     room: int
     """How many more it may send."""
@@ -245,8 +244,8 @@ class NodePolicy:
     """None unless the run is a turn of a conversation."""
     handoffs: Mapping[str, bool] = Factory(dict)
     """For each agent that it may hand off to: whether a filter comes between."""
-    listed_for: "HashTrieSet[int] | None" = None
-    """If it has toolsets: the nodes for which `tools` has what those give. See `Relist`."""
+    lists_tools: bool = False
+    """Whether it has toolsets. Each of its nodes then has a policy of its own: see `listed_as`."""
     guards_input: bool = False
     is_one_request: bool = False
     """Whether the agent stands for one request of a loop that a tool runs. Any reply then ends it,
@@ -272,3 +271,15 @@ class NodePolicy:
 
 
 Policy: TypeAlias = Mapping[Definition, NodePolicy]
+
+
+def listed_as(definition: Definition, node: int) -> Definition:
+    """The key of an agent with the tools that its toolsets have given to this node."""
+    return definition[0], f"{definition[1]}@{node}"
+
+
+def with_its_tools(policy: Policy, definition: Definition, node: int) -> Definition:
+    """The key under which the tools of a node are."""
+    if policy[definition].lists_tools and (own := listed_as(definition, node)) in policy:
+        return own
+    return definition

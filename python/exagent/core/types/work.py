@@ -175,7 +175,7 @@ class Filter:
 class Relist:
     """Add to the policy the tools that an agent's toolsets gave to an earlier owner of the run.
 
-    Put the node in `listed_for`, and answer `Evaluated` with None.
+    They go under the key `listed_as` that node. Answer `Evaluated` with None.
     """
 
     definition: Definition

@@ -3,7 +3,7 @@
 from exagent.core.encoding import codec
 from exagent.core.reduce import reduce
 from exagent.core.rules.call_results import works_for_hooked_call
-from exagent.core.types.events import Computed, Decided, Event, Late, Outcome, Reviewed
+from exagent.core.types.events import Computed, Decided, Event, Late, Opened, Outcome, Reviewed
 from exagent.core.types.job import Job, ToolJob
 from exagent.core.types.results import Crashed, Omitted, Refused, Responded, Returned
 from exagent.core.types.state import State
@@ -32,9 +32,11 @@ class Screen:
             field = "verdict" if isinstance(event, Decided) else "result"
             if isinstance(getattr(event, field), WITH_CONTENT) and _is_for_hooks(state, job):
                 data[field] = {"type": data[field]["type"], **WITHHELD}
+        elif isinstance(event, Opened) and self._state.nodes[event.node].works_for_guard:
+            data["input"] = WITHHELD
         elif isinstance(event, Reviewed):
             job = state.jobs[event.job]
-            if works_for_hooked_call(state, job.node):
+            if works_for_hooked_call(state, job.node) or _may_be_answer(state, job):
                 data.pop("instead", None)
             elif event.instead is None:
                 result = job.result if isinstance(job, ToolJob) else None
@@ -48,9 +50,11 @@ class Screen:
 
 def _is_for_hooks(state: State, job: Job) -> bool:
     hooked = state.nodes[job.node].hooked
-    is_own = (
-        hooked.responses or hooked.answers
-        if job.kind == "model"
-        else hooked.results and job.kind == "tool"
-    )
-    return is_own or works_for_hooked_call(state, job.node)
+    is_own = hooked.responses if job.kind == "model" else hooked.results and job.kind == "tool"
+    return is_own or _may_be_answer(state, job) or works_for_hooked_call(state, job.node)
+
+
+def _may_be_answer(state: State, job: Job) -> bool:
+    """Whether its outcome may be an answer that a guard has yet to pass."""
+    is_final = isinstance(job, ToolJob) and job.handling.is_final
+    return state.nodes[job.node].hooked.answers and (is_final or job.kind == "model")

@@ -33,12 +33,13 @@ from exagent.definitions.tools import FunctionTool
 from exagent.definitions.typed_values import Typed, restore
 from exagent.definitions.user_state import StateCopy
 from exagent.journal.store import Key
+from exagent.runtime.execute import results
 from exagent.runtime.execute.ctx_run import ChildWaits
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import Host
 from exagent.values.errors import DefinitionError
 from exagent.values.fleet import Backlog
-from exagent.values.normalise import Json, copy_json, salvage
+from exagent.values.normalise import Json, copy_json
 from exagent.values.stream import Emitted
 from exagent.values.type_notes import Types
 
@@ -136,7 +137,7 @@ class ExecutionEnv:
         if self.emitter and (job.intent if job else not isinstance(work, Attempt)):
             path = run.path(run.nodes[job.node if job else getattr(work, "node", ROOT)])
             call_id = job.call.id if isinstance(job, ToolJob) else ""
-            self.emitter.feed.put(Emitted(path, copy_json(salvage(value)), call_id))
+            self.emitter.feed.put(Emitted(path, copy_json(results.stored(value)), call_id))
 
     def _answers(self, work: CallVerifier) -> tuple[object, ...]:
         given = zip(work.answers, work.answer_types, strict=True)

@@ -85,7 +85,7 @@ def failure(error: BaseException, *, from_model: bool) -> Result:
             return Refused("overflow", _text(error))
         return Refused("stale" if isinstance(error, StaleReasoning) else "failed", _text(error))
     if isinstance(error, NeedsHuman) and not from_model:
-        parts = map(_stored, (error.options, error.risk, error.cost, error.action))
+        parts = map(stored, (error.options, error.risk, error.cost, error.action))
         return Asked(Question(normalise(str(error)), *parts))
     if isinstance(error, ModelRetry | ToolFailed | Impossible | SafetyViolation):
         return refusal(error)
@@ -106,7 +106,7 @@ def refusal(error: BaseException) -> Refused:
         case ToolFailed():
             return Refused("failed", _text(error))
         case Impossible():
-            return Refused("impossible", _text(error), _stored(error.evidence))
+            return Refused("impossible", _text(error), stored(error.evidence))
         case SafetyViolation():
             return Refused("unsafe", _text(error))
         case _:
@@ -178,7 +178,8 @@ def _arguments(args: object) -> tuple[Json, Json]:
         return normalise(args if isinstance(args, str) else f"(unreadable: {error})"), None
 
 
-def _stored(item: object) -> Json:
+def stored(item: object) -> Json:
+    """The value as JSON, or a marker."""
     result = value(item)
     return result.value if isinstance(result, Returned) else result.marker
 

@@ -7,6 +7,8 @@ from typing import Any
 from attrs import evolve
 
 from exagent.core import ROOT, AgentNode, Event, Job, Node, Responded, State, ToolJob, reduce
+from exagent.core.rules.call_results import HELD_BACK
+from exagent.core.rules.left_out import with_other_content
 from exagent.core.rules.long_results import whole
 from exagent.core.terminal import node_status
 from exagent.core.types.events import (
@@ -68,8 +70,9 @@ class StreamEmitter:
         """
         for event in () if self.feed.has_ended else events:
             state = reduce(before, event)
-            for progress in self._progress_of(before, event, state):
-                self.feed.put(progress)
+            if type(event) is Raised or not _is_a_guards(before, event, state):
+                for progress in self._progress_of(before, event, state):
+                    self.feed.put(progress)
             before = state
 
     def void_the_rest(self) -> None:
@@ -141,6 +144,14 @@ class StreamEmitter:
             yield Voided(deltas.path, reason)
 
 
+def _is_a_guards(before: State, event: Event, after: State) -> bool:
+    """A guard's children are given what it has yet to pass, so their work is not streamed."""
+    id = (
+        before.jobs[event.job].node if isinstance(event, JobEvent) else getattr(event, "node", ROOT)
+    )
+    return id != ROOT and after.nodes[id].works_for_guard
+
+
 def _released(state: State, node: AgentNode) -> Iterator[Progress]:
     """Tell of an answer that was held back until its guards had passed it."""
     if type(response := node.history[-1]) is ModelResponse:
@@ -169,7 +180,10 @@ def _finished(before: State, job: Job, after: State) -> Iterator[ToolFinished]:
     elif isinstance(node, AgentNode) and job.id in batch:  # It was the last of its batch to end.
         result = whole(node.history[job.id - batch.stop])
     if type(result) is ToolResult:
-        yield ToolFinished(after.path(node), result)
+        is_held = node.hooked.answers and job.handling.is_final and result.status == "succeeded"
+        yield ToolFinished(
+            after.path(node), with_other_content(result, HELD_BACK) if is_held else result
+        )
 
 
 def _answered_output_call(node: Node, after: State) -> Iterator[ToolFinished]:

@@ -1,6 +1,5 @@
 """Takes an agent as far as it can go without waiting."""
 
-from collections.abc import Container
 from typing import cast
 
 from exagent.core.decide import attempts, endings, hooks
@@ -19,6 +18,8 @@ from exagent.values.messages import ToolResult
 
 def advance_agent(draft: Draft, node: AgentNode, policy: NodePolicy) -> None:
     state, hooked = draft.state, policy.hooked
+    if policy.lists_tools:
+        policy = draft.policy_of(node)
     if node.later_rules is not None and draft.policy[node.origin].hooked.answers:
         hooked = hooked._replace(answers=True)
     if node.hooked != hooked and not any(job.awaits_hooks for job in state.batch(node)):
@@ -29,8 +30,8 @@ def advance_agent(draft: Draft, node: AgentNode, policy: NodePolicy) -> None:
     while node.status == "open":
         batch, definition = node.jobs, node.definition
         first = state.jobs[batch[0]]
-        if policy.listed_for is not None and _must_relist(node, first, policy.listed_for):
-            then = state.user_state if node.prepared is None else node.prepared_from
+        if policy.lists_tools and _must_relist(draft, node, first):
+            then = state.user_state if node.prepared_from is None else node.prepared_from
             compute(draft, Relist(definition, node.id, first.id, then))
         elif isinstance(first, ToolJob):
             (_close_later_calls if node.sequel else advance_calls)(draft, node, policy)
@@ -54,7 +55,7 @@ def record_agent_evaluation(draft: Draft, node: AgentNode, evaluated: Evaluated)
         return
     draft.visited, job = node.id, state.jobs[evaluated.token]
     policy = draft.policy[node.definition]
-    if policy.listed_for is not None and _must_relist(node, job, policy.listed_for):
+    if policy.lists_tools and _must_relist(draft, node, job):
         endings.fail_for_computation(draft, node, value, "hook_error")
     elif isinstance(job, VerifyJob):
         final_answer.record_output(draft, node, policy, value)
@@ -84,10 +85,10 @@ def _input_guard(draft: Draft, node: AgentNode, job: Job, policy: NodePolicy) ->
     return checks.input_guard_due(node, draft.policy) if may_have_one and not job.attempts else None
 
 
-def _must_relist(node: AgentNode, job: Job, listed_for: Container[int]) -> bool:
+def _must_relist(draft: Draft, node: AgentNode, job: Job) -> bool:
     """Whether an earlier owner was given the tools that the present step needs."""
     needs_tools = isinstance(job, ToolJob) or (isinstance(job, ModelJob) and node.is_prepared)
-    return needs_tools and node.id not in listed_for
+    return needs_tools and draft.definition_of(node) == node.definition
 
 
 def _close_later_calls(draft: Draft, node: AgentNode, policy: NodePolicy) -> None:

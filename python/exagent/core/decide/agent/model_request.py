@@ -191,7 +191,7 @@ def _request(
     if attempts.may_begin(draft, node, job, intent, at_once=falls_back or anew, least_hold=least):
         draft.emit(intent)
         work = CallModel(
-            definition=node.definition,
+            definition=draft.definition_of(node) if policy.lists_tools else node.definition,
             job=job.id,
             attempt=intent.attempt,
             effect=intent.effect,

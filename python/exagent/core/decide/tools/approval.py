@@ -8,7 +8,7 @@ from exagent.core.decide.tools.reconcile import reconcile
 from exagent.core.decide.tools.served import is_for_the_background
 from exagent.core.rules.authority import call_digest, is_approved, permission, what_changed
 from exagent.core.rules.briefing import briefing
-from exagent.core.rules.repeats import Repeat, find_repeat
+from exagent.core.rules.repeats import MAY_HAVE_LANDED, Repeat, find_repeat
 from exagent.core.types.events import Closed, Decided, Retracted
 from exagent.core.types.job import ToolJob
 from exagent.core.types.node import AgentNode, Node
@@ -117,7 +117,7 @@ def _stop_repeat(draft: Draft, job: ToolJob, tool: ToolPolicy, repeat: Repeat) -
         ask_approval(draft, job, tool, FAILED_PARTLY, repeats=True)
     elif repeat.standing == "unknown":
         see = f" (request {repeat.earlier.request})" if repeat.earlier.request else ""
-        detail = f"An identical call may have taken effect{see}. Approving this may do it twice."
+        detail = f"{MAY_HAVE_LANDED}{see}. Approving this may do it twice."
         ask_approval(draft, job, tool, detail, repeats=True)
 
 

@@ -195,7 +195,7 @@ def _dispatch(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
     key, call = draft.state.key(job), job.given_call
     draft.work.append(
         CallTool(
-            node.definition,
+            draft.definition_of(node),
             job.id,
             intent.attempt,
             tool.effect,

@@ -39,7 +39,7 @@ def reconcile(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> None:
         if admit(draft, node, intent):
             draft.emit(intent)
             work = CallReconciler(
-                definition=node.definition,
+                definition=draft.definition_of(node),
                 job=job.id,
                 attempt=intent.attempt,
                 effect=intent.effect,

@@ -7,9 +7,9 @@ from exagent.core.decide.admission import emit_or_stall
 from exagent.core.decide.draft import Draft
 from exagent.core.rules import long_results
 from exagent.core.rules.long_results import READER
-from exagent.core.rules.repeats import is_same_call
-from exagent.core.types.events import Closed, Served
-from exagent.core.types.job import ToolJob
+from exagent.core.rules.repeats import is_identical
+from exagent.core.types.events import Closed, Needs, Served
+from exagent.core.types.job import ToolJob, Write
 from exagent.core.types.ledger import SHARED, Limits, shared_part
 from exagent.core.types.node import ROOT, AgentNode, Node
 from exagent.core.types.policy import NodePolicy, ToolPolicy
@@ -49,22 +49,27 @@ def is_for_the_background(draft: Draft, node: Node, job: ToolJob) -> bool:
 def send_to_the_background(draft: Draft, node: Node, job: ToolJob, tool: ToolPolicy) -> bool:
     """End the call, if that fits. Its own run follows the turn: see `multi_run/errands.py`."""
     known, own = draft.policy[node.definition].background, draft.state.agent(node.id).detours
-    calls = [*(known.open if known else ()), *(each.call for each in own)]
-    if not tool.repeatable and any(is_same_call(call, job) for call in calls):
+    calls = [
+        *(known.open if known else ()),
+        *(Write(0, it.assignment.call, it.args, None, once=True) for it in own),
+    ]
+    if not tool.repeatable and any(is_identical(call, job) for call in calls):
         return emit_or_stall(draft, Closed(job.id, "not_executed", UNDER_WAY))
     if known and len(own) >= known.room:
         return emit_or_stall(draft, Closed(job.id, "not_executed", NO_ROOM))
-    return emit_or_stall(draft, Served(job.id, BEGUN, _needs(draft, tool)))
+    return emit_or_stall(draft, Served(job.id, BEGUN, _needs(draft, node, tool)))
 
 
-def _needs(draft: Draft, tool: ToolPolicy) -> Limits:
+def _needs(draft: Draft, node: Node, tool: ToolPolicy) -> Needs:
+    limits: Limits = {}  # A tool that `starts_writes` may have children.
+    attempts = 1
     if tool.delegate:
-        return draft.policy[tool.delegate].limits
-    if tool.starts_writes:  # It may have children.
-        return {}
-    attempts = 1 if tool.effect == "write" and tool.settle_ms is None else 1 + tool.retries
-    each = shared_part(tool.reservation)
-    return {name: attempts * each.get(name, 0) for name in SHARED}
+        limits = draft.policy[tool.delegate].limits
+    elif not tool.starts_writes:
+        limits = dict.fromkeys(SHARED, 0) | shared_part(tool.reservation)
+        attempts += 0 if tool.effect == "write" and tool.settle_ms is None else tool.retries
+    is_alone = tool.runs_alone or (tool.judges and tool.starts_writes and not tool.concurrent)
+    return Needs(limits, attempts, is_alone, draft.policy[node.definition].lists_tools)
 
 
 def _cuts(node: Node, policy: NodePolicy) -> Mapping[str, Cut]:

@@ -66,7 +66,7 @@ def check_batch(draft: Draft, node: Node, jobs: list[ToolJob], policy: NodePolic
         compute(
             draft,
             Validate(
-                node.definition,
+                draft.definition_of(node),
                 node.id,
                 token=Asking(draft.state.changes, again=False),
                 calls=tuple(asked),
@@ -99,7 +99,7 @@ def must_queue(draft: Draft, node: Node) -> bool:
 
 def judge_again(draft: Draft, node: Node, first: ToolJob) -> None:
     """Ask about a stale call that is due, and about those that may run beside it."""
-    state, tools = draft.state, draft.policy[node.definition].tools
+    state, tools = draft.state, draft.policy_of(node).tools
     if tools[first.call.name].runs_alone:
         draft.agenda = draft.agenda._replace(judging=node.id)
     jobs = map(state.tool_job, range(first.id, node.jobs.stop))
@@ -112,7 +112,9 @@ def judge_again(draft: Draft, node: Node, first: ToolJob) -> None:
     )
     compute(
         draft,
-        Validate(node.definition, node.id, token=Asking(state.changes, again=True), calls=calls),
+        Validate(
+            draft.definition_of(node), node.id, token=Asking(state.changes, again=True), calls=calls
+        ),
     )
 
 
@@ -124,7 +126,7 @@ def record_validation(draft: Draft, validation: Validation, token: Asking) -> No
         return
     if canonical(validation.given) != canonical(job.call.args):  # It has been edited.
         return
-    tool = draft.policy[state.nodes[job.node].definition].tools.get(job.call.name, NO_TOOL)
+    tool = draft.policy_of(state.nodes[job.node]).tools.get(job.call.name, NO_TOOL)
     draft.visited = job.node
     is_overtaken = tool.runs_alone and token.changes < state.alone_at
     if validation.instead:
