@@ -16,6 +16,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+from bench import features
 from exagent import Agent, ModelError, ModelRequest, Runtime, ToolCall, tool
 from exagent.testing import FunctionModel, ScriptedModel
 
@@ -150,6 +151,7 @@ CASES: dict[str, tuple[int, Callable[[Bench, int], Timed]]] = {
     "`work` on {} runs": (100, working),
     "`history` of {} messages, cold": (100, history),
     "{} turns of a session": (100, taking_turns),
+    **features.CASES,
     "`get` of {} turns": (100, partial(on_a_long_run, lambda rt: rt.get("r"))),
     "`events` of {} turns": (100, partial(on_a_long_run, lambda rt: rt.events("r"))),
     "`runs` and `pending`, {} runs": (

@@ -105,6 +105,12 @@ def test_chat_streams_asks_inline_and_goes_on_another_day(sh):
     assert (out.splitlines()[-2:], sh.ledger) == (["17: paid", "1: again"], ["40", "40"])
 
 
+def test_chat_asks_about_a_background_call_and_shows_its_outcome(sh):
+    sh.deploy(APP.replace("approval=True", "approval=True, background=True"))
+    out, code = talk(sh, ("", "pay"), ('{"cents": 40}', "y"))
+    assert (out.splitlines()[-1], code, sh.ledger) == ("7: paid", 0, ["40"])
+
+
 def test_nothing_that_was_piped_in_before_a_call_was_shown_approves_it(sh):
     sh("chat", "app:agent", typed="pay\nyes\n", exits=3)
     assert (sh.ledger, "is ignored" in sh.err) == ([], True)

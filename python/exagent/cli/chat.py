@@ -126,6 +126,8 @@ class _Talk:
             if run.status in FINAL or not run.pending:
                 if run.status != "succeeded":
                     note(f"The turn is {run.status} ({run.reason}). {run.detail}")
+                if run.status in FINAL and self._decide_for_background_calls():
+                    self._answer(None)
                 return
             for request in run.pending:
                 self._decide(request)
@@ -135,6 +137,17 @@ class _Talk:
                 note("That needs somebody else's approval. Then /resume.")
                 return
             message = None
+
+    def _decide_for_background_calls(self) -> bool:
+        """Returns whether that has ended any request."""
+
+        def pending() -> list[Request]:
+            return [each for run in runs for each in self._rt.pending(run)]
+
+        runs = self.conversation.get().background
+        for request in (before := pending()):
+            self._decide(request)
+        return bool({each.id for each in before} - {each.id for each in pending()})
 
     def _decide(self, request: Request) -> None:
         if why_not := why_not_for(request, self._by):

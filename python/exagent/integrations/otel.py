@@ -257,7 +257,9 @@ class RunTrace:
             return _tool_labels(work.call.name)
         if isinstance(work, CallReconciler):
             return f"reconcile {work.call.name}", {"gen_ai.operation.name": "reconcile"}
-        return "verify", {"gen_ai.operation.name": "verify"}
+        return f"guard {work.guard}" if work.guard else "verify", {
+            "gen_ai.operation.name": "verify"
+        }
 
     @_harmless
     def _measure(

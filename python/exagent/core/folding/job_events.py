@@ -44,7 +44,6 @@ from exagent.core.types.node import AgentNode, Detour
 from exagent.core.types.phases import IN_ANY_PHASE, MOVES
 from exagent.core.types.results import (
     SUCCESSES,
-    Omitted,
     Refused,
     Responded,
     Returned,
@@ -175,8 +174,8 @@ def after_change(builder: StateBuilder, job: Job, reserve: int, *, was_done: boo
         state.doubted = state.doubted.discard(job.id)
     if job.done and not was_done:
         state.crashes = state.crashes_in_looking = 0
-        if isinstance(last := job.last, (Returned, Omitted)) and last.changes:
-            _change_user_state(state, last.changes)
+        if changes := getattr(job.last, "changes", None):
+            _change_user_state(state, changes)
         hooked = state.nodes[job.node].hooked
         if (hooked.responses or hooked.results) and _is_for_hooks(hooked, job):
             job.awaits_hooks = True

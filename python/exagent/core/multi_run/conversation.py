@@ -34,6 +34,7 @@ from exagent.core.multi_run.shared_budget import (
 )
 from exagent.core.rules.byte_budget import DEFAULT_BYTES
 from exagent.core.rules.limits import raised_limits
+from exagent.core.types.copy_on_write import Editable, editable
 from exagent.core.types.events import Tick
 from exagent.core.types.job import Write
 from exagent.core.types.ledger import Limits, in_units
@@ -145,8 +146,8 @@ class Turn:
     """The position of its first message in the history."""
 
 
-@frozen
-class ConversationState:
+@editable
+class ConversationState(Editable):
     """The fold of the journal of a conversation."""
 
     id: str = ""
@@ -204,7 +205,7 @@ class ConversationState:
     def status(self) -> str:
         if self.run:
             return "busy"
-        if self.queue or self.unlaunched:
+        if self.queue or (self.errands and self.unlaunched):
             return "ready"
         return "waiting" if self.later or self.errands else "idle"
 
@@ -230,6 +231,8 @@ class ConversationState:
 
     @property
     def background(self) -> Background:
+        if not (self.errands or self.outcomes):
+            return Background((), MAX_OPEN)
         unread = [(it.detached.assignment.call, it.detached.args) for it in self.errands.values()]
         unread += ((it.call, it.args) for id, it in self.outcomes.items() if not self.run_of(id))
         calls = [Write(0, call, args, None, once=True) for call, args in unread]
@@ -269,42 +272,42 @@ def reduce(state: ConversationState, event: ConversationEvent) -> ConversationSt
         case _ if not state.lifetime:
             pass
         case Funded():
-            return evolve(
-                state, budget=shared_out(state.budget.after_funding(event), state.errands.values())
+            return state.changed(
+                budget=shared_out(state.budget.after_funding(event), state.errands.values())
             )
         case Tagged():
-            return evolve(state, tags=event)
+            return state.changed(tags=event)
         case Queued() if event.id not in state.seen:
             seen = state.seen.insert(event.id, (digest(event.content), None))
             if event.at is not None:
                 later = sorted((*state.later, event), key=lambda each: each.at or 0)
-                return evolve(state, later=tuple(later), seen=seen)
+                return state.changed(later=tuple(later), seen=seen)
             place = _place_of_steer(state) if event.steers else len(state.queue)
             queue = (*state.queue[:place], event, *state.queue[place:])
-            return evolve(state, queue=queue, seen=seen)
+            return state.changed(queue=queue, seen=seen)
         case Due(message) if state.later and state.later[0].id == message:
-            return evolve(state, queue=(*state.queue, state.later[0]), later=state.later[1:])
+            return state.changed(queue=(*state.queue, state.later[0]), later=state.later[1:])
         case TurnOpened(message) if state.may_open_turn and _is_first(state, message):
             return _open(state, event)
         case Parked() if event.run == state.run:
-            return evolve(state, parked=event)
+            return state.changed(parked=event)
         case Consumed() if event.run == state.run and all(id in state.seen for id in event.heard):
             after = _consume(state, event)
             return _forget(after) if state.resets else after
         case Reset():
-            return evolve(state, resets=True) if state.run else _forget(state)
+            return state.changed(resets=True) if state.run else _forget(state)
         case StateChanged(changes):
-            return evolve(state, user_state=patched(state.user_state, changes))
+            return state.changed(user_state=patched(state.user_state, changes))
         case Transferred(to):
-            return evolve(state, transfer=to)
+            return state.changed(transfer=to)
         case Detached(run) if not (state.run or run in state.errands or run in state.seen):
             errands = state.errands | {run: Errand(event)}
-            return evolve(state, errands=errands, budget=shared_out(state.budget, errands.values()))
+            return state.changed(errands=errands, budget=shared_out(state.budget, errands.values()))
         case Launched(run) if run in state.errands:
             launched = evolve(state.errands[run], is_launched=True)
-            return evolve(state, errands=state.errands | {run: launched})
+            return state.changed(errands=state.errands | {run: launched})
         case Allotted(run) if run in state.errands:
-            return evolve(state, budget=state.budget.holding(run, event.limits))
+            return state.changed(budget=state.budget.holding(run, event.limits))
         case Reported(run) if run in state.errands:
             return _report(state, event)
         case _:
@@ -364,7 +367,7 @@ def consume(state: ConversationState, event: Consumed, run: State) -> list[Conve
         agent=root.holder if root.has_moved else None,
         changes=difference(run.first_user_state, run.user_state) or None if run.patches else None,
     )
-    return [event] if state.resets else [event, *detached_by(run)]
+    return [event, *detached_by(run)] if root.detours and not state.resets else [event]
 
 
 def allot(state: ConversationState, run: str, totals: Limits) -> list[ConversationEvent]:
@@ -391,8 +394,7 @@ def _is_first(state: ConversationState, message: str) -> bool:
 
 
 def _open(state: ConversationState, event: TurnOpened) -> ConversationState:
-    return evolve(
-        state,
+    return state.changed(
         asked=state.queue[0],
         run=event.run,
         queue=state.queue[1:],
@@ -407,16 +409,14 @@ def _open(state: ConversationState, event: TurnOpened) -> ConversationState:
 def _report(state: ConversationState, event: Reported) -> ConversationState:
     """An outcome is queued even if the queue is full, since it could not be sent again."""
     errands = {id: each for id, each in state.errands.items() if id != event.run}
-    after = evolve(
-        state,
+    after = state.changed(
         errands=errands,
         budget=state.budget.after(event).holding(event.run, None),
         doubtful=(*state.doubtful, event.run) if event.is_doubtful else state.doubtful,
     )
     if state.errands[event.run].is_forgotten:
         return after
-    return evolve(
-        after,
+    return after.changed(
         user_state=patched(state.user_state, event.changes or []),
         outcomes=state.outcomes | {event.run: event},
         queue=(*state.queue, Queued(event.run, event.notice, steers=False)),
@@ -432,8 +432,7 @@ def _place_of_steer(state: ConversationState) -> int:
 
 
 def _forget(state: ConversationState) -> ConversationState:
-    return evolve(
-        state,
+    return state.changed(
         turns=Log(),
         length=0,
         resets=False,
@@ -462,8 +461,7 @@ def _consume(state: ConversationState, event: Consumed) -> ConversationState:
         else state.open_transfer
     )
     asked = state.asked and state.asked.id
-    return evolve(
-        state,
+    return state.changed(
         budget=state.budget.after(event),
         queue=tuple(each for each in state.queue if each.id not in event.heard),
         asked=None,

@@ -12,7 +12,7 @@ from exagent._native import measure
 from exagent.core.rules.tokens import BYTES_PER_TOKEN, token_bound
 from exagent.values.files import File
 from exagent.values.messages import Cut, Message, ToolResult, ToolSpec
-from exagent.values.normalise import Json, normalise, parts_of, text_of
+from exagent.values.normalise import Json, normalise, text_of
 
 MAX_RESULT = 20_000
 """The tokens past which a result is cut, unless its tool says otherwise."""
@@ -43,7 +43,8 @@ def shortened(result: ToolResult, max_result: int | None) -> ToolResult:
     limit = (MAX_RESULT if max_result is None else max_result) * BYTES_PER_TOKEN
     if not limit or measure(result.content) <= limit:
         return result
-    text = result.text
+    parts = result.parts
+    text = "\n".join(map(str, parts))
     if len(data := text.encode()) <= limit:
         return result
     half = (limit - NOTE_BYTES) // 2
@@ -52,7 +53,7 @@ def shortened(result: ToolResult, max_result: int | None) -> ToolResult:
         f"{head}\n[Characters {len(head)} to {len(text) - len(tail)} of {len(text)} are left out. "
         f'To read or search them, call {READER.name} with call_id "{result.call_id}".]\n{tail}'
     )
-    files = [part for part in parts_of(result.content) if isinstance(part, File)]
+    files = [part for part in parts if isinstance(part, File)]
     content = normalise([shown, *files]) if files else shown
     return evolve(result, content=content, cut=Cut(result.content, limit))
 

@@ -17,6 +17,14 @@ class Editable:
 
     __slots__ = ()
 
+    def changed(self, **fields: object) -> Self:
+        """As `attrs.evolve`, in a fraction of the time for a class with many fields."""
+        copy = self.thaw()
+        for name, value in fields.items():
+            setattr(copy, name, value)
+        copy.__class__ = copy.Frozen
+        return copy
+
     if TYPE_CHECKING:
         Thawed: ClassVar[type[Self]]
         """A subclass whose objects can be changed. Setting their class to `Frozen` ends that."""

@@ -1,9 +1,12 @@
-"""The observations that `transition` is given. Time and ids enter the core here, as data."""
+"""The observations that `transition` is given. Time and ids enter the core here, as data.
+
+No state keeps one. The large and frequent ones are not frozen, since that is slow to build.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from attrs import Factory, field, frozen
+from attrs import Factory, define, field, frozen
 from rpds import HashTrieMap
 
 from exagent.core.types.events import (
@@ -37,7 +40,7 @@ class Time(NamedTuple):
 # From the owner
 
 
-@frozen
+@define
 class Start:
     """Create a run and, if `owner` is given, own it. Without an owner the run is left `ready`."""
 
@@ -96,7 +99,7 @@ class Wake:
     at: Time
 
 
-@frozen
+@define
 class Finished:
     """An attempt has come to a result."""
 
@@ -118,7 +121,7 @@ class Finished:
     """If the result has changes of `ctx.state`: what `State.patches` was when that was read."""
 
 
-@frozen
+@define
 class Validation:
     """What validating one call came to: either its `args`, or a `problem`."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from attrs import frozen
+from attrs import define, frozen
 
 from exagent.core.types.events import Event, RequestPrepared
 from exagent.core.types.ledger import Amount
@@ -16,9 +16,12 @@ from exagent.values.normalise import Json
 from exagent.values.type_notes import Types
 
 
-@frozen
+@define
 class Attempt:
-    """An effect. Invoke it once, only after its intent is committed, and answer `Finished`."""
+    """An effect. Invoke it once, only after its intent is committed, and answer `Finished`.
+
+    No state keeps one, so it is not frozen, which would make it several times as slow to build.
+    """
 
     definition: Definition
     """The policy's key for the node that the job belongs to."""
@@ -29,7 +32,7 @@ class Attempt:
     """The idempotency key, which is the same for all attempts at one job."""
 
 
-@frozen
+@define
 class CallModel(Attempt):
     """Send a request to a model."""
 
@@ -51,7 +54,7 @@ class CallModel(Attempt):
     """Whether a guard must pass an answer before any of it is streamed."""
 
 
-@frozen
+@define
 class CallTool(Attempt):
     """Call a tool."""
 
@@ -63,7 +66,7 @@ class CallTool(Attempt):
     approved_by: tuple[str, ...] = ()
 
 
-@frozen
+@define
 class CallReconciler(Attempt):
     """Ask the reconciler of a tool whether an unknown call has taken effect."""
 
@@ -72,7 +75,7 @@ class CallReconciler(Attempt):
     types: Types = None
 
 
-@frozen
+@define
 class CallVerifier(Attempt):
     """Ask an agent's verifier about the answer that the agent has proposed."""
 

@@ -134,7 +134,7 @@ class Flights:
             answer = await (trace.follow(flight.work, coming) if trace else coming)
         if task := self._tasks.pop(flight, None):
             self._env.interrupted.pop(task, None)
-        if isinstance(flight.work, (CallTool, CallVerifier)):
+        if type(flight.work) is CallTool or type(flight.work) is CallVerifier:
             has_succeeded = type(answer) is Finished and isinstance(answer.result, SUCCESSES)
             self._env.child_waits.forget(flight.work, has_succeeded=has_succeeded)
         self._deliver(answer)

@@ -74,15 +74,16 @@ def _advance_between_calls(draft: Draft, node: AgentNode, job: Job, policy: Node
         emit_or_stall(draft, Heard(node.id))
     elif isinstance(job, VerifyJob):
         final_answer.advance(draft, node, job, policy)
-    elif (guard := _input_guard(draft, node, job, policy)) is not None:
+    elif (policy.guards_input or node.later_rules is not None) and (
+        guard := _input_guard(draft, node, job)
+    ):
         emit_or_stall(draft, guard)
     elif isinstance(job, ModelJob):
         model_request.advance(draft, node, job, policy)
 
 
-def _input_guard(draft: Draft, node: AgentNode, job: Job, policy: NodePolicy) -> Guarding | None:
-    may_have_one = policy.guards_input or node.later_rules is not None
-    return checks.input_guard_due(node, draft.policy) if may_have_one and not job.attempts else None
+def _input_guard(draft: Draft, node: AgentNode, job: Job) -> Guarding | None:
+    return None if job.attempts else checks.input_guard_due(node, draft.policy)
 
 
 def _must_relist(draft: Draft, node: AgentNode, job: Job) -> bool:
