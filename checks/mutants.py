@@ -22,6 +22,7 @@ EDGES = "tests/simulation/test_edges.py"
 TALK = "tests/simulation/test_talk.py -k 'seeded_storms and not Errand'"
 ERRANDS = "tests/simulation/test_talk.py -k 'seeded_storms and Errand'"
 TEAMS = f"{MACHINES} -k with_teams"
+STORY = f"{MACHINES} -k story"
 COMPANY = f"{MACHINES} -k with_accounts"
 TRACES = "tests/simulation/test_traces.py -k 'accepts and {}'"
 BUILDING = threading.Lock()
@@ -144,7 +145,7 @@ MUTANTS = [
     Mutant(
         "at-most-once",
         "a person's NOT_DONE needs a request raised after the end",
-        f"{MACHINES} -k story",
+        STORY,
         [("core/decide/guests.py", "not (pending.after_end or verdict.force)", "False")],
     ),
     Mutant(
@@ -190,7 +191,7 @@ MUTANTS = [
         "unrepeated",
         "a call that is identical to the previous write is not run",
         TRACES.format("repeat"),
-        [("core/rules/repeats.py", "if not _is_identical(earlier, job):", "if True:")],
+        [("core/rules/repeats.py", "if not is_identical(earlier, job):", "if True:")],
     ),
     Mutant(
         "unrepeated",
@@ -628,7 +629,7 @@ MUTANTS = [
     Mutant(
         "ceiling",
         "no turn can spend a background call's share",
-        ERRANDS,
+        TRACES.format("background"),
         [
             (
                 "core/multi_run/shared_budget.py",
@@ -706,8 +707,10 @@ def is_killed(mutant: Mutant) -> bool:
 
 
 def main() -> bool:
+    # CI runs all these tests on the real code anyway, so there one suite shows that a copy works.
+    suites = {STORY} if os.environ.get("CI") else {each.tests for each in MUTANTS}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for done in pool.map(lambda tests: run_tests(tests, []), {each.tests for each in MUTANTS}):
+        for done in pool.map(lambda tests: run_tests(tests, []), suites):
             if done.returncode:
                 sys.exit(f"The tests fail even without a mutant:\n{done.stdout[-3000:]}")
         return all(list(pool.map(is_killed, MUTANTS)))

@@ -1,5 +1,6 @@
 """A world of two random agents that hand off, keep a state, and have guards and toolsets."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -27,7 +28,8 @@ HISTORY = [
     {"role": "assistant", "tool_calls": [{"id": "h", "function": {"name": "write"}}]},
 ]
 CALLS = [
-    *(ToolCall(name) for name in ("count", "count", "alias", "finish", "transfer_to_b")),
+    *(ToolCall("count", {"number": number}) for number in range(2)),
+    *(ToolCall(name) for name in ("alias", "finish", "transfer_to_b")),
     ToolCall("helper", {"prompt": "go"}),
     ToolCall("long", id="long"),
     ToolCall("read_long_result", {"call_id": "long", "offset": 9}),
@@ -35,7 +37,7 @@ CALLS = [
 """What a script of this world may have, besides the calls of the bank's tools."""
 
 
-async def count(ctx: Context[Process]) -> str:
+async def count(ctx: Context[Process], number: int = 0) -> str:
     seen = ctx.state["count"]
     ctx.state["count"] = await invoke(lambda: seen + 1)
     return world_of(ctx).bank.value()
@@ -56,7 +58,7 @@ def to_a_gated_write(call: ToolCall) -> ToolCall | None:
 @cache
 def _tools(version: int) -> list[Any]:
     return [
-        tool(count, effect="read"),
+        tool(count, effect="read", concurrent=True),
         tool(long, effect="read", max_result=100),
         tool(nothing, name="alias"),
         bank_tool("finish", version, final=True, reconciled=True),
@@ -101,10 +103,9 @@ class TeamWorld(AgentWorld):
         async def verify(ctx: Context[Process]) -> Any:
             return await self._ask_a_child(ctx, version) and self.bank.value()
 
-        async def guard(ctx: Context[Process]) -> bool:
-            return await self._ask_a_child(ctx, version) and (
-                self.is_calm or self.dice.random() > 0.1
-            )
+        async def guard(ctx: Context[Process], messages: Sequence[Message]) -> bool:
+            refuses = 0.1 if messages[-1].role == "user" else 0.4
+            return await self._ask_a_child(ctx, version) and self.dice.random() > refuses
 
         one = evolve(
             one,
