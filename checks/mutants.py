@@ -445,7 +445,11 @@ MUTANTS = [
         "a message's id is looked up",
         TALK,
         [
-            ("core/multi_run/conversation.py", "    if message.id in state.seen:", "    if False:"),
+            (
+                "core/multi_run/conversation_rules.py",
+                "    if message.id in state.seen:",
+                "    if False:",
+            ),
             (
                 "core/multi_run/conversation.py",
                 "Queued() if event.id not in state.seen:",
@@ -459,7 +463,7 @@ MUTANTS = [
         TALK,
         [
             (
-                "core/multi_run/conversation.py",
+                "core/multi_run/conversation_rules.py",
                 "if event.run != state.run:",
                 "if False:",
             ),

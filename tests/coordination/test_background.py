@@ -2,6 +2,7 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -93,8 +94,12 @@ def test_a_slow_call_does_not_hold_the_chat_up(memory_rt):
     chat = memory_rt.conversation(support([], slow))
     chat.chat("slow a")
     assert chat.chat("news?").output == "Hello."
-    release.set()
-    assert chat.resume().output == "background_result succeeded: true"
+    chat.send("more news?")
+    with ThreadPoolExecutor() as pool:
+        resumed = pool.submit(chat.resume)
+        until(lambda: chat.get().turns == 3 and chat.get().status == "waiting")
+        release.set()
+    assert resumed.result().output == "background_result succeeded: true"
 
 
 def test_an_identical_call_is_not_run_while_it_is_open_nor_just_after(rt, bank):

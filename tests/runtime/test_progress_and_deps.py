@@ -148,6 +148,11 @@ def test_what_a_plain_function_returns_is_not_closed(memory_rt, tmp_path):
         assert not shared.closed
 
 
+def test_a_factory_that_was_already_called_is_refused(memory_rt):
+    with pytest.raises(InvalidInput, match="without calling it"):
+        memory_rt.run(scripted([]), "Go", deps=factories([])[2]({}))
+
+
 def test_an_error_in_leaving_does_not_hide_the_run(memory_rt, caplog):
     def deps(context):
         yield 1

@@ -61,7 +61,7 @@ class ErrandWorld(ChatWorld):
     async def allot(self, rt):
         for run in await rt.runs(status="exhausted"):
             if "." in run.id:
-                await rt.extend(run.id, Budget(effects=1), by="ops")
+                await rt.extend(run.id, Budget(effects=run.usage.effects + 1), by="ops")
 
     def extend(self, number):
         super().extend(number)

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
-    AsyncContextDecorator,
-    ContextDecorator,
+    _AsyncGeneratorContextManager,
+    _GeneratorContextManager,
     asynccontextmanager,
     contextmanager,
 )
@@ -18,8 +18,12 @@ from typing import Any, TypeAlias
 from exagent.definitions.typed_values import Typed, restore
 from exagent.runtime.execute.computations import CALLBACK_SECONDS
 from exagent.runtime.host.machine import invoke
+from exagent.values.errors import InvalidInput
 
 Leave: TypeAlias = Callable[[], Awaitable[None]]
+
+GENERATED = (_GeneratorContextManager, _AsyncGeneratorContextManager)
+"""What a function under `contextmanager` or `asynccontextmanager` returns."""
 
 logger = logging.getLogger("exagent")
 
@@ -30,6 +34,8 @@ async def make_deps(given: Any, context: Typed) -> tuple[object, Leave | None]:
     One is entered only if it is sure to be new: a class's instance, or a generator's. What any
     other function returns may be shared, as a pool is, and must not be closed.
     """
+    if isinstance(given, GENERATED) or inspect.isgenerator(given) or inspect.isasyncgen(given):
+        raise InvalidInput("deps can be entered only once. Give its function, without calling it.")
     if not (inspect.isroutine(given) or isinstance(given, type | partial)):
         return given, None
     if inspect.isasyncgenfunction(given):
@@ -40,7 +46,7 @@ async def make_deps(given: Any, context: Typed) -> tuple[object, Leave | None]:
 
     async with asyncio.timeout(CALLBACK_SECONDS):
         made = await invoke(given, restore(*context))
-        is_new = is_class or isinstance(made, ContextDecorator | AsyncContextDecorator)
+        is_new = is_class or isinstance(made, GENERATED)
         if is_new and isinstance(made, AbstractAsyncContextManager):
             return _or_itself(await made.__aenter__(), made), partial(_leave, made.__aexit__)
         if is_new and isinstance(made, AbstractContextManager):
@@ -49,8 +55,7 @@ async def make_deps(given: Any, context: Typed) -> tuple[object, Leave | None]:
 
 
 def _or_itself(entered: object, manager: object) -> object:
-    is_generator = isinstance(manager, ContextDecorator | AsyncContextDecorator)
-    return manager if entered is None and not is_generator else entered
+    return manager if entered is None and not isinstance(manager, GENERATED) else entered
 
 
 async def _leave(exit: Callable[..., Any]) -> None:

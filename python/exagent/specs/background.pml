@@ -135,7 +135,7 @@ end:
         standing[n] = GOING; allowed[n] = (IS_HELD_BACK(n) -> 0 : share[n]); SHOWS(0) }
     :: atomic { STEP(Launch, n) && call[n] == DETACHED && !IS_HELD_BACK(n) && MAY_LAUNCH(n) ->
         call[n] = LAUNCHED; is_consuming = false; look_over_calls(); SHOWS(VIEW) }
-    :: atomic { STEP(Allot, n) && IS_OPEN(n) && share[n] == 0 && LEFT > 0 && MAY_ALLOT ->
+    :: atomic { STEP(Allot, n) && IS_OPEN(n) && share[n] == used[n] && LEFT > 0 && MAY_ALLOT ->
         share[n]++; held++; is_consuming = false; SHOWS(VIEW) }
     :: atomic { STEP(Extend, n) && standing[n] == GOING && !IS_HELD_BACK(n) && MAY_EXTEND(n) ->
         allowed[n]++; SHOWS(allowed[n]) }

@@ -12,8 +12,8 @@ from attrs import evolve
 
 from exagent.coordination.turn_runs import TurnRecord
 from exagent.core import Cancel, Deliver, Limit, Limits, NodePolicy, Seal, Start, State
-from exagent.core.multi_run import conversation
 from exagent.core.multi_run.conversation import ConversationState
+from exagent.core.multi_run.conversation_rules import allot
 from exagent.core.multi_run.errands import Detached, Launched, reported
 from exagent.core.rules.limits import lowered_limits, lowest
 from exagent.definitions.agent import Agent
@@ -81,7 +81,7 @@ class Errands:
         await asyncio.gather(*(cancel(each.detached) for each in state.errands.values()))
 
     async def allot(self, run: str, totals: Limits) -> None:
-        await self._record.change(lambda now: conversation.allot(now, run, totals))
+        await self._record.change(lambda now: allot(now, run, totals))
 
     async def narrow(self, state: ConversationState, by: str) -> None:
         """Hold each run to its share, after the conversation's limits have changed."""

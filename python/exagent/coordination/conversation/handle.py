@@ -20,10 +20,9 @@ from exagent.core.multi_run.conversation import (
     Reset,
     StateChanged,
     Transferred,
-    due,
-    enqueue,
     reduce,
 )
+from exagent.core.multi_run.conversation_rules import due, enqueue
 from exagent.core.multi_run.history import messages_of
 from exagent.core.multi_run.shared_budget import consumed, tagged
 from exagent.core.rules.call_results import as_said
@@ -365,7 +364,7 @@ class AsyncConversation(Generic[T]):
         await self._check_accounts()
         state = await self._record.change(lambda now: self._opening(now) if now.lifetime else [])
         await self._pass_on_limits(state)
-        run = await self._record.answer(self._agent, self._driving(deps, emitter), waits=True)
+        run = await self._record.answer_all(self._agent, self._driving(deps, emitter))
         return None if run is None else self._view(run)
 
     async def _open_stream(

@@ -11,12 +11,8 @@ from exagent.coordination.conversation.errands import Errands
 from exagent.coordination.conversation.history import HistoryCache, load_history
 from exagent.coordination.turn_runs import TurnRecord
 from exagent.core import ROOT, Start, State, Steer
-from exagent.core.multi_run.conversation import (
-    ConversationEvent,
-    ConversationState,
-    consume,
-    open_turn,
-)
+from exagent.core.multi_run.conversation import ConversationEvent, ConversationState
+from exagent.core.multi_run.conversation_rules import consume, open_turn
 from exagent.core.multi_run.history import messages_of, recalls
 from exagent.core.multi_run.shared_budget import consumed
 from exagent.core.rules.repeats import unknown_writes
@@ -53,17 +49,16 @@ class ConversationRecord(TurnRecord[ConversationState]):
         until: str | None = None,
         is_new: bool = False,
         once: bool = False,
-        waits: bool = False,
     ) -> State | None:
         """Drive turns until the message `until` is answered, none is left, or one has to wait.
 
         Returns the last run. `is_new` guesses that the open turn has no run yet. `once`
-        stops after one turn. If it `waits`, it also drives background calls until they stop.
+        stops after one turn.
         """
         run = None
         while not options.is_draining:
             if self.state.errands and not is_new:
-                await self.errands.attend(agent, options, waits=waits)
+                await self.errands.attend(agent, options)
             async with self.driving:
                 state = self.state
                 if until and (answered := state.run_of(until)) not in (None, state.run):
@@ -81,10 +76,20 @@ class ConversationRecord(TurnRecord[ConversationState]):
                 run = await self._drive(agent, state, options, is_new)
             if once or run.status not in FINAL or (until and self.state.run_of(until) == run.id):
                 if self.state.errands:
-                    await self.errands.attend(agent, options, waits=waits)
+                    await self.errands.attend(agent, options)
                 break
             is_new = False
         return run
+
+    async def answer_all(self, agent: Agent[Any], options: DriveOptions) -> State | None:
+        """As `answer`, and then wait for the background calls and answer their outcomes too."""
+        last = await self.answer(agent, options)
+        while self.state.errands or (self.state.outcomes and not self.state.run):
+            await self.errands.attend(agent, options, waits=True)
+            if self.state.run or not self.state.queue:
+                break
+            last = await self.answer(agent, options) or last
+        return last
 
     async def conclude(self, run: State) -> State:
         return await self.conclude_turn(run, self._take_result)
