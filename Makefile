@@ -11,7 +11,7 @@ demo: $(SETUP)
 	$(BIN)/python examples/refund_demo.py
 
 test: $(SETUP)
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto $(ARGS)
 
 test-live: $(SETUP)
 	$(BIN)/pytest -m live tests/live
