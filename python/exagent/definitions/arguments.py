@@ -36,6 +36,13 @@ NOT_FINITE = re.compile(rb"nan|inf|[\d.]e|[\d_]{300}", re.I)
 """Matches in any JSON that may have a number which is not finite."""
 
 
+def as_object(args: Json) -> dict[str, Json]:
+    """Return a call's arguments, or have the model try again if they are not an object."""
+    if not isinstance(args, dict):
+        raise ModelRetry(f"The arguments must be a JSON object, not: {clip(as_text(args), 200)}")
+    return args
+
+
 class Arguments:
     """The schema and the validator for the parameters of a tool that a model fills in.
 
@@ -100,10 +107,7 @@ class Arguments:
         self, args: Json, types: Types = None, declared: Declared | None = None
     ) -> dict[str, Any]:
         """Validate arguments. Those from the user's code have `types`, and a model's have None."""
-        if not isinstance(args, dict):
-            raise ModelRetry(
-                f"The arguments must be a JSON object, not: {clip(as_text(args), 200)}"
-            )
+        args = as_object(args)
         text = to_json(args)
         try:
             values: dict[str, Any] | None = None

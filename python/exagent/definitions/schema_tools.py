@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from exagent._native import canonical
-from exagent.definitions.arguments import Arguments
+from exagent.definitions.arguments import Arguments, as_object
 from exagent.definitions.schemas import SchemaCheck
 from exagent.definitions.signatures import Signature, label
 from exagent.definitions.tool_options import Options
 from exagent.definitions.tools import FunctionTool
 from exagent.definitions.typed_values import Declared
 from exagent.values.errors import DefinitionError
-from exagent.values.normalise import Json, as_text, copy_json, normalise
+from exagent.values.normalise import Json, copy_json, normalise
 from exagent.values.text import clip
 from exagent.values.tool_outcomes import ModelRetry
 from exagent.values.type_notes import Types
@@ -79,10 +79,7 @@ class SchemaArguments(Arguments):
     def parse(
         self, args: Json, types: Types = None, declared: Declared | None = None
     ) -> dict[str, Any]:
-        if not isinstance(args, dict):
-            raise ModelRetry(
-                f"The arguments must be a JSON object, not: {clip(as_text(args), 200)}"
-            )
+        args = as_object(args)
         unknown = args.keys() & self._reserved if self._is_open else args.keys() - {*self.names}
         if unknown:
             raise ModelRetry(f"Invalid arguments. There is no argument {min(unknown)!r}.")

@@ -15,6 +15,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from exagent._native import digest
 from exagent.core import ToolPolicy
 from exagent.core.types.policy import fingerprints, last_wait_ms
+from exagent.definitions.arguments import as_object
 from exagent.definitions.context import Context
 from exagent.definitions.mending import mend
 from exagent.definitions.schemas import SchemaCheck
@@ -136,11 +137,7 @@ class RemoteTool(Tool):
         raise DefinitionError(f"{self.spec.name} has no reconciler.")
 
     def _validate(self, given: Json, _: Types = None) -> Json:
-        if not isinstance(given, dict):
-            raise ModelRetry(
-                f"The arguments must be a JSON object, not: {clip(as_text(given), 200)}"
-            )
-        if problems := self._check.problems(given):
+        if problems := self._check.problems(as_object(given)):
             raise ModelRetry(f"Invalid arguments. {problems}")
         return given
 
