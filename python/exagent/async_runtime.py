@@ -108,6 +108,9 @@ class WorkOptions(TypedDict, total=False):
     """The seconds that a stopping worker waits for effects in flight. The default is 30."""
     poll: float
     """The seconds between looks at the store when no hint comes. The default is 0.5."""
+    stream: bool
+    """Whether to stream every response, so that a reader who joins a run gets its text so far.
+    If false, only those are streamed that begin while it has a reader. The default is true."""
 
 
 class AsyncRuntime(Operator):
@@ -159,6 +162,11 @@ class AsyncRuntime(Operator):
         backlog = partial(backlog_of, store, host)
         self._stop_observing = tracing.observe(backlog) if tracing else None
 
+    @property
+    def agents(self) -> dict[str, Runnable]:
+        """The agents, flows and tools that it was given, by name."""
+        return {name: each for (_, name), each in self._engine.registry.given.items()}
+
     async def run(
         self, agent: AgentOrFlow[T, In], prompt: In, **options: Unpack[RunOptions]
     ) -> Run[T]:
@@ -174,7 +182,8 @@ class AsyncRuntime(Operator):
     ) -> AsyncGenerator[StreamEvent[T]]:
         """As `run`, or with a run's id as `resume`, with events as they happen.
 
-        The last is `RunStopped`. Leaving early only detaches: the run goes on.
+        If somebody else drives the run, it is followed, unless `wait` is false. The last event is
+        `RunStopped`. Leaving early only detaches: the run goes on.
         """
         async with aclosing(aiter(await self._open_stream(agent, prompt, options))) as events:
             async for event in events:
@@ -341,6 +350,7 @@ class AsyncRuntime(Operator):
     async def _open_stream(
         self, agent: AgentOrFlow[Any] | str, prompt: Any, options: RunOptions
     ) -> Feed[StreamEvent[Any]]:
+        options = {"wait": True, **options}
         if not isinstance(agent, str):
             return open_stream(
                 self._engine, partial(self._start, _agent_or_flow(agent), prompt, options)
@@ -349,10 +359,7 @@ class AsyncRuntime(Operator):
             raise InvalidInput(
                 "With a run's id, stream takes no prompt, and no option but wait and deps."
             )
-        key, how = (
-            self._key(agent),
-            DriveOptions(options.get("wait", False), deps=options.get("deps")),
-        )
+        key, how = self._key(agent), DriveOptions(options["wait"], deps=options.get("deps"))
         return open_stream(self._engine, lambda it: self._resume(key, evolve(how, emitter=it)))
 
     async def _resume(self, key: Key, how: DriveOptions) -> Run[Any]:
@@ -413,9 +420,11 @@ class AsyncRuntime(Operator):
         namespaces, most = _namespaces_in(options, self.namespace), options.get("per_namespace")
         if not (most is None or (type(most) is int and most > 0)):
             raise InvalidInput(f"per_namespace must be a whole number above 0, not {most!r}.")
+        if type(streams := options.get("stream", True)) is not bool:
+            raise InvalidInput(f"stream is True or False, not {streams!r}.")
         query = WorkQuery(self.namespace, names, concurrency, HOLD_MS)
         rota = Rota(self._engine.store, query, namespaces, most or concurrency)
-        worker = Worker(self._engine, self._trials, rota, self._attend)
+        worker = Worker(self._engine, self._trials, rota, partial(self._attend, streams))
         if self._notifier:
             self._notifier.watch(namespaces)
         stops = [signalled, *filter(None, [options.get("stop")])]
@@ -429,7 +438,8 @@ class AsyncRuntime(Operator):
             await self._notifier.flush()
         return worker.driven
 
-    async def _attend(self, head: Head, how: DriveOptions) -> None:
+    async def _attend(self, streams: bool, head: Head, how: DriveOptions) -> None:
+        how = evolve(how, streams=streams)
         if head.listing.kind == "run":
             await self._resume(head.key, how)
             return

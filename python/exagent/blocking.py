@@ -25,18 +25,19 @@ from exagent.async_runtime import AsyncRuntime, RuntimeOptions, WorkOptions, gra
 from exagent.coordination.conversation.handle import AsyncConversation, ConversationOptions
 from exagent.coordination.session.handle import NO_STATE, AsyncSession, SessionOptions
 from exagent.definitions.agent import Agent
-from exagent.definitions.delegation import AgentOrFlow
+from exagent.definitions.delegation import AgentOrFlow, Runnable
 from exagent.journal import Store
 from exagent.runtime.api.approver import Ids
 from exagent.runtime.api.follow import Cursor
 from exagent.runtime.api.inputs import RunOptions
+from exagent.runtime.api.streams import watch_run
 from exagent.runtime.execute.env import Tracing
 from exagent.runtime.host.loop_thread import LoopThread
 from exagent.runtime.host.os_signals import stop_signals
 from exagent.runtime.storage.open import IN_MEMORY, Location
 from exagent.values.errors import InvalidInput
 from exagent.values.runs import Entry, Run
-from exagent.values.stream import StreamEvent
+from exagent.values.stream import ConversationSeen, Progress, RunSeen, StreamEvent
 
 P = ParamSpec("P")
 A = TypeVar("A")
@@ -87,6 +88,10 @@ class Conversation(_Front[AsyncConversation[T]]):
     ) -> Generator[StreamEvent[T]]:
         """Do what `chat` does, or `resume` if there is no message, and yield the events live."""
         yield from self._thread.wait_for(lambda: self._inner._open_stream(message, id, deps))
+
+    def watch(self) -> Generator[Progress | ConversationSeen]:
+        """Yield where it stands, and then the events of all its turns, whoever drives them."""
+        return self._thread.iterate(self._inner._watch())
 
 
 class Session(_Front[AsyncSession[T]]):
@@ -213,6 +218,14 @@ class Runtime(_Front[AsyncRuntime]):
             self._thread.iterate(cursor.follow()) if follow else self._thread.wait_for(cursor.read)
         )
 
+    def watch(self, run_id: str) -> Generator[Progress | RunSeen]:
+        """Yield where a run stands, and then its events until it is final. This drives nothing."""
+        return self._thread.iterate(watch_run(self._inner._engine, self._inner._key(run_id)))
+
+    async def on_its_loop(self, use: Callable[[AsyncRuntime], Coroutine[Any, Any, T]]) -> T:
+        """From async code: await `use` with the `AsyncRuntime` that this wraps, on its own loop."""
+        return await asyncio.wrap_future(self._thread.start(lambda: use(self._inner)))
+
     def work(self, **options: Unpack[WorkOptions]) -> int:
         """Do what `AsyncRuntime.work` does. On the main thread, Ctrl-C also drains the worker."""
         with stop_signals(signal.SIGTERM, signal.SIGINT, grace=grace_in(options)) as signalled:
@@ -243,6 +256,10 @@ class Runtime(_Front[AsyncRuntime]):
     @property
     def namespace(self) -> str:
         return self._inner.namespace
+
+    @property
+    def agents(self) -> dict[str, Runnable]:
+        return self._inner.agents
 
     def scoped(self, namespace: str) -> Self:
         """Return a view of this runtime in another namespace. Closing the view does nothing."""

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from exagent.cli.common import duration
+from exagent.values.typed_text import duration
 
 
 @pytest.mark.parametrize("text", ["1440m", "1440 Minutes", "1440MIN", "24H", " 1 day "])

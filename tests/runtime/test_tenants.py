@@ -1,8 +1,9 @@
 """One worker for many namespaces, labels, usage and erasing."""
 
 import asyncio
+import time
 from collections import Counter
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from exagent import (
 )
 from exagent.journal import MemoryStore, export
 from exagent.runtime.api import attention, erase, labelled
-from exagent.testing import FunctionModel
+from exagent.testing import FunctionModel, ScriptedModel
 from tests.support import scripted, until
 
 pay = tool(lambda: "paid", name="pay", approval=True, max_usd=2)
@@ -345,3 +346,28 @@ def test_authorize_is_asked_before_erasing_and_sees_the_labels(store):
         with pytest.raises(NotAuthorized, match="may not erase"):
             rt.erase("c", by="u8")
         assert rt.erase("c", by="u7").has_removed_record
+
+
+@pytest.mark.parametrize("labels", [None, {"user": "u7"}])
+def test_runs_are_selected_by_agent_and_by_when_they_were_created(rt, labels):
+    agents = [Agent(name, ScriptedModel(["Hi"])) for name in ("a", "b")]
+    times = []
+    for number in range(6):
+        times.append(datetime.now(UTC))
+        time.sleep(0.003)
+        (rt.run if number % 3 else rt.submit)(
+            agents[number % 2], "Go", id=str(number), labels=labels
+        )
+        time.sleep(0.003)
+
+    def ids(**filters):
+        return "".join(each.id for each in rt.runs(labels=labels, **filters))
+
+    assert ids(since=times[2], until=times[5]) == "432"
+    assert ids(since=times[1], agent="b") == "531"
+    assert ids(since=times[1], status="ready") == "3"
+    assert ids(since=timedelta(hours=1), after="4", limit=2) == "32"
+    assert ids(until=timedelta(hours=1)) == ids(since=date(9999, 1, 1)) == ids(agent="c") == ""
+    assert ids(since=datetime.min, until=date.max) == "543210"
+    with pytest.raises(InvalidInput, match="since must be a date"):
+        ids(since="yesterday")

@@ -15,8 +15,6 @@ from exagent.cli.common import (
     budget_options,
     by_option,
     command,
-    json_object,
-    json_or_text,
     label_option,
     runtime,
 )
@@ -36,7 +34,8 @@ from exagent.values.stream import (
     ToolStarted,
     Voided,
 )
-from exagent.values.text import clip
+from exagent.values.text import clip, safe
+from exagent.values.typed_text import json_object, json_or_text
 
 HELP = "/abort ends a turn that waits, /resume tries it again, /reset forgets, /quit leaves."
 
@@ -179,7 +178,7 @@ def _show(events: Iterable[StreamEvent[Any]]) -> Run[Any] | None:
     for event in events:
         match event:
             case TextDelta(path, text) if "/" not in path:
-                click.echo(render.safe(text, keep="\n\t"), nl=False)
+                click.echo(safe(text, keep="\n\t"), nl=False)
             case ModelReplied(path, response) if "/" not in path and response.content:
                 click.echo()
                 has_replied = True
@@ -191,7 +190,7 @@ def _show(events: Iterable[StreamEvent[Any]]) -> Run[Any] | None:
                 run = event.run
                 # Print the output if it was not streamed: it is typed, or a worker drove the turn.
                 if run.status == "succeeded" and not (has_replied and isinstance(run.output, str)):
-                    click.echo(render.safe(as_text(normalise(run.output)), keep="\n\t"))
+                    click.echo(safe(as_text(normalise(run.output)), keep="\n\t"))
             case _:
                 pass
     return run

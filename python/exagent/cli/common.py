@@ -1,14 +1,10 @@
 """The options, parameter types and error handling that all commands share."""
 
 import getpass
-import json
 import logging
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from datetime import UTC, date, datetime, timedelta
-from decimal import Decimal
 from typing import Any, TypeVar, Unpack
 
 import click
@@ -16,13 +12,12 @@ import click
 from exagent.async_runtime import RuntimeOptions
 from exagent.blocking import Conversation, Runtime, Session
 from exagent.cli import ids
-from exagent.cli.render import safe
 from exagent.journal import Store
 from exagent.journal.store import Key
 from exagent.runtime.storage.open import open_store
 from exagent.values.errors import ExAgentError, NotFound
-from exagent.values.normalise import Json
-from exagent.values.text import name
+from exagent.values.text import name, safe
+from exagent.values.typed_text import count
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -125,60 +120,6 @@ def handle(rt: Runtime, id: str) -> Conversation[Any] | Session[Any] | None:
     if head is None or head.listing.kind == "run":
         return None
     return rt.session(id) if head.listing.kind == "session" else rt.conversation(id=id)
-
-
-def json_or_text(text: str) -> Json:
-    """JSON if it is that, and otherwise the text itself."""
-    text = text.removeprefix("\ufeff").strip()
-    try:
-        value = json.loads(text, parse_float=_exactly)
-    except (RecursionError, ValueError) as error:
-        if text.startswith(("{", "[")):
-            raise ValueError(f"this looks like JSON, but is not valid: {error}") from None
-        return text
-    # A receipt such as 12e34, or an amount such as 1.50, would not survive being a float.
-    return text if isinstance(value, float) and repr(value) != text else value
-
-
-def _exactly(number: str) -> float | str:
-    """A number that a float would round stays text, which a `Decimal` is read from."""
-    return float(number) if Decimal(repr(float(number))) == Decimal(number) else number
-
-
-def json_object(text: str) -> Json:
-    if not isinstance(value := json_or_text(text), dict):
-        raise ValueError('give a JSON object, such as {"cents": 100}')
-    return value
-
-
-def count(text: str) -> int:
-    grouped = re.fullmatch(r"\s*[1-9]\d{0,2}(,\d{3})+\s*", text)
-    try:
-        return int(text.replace(",", "") if grouped else text)
-    except ValueError:
-        raise ValueError(f"{text!r} is not a whole number") from None
-
-
-def duration(text: str) -> timedelta:
-    units = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-    match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d+)?)\s*([a-z]+)\s*", text.lower())
-    if match and text.rstrip().endswith("M"):
-        raise ValueError(f"{text!r} could be minutes or months: write {match[1]}min, or days")
-    if not (
-        match
-        and match[2] != "ms"
-        and units.get(match[2][0], "-").startswith(match[2].removesuffix("s"))
-    ):
-        raise ValueError(f"{text!r} is not a time such as 30d, 12h or 0s")
-    return timedelta(**{units[match[2][0]]: float(match[1])})
-
-
-def moment_or_age(text: str) -> date | timedelta:
-    """A time that names no zone is in UTC, as the days of usage are."""
-    if not re.match(r"\s*\d{4}-", text):
-        return duration(text)
-    time = datetime.fromisoformat(text.strip())
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
 def _label(text: str) -> tuple[str, str]:

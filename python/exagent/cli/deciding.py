@@ -14,8 +14,6 @@ from exagent.cli.common import (
     by_option,
     command,
     handle,
-    json_object,
-    json_or_text,
     runtime,
     setting,
     whole_request,
@@ -26,7 +24,9 @@ from exagent.values.budget import Budget
 from exagent.values.errors import AlreadyDecided
 from exagent.values.normalise import Json
 from exagent.values.runs import Request, Run
+from exagent.values.text import safe
 from exagent.values.tool_outcomes import NOT_DONE, Done
+from exagent.values.typed_text import json_object, json_or_text
 
 request_argument = click.argument("request_id")
 requests_argument = click.argument("request_ids", nargs=-1, required=True, metavar="REQUEST_ID...")
@@ -211,7 +211,7 @@ def _report(done: str, run: Run[Any]) -> None:
         return
     waiting = f", with {len(run.pending)} pending" if run.pending else ""
     resume = ": resume it to go on" if run.status == "ready" else ""
-    click.echo(render.safe(f"{done} Run {run.id} is {run.status}{waiting}{resume}."))
+    click.echo(safe(f"{done} Run {run.id} is {run.status}{waiting}{resume}."))
 
 
 # Let these take a value such as -5, which click would read as an option.

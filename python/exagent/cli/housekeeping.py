@@ -15,11 +15,13 @@ import click
 
 from exagent._native import FORMAT
 from exagent.cli import render
-from exagent.cli.common import by_option, command, duration, runtime, setting, store
+from exagent.cli.common import by_option, command, runtime, setting, store
 from exagent.journal import Store, cas
 from exagent.journal import export as transfer
 from exagent.journal.store import ExportedRecord, Migrates, Tally, all_heads
 from exagent.values.errors import NotFound, RunBusy, RunConflict
+from exagent.values.text import safe
+from exagent.values.typed_text import duration
 
 ONE_COPY = (
     "Only one copy may ever run, or each will make the same writes. Before you start workers on "
@@ -45,14 +47,14 @@ def prune(run_id: str | None, older_than: timedelta | None, **options: Any) -> N
     if setting("json"):
         render.print_json({"would_prune" if options["dry_run"] else "pruned": ids})
     elif options["dry_run"]:
-        click.echo("".join(f"{render.safe(id)}\n" for id in ids) + f"Would prune {len(ids):,}.")
+        click.echo("".join(f"{safe(id)}\n" for id in ids) + f"Would prune {len(ids):,}.")
     else:
         click.echo(f"Pruned {len(ids):,}.")
     if run_id is not None and not ids:
         why = (
             "it is pruned already, not over, too new, in a conversation's history, or has a request"
         )
-        raise click.ClickException(render.safe(f"{run_id} was not pruned: {why}."))
+        raise click.ClickException(safe(f"{run_id} was not pruned: {why}."))
 
 
 @command
@@ -69,7 +71,7 @@ def erase(id: str, by: str) -> None:
     else:
         parts = f", with {len(erased.runs):,} turns and {len(erased.queued):,} queued messages"
         what = f"Erased the {erased.kind} {erased.id}{parts * (erased.kind != 'run')}."
-        click.echo(render.safe(what))
+        click.echo(safe(what))
 
 
 @command
@@ -94,7 +96,7 @@ def export(file: str, live: bool) -> None:
         except OSError as error:
             raise click.FileError(file, error.strerror) from None
     for why in damaged:
-        click.echo(render.safe(f"Left out: {why}"), err=True)
+        click.echo(safe(f"Left out: {why}"), err=True)
     click.echo(f"Exported {json.loads(line)['records']:,} records. {ONE_COPY}", err=True)
     sys.exit(1 if damaged else 0)
 

@@ -6,12 +6,11 @@ from itertools import islice
 
 import click
 
-from exagent.cli.render import safe
 from exagent.core import State
 from exagent.journal.record import whole_state
 from exagent.journal.store import PRUNED, Key, Store, searches_of, tenants_of
 from exagent.values.errors import InvalidInput
-from exagent.values.text import name
+from exagent.values.text import name, safe
 
 LEAST = 6
 """The fewest characters that stand for an id."""

@@ -13,6 +13,7 @@ import click
 
 from exagent.cli import render
 from exagent.cli.common import command, plain_errors, setting
+from exagent.values.text import safe
 
 
 @command
@@ -50,13 +51,13 @@ def conformance(files: tuple[str, ...], program: str | None, folder: Path | None
     with plain_errors():
         for source, data in sources:
             if not (read := list(claims.read_claims(source, data))):
-                raise click.ClickException(render.safe(f"{source} has nothing to check."))
+                raise click.ClickException(safe(f"{source} has nothing to check."))
             found += read
         wrong = list(problems(found))
     if setting("json"):
         render.print_json({"checked": len(found), "problems": wrong})
     elif sources:
-        click.echo("".join(f"{render.safe(each)}\n" for each in wrong), nl=False)
+        click.echo("".join(f"{safe(each)}\n" for each in wrong), nl=False)
         click.echo(f"Checked {len(found):,}: {len(wrong) or 'none'} wrong.")
     sys.exit(1 if wrong else 0)
 
@@ -88,7 +89,7 @@ def bench(seconds: float) -> None:
     if setting("json"):
         render.print_json({"store": place.name, "measures": [each._asdict() for each in measures]})
         return
-    click.echo(render.safe(place.name))
+    click.echo(safe(place.name))
     rows = [
         [what, str(count), f"{rate:,.0f}", f"{median:.2f}", f"{p99:.2f}", f"{share:.0%}"]
         for what, count, rate, median, p99, share in measures
@@ -101,7 +102,7 @@ def _output_of(program: str, questions: str) -> bytes:
         words = shlex.split(program) or [program]
         done = subprocess.run(words, input=questions.encode(), stdout=subprocess.PIPE)
     except (OSError, ValueError) as error:
-        raise click.ClickException(render.safe(f"Could not run the command: {error}")) from None
+        raise click.ClickException(safe(f"Could not run the command: {error}")) from None
     if done.returncode:
         raise click.ClickException(f"The command has exited with {done.returncode}.")
     return done.stdout

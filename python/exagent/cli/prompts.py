@@ -8,9 +8,9 @@ from contextlib import ExitStack, suppress
 
 import click
 
-from exagent.cli import render
 from exagent.core.rules.votes import is_among
 from exagent.values.runs import Request
+from exagent.values.text import safe
 
 
 def read(prompt: str) -> str:
@@ -36,7 +36,7 @@ def discard_typeahead() -> None:
 
 
 def note(text: str) -> None:
-    click.secho(render.safe(text, keep="\n"), dim=True, err=True)
+    click.secho(safe(text, keep="\n"), dim=True, err=True)
 
 
 def why_not_for(request: Request, by: str) -> str:

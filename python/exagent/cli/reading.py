@@ -26,6 +26,8 @@ from exagent.journal.audit import audit_store
 from exagent.values.errors import MigrationNeeded, NotFound
 from exagent.values.fleet import Attention, ProcessInfo
 from exagent.values.runs import Request, RequestKind, Run, RunInfo, Status
+from exagent.values.text import safe
+from exagent.values.typed_text import moment_or_age
 
 Row = TypeVar("Row", RunInfo, Request, Attention, ProcessInfo)
 
@@ -37,6 +39,8 @@ after_option = click.option("--after", metavar="ID", help="The last id of the pr
 @click.option("--status", type=click.Choice(get_args(Status), case_sensitive=False), multiple=True)
 @click.option("--agent", metavar="NAME")
 @label_option
+@click.option("--since", type=moment_or_age, metavar="DATE|AGE", help="Such as 2027-01-31 or 12h.")
+@click.option("--until", type=moment_or_age, metavar="DATE|AGE")
 @limit_option
 @after_option
 def runs(limit: int, after: str | None, **filters: Any) -> None:
@@ -101,7 +105,7 @@ def pending(
             try:
                 items = rt.attention(run_id, labels=labels, after=after, limit=limit + 1)
             except MigrationNeeded as error:
-                click.echo(render.safe(f"Only requests are listed: {error}"), err=True)
+                click.echo(safe(f"Only requests are listed: {error}"), err=True)
             else:
                 _print_page(items, limit, render.print_attention, "Nothing is pending.")
                 if not (items or run_id or after):
@@ -121,7 +125,7 @@ def namespaces() -> None:
     if setting("json"):
         render.print_json(found)
     else:
-        click.echo("\n".join(map(render.safe, found)) or "There are no records.")
+        click.echo("\n".join(map(safe, found)) or "There are no records.")
 
 
 @command
@@ -147,7 +151,7 @@ def verify() -> None:
         render.print_json({"checked": checked, "problems": problems})
     else:
         for each in problems:
-            click.echo(render.safe("{namespace}/{run}: {problem}".format(**each)))
+            click.echo(safe("{namespace}/{run}: {problem}".format(**each)))
         click.echo(f"Checked {checked} runs: {len(problems) or 'none'} damaged.")
     sys.exit(1 if problems else 0)
 
@@ -171,7 +175,7 @@ def _print_page(
     else:
         click.echo(if_empty)
     if len(found) > limit:
-        click.echo(f"There are more: add --after {render.safe(found[limit - 1].id)}", err=True)
+        click.echo(f"There are more: add --after {safe(found[limit - 1].id)}", err=True)
 
 
 COMMANDS = [runs, show, pending, namespaces, processes, verify]

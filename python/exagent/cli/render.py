@@ -17,14 +17,14 @@ from rich.text import Text
 
 from exagent.cli.steps import lines_of
 from exagent.values.budget import Usage
-from exagent.values.files import File
 from exagent.values.fleet import Attention, ProcessInfo
 from exagent.values.messages import Message, ModelResponse, ToolResult
 from exagent.values.next_steps import FOR_REQUESTS, for_run
 from exagent.values.normalise import Json, as_text, normalise, text_of
-from exagent.values.runs import DecisionInfo, Entry, NodeInfo, Request, Run, RunInfo
+from exagent.values.rendering import rendered
+from exagent.values.runs import DecisionInfo, Entry, Request, Run, RunInfo
 from exagent.values.sessions import ConversationInfo, SessionInfo
-from exagent.values.text import clip
+from exagent.values.text import clip, safe
 
 COLOURS = {"succeeded": "green", "failed": "red", "cancelled": "red", "running": "cyan"}
 RUN_HEADERS = ["run", "agent", "status", "reason", "pending", "cost", "updated"]
@@ -34,18 +34,10 @@ PROGRESS_SECONDS = 5
 LINE = 72
 """Arguments that are nested, or longer than this, are laid out over several lines."""
 
-PROPERTIES = ("role", "tokens", "created_at", "expires_at", "max_usd")
 
 T = TypeVar("T")
 
 Rows: TypeAlias = Sequence[Sequence[str | Text]]
-
-
-def safe(text: str, keep: str = "") -> str:
-    """Escape every character that could move the cursor, reorder text or hide it."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in keep else json.dumps(c)[1:-1] for c in text)
 
 
 def progress(items: Iterable[T], doing: str) -> Generator[T]:
@@ -68,7 +60,7 @@ def progress(items: Iterable[T], doing: str) -> Generator[T]:
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(_plain(value), indent=2))
+    click.echo(json.dumps(rendered(value), indent=2))
 
 
 def print_runs(runs: Sequence[RunInfo]) -> None:
@@ -225,12 +217,14 @@ def print_events(entries: Sequence[Entry]) -> None:
 
 def print_change(run: RunInfo, *, as_json: bool) -> None:
     (row,) = run_rows([run])
-    click.echo(json.dumps(_plain(run)) if as_json else "  ".join(_text(c).plain for c in row if c))
+    click.echo(
+        json.dumps(rendered(run)) if as_json else "  ".join(_text(c).plain for c in row if c)
+    )
 
 
 def print_event(entry: Entry, *, as_json: bool) -> None:
     line = f"{entry.number:>4}  {_when(entry.at)}  {entry.type:<9}  {_fields(entry.data)}"
-    click.echo(json.dumps(_plain(entry)) if as_json else safe(clip(line, PREVIEW_BYTES)))
+    click.echo(json.dumps(rendered(entry)) if as_json else safe(clip(line, PREVIEW_BYTES)))
 
 
 def print_table(headers: Sequence[str], rows: Rows) -> None:
@@ -331,23 +325,3 @@ def _json(value: Json) -> str:
 def _fields(data: dict[str, Json]) -> str:
     shown = {name: value for name, value in data.items() if value not in ("", {}, [])}
     return " ".join(f"{name}={as_text(value)}" for name, value in shown.items())
-
-
-def _plain(value: Any) -> Json:
-    """Convert a value to JSON, with those of the `PROPERTIES` that it has.
-
-    An item that needs attention gets the fields of its request among its own.
-    """
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if not attrs.has(type(value)) or isinstance(value, File):
-        return normalise(value)
-    if isinstance(value, NodeInfo) and value.is_screened:
-        value = attrs.evolve(value, output=None, evidence=None, messages=())
-    names = [field.name for field in attrs.fields(type(value))]
-    names += [name for name in PROPERTIES if hasattr(value, name)]
-    fields = {name.lstrip("_"): _plain(getattr(value, name)) for name in names}
-    request = fields.pop("request") if isinstance(value, Attention) else None
-    return fields | (request or {})

@@ -8,20 +8,13 @@ import click
 
 from exagent.blocking import Runtime
 from exagent.cli import ids, render
-from exagent.cli.common import (
-    by_option,
-    command,
-    json_object,
-    json_or_text,
-    label_option,
-    open_store_of_command,
-    runtime,
-)
+from exagent.cli.common import by_option, command, label_option, open_store_of_command, runtime
 from exagent.cli.prompts import discard_typeahead, note, read, why_not_for
 from exagent.values.errors import ExAgentError, StoreError
 from exagent.values.fleet import Attention
 from exagent.values.runs import Request
 from exagent.values.tool_outcomes import NOT_DONE, Done
+from exagent.values.typed_text import json_object, json_or_text
 
 PAGE = 100
 CHOICES = {

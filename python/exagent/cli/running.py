@@ -17,8 +17,6 @@ from exagent.cli.common import (
     account_option,
     budget_options,
     command,
-    json_object,
-    json_or_text,
     label_option,
     runtime,
     setting,
@@ -36,6 +34,8 @@ from exagent.values.budget import Budget
 from exagent.values.errors import CorruptJournal, NewerFormat, NotFound
 from exagent.values.normalise import Json
 from exagent.values.runs import FINAL, Run, Status
+from exagent.values.text import safe
+from exagent.values.typed_text import json_object, json_or_text
 
 wait_option = click.option("--wait", is_flag=True, help="Wait if the run has a live owner.")
 
@@ -146,7 +146,7 @@ def worker(
             )
         logging.getLogger("exagent").setLevel(logging.INFO)
         names = ", ".join(identify(each)[1] for each in agents)
-        click.echo(render.safe(f"Working for {names} in {where}."), err=True)
+        click.echo(safe(f"Working for {names} in {where}."), err=True)
         click.echo(f"Stopped, after moving runs on {rt.work(**options)} times.", err=True)
 
 
@@ -186,9 +186,7 @@ def check(targets: list[str]) -> None:
             )
         click.echo(f"Checked {checked} open runs: {len(findings) or 'no'} findings.")
         for name, count in others.items():
-            click.echo(
-                render.safe(f"Not checked: {count} open runs of {name}, which was not named.")
-            )
+            click.echo(safe(f"Not checked: {count} open runs of {name}, which was not named."))
     if findings:
         sys.exit(UNSUCCESSFUL if any(each["kind"] == "refused" for each in findings) else STOPPED)
 

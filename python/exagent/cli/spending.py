@@ -7,20 +7,13 @@ import click
 
 from exagent.blocking import Runtime
 from exagent.cli import render
-from exagent.cli.common import (
-    by_option,
-    command,
-    count,
-    label_option,
-    moment_or_age,
-    runtime,
-    setting,
-    store,
-)
+from exagent.cli.common import by_option, command, label_option, runtime, setting, store
 from exagent.core.types.ledger import SHARED
 from exagent.values.accounts import Account, Period, UsageRow
 from exagent.values.budget import Budget
 from exagent.values.errors import NotFound
+from exagent.values.text import safe
+from exagent.values.typed_text import count, moment_or_age
 
 
 @command
@@ -50,7 +43,7 @@ def account(name: str | None, per: str | None, replace: bool, by: str, **limits:
             limit = attrs.evolve(Budget() if replace else old or Budget(), **given)
             found = [rt.set_account(name, limit, by=by, **period)]
             if old is None:
-                click.echo(render.safe(f"Created a new account, {name!r}."), err=True)
+                click.echo(safe(f"Created a new account, {name!r}."), err=True)
         else:
             found = [rt.account(name)]
     if setting("json"):

@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from exagent.cli.render import TREE_HEADERS, Rows, as_table, safe, status_text
+from exagent.cli.render import TREE_HEADERS, Rows, as_table, status_text
 from exagent.values.errors import ExAgentError
 from exagent.values.runs import NodeInfo, Run
-from exagent.values.text import clip
+from exagent.values.text import clip, safe
 
 
 def tree_rows(run: Run[Any], most: int | None = 12) -> Rows:

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import SchemaValidator, from_json, to_json
+from pydantic_core import SchemaValidator, to_json
 
 from exagent._native import digest
 from exagent.core import Accepted
@@ -20,14 +20,12 @@ from exagent.definitions.typed_values import types_of
 from exagent.definitions.unset_fields import UNSET, unset_in, with_unset
 from exagent.values.digits import with_digits
 from exagent.values.errors import DefinitionChanged, DefinitionError, InvalidInput
-from exagent.values.messages import OUTPUT_TOOL, ToolCall, ToolSpec
+from exagent.values.messages import OUTPUT_TOOL, WRAPPER, ToolCall, ToolSpec
 from exagent.values.normalise import Json, as_text, normalise
 from exagent.values.text import clip
 from exagent.values.tool_outcomes import ModelRetry
 from exagent.values.type_notes import Types
 
-WRAPPER = "response"
-"""The one property of the object that wraps any other output type. Providers require an object."""
 DESCRIPTION = "Give your final answer by calling this, once you need no other tool."
 PROSE = ("description", "title", "examples")
 
@@ -46,14 +44,14 @@ class Output:
         self._validator = adapter.validator
         self.contract = digest(_without_prose(schema))[:32]
         self.takes_text = {"type": "string"} in schema.get("anyOf", ())
-        self._is_wrapped = schema.get("type") != "object"
+        self.is_wrapped = schema.get("type") != "object"
         self.spec = ToolSpec(OUTPUT_TOOL, DESCRIPTION, self._as_object(schema))
         self._guide = self.spec.schema
         if has_type(adapter.core_schema, "decimal"):
             self._guide = self._as_object(adapter.json_schema(schema_generator=MarksDecimals))
 
     def _as_object(self, schema: Json) -> Json:
-        if not self._is_wrapped:
+        if not self.is_wrapped:
             return schema
         definitions = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
         properties = {"properties": {WRAPPER: schema}, "required": [WRAPPER]}
@@ -72,7 +70,7 @@ class Output:
             value = self._validator.validate_json(
                 to_json(given := self._read(answer)), by_name=by_name
             )
-            if self._is_wrapped and given and _has_taken_nothing(value, given):
+            if self.is_wrapped and given and _has_taken_nothing(value, given):
                 # In a union, a class with no required field would accept any wrong answer.
                 value = self._validator.validate_json(
                     to_json(given), by_name=by_name, extra="forbid"
@@ -94,14 +92,6 @@ class Output:
                 if again == value or (_has_no_eq(value) and normalise(again) == stored):
                     return Accepted(stored, recipe, types)
         raise TypeError(f"{self._type!r} cannot be stored: it validates differently each time")
-
-    def so_far(self, text: str) -> Json:
-        """The JSON of an answer that is still arriving, or None if there is none to read yet."""
-        try:
-            value = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
-        except ValueError:
-            return None
-        return value.get(WRAPPER) if self._is_wrapped and type(value) is dict else value
 
     def check(self, stored: Json) -> None:
         """Raise `InvalidInput` unless this JSON, which came from the program, is valid."""
@@ -154,7 +144,7 @@ class Output:
                     "as JSON in the given schema" if self.is_native else f"by calling {OUTPUT_TOOL}"
                 )
                 raise ModelRetry(f"Give your answer {how}, not as plain text.") from None
-        if not self._is_wrapped:
+        if not self.is_wrapped:
             return normalise(mend(self._guide, given))
         is_wrapped = isinstance(given, dict) and given.keys() == {WRAPPER}
         return normalise(mend(self._guide, given if is_wrapped else {WRAPPER: given})[WRAPPER])

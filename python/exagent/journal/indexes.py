@@ -71,7 +71,12 @@ def untold(key: Key, new: Iterable[str], over: Iterable[str] = ()) -> tuple[Inde
 
 
 def label_place(label: str, value: str, group: str, lifetime: str = "") -> str:
-    return f"{label}\t{value}\t{group}\t{lifetime.translate(_BACKWARDS)}"  # No name has a tab.
+    return f"{label}\t{value}\t{group}\t{backwards(lifetime)}"  # No name has a tab.
+
+
+def backwards(lifetime: str) -> str:
+    """Text that puts the newest first."""
+    return lifetime.translate(_BACKWARDS)
 
 
 def group_of(status: str) -> str:

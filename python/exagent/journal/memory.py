@@ -11,6 +11,7 @@ from exagent.journal import cas
 from exagent.journal.pubsub import MemoryPubSub, PubSub
 from exagent.journal.store import (
     PRUNED,
+    AgeQuery,
     Append,
     EntryQuery,
     ExportedRecord,
@@ -176,6 +177,11 @@ class MemoryStore:
             ready = Counter(head.key.namespace for head in heads if head.listing.status == "ready")
             asked = Counter(key.namespace for key, _ in self._requests.values())
         return [(each, ready[each], asked[each]) for each in sorted(ready | asked)]
+
+    def runs_by_age(self, query: AgeQuery) -> list[Head]:
+        heads = self.runs(RunQuery(query.namespace, query.statuses, query.name))
+        found = (head for head in heads if query.first <= head.listing.lifetime < query.before)
+        return sorted(found, key=lambda head: head.listing.lifetime, reverse=True)[: query.limit]
 
     def starting_with(
         self, namespace: str, field: str, prefix: str, limit: int | None

@@ -1,6 +1,7 @@
 """Publishing to topics. A message may be lost, so exagent uses one only to look sooner."""
 
 import threading
+from collections.abc import Callable
 from typing import Protocol, Self
 
 from exagent.values.feed import Feed
@@ -21,6 +22,8 @@ class Subscription(Feed[Json]):
         super().__init__(max(1, buffer), self._drop)
         self._hub, self.topic = hub, topic
         self.dropped = 0
+        self.receive: Callable[[Json], object] = self.put
+        """Called with each message, on the thread that has it. By default it is queued."""
 
     def close(self) -> None:
         self._hub.unsubscribe(self)
@@ -62,7 +65,7 @@ class MemoryPubSub:
         for subscription in self._topics.get(topic, ()):
             if subscription.has_ended:  # Its reader has left without closing it.
                 self.unsubscribe(subscription)
-            subscription.put(message)
+            subscription.receive(message)
 
     def subscribe(self, topic: str, *, buffer: int = BUFFER) -> Subscription:
         subscription = Subscription(self, topic, buffer)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, cast
+from typing import Any, Generic, NamedTuple, TypeAlias, cast
 
 from typing_extensions import TypeVar
 
@@ -29,6 +29,9 @@ from exagent.values.errors import (
 from exagent.values.runs import Request
 
 S = TypeVar("S", bound=AnyState, default=State)
+
+Commit: TypeAlias = tuple[int, list[Any]]
+"""A revision, with its events."""
 
 NO_LIMIT = 2**62
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
@@ -111,23 +114,27 @@ def seal_unowned(
 
 
 def catch_up(
-    record: Record[S], head: Head, commits: Sequence[bytes], news: list[Any] | None = None
+    record: Record[S], head: Head, commits: Sequence[bytes], news: list[Commit] | None = None
 ) -> Record[S]:
-    """Verify and fold the commits that follow the record's."""
+    """Verify and fold the commits that follow the record's. `news` gets them, decoded."""
     key, kind = record.key, kind_of(record.state)
+    batches: Iterable[Commit]
     batches = read(key, record.state.lifetime, record.tip, record.revision, head, commits)
     if kind_in(head) is not kind:
         raise RunConflict(f"{key.id!r} is a {head.listing.kind}, not a {kind.name}.")
-    events: Iterable[Any] = (each for _, batch in batches for each in batch)
     if news is not None:
-        news += (events := list(events))
+        news += (batches := list(batches))
     try:
-        state = kind.fold(record.state, events)
+        state = kind.fold(record.state, events_in(batches))
     except (IllegalEvent, *MALFORMED) as error:
         raise damaged(key, str(error)) from error
     if not state.lifetime or (state.id, kind.listing(state)) != (head.key.id, head.listing):
         raise damaged(key, "its head does not agree with its commits")
     return Record(key, state, head.tip, head.revision)
+
+
+def events_in(commits: Iterable[Commit]) -> Iterator[Any]:
+    return (event for _, events in commits for event in events)
 
 
 def whole_state(head: Head, commits: Sequence[bytes]) -> AnyState:
@@ -138,7 +145,7 @@ def whole_state(head: Head, commits: Sequence[bytes]) -> AnyState:
 
 def read(
     key: Key, lifetime: str, tip: bytes, revision: int, head: Head, commits: Sequence[bytes]
-) -> Iterator[tuple[int, list[Any]]]:
+) -> Iterator[Commit]:
     """The events of each commit after `tip`. The whole chain is verified before any is decoded."""
     if head.listing.status == PRUNED or lifetime not in ("", head.listing.lifetime):
         what = head.listing.kind.capitalize()

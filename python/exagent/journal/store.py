@@ -188,6 +188,18 @@ class RunQuery(NamedTuple):
     """Selects only the heads whose `cas.movable_since` is no later."""
 
 
+class AgeQuery(NamedTuple):
+    """Selects runs whose lifetimes lie in a range, in falling order of those. That is newest first,
+    since a lifetime begins with the time."""
+
+    namespace: str
+    statuses: tuple[str, ...]
+    name: str | None
+    first: str
+    before: str
+    limit: int | None
+
+
 class WorkQuery(NamedTuple):
     """Asks for records to drive whose agents are among `names`."""
 
@@ -323,13 +335,15 @@ class KeepsUsage(Protocol):
 
 
 class Searches(Protocol):
-    """What a store adds if it can look across namespaces, and by the beginning of an id."""
+    """What a store adds if it can look across namespaces, by age and by the start of an id."""
 
     def due_namespaces(self, query: WorkQuery) -> list[str]:
         """Those for which `take` would find something, if the query had no `skip`."""
 
     def backlog(self) -> list[tuple[str, int, int]]:
         """Each namespace that has records that are ready, or requests, with how many of each."""
+
+    def runs_by_age(self, query: AgeQuery) -> list[Head]: ...
 
     def starting_with(
         self, namespace: str, field: Literal["id", "lifetime"], prefix: str, limit: int | None
@@ -360,6 +374,13 @@ def tenants_of(store: "Store") -> list[str]:
 
 def roster_of(store: "Store") -> Roster | None:
     return cast(Roster, store) if hasattr(store, "announce") else None
+
+
+def has_worker(store: "Store", head: Head) -> bool:
+    """Whether a process that was seen within its lease works for this record's agent."""
+    rows, now = roster.processes() if (roster := roster_of(store)) else [], store.now()
+    live = (row for row in rows if now < row.silent_from and not store.is_dead(row.name))
+    return any(head.listing.name in row.agents_in(head.key.namespace) for row in live)
 
 
 class Store(Protocol):

@@ -10,6 +10,7 @@ from exagent.definitions.tool_protocols import Toolbox, ToolServer
 from exagent.journal.store import Key
 from exagent.runtime.accounts.treasury import Treasury
 from exagent.runtime.deps import Leave
+from exagent.runtime.execute.relay import Relay
 from exagent.runtime.host.machine import Host
 from exagent.runtime.ownership.guests import LateOutcomeSender
 from exagent.runtime.ownership.presence import Presence
@@ -27,6 +28,7 @@ class Closable:
     def __init__(self, client: StoreClient, host: Host, lease_ms: int) -> None:
         self.client, self.store, self.host, self.lease_ms = client, client.store, host, lease_ms
         self.presence, self.treasury = Presence(client, host, lease_ms), Treasury(client, host)
+        self.relay = Relay(client.pubsub, host)
         self._late_outcomes = LateOutcomeSender(client, host)
         self._toolboxes: dict[ToolServer, Toolbox] = {}
         self._drivers: set[asyncio.Task[Any]] = set()
@@ -100,6 +102,7 @@ class Closable:
                 with suppress(StoreUnavailable, TimeoutError):
                     await asyncio.wait_for(self.client.ask(leave), self._patience)
         finally:
+            self.relay.close()
             self.treasury.close()
             self.presence.fall_silent()
             release()

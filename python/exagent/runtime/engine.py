@@ -29,16 +29,18 @@ from exagent.definitions.delegation import Runnable
 from exagent.definitions.tool_protocols import Toolbox, ToolServer
 from exagent.definitions.typed_values import Typed
 from exagent.journal.record import Record, Writer, seal
-from exagent.journal.store import STORED, Head, Key, Lease
+from exagent.journal.store import STORED, Head, Key, Lease, has_worker
 from exagent.runtime.accounts.purse import Purse, accounts_drawn_on
 from exagent.runtime.closing import Closable
 from exagent.runtime.deps import make_deps
 from exagent.runtime.execute.ctx_run import ChildWaits
 from exagent.runtime.execute.env import ExecutionEnv, Tracing
+from exagent.runtime.execute.relay import Broadcast
 from exagent.runtime.execute.scopes import Scopes
 from exagent.runtime.execute.stand_in import StandIn
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import Host
+from exagent.runtime.ownership.follower import Follower
 from exagent.runtime.ownership.guests import commit_as_guest, decide
 from exagent.runtime.ownership.leases import Leases
 from exagent.runtime.ownership.owner import Contended, Owner
@@ -51,9 +53,11 @@ from exagent.values.errors import (
     RunBusy,
     RunConflict,
 )
-from exagent.values.runs import FINAL, Run, process_of
+from exagent.values.runs import FINAL, MOVING, Run, process_of
 
 POLL_SECONDS = 0.05
+FOLLOW_SECONDS = 0.5
+"""How often a stream that follows another owner looks whether that one has died."""
 
 
 @frozen
@@ -70,6 +74,8 @@ class DriveOptions:
     deps: object = None
     """What stands in place of the runtime's own `deps`."""
     stand_in: StandIn | None = None
+    streams: bool = False
+    """Whether to stream every response, for readers who may come while it arrives."""
 
     @property
     def is_draining(self) -> bool:
@@ -215,28 +221,51 @@ class Engine(Closable):
         if options.wait and (writes := [t for t, run in self._stragglers.items() if run == key]):
             # An earlier caller here has given up. Its write will soon say by itself what it did.
             await asyncio.wait(writes, timeout=self.lease_ms / 1000)
+        if options.emitter is None:
+            return await self._resume(record, catalog_for, options, None)
+        with Follower(self.client, self.host, key, options.emitter) as follower:
+            return await self._resume(record, catalog_for, options, follower)
+
+    async def _resume(
+        self,
+        record: Record,
+        catalog_for: Callable[[State], Awaitable[Catalog]],
+        options: DriveOptions,
+        follower: Follower | None,
+    ) -> State:
         while True:
             self.check_open()
-            await self._late_outcomes.deliver(key)
+            await self._late_outcomes.deliver(record.key)
             head, record = await self.client.read(record)
-            catalog = await catalog_for(record.state)
-            if record.state.status in FINAL:  # Its last owner may have died as it stopped.
-                await self.treasury.settle(record.state, sorted(accounts_drawn_on(record.state)))
-                return record.state
+            state, catalog = record.state, await catalog_for(record.state)
+            has_followed = follower is not None and follower.has_joined
+            if state.status in FINAL or (has_followed and state.status not in MOVING):
+                if follower:
+                    await follower.catch_up(record)
+                if state.status in FINAL:  # Its last owner may have died as it stopped.
+                    await self.treasury.settle(state, sorted(accounts_drawn_on(state)))
+                return state
             try:
-                return await self._claim(head, record, catalog, options)
+                if follower and options.wait and not catalog.root and state.status in MOVING:
+                    await self._leave_to_others(head, has_followed)
+                return await self._claim(head, record, catalog, options, follower)
             except Contended:
                 pass
             except DefinitionChanged:
                 # A turn that ends while its history is looked up has no history any more.
-                if (latest := await self.client.head(key)) and latest.tip == record.tip:
+                if (latest := await self.client.head(record.key)) and latest.tip == record.tip:
                     raise
             except RunBusy:
                 if not options.wait:
                     raise
                 # The caller has not seen what will stop the present owner, so it is not retried.
                 options = evolve(options, retry=False)
-                await asyncio.sleep(POLL_SECONDS)
+                await (follower.follow(FOLLOW_SECONDS) if follower else asyncio.sleep(POLL_SECONDS))
+
+    async def _leave_to_others(self, head: Head, has_followed: bool) -> None:
+        """A reader who lacks the run's code waits for it, if somebody else has that code."""
+        if has_followed or await self.client.ask(partial(has_worker, self.store, head)):
+            raise RunBusy(f"Run {head.key.id!r} is left to a worker.")
 
     async def commit_as_guest(
         self, record: Record, observations: Sequence[GuestObservation]
@@ -265,7 +294,12 @@ class Engine(Closable):
         )
 
     async def _claim(
-        self, head: Head, record: Record, catalog: Catalog, options: DriveOptions
+        self,
+        head: Head,
+        record: Record,
+        catalog: Catalog,
+        options: DriveOptions,
+        follower: Follower | None = None,
     ) -> State:
         state, expired_lease = record.state, None
         dead = await self._dead_owners(state)
@@ -276,6 +310,8 @@ class Engine(Closable):
                     f"Run {state.id!r} has a live owner. Pass wait=True to wait until it stops."
                 )
             expired_lease = head.lease_until
+        if follower:
+            await follower.catch_up(record)
         # The time is read after looking for dead owners, since it is stored as when they ended.
         claim = Claim(
             at=self.host.time(),
@@ -341,6 +377,9 @@ class Engine(Closable):
             opening = evolve(opening, trace=trace.parent)
         child_waits = ChildWaits(Scopes(catalog, self._toolbox), self.lease_ms, options.stand_in)
         purse = Purse(self.treasury, key.namespace, name)
+        broadcast = Broadcast(
+            self.relay, key, is_always_on=options.streams, has_stream=options.emitter is not None
+        )
         env = ExecutionEnv(
             host=self.host,
             catalog=catalog,
@@ -350,6 +389,7 @@ class Engine(Closable):
             deps=deps,
             child_waits=child_waits,
             draw=purse.draw,
+            broadcast=broadcast,
             emitter=options.emitter,
             trace=trace,
         )
@@ -359,7 +399,7 @@ class Engine(Closable):
         if self.listener:
             self.listener.watch([key.namespace])
         # The owner has a task of its own, so that closing the runtime cancels none of the user's.
-        driver = self.spawn(self._drive(owner, purse, opening, options, expired_lease))
+        driver = self.spawn(self._drive(owner, purse, broadcast, opening, options, expired_lease))
         if trace:
             driver.add_done_callback(lambda _: trace.end(owner.record.state, _error_of(driver)))
         try:
@@ -385,6 +425,7 @@ class Engine(Closable):
         self,
         owner: Owner,
         purse: Purse,
+        broadcast: Broadcast,
         opening: Start | Claim,
         options: DriveOptions,
         expired_lease: int | None,
@@ -404,6 +445,7 @@ class Engine(Closable):
             raise
         finally:
             self._leases.remove(name)
+            broadcast.close(owner.record.state)
             del self._options[owner]
             if self._owners.get(owner.record.key) is owner:
                 del self._owners[owner.record.key]

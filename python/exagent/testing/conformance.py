@@ -18,6 +18,7 @@ from exagent.journal.cas import TURN_GRACE_MS
 from exagent.journal.store import (
     COUNTS,
     PRUNED,
+    AgeQuery,
     Append,
     EntryQuery,
     ExportedRecord,
@@ -415,6 +416,13 @@ class StoreConformance:
         assert searches.backlog() == [("a", 2, 0), ("b", 1, 0), ("c", 0, 1)]
         (head,) = searches.starting_with("a", "id", "r%", None)
         assert searches.starting_with("a", "lifetime", head.listing.lifetime[:23], 9) == [head]
+        by_age = AgeQuery("a", ("ready", "failed"), None, "", "g", None)
+        newer, older = searches.runs_by_age(by_age)
+        assert (newer.key.id, older) == ("r_2", head)
+        assert searches.runs_by_age(by_age._replace(name="pay", limit=1)) == [newer]
+        assert searches.runs_by_age(by_age._replace(first=newer.listing.lifetime)) == [newer]
+        assert searches.runs_by_age(by_age._replace(before=newer.listing.lifetime)) == [older]
+        assert searches.runs_by_age(by_age._replace(statuses=("failed",))) == []
 
     def test_nobody_is_declared_dead_without_proof(self, store: Store) -> None:
         first, second = store.enter(), store.enter()

@@ -44,7 +44,7 @@ from exagent.definitions.delegation import Runnable
 from exagent.definitions.flows import as_runnable
 from exagent.definitions.tree import identify
 from exagent.journal import MemoryStore
-from exagent.journal.record import Record, catch_up, kind_in
+from exagent.journal.record import Commit, Record, catch_up, events_in, kind_in
 from exagent.journal.store import Key
 from exagent.runtime.engine import DriveOptions
 from exagent.testing.clock import TestClock
@@ -233,9 +233,9 @@ def _events_of(journal: Journal | None, id: str) -> list[Any]:
         raise InvalidInput(f"replay reads the run's store, which must be open. {error}") from None
     if not (found and found[1]):
         raise InvalidInput(f"The journal of {id!r} is no longer in its store.")
-    news: list[Any] = []
+    news: list[Commit] = []
     catch_up(Record(found[0].key, kind_in(found[0]).empty), found[0], found[1], news)
-    return news
+    return [*events_in(news)]
 
 
 def _recall(catalog: Catalog, journal: Journal, run: State) -> None:

@@ -71,6 +71,10 @@ class Feed(Generic[T]):
                 await ready.wait()
         return self._take(lambda: None)
 
+    def take(self) -> list[T]:
+        """Return the items that are waiting now, if any."""
+        return self._take(lambda: None) or []
+
     def __iter__(self) -> Generator[T]:
         ready = threading.Semaphore(0)
         try:

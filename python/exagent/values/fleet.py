@@ -40,6 +40,8 @@ class Attention:
     request: Request | None = None
     account: str | None = None
     """The account that has stopped the run, if one has."""
+    may_retry: bool = False
+    """Whether it has failed, and `retry` would take it up."""
 
 
 @frozen(kw_only=True)

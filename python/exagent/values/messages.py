@@ -20,6 +20,8 @@ CallStatus: TypeAlias = Literal[
 
 OUTPUT_TOOL = "final_result"
 """The name of the tool that an agent with a typed output calls to give its answer."""
+WRAPPER = "response"
+"""The one property of the object that wraps any other output type. Providers require an object."""
 CONTEXT_TOKENS = "context_tokens"
 """The key in a response's `native` that holds the request's size in tokens. It is set when the
 provider bills the input several times, so that the usage overstates the size."""
@@ -155,7 +157,7 @@ class ModelRequest:
     must_call: bool = False
     """True if the model must answer by calling the last of `tools`, and not with text alone."""
     emit: Emit | None = None
-    """The receiver for the response's pieces. It is set only if somebody is watching the stream."""
+    """The receiver for the response's pieces. It is set only if somebody may read them."""
 
     def replace(self, **changes: Any) -> Self:
         return evolve(self, **changes)

@@ -47,11 +47,15 @@ def for_conversation(kind: AttentionKind, id: str, name: str) -> str:
     return for_run(kind, id, name).partition("   or   ")[0]
 
 
+def limit_in(reason: str | None, detail: str) -> str:
+    """The field of `Budget` that has stopped an exhausted run."""
+    named = _LIMIT.search(detail)
+    return named[1] if named else "bytes" if reason == "byte_budget" else "steps"
+
+
 def for_budget(run: str, parent: str | None, reason: str | None, detail: str) -> str:
     """A turn can have no more than its conversation or session has left."""
-    named = _LIMIT.search(detail)
-    limit = named[1] if named else "bytes" if reason == "byte_budget" else "steps"
-    command = f"--{limit.replace('_', '-')} NEW_TOTAL"
+    command = f"--{limit_in(reason, detail).replace('_', '-')} NEW_TOTAL"
     own = f"exagent extend {shlex.quote(run)} {command}"
     if parent:
         return f"{own}   or, for all turns,   exagent extend {shlex.quote(parent)} {command}"

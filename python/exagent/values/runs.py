@@ -29,6 +29,9 @@ RequestKind: TypeAlias = Literal["approval", "question", "uncertain", "diverged"
 FINAL: frozenset[Status] = frozenset({"succeeded", "failed", "cancelled"})
 """A run with one of these has ended. Only a retry moves one again, and only if it has failed."""
 
+MOVING: frozenset[Status] = frozenset({"ready", "running"})
+"""A run with one of these needs nothing but a process to drive it."""
+
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -146,6 +149,8 @@ class NodeInfo:
     messages: tuple[Message, ...] = field(repr=False)
     is_screened: bool = field(default=False, repr=False)
     """Whether it works for a call whose result an `after_tool` hook may replace."""
+    started_at: datetime = field(kw_only=True, repr=False, eq=False)
+    ended_at: datetime | None = field(kw_only=True, repr=False, eq=False)
 
 
 @frozen

@@ -1,10 +1,12 @@
 """What a stream yields. Deltas are provisional, and everything else has been committed."""
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from attrs import frozen
+from attrs import field, frozen
 
-from exagent.values.messages import ModelResponse, ToolCall, ToolResult
+from exagent.values.messages import Message, ModelResponse, ToolCall, ToolResult, UserMessage
 from exagent.values.normalise import Json
 from exagent.values.runs import Request, Run
 
@@ -115,6 +117,8 @@ class NodeStarted:
 
     path: str
     kind: str
+    is_screened: bool = field(default=False, kw_only=True, repr=False, eq=False)
+    """Whether it works for a call whose result an `after_tool` hook may replace."""
 
 
 @frozen
@@ -140,6 +144,39 @@ class RunStopped(Generic[T_co]):
     """The last event of every stream. The run is final, or waits for a person or for budget."""
 
     run: Run[T_co]
+
+
+@frozen(eq=False)
+class RunSeen:
+    """For one who watches a run: where it stands after the events so far."""
+
+    _read: Callable[[], Run[Any]] = field(repr=False)
+
+    @cached_property
+    def run(self) -> Run[Any]:
+        """This is made only when it is read, since it grows with the run."""
+        return self._read()
+
+
+@frozen(kw_only=True)
+class ConversationSeen:
+    """For one who watches a conversation: where it stands after the events so far."""
+
+    status: str
+    """As `get` gives it, except that a turn which no process has begun leaves it "ready"."""
+    turns: int
+    """How many turns it has opened."""
+    messages: tuple[Message, ...] = field(repr=False)
+    """Its history, with the open turn so far."""
+    ids: dict[int, str] = field(repr=False)
+    """The id of each message that has opened a turn, by its position in `messages`."""
+    queued: dict[str, UserMessage]
+    """The messages that wait, by id and in order."""
+    state: Json = field(repr=False)
+    run: Run[Any] | None
+    """The open turn if the status is "busy", and otherwise the last one."""
+    call_ids: dict[str, str] = field(factory=dict, repr=False)
+    """For each open request about a call: the id of that call."""
 
 
 Delta: TypeAlias = TextDelta | ThinkingDelta | ArgumentsDelta

@@ -1,5 +1,6 @@
 """Prepares text for storage: makes it valid UTF-8, limits its size and checks names."""
 
+import json
 import re
 
 from exagent.values.errors import InvalidInput
@@ -19,6 +20,13 @@ def clip(text: str, size: int) -> str:
         return text
     data = mend(text[: size + 1]).encode()
     return data.decode() if len(data) <= size else data[: size - 3].decode(errors="ignore") + "…"
+
+
+def safe(text: str, keep: str = "") -> str:
+    """Escape every character that could move the cursor, reorder text or hide it."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else json.dumps(c)[1:-1] for c in text)
 
 
 def without_credentials(text: str) -> str:

@@ -1,7 +1,7 @@
 """`AsyncConversation`: one agent's history, queue and usage, across runs and processes."""
 
 from collections.abc import AsyncGenerator, Iterable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Generic, TypeVar, Unpack, cast
@@ -10,6 +10,7 @@ from attrs import evolve
 
 from exagent._native import digest, measure
 from exagent.coordination.conversation.record import ConversationRecord
+from exagent.coordination.conversation.watching import Watcher
 from exagent.coordination.options import SharedOptions, agree, funds_of, tags_of
 from exagent.core import ROOT, State
 from exagent.core.multi_run.conversation import (
@@ -37,9 +38,10 @@ from exagent.runtime.api.inputs import (
     checked_input,
     checked_start,
 )
-from exagent.runtime.api.streams import open_stream
+from exagent.runtime.api.streams import one_by_one, open_stream
 from exagent.runtime.engine import DriveOptions
 from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.runtime.ownership.follower import expect_turns
 from exagent.values.budget import MAX_SLOT, Budget
 from exagent.values.errors import InvalidInput, NotFound, RunConflict
 from exagent.values.feed import Feed
@@ -48,7 +50,7 @@ from exagent.values.normalise import copy_json
 from exagent.values.patches import difference
 from exagent.values.runs import Run
 from exagent.values.sessions import ConversationInfo
-from exagent.values.stream import StreamEvent
+from exagent.values.stream import ConversationSeen, Progress, StreamEvent
 from exagent.values.text import name
 from exagent.values.transcripts import messages_in
 
@@ -123,6 +125,13 @@ class AsyncConversation(Generic[T]):
         async with aclosing(aiter(await self._open_stream(message, id, deps))) as events:
             async for event in events:
                 yield event
+
+    def watch(self) -> AsyncGenerator[Progress | ConversationSeen]:
+        """Where it stands, and then the events of all its turns, whoever drives them.
+
+        This drives and stores nothing, and goes on until the caller leaves.
+        """
+        return one_by_one(self._watch())
 
     async def send(
         self, message: Any, *, id: str | None = None, at: datetime | timedelta | None = None
@@ -209,7 +218,7 @@ class AsyncConversation(Generic[T]):
     async def history(self) -> list[Message]:
         """The messages since the last reset, including those of the open turn so far."""
         state = await self._refresh()
-        past, run = await self._record.history(state), await self._record.open_run(state)
+        past, run = (await self._record.history(state)).said, await self._record.open_run(state)
         if run:
             return [*past, *as_said(run.state.agent(ROOT), messages_of(run.state))]
         imported = state.imported if state.lifetime else self._history
@@ -240,6 +249,9 @@ class AsyncConversation(Generic[T]):
             state=copy_json(run.state.user_state if run else state.user_state),
             background=tuple(state.errands),
         )
+
+    def _watch(self) -> AsyncGenerator[list[Any]]:
+        return Watcher(self._record, self._history, self._first_state).batches()
 
     def _is_in_team(self, agent: str) -> bool:
         """A handle with no agent cannot tell whether a deploy has removed one."""
@@ -349,15 +361,17 @@ class AsyncConversation(Generic[T]):
 
     async def _chat(self, message: Queued, deps: object, emitter: StreamEmitter | None) -> Run[T]:
         record, is_new = self._record, message.id not in self._record.state.seen
-        if emitter:
-            record.emitters[message.id] = emitter
-        try:
-            is_new &= (await self._enqueue(message, to_answer=True, deps=deps)).asked is message
+        pubsub = self._engine.client.pubsub
+        with expect_turns(pubsub, record.key) if emitter else nullcontext() as pieces:
+            state = await self._enqueue(message, to_answer=True, deps=deps)
+            if emitter and any(each is message for each in (state.asked, *state.queue)):
+                emitter.pieces = pieces
             run = await record.answer(
-                self._agent, self._driving(deps), until=message.id, is_new=is_new
+                self._agent,
+                self._driving(deps, emitter),
+                until=message.id,
+                is_new=is_new and state.asked is message,
             )
-        finally:
-            record.emitters.pop(message.id, None)
         return self._view(cast(State, run))
 
     async def _resume(self, deps: object, emitter: StreamEmitter | None) -> Run[T] | None:

@@ -36,6 +36,8 @@ class HistoryCache:
         self._guarded: Log[Message] = Log()
         self.said: list[Message] = []
         """The messages as people read them, including those that requests leave out."""
+        self.places: list[tuple[int, int]] = []
+        """For each turn: where in `said` it begins, and where the message that it answers is."""
         self.cuts: dict[str, Cut] = {}
         self.call_ids: set[str] = set()
         self.last: State | None = None
@@ -60,6 +62,7 @@ class HistoryCache:
     def add(self, run: State, messages: Sequence[Message]) -> None:
         hidden, restated = refused(run, messages), run.agent(ROOT).restated
         unjudged = unguarded(run)
+        self.places.append((len(self.said), len(self.said) + run.agent(ROOT).imported))
         self.said += as_said(run.agent(ROOT), messages)
         for index, message in enumerate(messages):
             if restated and index == restated[-1].start:  # What a filter has dropped is not read.

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ from exagent.definitions.typed_values import Typed
 from exagent.journal.kinds import CONVERSATION
 from exagent.journal.store import Key
 from exagent.runtime.engine import DriveOptions, Engine
-from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.runtime.ownership.follower import Follower
 from exagent.values.messages import Message
 from exagent.values.runs import FINAL
 
@@ -35,8 +36,6 @@ class ConversationRecord(TurnRecord[ConversationState]):
 
     def __init__(self, engine: Engine, key: Key) -> None:
         super().__init__(engine, key)
-        self.emitters: dict[str, StreamEmitter] = {}
-        """The stream of each message, which hears its turn whoever in this process drives it."""
         self.errands = Errands(self)
         self._cache: HistoryCache | None = None
         self._loading = asyncio.Lock()
@@ -59,10 +58,11 @@ class ConversationRecord(TurnRecord[ConversationState]):
         while not options.is_draining:
             if self.state.errands and not is_new:
                 await self.errands.attend(agent, options)
-            async with self.driving:
+            # A stream does not queue behind whoever drives the turn here, but follows it.
+            async with nullcontext() if options.emitter else self.driving:
                 state = self.state
                 if until and (answered := state.run_of(until)) not in (None, state.run):
-                    return (await self.engine.load(self.run_key(answered))).state
+                    return await self._answered(self.run_key(answered), options)
                 if state.run is None:
                     now = self.engine.host.time().wall
                     state, is_new = await self.change(partial(open_turn, now=now)), True
@@ -73,7 +73,9 @@ class ConversationRecord(TurnRecord[ConversationState]):
                         continue
                     if state.run is None:
                         break
-                run = await self._drive(agent, state, options, is_new)
+                is_told = until is None or state.run_of(until) == state.run
+                how = options if is_told else evolve(options, emitter=None)
+                run = await self._drive(agent, state, how, is_new)
             if once or run.status not in FINAL or (until and self.state.run_of(until) == run.id):
                 if self.state.errands:
                     await self.errands.attend(agent, options)
@@ -133,8 +135,8 @@ class ConversationRecord(TurnRecord[ConversationState]):
                 await engine.submit(key, start, (await self.catalog(agent, state)).policy)
             await engine.commit_as_guest(await engine.load(key), steers)
 
-    async def history(self, state: ConversationState) -> Sequence[Message]:
-        return (await self._load_history(state, summarises=None)).said
+    async def history(self, state: ConversationState) -> HistoryCache:
+        return await self._load_history(state, summarises=None)
 
     async def catalog(self, agent: Agent[Any], state: ConversationState) -> Catalog:
         """The agent's definitions, with the earlier messages that the open turn follows."""
@@ -151,12 +153,18 @@ class ConversationRecord(TurnRecord[ConversationState]):
         )
         return catalog
 
+    async def _answered(self, key: Key, options: DriveOptions) -> State:
+        """A turn that has ended. A stream that has just sent its message still hears all of it."""
+        record = await self.engine.load(key)
+        if options.emitter:
+            with Follower(self.engine.client, self.engine.host, key, options.emitter) as follower:
+                await follower.catch_up(record)
+        return record.state
+
     async def _drive(
         self, agent: Agent[Any], state: ConversationState, options: DriveOptions, is_new: bool
     ) -> State:
         await self.deliver(agent, state)
-        if state.asked and state.asked.id in self.emitters:
-            options = evolve(options, emitter=self.emitters[state.asked.id])
         return await self.drive_turn(
             state,
             make_start=partial(self._start, state, summarises=_summarises(agent)),

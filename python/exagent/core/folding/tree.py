@@ -72,6 +72,7 @@ def open_node(builder: StateBuilder, event: Opened) -> None:
         definition=(event.kind, scope + event.name),
         input=input,
         input_types=types,
+        opened_ms=state.now,
         call=call,
         works_for_guard=works_for_guard,
         response=response,
@@ -169,6 +170,7 @@ def _output(state: State, node: Node, source: Source | None) -> tuple[Json, Type
 
 
 def _close(builder: StateBuilder, node: Node) -> None:
+    node.closed_ms = builder.state.now
     """Wind up a node that has just been given its final status."""
     state = builder.state
     if node.open_children:

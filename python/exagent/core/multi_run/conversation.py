@@ -136,6 +136,8 @@ class Turn:
     run: str
     start: int
     """The position of its first message in the history."""
+    message: str
+    """The id of the message that it has answered."""
 
 
 @editable
@@ -374,14 +376,14 @@ def _consume(state: ConversationState, event: Consumed) -> ConversationState:
         if event.agent or state.open_transfer == (state.holder or state.agent)
         else state.open_transfer
     )
-    asked = state.asked and state.asked.id
+    asked = state.asked.id if state.asked else ""
     return state.changed(
         budget=state.budget.after(event),
         queue=tuple(each for each in state.queue if each.id not in event.heard),
         asked=None,
         run=None,
         parked=None,
-        turns=state.turns.plus(Turn(event.run, state.length)),
+        turns=state.turns.plus(Turn(event.run, state.length, asked)),
         length=state.length + event.messages,
         seen=seen,
         doubtful=tuple(event.doubtful or ()),

@@ -1,6 +1,7 @@
 """Turns a state into the plain data that users read."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from operator import attrgetter
 from typing import Any, NamedTuple, overload
 
@@ -22,7 +23,7 @@ from exagent.values.budget import Usage
 from exagent.values.messages import Message, ToolResult
 from exagent.values.money import from_pico
 from exagent.values.normalise import copy_json
-from exagent.values.runs import NodeInfo, Request, Run
+from exagent.values.runs import FINAL, NodeInfo, Request, Run, moment
 
 
 class Journal(NamedTuple):
@@ -107,7 +108,15 @@ def _node(state: State, node: Node) -> NodeInfo:
         error=node.detail or None,
         messages=_messages(state, node),
         is_screened=works_for_hooked_call(state, node.id),
+        started_at=moment(node.opened_ms),
+        ended_at=_end_of(state, node),
     )
+
+
+def _end_of(state: State, node: Node) -> datetime | None:
+    if node.status != "open":
+        return moment(node.closed_ms)
+    return moment(state.stopped_ms) if state.status in FINAL else None
 
 
 def _messages(state: State, node: Node) -> tuple[Message, ...]:

@@ -97,6 +97,9 @@ class Node(Editable):
     input: Json
     input_types: Types = None
 
+    opened_ms: int = 0
+    """The wall clock when it was opened."""
+
     call: ToolCall | None = None
     """The call of a model that it was opened for, which may since have left the state."""
     response: int | None = None
@@ -140,6 +143,8 @@ class Node(Editable):
 
     # Its end
     status: Literal["open", "succeeded", "failed"] = "open"
+    closed_ms: int = 0
+    """The wall clock when it last ended."""
     output_contract: str = ""
     """A digest of the schema of its output, if that is typed."""
     computed: Computed | None = None

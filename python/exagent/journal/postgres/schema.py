@@ -56,6 +56,8 @@ CREATE INDEX ON $.exagent_requests (namespace, run, id);
 """
 
 FORMAT_2 = """
+ALTER TABLE $.exagent_format ADD COLUMN channel uuid DEFAULT gen_random_uuid();
+
 CREATE TABLE $.exagent_entries (
     key text COLLATE "C" PRIMARY KEY,
     head bigint NOT NULL,
@@ -68,6 +70,7 @@ CREATE INDEX ON $.exagent_entries (head);
 ALTER TABLE $.exagent_heads ADD COLUMN ready_at bigint;
 UPDATE $.exagent_heads SET ready_at = lease_until WHERE status = 'ready';
 CREATE INDEX ON $.exagent_heads (namespace, ready_at, number) WHERE ready_at IS NOT NULL;
+CREATE INDEX ON $.exagent_heads (namespace, name, status, lifetime) WHERE kind = 'run';
 -- These two serve a worker for all namespaces.
 CREATE INDEX ON $.exagent_heads (alarm) WHERE alarm IS NOT NULL;
 CREATE INDEX ON $.exagent_heads (status) WHERE status IN ('running', 'busy');

@@ -67,6 +67,20 @@ AND name <> ALL (%(other_than)s::text[])
 AND CASE status WHEN 'waiting' THEN coalesce(alarm, {NEVER}) ELSE lease_until END <= %(movable_by)s
 ORDER BY number DESC LIMIT %(limit)s
 """
+# One seek of an index for each agent and status, however rare a match is.
+_RUNS = "FROM $.exagent_heads WHERE kind = 'run' AND namespace = %(namespace)s"
+RUNS_BY_AGE = f"""
+WITH RECURSIVE names (one) AS (
+    SELECT coalesce(%(name)s, (SELECT name {_RUNS} ORDER BY name LIMIT 1)) UNION ALL
+    SELECT (SELECT name {_RUNS} AND name > one ORDER BY name LIMIT 1) FROM names
+    WHERE one IS NOT NULL AND %(name)s::text IS NULL
+)
+SELECT number, {HEAD} FROM names, unnest(%(statuses)s::text[]) AS wanted, LATERAL (
+    SELECT * {_RUNS} AND name = one AND status = wanted
+    AND lifetime >= %(first)s AND lifetime < %(before)s
+    ORDER BY lifetime DESC LIMIT %(limit)s
+) AS h ORDER BY lifetime DESC LIMIT %(limit)s
+"""
 REQUESTS = """
 SELECT id, kind, tool, body FROM $.exagent_requests
 WHERE namespace = %(namespace)s AND id > %(after)s AND (%(run)s::text IS NULL OR run = %(run)s)

@@ -22,6 +22,7 @@ from exagent.journal.postgres.tables import Tables
 from exagent.journal.pubsub import PubSub
 from exagent.journal.store import (
     PRUNED,
+    AgeQuery,
     Append,
     EntryQuery,
     ExportedRecord,
@@ -186,6 +187,10 @@ class PostgresStore:
     def backlog(self) -> list[tuple[str, int, int]]:
         refuse_if_unindexed(self._pool.label, self.format)
         return self._pool.rows(sql.BACKLOG)
+
+    def runs_by_age(self, query: AgeQuery) -> list[Head]:
+        values = query._asdict() | {"statuses": list(query.statuses)}
+        return [*map(head_of, self._pool.rows(sql.RUNS_BY_AGE, values))]
 
     def starting_with(
         self, namespace: str, field: str, prefix: str, limit: int | None

@@ -70,6 +70,7 @@ FORMAT_2 = """
 CREATE TABLE entries (key TEXT PRIMARY KEY, head INTEGER NOT NULL, value BLOB NOT NULL) STRICT;
 CREATE INDEX entries_by_head ON entries (head);
 CREATE INDEX heads_in_line ON heads (namespace, lease_until) WHERE status = 'ready';
+CREATE INDEX runs_by_agent ON heads (namespace, name, status, lifetime) WHERE kind = 'run';
 -- These two serve a worker for all namespaces.
 CREATE INDEX heads_alarmed ON heads (alarm) WHERE alarm IS NOT NULL;
 CREATE INDEX heads_at_work ON heads (status) WHERE status = 'running' OR status = 'busy';

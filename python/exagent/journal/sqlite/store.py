@@ -13,9 +13,10 @@ from exagent._native import FORMAT
 from exagent.journal import cas
 from exagent.journal.lock_files import KEEP_SECONDS, LockFiles, new_name
 from exagent.journal.migration import refuse_if_unindexed
-from exagent.journal.pubsub import MemoryPubSub, PubSub
+from exagent.journal.pubsub import PubSub
 from exagent.journal.sqlite import due, schema, usage
 from exagent.journal.sqlite.connection import Database, checked_path, named_errors
+from exagent.journal.sqlite.pubsub import PipePubSub
 from exagent.journal.sqlite.rows import (
     Appender,
     commits,
@@ -29,6 +30,7 @@ from exagent.journal.sqlite.rows import (
 from exagent.journal.store import (
     NEVER,
     PRUNED,
+    AgeQuery,
     Append,
     EntryQuery,
     ExportedRecord,
@@ -57,6 +59,22 @@ SELECT namespace, sum(is_ready), sum(NOT is_ready) FROM (
 """
 
 
+# One seek of `runs_by_agent` for each agent and status, however rare a match is.
+_RUNS = "FROM heads WHERE kind = 'run' AND namespace = :namespace"
+RUNS_BY_AGE = f"""
+WITH RECURSIVE names (one) AS (
+    SELECT coalesce(:name, (SELECT min(name) {_RUNS})) UNION ALL
+    SELECT (SELECT min(name) {_RUNS} AND name > one) FROM names
+    WHERE one IS NOT NULL AND :name IS NULL
+)
+SELECT h.* FROM names CROSS JOIN json_each(:statuses) AS wanted CROSS JOIN heads AS h
+WHERE h.number IN (
+    SELECT number {_RUNS} AND name = one AND status = wanted.value
+    AND lifetime >= :first AND lifetime < :before ORDER BY lifetime DESC LIMIT coalesce(:limit, -1)
+) ORDER BY h.lifetime DESC LIMIT coalesce(:limit, -1)
+"""
+
+
 class SQLiteStore:
     """Keeps journals in one SQLite file. With `create=False`, a missing database is an error."""
 
@@ -71,7 +89,8 @@ class SQLiteStore:
     ) -> None:
         self.path = checked_path(path)
         self._clock = clock
-        self.pubsub: PubSub = MemoryPubSub()
+        self._pipes = PipePubSub(self.path)
+        self.pubsub: PubSub = self._pipes
         self._locks = LockFiles(self.path.with_name(f"{self.path.name}-owners"))
         self._announced: set[str] = set()
         self._appender = Appender()
@@ -199,6 +218,12 @@ class SQLiteStore:
         with self._reading as db:
             return list(db.execute(BACKLOG))
 
+    def runs_by_age(self, query: AgeQuery) -> list[Head]:
+        values = query._asdict() | {"statuses": json.dumps(query.statuses)}
+        with self._reading as db:
+            rows: list[Any] = db.execute(RUNS_BY_AGE, values).fetchall()
+        return [*map(head_of, rows)]
+
     def starting_with(
         self, namespace: str, field: str, prefix: str, limit: int | None
     ) -> list[Head]:
@@ -313,4 +338,5 @@ class SQLiteStore:
             return row
 
     def close(self) -> None:
+        self._pipes.close()
         self._database.close()

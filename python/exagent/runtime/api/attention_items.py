@@ -68,13 +68,12 @@ def for_stop(entry: IndexEntry, head: Head, parent: Head | None, now: int) -> At
     elif stop["is_looping"]:  # It may also have a request, which gives it its status.
         kind, stop["detail"] = "crash_loop", f"Its last {MAX_CRASHES} owners died in a row."
     is_open = listing.link is None or (parent is not None and parent.listing.link == id)
+    may_retry = stop["may_retry"] and is_open and now < (stop["deadline"] or math.inf)
     if stop["account"]:
         step = next_steps.for_account(id, stop["account"], stop["detail"])
     elif kind == "exhausted":
         step = next_steps.for_budget(id, listing.link, listing.reason, stop["detail"])
-    elif kind == "failed" and not (
-        stop["may_retry"] and is_open and now < (stop["deadline"] or math.inf)
-    ):
+    elif kind == "failed" and not may_retry:
         is_chat = parent is not None and parent.listing.kind == "conversation"
         step = next_steps.for_the_end(id, listing.link if is_chat else None)
     else:
@@ -87,6 +86,7 @@ def for_stop(entry: IndexEntry, head: Head, parent: Head | None, now: int) -> At
         next_step=step + _then(head, parent),
         since=moment(stop["since"]),
         account=stop["account"],
+        may_retry=may_retry,
     )
 
 

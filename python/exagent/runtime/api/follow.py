@@ -7,7 +7,7 @@ from exagent.core.encoding import codec
 from exagent.core.reduce import fold
 from exagent.core.types.events import Hooked, Tick
 from exagent.core.types.state import EMPTY, State
-from exagent.journal.record import read
+from exagent.journal.record import events_in, read
 from exagent.journal.store import Head, Key
 from exagent.runtime.api.withheld import Screen
 from exagent.runtime.engine import Engine
@@ -81,7 +81,7 @@ class Cursor:
         if (found := self._engine.store.read(self._key, 0)) is None:
             raise Pruned(f"There is no run {self._key.id!r}.")
         commits = read(self._key, "", b"", 0, *found)
-        return fold(EMPTY, islice((each for _, events in commits for each in events), self._count))
+        return fold(EMPTY, islice(events_in(commits), self._count))
 
 
 def _is_over(head: Head) -> bool:

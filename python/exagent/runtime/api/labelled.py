@@ -3,42 +3,48 @@
 import json
 from collections.abc import Iterator
 from heapq import merge
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
 
-from exagent.journal.indexes import ALL, LABELLED, UNSETTLED, group_of, key_in, label_place
-from exagent.journal.store import EntryQuery, Head, IndexEntry, Key, RunQuery, Store
-from exagent.values.errors import NotFound
+from exagent.journal.indexes import (
+    ALL,
+    LABELLED,
+    UNSETTLED,
+    backwards,
+    group_of,
+    key_in,
+    label_place,
+)
+from exagent.journal.store import AgeQuery, EntryQuery, Head, IndexEntry, Key, Store
 
 PAGE = 200
 END = EntryQuery().before
 
 
-def runs_with(store: Store, query: RunQuery, labels: dict[str, str]) -> list[Head]:
-    """What `Store.runs` would give, of the runs that have all these labels."""
-    namespace, after = query.namespace, ""
-    if query.after:
-        if (last := store.heads([Key(namespace, query.after)])[0]) is None:
-            raise NotFound(f"There is no run {query.after!r} to list after.")
-        after = last.listing.lifetime
-    groups = {group_of(each) for each in query.statuses} or {ALL}
+def runs_with(store: Store, query: AgeQuery, labels: dict[str, str]) -> list[Head]:
+    """What `runs_by_age` would give, of the runs that have all these labels."""
+    namespace = query.namespace
+    groups = {group_of(each) for each in query.statuses}
     label = _rarest(store, namespace, labels)
     ranges = (
         _entries(
             store,
             namespace,
-            label_place(label, labels[label], group, after),
+            label_place(label, labels[label], group, query.before),
             label_place(label, labels[label], group),
         )
         for group in ([ALL] if ALL in groups else groups)
     )
     # A run that is changing its status may be in two of the groups.
+    entries: Iterator[IndexEntry]
     entries = (next(same) for _, same in groupby(merge(*ranges, key=_age), key=_age))
+    oldest = backwards(query.first)
+    entries = takewhile(lambda entry: _age(entry) <= oldest, entries)
     ids, found = _ids(entries, labels, query.name), list[Head]()
     while len(found) < (query.limit or 2**62):
         if not (page := [Key(namespace, id) for id in islice(ids, min(query.limit or PAGE, PAGE))]):
             break
         heads = filter(None, store.heads(page))
-        found += (it for it in heads if not query.statuses or it.listing.status in query.statuses)
+        found += (it for it in heads if it.listing.status in query.statuses)
     return found[: query.limit]
 
 

@@ -3,15 +3,13 @@
 import math
 import re
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
-from contextlib import aclosing
 from datetime import date, timedelta
 from functools import partial
-from typing import Any, Literal, TypeVar, cast, get_args, overload
+from typing import Any, Literal, TypeVar, get_args, overload
 
 from attrs import evolve
 
 from exagent.core import State
-from exagent.core.read.view import usage_of
 from exagent.journal.record import Record, kind_in, request_from
 from exagent.journal.store import (
     PRUNED,
@@ -21,27 +19,25 @@ from exagent.journal.store import (
     RequestRow,
     RunQuery,
     tenants_of,
-    usage_book_of,
 )
-from exagent.journal.tallies import Summary, unpacked
 from exagent.runtime.api import processes, usage
 from exagent.runtime.api.attention import FAILED_WITHIN, ITEM_ID, AttentionList
 from exagent.runtime.api.follow import Cursor
-from exagent.runtime.api.inputs import checked_labels
-from exagent.runtime.api.labelled import runs_with
+from exagent.runtime.api.inputs import checked_labels, checked_names
 from exagent.runtime.api.requests import with_messages
+from exagent.runtime.api.run_list import ages_between, list_runs
+from exagent.runtime.api.streams import one_by_one, watch_run
 from exagent.runtime.engine import Engine
 from exagent.values import text
 from exagent.values.accounts import Account, UsageRow
 from exagent.values.errors import AlreadyDecided, InvalidInput, NotFound
 from exagent.values.fleet import Attention, ProcessInfo
 from exagent.values.normalise import copy_json
-from exagent.values.runs import Entry, Request, RequestKind, Run, RunInfo, Status, moment
+from exagent.values.runs import Entry, Request, RequestKind, Run, RunInfo, Status
+from exagent.values.stream import Progress, RunSeen
 from exagent.values.text import clip, name
 
 T = TypeVar("T")
-
-NO_SUMMARY = Summary("", {}, {}, 0, 0)
 
 
 class Reader:
@@ -61,15 +57,22 @@ class Reader:
         status: Status | list[Status] | tuple[Status, ...] = (),
         agent: str | None = None,
         labels: Mapping[str, str | int] | None = None,
+        since: date | timedelta | None = None,
+        until: date | timedelta | None = None,
         after: str | None = None,
         limit: int | None = 100,
     ) -> list[RunInfo]:
-        """Newest first. For the next page, give the id of the last run as `after`."""
+        """Newest first. For the next page, give the id of the last run as `after`.
+
+        `since` and `until` select by when a run was created. A timedelta is that long ago.
+        """
         wanted = status if isinstance(status, list | tuple | set) else [status] if status else ()
         statuses = tuple(_choice("status", each, Status) for each in wanted)
         agent, after = _optional_name("agent", agent), _optional_name("after", after)
         query = RunQuery(self.namespace, statuses, name=agent, after=after, limit=_limit(limit))
-        return await self._ask(self._infos, query, checked_labels(labels))
+        ages = ages_between(since, until, self._engine.host.time().wall)
+        store = self._engine.store
+        return await self._ask(list_runs, store, query, checked_labels(labels), ages)
 
     async def pending(
         self,
@@ -155,14 +158,21 @@ class Reader:
         since: date | timedelta | None = None,
         until: date | timedelta | None = None,
         labels: Mapping[str, str | int] | None = None,
+        namespaces: Iterable[str] | None = None,
     ) -> list[UsageRow]:
         """What runs had used when they last stopped, including those that have been pruned.
 
         `by` has any of "namespace", "agent", "day", "model" and "label:NAME". Times count in whole
-        days of UTC. A runtime that was given no namespace adds up those of the whole database.
+        days of UTC. A runtime that was given no namespace adds up those of the whole database,
+        unless `namespaces` names some.
         """
-        namespaces, now = (self.namespace,) if self._is_scoped else None, self._engine.host.time()
-        query = usage.query_for(by, since, until, checked_labels(labels), namespaces, now.wall)
+        if namespaces is None and self._is_scoped:
+            namespaces = [self.namespace]
+        among = (
+            None if namespaces is None else checked_names("namespaces", "A namespace", namespaces)
+        )
+        now = self._engine.host.time()
+        query = usage.query_for(by, since, until, checked_labels(labels), among, now.wall)
         return await self._ask(usage.usage_rows, self._engine.store, query)
 
     async def processes(self) -> list[ProcessInfo]:
@@ -191,14 +201,14 @@ class Reader:
         an agent's hooks may have replaced is withheld, unless `raw` is true.
         """
         cursor = Cursor(self._engine, self._key(id), after, raw)
-        return _one_by_one(cursor.follow()) if follow else cursor.read()
+        return one_by_one(cursor.follow()) if follow else cursor.read()
 
-    def _infos(self, query: RunQuery, labels: dict[str, str]) -> list[RunInfo]:
-        store, book = self._engine.store, usage_book_of(self._engine.store)
-        heads = runs_with(store, query, labels) if labels else store.runs(query)
-        lifetimes = [head.listing.lifetime for head in heads]
-        summaries = book.summaries(self.namespace, lifetimes) if book else [None] * len(heads)
-        return [*map(_info, heads, summaries)]
+    def watch(self, run_id: str) -> AsyncGenerator[Progress | RunSeen]:
+        """Where a run stands, and then its events as a stream has them, until it is final.
+
+        This drives nothing and needs no agent code. It goes on through waits and owners.
+        """
+        return one_by_one(watch_run(self._engine, self._key(run_id)))
 
     def _requests(self, rows: list[RequestRow]) -> list[Request]:
         store, requests = self._engine.store, [*map(request_from, rows)]
@@ -238,13 +248,6 @@ class Reader:
         return head
 
 
-async def _one_by_one(batches: AsyncGenerator[list[Entry]]) -> AsyncGenerator[Entry]:
-    async with aclosing(batches):
-        async for batch in batches:
-            for entry in batch:
-                yield entry
-
-
 def request_id(given: object) -> str:
     id = given.strip().lower() if isinstance(given, str) else ""
     if not re.fullmatch(r"[0-9a-f]{24}-[0-9]+-[0-9a-f]+", id):
@@ -265,22 +268,6 @@ def no_longer_open(record: Record, id: str) -> Exception:
         )
     by = f" by {last[0].by}" if last[0].by else ""
     return AlreadyDecided(f"Request {id} is over: it was {last[0].verdict}{by}.")
-
-
-def _info(head: Head, stored: bytes | None) -> RunInfo:
-    listing, summary = head.listing, unpacked(stored) if stored else NO_SUMMARY
-    return RunInfo(
-        id=head.key.id,
-        name=listing.name,
-        status=cast(Status, listing.status),
-        reason=listing.reason,
-        pending=listing.pending,
-        created_at=moment(head.created_at),
-        updated_at=moment(head.updated_at),
-        parent=listing.link,
-        labels=dict(summary.labels),
-        usage=usage_of(summary.spent, summary.milliseconds, summary.bytes),
-    )
 
 
 def _choice(what: str, value: object, choices: object) -> str:

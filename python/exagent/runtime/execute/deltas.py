@@ -1,17 +1,32 @@
 """Passes on the pieces of a model's response while it arrives."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from exagent.values.messages import OUTPUT_TOOL
+from pydantic_core import from_json
+
+from exagent.values.messages import OUTPUT_TOOL, WRAPPER
 from exagent.values.normalise import Json, copy_json, normalise
 from exagent.values.stream import ArgumentsDelta, PartialOutput, Progress, TextDelta, ThinkingDelta
 
-if TYPE_CHECKING:
-    from exagent.definitions.outputs import Output
-
 GROWTH = 1.05
 """A typed output is parsed again once it has grown this much, so that the time stays linear."""
+
+
+class OutputForm(NamedTuple):
+    """How a typed output arrives."""
+
+    is_native: bool
+    """Whether it is the response's text, and not the arguments of a call."""
+    is_wrapped: bool
+
+    def so_far(self, text: str) -> Json:
+        """The JSON of an answer that is still arriving, or None if there is none to read yet."""
+        try:
+            value = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
+        except ValueError:
+            return None
+        return value.get(WRAPPER) if self.is_wrapped and type(value) is dict else value
 
 
 class Deltas:
@@ -21,7 +36,7 @@ class Deltas:
         self.path, self._put = path, put
         self.is_open, self.has_spoken = True, False
         self.texts: list[str] = []
-        self.output: Output | None = None
+        self.output: OutputForm | None = None
         self._answer: list[str] = []
         self._size = self._parsed_size = 0
         self._partial: Json = None

@@ -165,13 +165,8 @@ async def _call_model(
 ) -> tuple[Result, Amount | None, str]:
     """The result, its cost if that is known, and the model that the provider says has answered."""
     model = model_of(work, env.catalog)
-    emit = env.emitter.deltas(work.job) if env.emitter else None
-    if emit:
-        emit.output = (agent := env.catalog.agents[work.definition]).typed
-        if work.is_held or not all(agent.chains.only_watches):
-            emit = None  # The text is streamed when the hooks and the guards have passed it.
     try:
-        respond = partial(model.respond, request_of(work, env.catalog, emit))
+        respond = partial(model.respond, request_of(work, env.catalog, env.emit_for(work)))
         reply = await ticket.call(respond)
     except ModelFailure as error:
         used = None

@@ -10,6 +10,7 @@ from attrs import Factory, frozen
 from exagent.core import (
     ROOT,
     Attempt,
+    CallModel,
     CallReconciler,
     CallTool,
     CallVerifier,
@@ -35,10 +36,13 @@ from exagent.definitions.user_state import StateCopy
 from exagent.journal.store import Key
 from exagent.runtime.execute import results
 from exagent.runtime.execute.ctx_run import ChildWaits
+from exagent.runtime.execute.deltas import OutputForm
+from exagent.runtime.execute.relay import Broadcast
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import Host
 from exagent.values.errors import DefinitionError
 from exagent.values.fleet import Backlog
+from exagent.values.messages import Emit
 from exagent.values.normalise import Json, copy_json
 from exagent.values.stream import Emitted
 from exagent.values.type_notes import Types
@@ -88,6 +92,7 @@ class ExecutionEnv:
     deps: object
     child_waits: ChildWaits
     draw: Callable[[Draw], Awaitable[Granted | Declined]]
+    broadcast: Broadcast
     emitter: StreamEmitter | None = None
     trace: Trace | None = None
     interrupted: dict[asyncio.Task[Any] | None, Result] = Factory(dict)
@@ -134,10 +139,27 @@ class ExecutionEnv:
     def emit(self, work: Work | None, value: object) -> None:
         run = self.state
         job = run.jobs.get(work.job) if isinstance(work, Attempt) else None
-        if self.emitter and (job.intent if job else not isinstance(work, Attempt)):
+        if self.broadcast.is_on(run) and (job.intent if job else not isinstance(work, Attempt)):
             path = run.path(run.nodes[job.node if job else getattr(work, "node", ROOT)])
-            call_id = job.call.id if isinstance(job, ToolJob) else ""
-            self.emitter.feed.put(Emitted(path, copy_json(results.stored(value)), call_id))
+            call_id, stored = job.call.id if isinstance(job, ToolJob) else "", results.stored(value)
+            self.broadcast.emitted(run, job, path, stored, call_id)
+            if self.emitter:
+                self.emitter.feed.put(Emitted(path, copy_json(stored), call_id))
+
+    def emit_for(self, work: CallModel) -> Emit | None:
+        """Where the pieces of a response go, if anybody may read them before it is committed."""
+        if not self.broadcast.is_on(run := self.state):
+            return None
+        agent, job = self.catalog.agents[work.definition], run.jobs[work.job]
+        if work.summarises or run.nodes[job.node].works_for_guard:
+            return None
+        if work.is_held or not all(agent.chains.only_watches):
+            return None  # The text is streamed when the hooks and the guards have passed it.
+        typed = agent.typed
+        form = OutputForm(typed.is_native, typed.is_wrapped) if typed else None
+        if local := self.emitter.deltas(job.id) if self.emitter else None:
+            local.output = form
+        return self.broadcast.begin(run, job, form, local)
 
     def _answers(self, work: CallVerifier) -> tuple[object, ...]:
         given = zip(work.answers, work.answer_types, strict=True)

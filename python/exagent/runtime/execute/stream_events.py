@@ -7,7 +7,7 @@ from typing import Any
 from attrs import evolve
 
 from exagent.core import ROOT, AgentNode, Event, Job, Node, Responded, State, ToolJob, reduce
-from exagent.core.rules.call_results import HELD_BACK
+from exagent.core.rules.call_results import HELD_BACK, works_for_hooked_call
 from exagent.core.rules.left_out import with_other_content
 from exagent.core.rules.long_results import whole
 from exagent.core.terminal import node_status
@@ -25,6 +25,7 @@ from exagent.core.types.events import (
     Succeeded,
 )
 from exagent.core.types.results import error_of
+from exagent.journal.pubsub import Subscription
 from exagent.runtime.execute.deltas import Deltas
 from exagent.values.feed import Feed
 from exagent.values.messages import Message, ModelResponse, ToolResult
@@ -59,21 +60,33 @@ class StreamEmitter:
     def __init__(self) -> None:
         self.feed: Feed[StreamEvent[Any]] = Feed(BACKLOG, _joined)
         self._deltas: dict[int, Deltas] = {}
+        self.pieces: Subscription | None = None
+        """Set if the reader was there before the run began: what its owners have relayed since."""
+
+    def begin_at(self, state: State) -> None:
+        """Be ready for the deltas of the requests that are in flight in this state."""
+        for job in state.jobs.values():
+            if type(job.intent) is ModelIntent and not job.intent.summarises:
+                self._deltas[job.id] = Deltas(state.path(state.nodes[job.node]), self.feed.put)
 
     def deltas(self, job: int) -> Deltas | None:
         return self._deltas.get(job)
 
     def committed(self, before: State, events: Sequence[Event], after: State) -> None:
-        """Tell of a commit.
+        if not self.feed.has_ended:
+            self.tell(before, events)
+
+    def tell(self, state: State, events: Sequence[Event]) -> State:
+        """Tell of a commit, and return the state after it.
 
         Its events are folded again one by one, since a job may begin and end within them.
         """
-        for event in () if self.feed.has_ended else events:
-            state = reduce(before, event)
+        for event in events:
+            before, state = state, reduce(state, event)
             if type(event) is Raised or not _is_a_guards(before, event, state):
                 for progress in self._progress_of(before, event, state):
                     self.feed.put(progress)
-            before = state
+        return state
 
     def void_the_rest(self) -> None:
         for job in list(self._deltas):
@@ -94,7 +107,9 @@ class StreamEmitter:
         elif isinstance(event, Opened) and event.node != ROOT:
             if event.source == "argument" and event.job is not None:
                 yield from _started(after, after.jobs[event.job])
-            yield NodeStarted(after.path(after.nodes[event.node]), event.kind)
+            is_screened = works_for_hooked_call(after, event.node)
+            path = after.path(after.nodes[event.node])
+            yield NodeStarted(path, event.kind, is_screened=is_screened)
         elif isinstance(event, Succeeded | Failed) and event.node != ROOT:
             node = after.nodes[event.node]
             yield NodeFinished(
@@ -130,10 +145,11 @@ class StreamEmitter:
     def _replied(self, job: int, path: str, response: ModelResponse) -> Iterator[Progress]:
         """Tell of a response, so that the text deltas that are not voided add up to it."""
         streamed = normalise("".join(self._deltas[job].texts)) if job in self._deltas else ""
-        if streamed and streamed != response.content:
+        if not response.content.startswith(streamed):
+            streamed = ""
             yield from self._void(job, "The response was changed.")
-        if response.content and streamed != response.content:
-            yield TextDelta(path, response.content)
+        if rest := response.content[len(streamed) :]:
+            yield TextDelta(path, rest)
         self._deltas.pop(job, None)
         yield ModelReplied(path, evolve(response, native=None))
 

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
@@ -26,12 +27,15 @@ class LoopThread:
         shared = _Loop.serving(lambda: self._main(close), self._closed.set)
         self._loop, self._thread = shared.loop, shared.thread
 
-    def wait_for(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    def start(self, start: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         self._check_caller()
         with self._lock:
             if not self._accepting:
                 raise ExAgentError("This runtime is closed.")
-            future = asyncio.run_coroutine_threadsafe(start(), self._loop)
+            return asyncio.run_coroutine_threadsafe(start(), self._loop)
+
+    def wait_for(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        future = self.start(start)
         try:
             return future.result()
         finally:

@@ -33,7 +33,7 @@ from exagent.core import (
     transition,
 )
 from exagent.core.types.observations import Answered
-from exagent.journal.record import Record, Writer, seal
+from exagent.journal.record import Commit, Record, Writer, events_in, seal
 from exagent.journal.store import STORED, Append, Lease, Reply
 from exagent.runtime.accounts.purse import Purse
 from exagent.runtime.execute.children import OwnerLink
@@ -315,7 +315,7 @@ class Owner:
     async def _catch_up(self) -> None:
         """Fold the commits of others. Raises if one of them has taken the run over."""
         self._has_news = False
-        news: list[Event] = []
+        news: list[Commit] = []
         _, record = await self._client.read(self.record, news)
         if record.state.owner != self.held_lease.lease.owner:
             raise LeaseLost(
@@ -323,7 +323,7 @@ class Owner:
                 "lease. It starts nothing more here: use get() or resume(wait=True) to follow it."
             )
         for watcher in self._watchers:
-            watcher(self.record.state, news, record.state)
+            watcher(self.record.state, [*events_in(news)], record.state)
         self.record, self.held_lease.revision = record, record.revision
         self._flights.follow_limits()
         self._inbox.append(Wake(self._host.time()))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from exagent.journal.kinds import AnyState, kind_of
 from exagent.journal.pubsub import HINT, PubSub
-from exagent.journal.record import Record, catch_up, damaged
+from exagent.journal.record import Commit, Record, catch_up, damaged
 from exagent.journal.store import Append, Head, Key, Lease, Reply, SendsSoon, Store
 from exagent.runtime.host.machine import Host, on_thread
 from exagent.runtime.storage.group_commit import Group
@@ -95,17 +95,19 @@ class StoreClient:
         return await self.insist(partial(self._lookups.ask, key))
 
     async def read(
-        self, record: Record[S], news: list[Any] | None = None
+        self, record: Record[S], news: list[Commit] | None = None
     ) -> tuple[Head, Record[S]]:
         """Return the head, and the record with every commit that it lacks.
 
-        `news` gets their events.
+        `news` gets those commits, decoded.
         """
         return await self.insist(
             partial(self.ask, partial(self.read_now, record, news), is_long=True)
         )
 
-    def read_now(self, record: Record[S], news: list[Any] | None = None) -> tuple[Head, Record[S]]:
+    def read_now(
+        self, record: Record[S], news: list[Commit] | None = None
+    ) -> tuple[Head, Record[S]]:
         """As `read`, but it blocks, and does not try again."""
         found = self.store.read(record.key, record.revision)
         if found is None:

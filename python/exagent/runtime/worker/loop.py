@@ -67,6 +67,7 @@ class Worker:
 
     async def run(self, stops: list[Flag], poll: float, grace: float, *, until_idle: bool) -> None:
         """Work until one of the `stops` is set, and then drain."""
+        self._engine.relay.listen()
         self._trials.room_makers.append(self._make_room)
         try:
             with self._engine.presence.serving(self._rota.namespaces, self._rota.query.names):
