@@ -5,10 +5,13 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 SETUP := .venv/installed
 RUST := Cargo.toml $(wildcard rust/*.rs rust/python/*.rs)
 
-.PHONY: demo test test-live lint format bench spec soak coverage mutants mutation chaos fuzz packages
+.PHONY: demo demo-ui test test-live lint format bench spec soak coverage mutants mutation chaos fuzz packages
 
 demo: $(SETUP)
 	$(BIN)/python examples/refund_demo.py
+
+demo-ui: $(SETUP)
+	$(BIN)/python examples/console_demo.py --open
 
 test: $(SETUP)
 	$(BIN)/pytest -q -n auto $(ARGS)
@@ -75,5 +78,5 @@ $(SETUP): pyproject.toml $(RUST)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q 'pip>=25.1'
 	$(BIN)/pip install -q --group dev
-	$(BIN)/maturin develop -q --release --extras anthropic,langchain,mcp,openai,openai-agents,otel,postgres,pydantic-ai,temporal,testing
+	$(BIN)/maturin develop -q --release --extras anthropic,langchain,mcp,openai,openai-agents,otel,postgres,pydantic-ai,temporal,testing,web
 	touch $@

@@ -11,6 +11,7 @@ from exagent.cli import (
     review,
     running,
     spending,
+    ui,
     watching,
 )
 from exagent.cli.common import remember_shared_options
@@ -26,6 +27,7 @@ __all__ = ["main"]
             watching,
             deciding,
             review,
+            ui,
             running,
             chat,
             spending,

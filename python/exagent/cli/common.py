@@ -17,7 +17,7 @@ from exagent.journal.store import Key
 from exagent.runtime.storage.open import open_store
 from exagent.values.errors import ExAgentError, NotFound
 from exagent.values.text import name, safe
-from exagent.values.typed_text import count
+from exagent.values.typed_text import count, labels_in
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -122,21 +122,15 @@ def handle(rt: Runtime, id: str) -> Conversation[Any] | Session[Any] | None:
     return rt.session(id) if head.listing.kind == "session" else rt.conversation(id=id)
 
 
-def _label(text: str) -> tuple[str, str]:
-    label, equals, value = text.partition("=")
-    if not equals:
-        raise ValueError(f"{text!r} is not NAME=VALUE, such as user=u7")
-    return label, value
-
-
-def _labels(_: click.Context, __: click.Parameter, pairs: list[tuple[str, str]]) -> dict[str, str]:
-    if len(dict(pairs)) < len({*pairs}):
-        raise click.BadParameter("a label can have only one value")
-    return dict(pairs)
+def _labels(_: click.Context, __: click.Parameter, given: list[str]) -> dict[str, str]:
+    try:
+        return labels_in(given)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 label_option = click.option(
-    "--label", "labels", type=_label, multiple=True, callback=_labels, metavar="NAME=VALUE"
+    "--label", "labels", multiple=True, callback=_labels, metavar="NAME=VALUE"
 )
 account_option = click.option(
     "--account", "accounts", multiple=True, metavar="NAME", help="An account to draw on."

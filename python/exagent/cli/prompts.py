@@ -8,9 +8,8 @@ from contextlib import ExitStack, suppress
 
 import click
 
-from exagent.core.rules.votes import is_among
 from exagent.values.runs import Request
-from exagent.values.text import safe
+from exagent.values.text import is_among, safe
 
 
 def read(prompt: str) -> str:

@@ -12,6 +12,7 @@ from exagent.values.errors import RunError
 from exagent.values.messages import Effect, Message
 from exagent.values.money import from_pico
 from exagent.values.normalise import Json
+from exagent.values.text import is_among
 
 Status: TypeAlias = Literal[
     "ready",
@@ -107,6 +108,10 @@ class Request:
     @property
     def expires_at(self) -> datetime | None:
         return None if self.expires_ms is None else moment(self.expires_ms)
+
+    def awaits(self, name: str) -> bool:
+        """Whether an approval by this person would count as a further vote."""
+        return not is_among(name, [*self.votes, *self.excluded])
 
     @property
     def max_usd(self) -> Decimal:

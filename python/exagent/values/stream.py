@@ -8,7 +8,7 @@ from attrs import field, frozen
 
 from exagent.values.messages import Message, ModelResponse, ToolCall, ToolResult, UserMessage
 from exagent.values.normalise import Json
-from exagent.values.runs import Request, Run
+from exagent.values.runs import Request, Run, Status
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -150,6 +150,7 @@ class RunStopped(Generic[T_co]):
 class RunSeen:
     """For one who watches a run: where it stands after the events so far."""
 
+    status: Status
     _read: Callable[[], Run[Any]] = field(repr=False)
 
     @cached_property

@@ -2,6 +2,8 @@
 
 import json
 import re
+import unicodedata
+from collections.abc import Iterable
 
 from exagent.values.errors import InvalidInput
 
@@ -52,3 +54,12 @@ def mend(text: str) -> str:
     except UnicodeEncodeError:
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return text
+
+
+def person(name: str) -> str:
+    """What two names have in common if they differ only in case or spacing."""
+    return "".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def is_among(name: str, names: Iterable[str]) -> bool:
+    return person(name) in map(person, names)

@@ -1,10 +1,12 @@
-"""Reads values as people type them, in a shell or in a form. A mistake raises `ValueError`."""
+"""Reads values as people type them, in a shell or in a form."""
 
 import json
 import re
+from collections.abc import Iterable
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
+from exagent.values.errors import InvalidInput
 from exagent.values.normalise import Json
 
 
@@ -15,7 +17,7 @@ def json_or_text(text: str) -> Json:
         value = json.loads(text, parse_float=_exactly)
     except (RecursionError, ValueError) as error:
         if text.startswith(("{", "[")):
-            raise ValueError(f"this looks like JSON, but is not valid: {error}") from None
+            raise InvalidInput(f"this looks like JSON, but is not valid: {error}") from None
         return text
     # A receipt such as 12e34, or an amount such as 1.50, would not survive being a float.
     return text if isinstance(value, float) and repr(value) != text else value
@@ -28,7 +30,7 @@ def _exactly(number: str) -> float | str:
 
 def json_object(text: str) -> Json:
     if not isinstance(value := json_or_text(text), dict):
-        raise ValueError('give a JSON object, such as {"cents": 100}')
+        raise InvalidInput('give a JSON object, such as {"cents": 100}')
     return value
 
 
@@ -37,20 +39,20 @@ def count(text: str) -> int:
     try:
         return int(text.replace(",", "") if grouped else text)
     except ValueError:
-        raise ValueError(f"{text!r} is not a whole number") from None
+        raise InvalidInput(f"{text!r} is not a whole number") from None
 
 
 def duration(text: str) -> timedelta:
     units = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
     match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d+)?)\s*([a-z]+)\s*", text.lower())
     if match and text.rstrip().endswith("M"):
-        raise ValueError(f"{text!r} could be minutes or months: write {match[1]}min, or days")
+        raise InvalidInput(f"{text!r} could be minutes or months: write {match[1]}min, or days")
     if not (
         match
         and match[2] != "ms"
         and units.get(match[2][0], "-").startswith(match[2].removesuffix("s"))
     ):
-        raise ValueError(f"{text!r} is not a time such as 30d, 12h or 0s")
+        raise InvalidInput(f"{text!r} is not a time such as 30d, 12h or 0s")
     return timedelta(**{units[match[2][0]]: float(match[1])})
 
 
@@ -58,5 +60,19 @@ def moment_or_age(text: str) -> date | timedelta:
     """A time that names no zone is in UTC, as the days of usage are."""
     if not re.match(r"\s*\d{4}-", text):
         return duration(text)
-    time = datetime.fromisoformat(text.strip())
+    try:
+        time = datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise InvalidInput(f"{text!r} is not a date such as 2027-01-31") from None
     return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def labels_in(texts: Iterable[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for text in texts:
+        label, equals, value = text.partition("=")
+        if not equals:
+            raise InvalidInput(f"{text!r} is not NAME=VALUE, such as user=u7")
+        if labels.setdefault(label, value) != value:
+            raise InvalidInput("a label can have only one value")
+    return labels

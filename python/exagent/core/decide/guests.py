@@ -7,7 +7,6 @@ from exagent.core.read.advice import about_starting_again, next_step
 from exagent.core.rules import byte_budget
 from exagent.core.rules.authority import is_approved, is_edit
 from exagent.core.rules.byte_budget import DETAIL_TEXT
-from exagent.core.rules.votes import is_among
 from exagent.core.rules.waits import MAX_SIGNALS
 from exagent.core.types.events import (
     Decided,
@@ -34,7 +33,7 @@ from exagent.values.errors import (
     QueueFull,
 )
 from exagent.values.runs import FINAL, moment
-from exagent.values.text import clip
+from exagent.values.text import clip, is_among
 
 VERDICTS = {
     "approval": ((Approve, Deny), "approve or deny"),

@@ -1,18 +1,9 @@
 """Whose approvals count. `specs/votes.pml` is the model."""
 
-import unicodedata
 from collections.abc import Iterable
 
 from exagent.core.types.terms import Terms
-
-
-def person(name: str) -> str:
-    """What two names have in common if they differ only in case or spacing."""
-    return "".join(unicodedata.normalize("NFKC", name).casefold().split())
-
-
-def is_among(name: str, names: Iterable[str]) -> bool:
-    return person(name) in map(person, names)
+from exagent.values.text import person
 
 
 def counted(names: Iterable[str], terms: Terms | None) -> tuple[str, ...]:

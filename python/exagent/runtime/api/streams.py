@@ -46,7 +46,7 @@ async def watch_run(engine: Engine, key: Key) -> AsyncGenerator[list[Any]]:
     """Yield the run as it is, and then batches of its events, until it is final."""
 
     def seen(state: State) -> RunSeen:
-        return RunSeen(partial(engine.view, key.namespace, state))
+        return RunSeen(state.status, partial(engine.view, key.namespace, state))
 
     engine.check_open()
     with Follower(engine.client, engine.host, key, StreamEmitter()) as follower:

@@ -5,7 +5,6 @@ from datetime import timedelta
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 from exagent.async_runtime import AsyncRuntime
-from exagent.core.rules.votes import is_among
 from exagent.core.types import events, results
 from exagent.definitions.approval import Approval
 from exagent.definitions.context import Context
@@ -19,6 +18,7 @@ from exagent.testing.simulation.starts import EXCLUDED, Starts
 from exagent.testing.simulation.world import OPERATOR, Action, World
 from exagent.values.budget import Budget
 from exagent.values.runs import FINAL, Request
+from exagent.values.text import is_among
 from exagent.values.tool_outcomes import NOT_DONE, Done
 
 How: TypeAlias = Literal["approve", "edit", "deny", "stop", "force"]

@@ -1,0 +1,1 @@
+"""A conversation over AG-UI. One AG-UI run is one connection, which may see any number of turns."""
