@@ -5,6 +5,7 @@
 Its models are scripts, so it needs no key. The database is removed when you press Ctrl-C.
 """
 
+import logging
 import random
 import subprocess
 import sys
@@ -155,7 +156,9 @@ def stop_invoices(rt: Runtime) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
+        logging.disable()  # The mishaps that it makes up would be logged.
         seed(path := Path(folder, "runs.db"))
+        logging.disable(logging.NOTSET)
         command = [sys.executable, "-m", "exagent", "--db", str(path), "ui", *sys.argv[1:]]
         with Runtime(path, agents=[support, invoices]) as rt, subprocess.Popen(command) as console:
             stop = threading.Event()

@@ -1,138 +1,93 @@
-"""A support chat for each user, as a web service that survives restarts.
+"""A support desk: customers chat, workers answer, and two of the staff approve each refund.
 
-    EXAGENT_DB=support.db uvicorn support_service:app
+    uvicorn support_service:app                              # The web tier
+    exagent --db support.db worker support_service:support   # A worker
 
-Any number of these may share one database. The headers X-Tenant, X-User and X-Staff stand for your
-own authentication: set them in a gateway, and never take them from a browser.
+Start any number of each, and kill them when you like. Open http://127.0.0.1:8000/login?name=u7 and
+write "Refund A1". Then, in private windows, approve it as `name=team-lead` and as `name=finance`.
 """
 
-import asyncio
-import json
 import os
+import re
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Annotated
+from pathlib import Path
 
-from fastapi import Depends, FastAPI, Header, Request
-from fastapi.responses import JSONResponse, StreamingResponse
-from pydantic import BaseModel
+from fastapi import FastAPI, Request
+from fastapi.responses import FileResponse, RedirectResponse
 
 import exagent
-from exagent import Agent, AsyncConversation, AsyncRuntime, Budget, Context, ToolCall, Window, tool
+from exagent import NOT_DONE, Agent, Approval, AsyncRuntime, Budget, Context, Done, ToolCall, tool
 from exagent.testing import FunctionModel
+from exagent.web import User, chat, console
+
+BANK = Path("bank.txt")
+STAFF = ("team-lead", "finance")
 
 
-@tool(approval=True)
+@tool(approval=Approval(approvers=2, summary=lambda order: f"Refund order {order}"))
 def refund(ctx: Context, order: str) -> str:
     """Refund an order."""
-    with open("refunds.txt", "a") as bank:
-        print(ctx.context["tenant"], order, file=bank)
+    with BANK.open("a") as bank:
+        print(ctx.idempotency_key, ctx.context["user"], order, file=bank)
+    time.sleep(3)  # The bank is slow to answer. Kill the worker now.
     return f"{order} is refunded."
 
 
-def stand_in(request: exagent.ModelRequest) -> str | ToolCall:
+@refund.reconcile(settle=0)
+def find_refund(ctx: Context, order: str) -> object:
+    is_paid = BANK.exists() and ctx.idempotency_key in BANK.read_text().split()
+    return Done(f"{order} is refunded.") if is_paid else NOT_DONE
+
+
+def stand_in(request: exagent.ModelRequest) -> exagent.ModelResponse:
     """Needs no key. For a real model, give the agent "openai:gpt-6.2-sol" instead."""
-    last = request.messages[-1]
+    last, calls = request.messages[-1], ()
+    text = last.text if last.role == "tool" else "I can refund an order. Write Refund, and its id."
     if last.role == "user" and last.text.lower().startswith("refund "):
-        return ToolCall("refund", {"order": last.text.split()[1]})
-    return f"{request.instructions} {last.text}"
+        text = "I am sorry that it went wrong. I will ask for your money back."
+        calls = (ToolCall("refund", {"order": last.text[len("refund ") :]}),)
+    for word in re.findall(r"\s*\S+", text) if request.emit else ():
+        request.emit.text(word)
+        time.sleep(0.1)
+    return exagent.ModelResponse(text, calls, usage=exagent.Usage(input_tokens=200))
 
 
-support = Agent(
-    "support",
-    FunctionModel(stand_in),
-    instructions=lambda ctx: f"This is {ctx.context['tenant']} support.",
-    tools=[refund],
-    compaction=Window(tokens=20_000),
-)
-
-
-def is_own_staff(actor: str, action: str, run: exagent.Run) -> bool:
-    return json.loads(actor)[0] == run.context["tenant"]
-
-
-rt = AsyncRuntime(
-    os.environ.get("EXAGENT_DB", "support.db"), agents=[support], authorize=is_own_staff
-)
+model = FunctionModel(stand_in, price=exagent.Price(1, 5))
+support = Agent("support", model, tools=[refund], compaction=exagent.Window(tokens=20_000))
+rt = AsyncRuntime(os.environ.get("EXAGENT_DB", "support.db"))
 
 
 @asynccontextmanager
 async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-    """The worker answers queued messages, and goes on with turns that have been approved."""
     async with rt:
-        worker = asyncio.create_task(rt.work(stop=(stop := asyncio.Event())))
+        await rt.set_account("support", Budget(usd=50), per="day", by="deploy")
         yield
-        stop.set()
-        await worker
+
+
+def customer(request: Request) -> User | None:
+    return User(name) if (name := request.cookies.get("name")) else None
+
+
+def staff(request: Request) -> User | None:
+    name = request.cookies.get("name")
+    return User(name, can=["approve", "deny", "resolve", "extend"]) if name in STAFF else None
 
 
 app = FastAPI(lifespan=lifespan)
-Name = Annotated[str, Header(max_length=40)]
+app.mount("/agents", console(rt, auth=staff))
+app.mount("/chat", chat(rt, support, auth=customer, drive=False, accounts=["support"], queue=5))
 
 
-def own_chat(x_tenant: Name, x_user: Name) -> AsyncConversation[str]:
-    return rt.conversation(
-        support,
-        id=json.dumps([x_tenant, x_user]),
-        context={"tenant": x_tenant, "user": x_user},
-        turn_budget=Budget(tokens=100_000),
-        queue=5,
-    )
+@app.get("/login")
+def login(name: str) -> RedirectResponse:
+    """This believes any name, and stands for your own login. Replace it before you deploy."""
+    response = RedirectResponse("agents/" if name in STAFF else "./")
+    response.set_cookie("name", name, httponly=True)
+    return response
 
 
-Chat = Annotated[AsyncConversation[str], Depends(own_chat)]
-
-
-class Message(BaseModel):
-    id: str
-    """Chosen by the client, so that it can send the message again."""
-    text: str
-
-
-@app.post("/messages", status_code=202)
-async def send(message: Message, chat: Chat) -> str:
-    return await chat.send(message.text, id=message.id)
-
-
-@app.get("/events")
-async def follow(chat: Chat, last_event_id: Annotated[int, Header(ge=0)] = 0) -> StreamingResponse:
-    async def lines() -> AsyncIterator[str]:
-        async for event in rt.events(chat.id, after=last_event_id, follow=True):
-            if event.type == "queue":
-                kind, text = "message", event.data["content"]
-            elif event.type == "park":
-                kind, text = "waiting", event.data["reason"]
-            elif event.type == "consume":
-                run = await rt.get(event.data["run"])
-                kind, text = "reply", run.output if run.status == "succeeded" else run.status
-            else:
-                continue
-            yield f"id: {event.number}\nevent: {kind}\ndata: {json.dumps(text)}\n\n"
-
-    await chat.get()
-    return StreamingResponse(lines(), media_type="text/event-stream")
-
-
-@app.get("/approvals")
-async def approvals(x_tenant: Name, x_staff: Name) -> list[dict]:
-    own = [each for each in await rt.pending(kind="approval") if each.context["tenant"] == x_tenant]
-    return [{"id": each.id, "tool": each.tool, "args": each.args} for each in own]
-
-
-@app.post("/approvals/{id}")
-async def decide(id: str, approve: bool, x_tenant: Name, x_staff: Name) -> str:
-    return (
-        await (rt.approve if approve else rt.deny)(id, by=json.dumps([x_tenant, x_staff]))
-    ).status
-
-
-@app.exception_handler(exagent.ExAgentError)
-async def explain(_: Request, error: exagent.ExAgentError) -> JSONResponse:
-    statuses = {
-        exagent.NotFound: 404,
-        exagent.NotAuthorized: 404,
-        exagent.QueueFull: 429,
-        exagent.StoreError: 503,
-    }
-    status = next((code for kind, code in statuses.items() if isinstance(error, kind)), 409)
-    return JSONResponse({"error": type(error).__name__}, status)
+@app.get("/")
+def page() -> FileResponse:
+    return FileResponse(Path(__file__).with_name("support_chat.html"))

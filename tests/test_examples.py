@@ -2,14 +2,11 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import closing, contextmanager
-from itertools import islice
 from pathlib import Path
 
-import httpx2
 import pytest
 
-from tests.support import ROOT, free_port, is_listening, require, until
+from tests.support import ROOT, require
 from tests.support.manual import blocks, try_the_commands_of_the_kit
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -120,55 +117,3 @@ def test_a_chat_that_was_moved_and_is_killed_makes_only_its_new_refund(tmp_path)
         ["You have had refunds for A1 and B2."],
     )
     assert (tmp_path / "bank.txt").read_text() == "B2\n"
-
-
-@contextmanager
-def service(folder):
-    """It ends with a kill."""
-    port, app = free_port(), ["support_service:app", "--app-dir", ROOT / "examples"]
-    command = [sys.executable, "-m", "uvicorn", *app, "--port", str(port), "--log-level", "error"]
-    with subprocess.Popen(command, cwd=folder) as server:
-        try:
-            until(lambda: is_listening(port))
-            headers = {"X-Tenant": "acme", "X-User": "u1", "X-Staff": "s1"}
-            with httpx2.Client(
-                base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60
-            ) as client:
-                yield client
-        finally:
-            server.kill()
-
-
-def heard(client, count, **headers):
-    with (
-        client.stream("GET", "/events", headers=headers) as response,
-        closing(iter(httpx2.EventSource(response))) as events,
-    ):
-        return [(each.id, each.event, each.json()) for each in islice(events, count)]
-
-
-def test_the_support_service_across_a_restart(tmp_path):
-    rival = {"X-Tenant": "rival"}
-    with service(tmp_path) as client:
-        for _ in range(2):
-            assert (
-                client.post("/messages", json={"id": "1", "text": "Refund A1"}).status_code == 202
-            )
-        first = heard(client, 2)
-        assert [each[1:] for each in first] == [("message", "Refund A1"), ("waiting", "approval")]
-        posted = [
-            client.post("/messages", json={"id": f"q{n}", "text": f"Hi\n{n}"}) for n in range(6)
-        ]
-        assert [each.status_code for each in posted] == [202] * 5 + [429]
-    with service(tmp_path) as client:
-        (request,) = client.get("/approvals").json()
-        path = f"/approvals/{request['id']}?approve=true"
-        assert client.get("/approvals", headers=rival).json() == []
-        assert [client.post(path, headers=each).status_code for each in (rival, {})] == [404, 200]
-        rest = heard(client, 11, **{"Last-Event-ID": first[-1][0]})
-        texts = [f"Hi\n{n}" for n in range(5)]
-        replies = [f"This is acme support. {text}" for text in ("A1 is refunded.", *texts)]
-        assert [text for _, _, text in rest] == [*texts, *replies]
-        client.post("/messages", json={"id": "1", "text": "Hello"}, headers=rival)
-        assert heard(client, 2, **rival)[1][2] == "This is rival support. Hello"
-    assert (tmp_path / "refunds.txt").read_text() == "acme A1\n"

@@ -41,7 +41,6 @@ from exagent.runtime.api.inputs import (
 from exagent.runtime.api.streams import one_by_one, open_stream
 from exagent.runtime.engine import DriveOptions
 from exagent.runtime.execute.stream_events import StreamEmitter
-from exagent.runtime.ownership.follower import expect_turns
 from exagent.values.budget import MAX_SLOT, Budget
 from exagent.values.errors import InvalidInput, NotFound, RunConflict
 from exagent.values.feed import Feed
@@ -361,8 +360,7 @@ class AsyncConversation(Generic[T]):
 
     async def _chat(self, message: Queued, deps: object, emitter: StreamEmitter | None) -> Run[T]:
         record, is_new = self._record, message.id not in self._record.state.seen
-        pubsub = self._engine.client.pubsub
-        with expect_turns(pubsub, record.key) if emitter else nullcontext() as pieces:
+        with self._engine.relay.expect_turns(record.key) if emitter else nullcontext() as pieces:
             state = await self._enqueue(message, to_answer=True, deps=deps)
             if emitter and any(each is message for each in (state.asked, *state.queue)):
                 emitter.pieces = pieces

@@ -1,5 +1,6 @@
 """Follows a conversation from turn to turn, for a reader who drives nothing."""
 
+import threading
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
@@ -9,21 +10,24 @@ from exagent.core import ROOT, State, ToolJob
 from exagent.core.multi_run.conversation import ConversationState, Queued
 from exagent.core.multi_run.shared_budget import run_id
 from exagent.journal.pubsub import Subscription
-from exagent.runtime.execute.relay import ASKING, Ask
-from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.runtime.execute.relay import Ask, Piece
+from exagent.runtime.execute.stream_events import BACKLOG, StreamEmitter
 from exagent.runtime.ownership.follower import (
     ASK_MS,
     LOOK_MS,
     Backoff,
     Follower,
     Since,
-    expect_turns,
 )
 from exagent.runtime.storage.client import topic_of
+from exagent.values.feed import Feed
 from exagent.values.messages import Message, UserMessage
 from exagent.values.normalise import Json, copy_json
 from exagent.values.stream import ConversationSeen
 from exagent.values.transcripts import messages_in
+
+TURNS_AHEAD = 8
+"""A reader who is further behind than this gets the responses of those turns whole."""
 
 
 class Watcher:
@@ -34,21 +38,25 @@ class Watcher:
     ) -> None:
         self._record, self._engine = record, record.engine
         self._first_history, self._first_state = first_history, first_state
+        self._inboxes: dict[str, Feed[Json]] = {}
+        """What the relay has brought for each of the latest turns, which may be ahead of this."""
+        self._lock = threading.Lock()
         host = record.engine.host
         self._looks, self._asks = Backoff(host, LOOK_MS), Backoff(host, ASK_MS)
 
     async def batches(self) -> AsyncGenerator[list[Any]]:
         record, pubsub = self._record, self._engine.client.pubsub
         with (
-            expect_turns(pubsub, record.key) as pieces,
+            self._engine.relay.expect_turns(record.key) as pieces,
             pubsub.subscribe(topic_of(record.key), buffer=2) as hints,
         ):
+            pieces.receive = lambda piece: self._inbox_of(Piece(*piece).run).put(piece)
             state, told = await record.refresh(), None
             number = state.count if state.run else state.count + 1
             since: Since = "now" if state.run else "start"
             while True:
                 if number <= state.count:
-                    async with aclosing(self._turn(state, number, since, pieces)) as batches:
+                    async with aclosing(self._turn(state, number, since)) as batches:
                         async for batch in batches:
                             yield batch
                     number, since = number + 1, "start"
@@ -58,15 +66,23 @@ class Watcher:
                     yield [await self._between_turns(told := state)]
                 state = await record.refresh()
 
+    def _inbox_of(self, run: str) -> Feed[Json]:
+        with self._lock:
+            if run not in self._inboxes:
+                self._inboxes[run] = Feed(BACKLOG, lambda pieces: pieces[BACKLOG // 2 :])
+            if len(self._inboxes) > TURNS_AHEAD:
+                del self._inboxes[next(iter(self._inboxes))]
+            return self._inboxes[run]
+
     async def _wait(self, hints: Subscription) -> None:
         while not self._looks.is_due():
             if self._asks.is_due():
-                self._engine.client.pubsub.publish(ASKING, [*Ask(*self._record.key)])
+                self._engine.relay.ask(Ask(*self._record.key))
             if await hints.batch(self._looks.seconds):
                 return
 
     async def _turn(
-        self, state: ConversationState, number: int, since: Since, pieces: Subscription
+        self, state: ConversationState, number: int, since: Since
     ) -> AsyncGenerator[list[Any]]:
         """The turn may have ended already, if the reader is slow."""
         engine, key = self._engine, self._record.run_key(run_id(state.id, state.lifetime, number))
@@ -91,7 +107,7 @@ class Watcher:
             )
 
         emitter = StreamEmitter()
-        emitter.pieces = pieces
+        emitter.pieces = self._inbox_of(key.id)
         with Follower(engine.client, engine.host, key, emitter) as follower:
             await follower.join(since)
             if follower.state.lifetime:

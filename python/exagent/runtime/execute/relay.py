@@ -18,6 +18,7 @@ from exagent.core import Job, State
 from exagent.journal.pubsub import PubSub, Subscription
 from exagent.journal.store import Key
 from exagent.runtime.execute.deltas import Deltas, OutputForm
+from exagent.runtime.execute.stream_events import BACKLOG
 from exagent.runtime.host.machine import Host
 from exagent.values.normalise import Json
 
@@ -80,6 +81,16 @@ class Relay:
     def close(self) -> None:
         if self._asks:
             self._asks.close()
+
+    def ask(self, ask: Ask) -> None:
+        self.listen()  # This process may itself become the owner.
+        self.pubsub.publish(ASKING, [*ask])
+
+    def expect_turns(self, conversation: Key) -> Subscription:
+        """Have the owners of a conversation's next turns send their deltas from the start."""
+        pieces = self.pubsub.subscribe(topic_for(conversation), buffer=BACKLOG)
+        self.ask(Ask(*conversation))
+        return pieces
 
     def is_wanted(self, key: Key) -> bool:
         return (until := self._wanted.get(key)) is not None and self._host.time().steady < until

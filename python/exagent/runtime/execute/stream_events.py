@@ -25,11 +25,10 @@ from exagent.core.types.events import (
     Succeeded,
 )
 from exagent.core.types.results import error_of
-from exagent.journal.pubsub import Subscription
 from exagent.runtime.execute.deltas import Deltas
 from exagent.values.feed import Feed
 from exagent.values.messages import Message, ModelResponse, ToolResult
-from exagent.values.normalise import copy_json, normalise
+from exagent.values.normalise import Json, copy_json, normalise
 from exagent.values.stream import (
     AgentChanged,
     AnswerRejected,
@@ -60,7 +59,7 @@ class StreamEmitter:
     def __init__(self) -> None:
         self.feed: Feed[StreamEvent[Any]] = Feed(BACKLOG, _joined)
         self._deltas: dict[int, Deltas] = {}
-        self.pieces: Subscription | None = None
+        self.pieces: Feed[Json] | None = None
         """Set if the reader was there before the run began: what its owners have relayed since."""
 
     def begin_at(self, state: State) -> None:

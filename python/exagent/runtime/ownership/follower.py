@@ -14,15 +14,15 @@ from typing import Any, Literal, Self, TypeAlias
 from exagent.core import EMPTY, State
 from exagent.core.reduce import fold
 from exagent.core.types.events import Stopped
-from exagent.journal.pubsub import PubSub, Subscription
 from exagent.journal.record import Commit, Record, events_in
 from exagent.journal.store import PRUNED, Key
 from exagent.runtime.execute.deltas import Deltas, OutputForm
-from exagent.runtime.execute.relay import ASKING, WANTED_MS, Ask, Piece, deltas_topic, topic_for
+from exagent.runtime.execute.relay import ASKING, WANTED_MS, Ask, Piece, deltas_topic
 from exagent.runtime.execute.stream_events import BACKLOG, StreamEmitter
 from exagent.runtime.host.machine import Host
 from exagent.runtime.storage.client import StoreClient, topic_of
 from exagent.values.errors import Pruned
+from exagent.values.feed import Feed
 from exagent.values.normalise import Json, copy_json
 from exagent.values.stream import Emitted
 
@@ -56,13 +56,6 @@ class Backoff:
         self._at, self._pause = min(self._at, self._host.time().steady + milliseconds), SOON_MS
 
 
-def expect_turns(pubsub: PubSub, conversation: Key) -> Subscription:
-    """Have the owners of a conversation's next turns relay their deltas from the start."""
-    pieces = pubsub.subscribe(topic_for(conversation), buffer=BACKLOG)
-    pubsub.publish(ASKING, [*Ask(*conversation)])
-    return pieces
-
-
 class Follower:
     """One reader's place in one run. It does nothing until it has joined."""
 
@@ -70,7 +63,7 @@ class Follower:
         self._client, self._host, self._key, self._emitter = client, host, key, emitter
         self._on_commits: Callable[[State], object] = lambda _: None
         self.has_joined, self._subscriptions = False, ExitStack()
-        self._inbox: Subscription
+        self._inbox: Feed[Json]
         """Gets the relay's pieces, and the revisions of commits."""
         self._looks, self._asks = Backoff(host, LOOK_MS), Backoff(host, ASK_MS)
 
@@ -102,8 +95,7 @@ class Follower:
             topic = deltas_topic(self._key.namespace, self._record.state)
             pieces = self._subscriptions.enter_context(pubsub.subscribe(topic, buffer=BACKLOG))
         hints = self._subscriptions.enter_context(pubsub.subscribe(topic_of(self._key)))
-        # The conversation's subscription may still have hints of its previous turn.
-        hints.receive = lambda revision: pieces.put((self._key, revision))
+        hints.receive = pieces.put
         self._inbox, self.has_joined = pieces, True
 
     async def step(self) -> None:
@@ -112,10 +104,10 @@ class Follower:
             self._client.pubsub.publish(ASKING, [*Ask(*self._key, self._fence, self._offset)])
         seconds = min(self._looks.seconds, self._asks.seconds)
         for message in await self._inbox.batch(seconds) or ():
-            if type(message) is list:
+            if type(message) is int:
+                await self._tell(revision=message)
+            else:
                 await self._take(Piece(*message))
-            elif message[0] == self._key:
-                await self._tell(lambda: self._told < message[1])  # noqa: B023
         if self._looks.is_due():
             await self._look()
 
@@ -154,7 +146,7 @@ class Follower:
         self._emitter.begin_at(self.state)
 
     async def _look(self) -> None:
-        await self._tell(lambda: self._told < self._looked)
+        await self._tell(revision=self._looked)
         head = await self._client.head(self._key)
         if self._record.revision and (head is None or head.listing.status == PRUNED):
             raise Pruned(f"Run {self._key.id!r} was pruned.")
@@ -162,11 +154,16 @@ class Follower:
         if self._told < self._looked:
             self._looks.hurry()
 
-    async def _tell(self, is_behind: Callable[[], bool]) -> None:
+    async def _tell(self, *, revision: int = 0, decisions: int = 0) -> None:
+        """Tell of the commits up to that revision, or to that many decisions."""
         before = self.state
-        while is_behind() and (self._untold or await self._read()):
+        while self._told < revision or self.state.decisions < decisions:
+            if not (self._untold or await self._read()):  # A hint may be of a commit that lost.
+                break
             self._told, events = self._untold.popleft()
             self.state = self._emitter.tell(self.state, events)
+            if self._told == 1:  # A watcher sees what the run was asked before any answer.
+                self._on_commits(self.state)
         if self.state.fence > max(before.fence, self._fence):  # It may not know of this reader.
             self._asks.hurry(0)
         if self.state is not before:
@@ -199,7 +196,7 @@ class Follower:
     async def _play(self, decisions: int, kind: str, id: Json = None, *values: Json) -> None:
         """Pass on one line of the owner's text, unless its attempt is known to have ended."""
         if self.state.decisions < decisions:
-            await self._tell(lambda: self.state.decisions < decisions)
+            await self._tell(decisions=decisions)
         job = self.state.jobs.get(id)
         match kind, values:
             case "emitted", (path, value, call_id) if id is None or (job and job.intent):

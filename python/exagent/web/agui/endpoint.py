@@ -23,6 +23,10 @@ MAX_BODY = 8 << 20
 """A client may send its whole copy of the history with each message."""
 
 
+OPTIONS = ("context", "labels", "state", "history", "accounts", "budget", "turn_budget", "queue")
+"""Those of a conversation that may be functions of the user."""
+
+
 class Stop(BaseModel):
     """Names the thread whose open turn is to be cancelled."""
 
@@ -75,7 +79,8 @@ def chat(
     trusted = {each.rstrip("/").lower() for each in names_in("origins", origins)}
     guard(app, rt, Rules(auth=auth, refuse=refuse_in_json, max_body=MAX_BODY, origins=trusted))
     # This stores nothing, and finds a mistake in the options before any user does.
-    rt.conversation(agent, None, **{key: it for key, it in options.items() if not callable(it)})
+    fixed = {key: it for key, it in options.items() if not (callable(it) and key in OPTIONS)}
+    rt.conversation(agent, None, **fixed)
     return app
 
 

@@ -11,7 +11,7 @@ from exagent import ConversationSeen, ExAgentError, NotAuthorized, Request, Run
 from exagent.values.normalise import Json, normalise
 from exagent.web.access import Access
 from exagent.web.agui.client_tools import is_for_the_client
-from exagent.web.agui.messages import parts_in
+from exagent.web.agui.messages import content_in
 from exagent.web.users import User
 
 Decision: TypeAlias = Callable[[], Awaitable[object]]
@@ -124,8 +124,7 @@ def _client_results(
         if (result := results.get(call_id)) and result.error:
             yield request, {"error": result.error}
         elif result:
-            content = result.content
-            yield request, content if isinstance(content, str) else parts_in(content)
+            yield request, content_in(result.content)
         elif has_message:
             yield request, {"error": "The user's app has not answered."}
 

@@ -30,7 +30,7 @@ class Sent(NamedTuple):
     """A user's message, with its id as that is stored."""
 
     id: str
-    content: list[str | File]
+    content: str | list[str | File]
 
 
 def new_message(given: agui.RunAgentInput) -> Sent | None:
@@ -40,14 +40,15 @@ def new_message(given: agui.RunAgentInput) -> Sent | None:
         return None
     if not last.id.strip():
         raise InvalidInput("The message needs an id, by which it is taken only once.")
-    content = parts_in(last.content)
-    if not any(str(part).strip() for part in content):
+    if not str(content := content_in(last.content)).strip():
         raise InvalidInput("The message is empty.")
     return Sent(THEIRS + last.id.strip(), content)
 
 
-def parts_in(content: str | Iterable[object]) -> list[str | File]:
-    return [content] if isinstance(content, str) else [*map(_part, content)]
+def content_in(given: str | Iterable[object]) -> str | list[str | File]:
+    """It is one text, unless it has a file."""
+    parts: list[str | File] = [given] if isinstance(given, str) else [*map(_part, given)]
+    return parts if File in map(type, parts) else "\n\n".join(map(str, parts))
 
 
 def _part(part: object) -> str | File:
