@@ -230,6 +230,13 @@ def tenants() -> Iterator[Ratio]:
     return iter(())
 
 
+def web() -> Iterator[Ratio]:
+    with Postgres() as server:
+        found = [sample("web"), sample("web", server.address)]
+    table(["", "SQLite", "PostgreSQL"], [[what, *(it[what] for it in found)] for what in found[0]])
+    return iter(())
+
+
 def wide() -> Iterator[Ratio]:
     table(["ms", "Small", "Ten times the size"], [[n, *ms] for n, ms in sample("wide").items()])
     return iter(())
@@ -256,6 +263,7 @@ SECTIONS = {
         primitives,
         growth,
         tenants,
+        web,
         wide,
     )
 }

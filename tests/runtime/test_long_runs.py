@@ -1,12 +1,15 @@
 """What keeps a long run going: cut results, mistakes that differ, and delegates that run out."""
 
 import re
+from contextlib import closing
 
+import apsw
 import pytest
 
 from exagent import (
     Agent,
     Budget,
+    CorruptJournal,
     DefinitionError,
     File,
     Handoff,
@@ -18,6 +21,7 @@ from exagent import (
     UserMessage,
     tool,
 )
+from exagent.core.encoding import codec
 from exagent.testing import FunctionModel, ScriptedModel
 from tests.support import results, scripted, spy, statuses
 
@@ -176,3 +180,21 @@ def test_the_budget_of_the_run_still_stops_it(memory_rt):
 def test_wrong_options_are_refused(make):
     with pytest.raises(DefinitionError):
         make()
+
+
+def test_a_long_run_is_folded_once_but_verified_each_time(tmp_path, monkeypatch):
+    step, gate = tool(lambda n: n, name="step"), tool(lambda: 1, name="gate", approval=True)
+    script = [*(ToolCall("step", {"n": n}) for n in range(110)), ToolCall("gate"), "Done."]
+    agent = Agent("agent", ScriptedModel(script), tools=[step, gate], max_steps=None)
+    with Runtime(path := tmp_path / "runs.db") as owner, Runtime(path) as reader:
+        (request,) = owner.run(agent, "Go", id="r").pending
+        assert reader.get("r").pending == (request,)
+        owner.approve(request.id, by="ann")
+        finished, decoded, decode = owner.resume("r"), [], codec.decode
+        monkeypatch.setattr(codec, "decode", lambda *it: decoded.append(it) or decode(*it))
+        assert reader.get("r") == finished
+        assert 0 < len(decoded) < 10
+        with closing(apsw.Connection(str(path))) as db:
+            db.execute("UPDATE commits SET bytes = zeroblob(length(bytes)) WHERE revision = 5")
+        with pytest.raises(CorruptJournal):
+            reader.get("r")

@@ -121,7 +121,7 @@ class Engine(Closable):
         with suppress(Pruned):  # The id may be another run's by now.
             if warm and warm.key == key:
                 return (await self.client.read(warm))[1]
-        return (await self.client.read(Record(key)))[1]
+        return await self.client.read_whole(key)
 
     async def load_all(self, keys: Sequence[Key]) -> list[State]:
         return await self.client.ask(

@@ -2,9 +2,11 @@
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import suppress
+from functools import partial
 from typing import Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
 
@@ -58,22 +60,22 @@ class Feed(Generic[T]):
 
         Returns None once the feed has ended and is empty.
         """
-        loop, ready = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(ready.set)
-
-        if (items := self._take(wake)) != []:
+        loop = asyncio.get_running_loop()
+        waker = _WAKERS.get(loop) or _WAKERS.setdefault(loop, _Waker())
+        ready: asyncio.Future[None] = loop.create_future()
+        if (items := self._take(partial(waker.wake, ready))) != []:
             return items
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await ready.wait()
-        return self._take(lambda: None)
+        timer = None if seconds is None else loop.call_later(seconds, _resolve, ready)
+        try:
+            await ready
+        finally:
+            if timer:
+                timer.cancel()
+        return self._take(None)
 
     def take(self) -> list[T]:
         """Return the items that are waiting now, if any."""
-        return self._take(lambda: None) or []
+        return self._take(None) or []
 
     def __iter__(self) -> Generator[T]:
         ready = threading.Semaphore(0)
@@ -85,7 +87,7 @@ class Feed(Generic[T]):
         finally:
             self._detach()
 
-    def _take(self, wake: Callable[[], object]) -> list[T] | None:
+    def _take(self, wake: Callable[[], object] | None) -> list[T] | None:
         with self._lock:
             items, self._items = self._items, []
             if items or not self.has_ended:
@@ -101,3 +103,35 @@ class Feed(Generic[T]):
         This takes no lock, because the garbage collector may call it while the lock is held.
         """
         self.has_ended, self._items = True, []
+
+
+class _Waker:
+    """Wakes the readers on one loop. A burst for many of them interrupts that loop only once."""
+
+    def __init__(self) -> None:
+        self._readers: deque[asyncio.Future[None]] = deque()
+        self._is_due = False
+
+    def wake(self, reader: asyncio.Future[None]) -> None:
+        if reader.done():
+            return
+        self._readers.append(reader)
+        if not self._is_due:
+            self._is_due = True
+            try:
+                reader.get_loop().call_soon_threadsafe(self._wake_all)
+            except RuntimeError:  # The loop has closed.
+                self._readers.clear()
+
+    def _wake_all(self) -> None:
+        self._is_due = False
+        while self._readers:
+            _resolve(self._readers.popleft())
+
+
+def _resolve(reader: asyncio.Future[None]) -> None:
+    if not reader.done():
+        reader.set_result(None)
+
+
+_WAKERS: WeakKeyDictionary[asyncio.AbstractEventLoop, _Waker] = WeakKeyDictionary()

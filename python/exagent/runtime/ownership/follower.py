@@ -88,9 +88,7 @@ class Follower:
         """Begin to follow. A reader who has `pieces` may join a run that does not exist yet."""
         pubsub, pieces = self._client.pubsub, self._emitter.pieces
         if pieces is None or await self._client.head(self._key):
-            commits: list[Commit] | None = None if since == "now" else []
-            _, self._record = await self._client.read(self._record, commits)
-            self._begin_after(commits, since)
+            await self._begin(since)
         if pieces is None:
             topic = deltas_topic(self._key.namespace, self._record.state)
             pieces = self._subscriptions.enter_context(pubsub.subscribe(topic, buffer=BACKLOG))
@@ -136,13 +134,17 @@ class Follower:
             self._looks.hurry()
             await self.step()
 
-    def _begin_after(self, commits: list[Commit] | None, since: Since) -> None:
-        if commits is None:
+    async def _begin(self, since: Since) -> None:
+        if since == "now":
+            self._record = await self._client.read_whole(self._key)
             self.state, self._told = self._record.state, self._record.revision
-        elif since == "last_stop":
-            self._told = max((n for n, events in commits if any(map(_is_stop, events))), default=0)
+        else:
+            commits: list[Commit] = []
+            _, self._record = await self._client.read(self._record, commits)
+            stops = (n for n, events in commits if any(map(_is_stop, events)))
+            self._told = max(stops, default=0) if since == "last_stop" else 0
             self.state = fold(EMPTY, events_in(commits[: self._told]))
-        self._untold.extend((commits or [])[self._told :])
+            self._untold.extend(commits[self._told :])
         self._emitter.begin_at(self.state)
 
     async def _look(self) -> None:

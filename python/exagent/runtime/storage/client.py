@@ -11,6 +11,7 @@ from exagent.journal.pubsub import HINT, PubSub
 from exagent.journal.record import Commit, Record, catch_up, damaged
 from exagent.journal.store import Append, Head, Key, Lease, Reply, SendsSoon, Store
 from exagent.runtime.host.machine import Host, on_thread
+from exagent.runtime.storage.folded import FoldedRuns
 from exagent.runtime.storage.group_commit import Group
 from exagent.values.errors import NewerFormat, NotFound, Pruned, StoreUnavailable
 
@@ -43,6 +44,7 @@ class StoreClient:
         soon = self._append_soon if hasattr(type(store), "append_soon") else None
         self.appends = Group(self.append, host, store.blocking, soon)
         self._renewals = Group(store.renew, host, store.blocking)
+        self._folded = FoldedRuns()
         self._lookups = Group(store.heads, host, store.blocking)
 
     def append(self, appends: Sequence[Append]) -> list[Reply]:
@@ -109,11 +111,22 @@ class StoreClient:
         self, record: Record[S], news: list[Commit] | None = None
     ) -> tuple[Head, Record[S]]:
         """As `read`, but it blocks, and does not try again."""
-        found = self.store.read(record.key, record.revision)
-        if found is None:
+        head, commits = self._commits_after(record)
+        return head, catch_up(record, head, commits, news)
+
+    async def read_whole(self, key: Key) -> Record:
+        """Read and verify all of a run."""
+
+        def read() -> Record:
+            return self._folded.record_of(key, *self._commits_after(Record(key)))
+
+        return await self.insist(partial(self.ask, read, is_long=True))
+
+    def _commits_after(self, record: Record[Any]) -> tuple[Head, list[bytes]]:
+        if (found := self.store.read(record.key, record.revision)) is None:
             error = Pruned if record.revision else NotFound
             raise error(f"There is no {kind_of(record.state).name} {record.key.id!r}.")
-        return found[0], catch_up(record, *found, news)
+        return found
 
     async def insist(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Try again for as long as the store is unavailable, up to `PATIENCE_MS`."""

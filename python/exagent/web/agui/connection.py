@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from ag_ui import core as agui
@@ -13,14 +15,13 @@ from exagent import AlreadyDecided, AsyncConversation, ConversationSeen, ExAgent
 from exagent.values.normalise import normalise
 from exagent.web.access import Access
 from exagent.web.agui import interrupts
-from exagent.web.agui.driving import Drivers, can_move
+from exagent.web.agui.driving import Driver, can_move
 from exagent.web.agui.messages import is_known, new_message
 from exagent.web.agui.narration import Events, Narration
 
 logger = logging.getLogger("exagent")
 
-LOOK_SECONDS = 1
-"""How often a quiet connection looks whether the thread still has somebody to drive it."""
+BACKLOG = 256
 ENCODER = EventEncoder()
 
 
@@ -33,9 +34,9 @@ class Connection:
         chat: AsyncConversation[Any],
         agent: str,
         given: agui.RunAgentInput,
-        drivers: Drivers,
+        driver: Driver,
     ) -> None:
-        self._access, self._chat, self._given, self._drivers = access, chat, given, drivers
+        self._access, self._chat, self._given, self._driver = access, chat, given, driver
         self._sent = new_message(given)
         self._narration = Narration(agent, self._sent)
         self._watch: AsyncGenerator[Any] = chat.watch()
@@ -43,8 +44,7 @@ class Connection:
         self._ids: dict[str, Any] = {"thread_id": given.thread_id, "run_id": given.run_id}
 
         self._refusal: ExAgentError | None = None
-        self._driver: asyncio.Task[None] | None = None
-        self._has_seen_a_turn = self._has_said_that_it_waits = False
+        self._has_ended = self._has_seen_a_turn = self._has_said_that_it_waits = False
 
         # No outcome counts until the watcher has seen what this input has changed.
         self._least_turns = 0
@@ -74,7 +74,7 @@ class Connection:
             info = await self._chat.get()
             self._least_turns = info.turns + (sent.id in info.queued)
         if sent or decisions or can_move(seen):
-            self._driver = await self._drivers.start(self._access.rt, self._chat)
+            await self._driver.start()
 
     async def frames(self) -> AsyncIterator[bytes]:
         yield _encoded([agui.RunStartedEvent(**self._ids, protocol_version=agui.PROTOCOL_VERSION)])
@@ -83,44 +83,47 @@ class Connection:
             code = type(self._refusal).__name__
             yield _encoded([agui.RunErrorEvent(message=str(self._refusal), code=code)])
             return
-        yield _encoded(self._narration.begin(self._seen))
-        coming, event = asyncio.ensure_future(anext(self._watch)), self._seen
+        queue: asyncio.Queue[Any] = asyncio.Queue(BACKLOG)
+        events = [*self._narration.begin(self._seen), *self._consequences()]
+        self._driver.see(self._seen)
+        sources = partial(self._watch_into, queue), self._driver.keep_moving
+        tasks = [asyncio.create_task(_reporting_to(queue, each)) for each in sources]
         try:
-            while True:
-                if event is self._seen:
-                    if ending := [*self._ending()]:
-                        yield _encoded(ending)
-                        return
-                    if notice := _encoded(self._notice_of_waiting()):
-                        yield notice
-                event = await self._when_done(coming)
-                coming = asyncio.ensure_future(anext(self._watch))
-                self._seen = event if isinstance(event, ConversationSeen) else self._seen
-                if frames := _encoded(self._narration.tell(event)):
-                    yield frames
-        except Exception as error:  # Its text is for operators.
-            trace = None if isinstance(error, ExAgentError) else error
-            logger.error("The chat %s was cut off: %s", self._chat.id, error, exc_info=trace)
-            code, message = type(error).__name__, "The assistant is unavailable. Try again later."
-            ending = [*self._narration.end(self._seen, [])]
-            yield _encoded([*ending, agui.RunErrorEvent(message=message, code=code)])
+            while not self._has_ended:
+                if events:
+                    yield _encoded(events)
+                events = [*self._events_of(await queue.get())]
+                while not (queue.empty() or self._has_ended):
+                    events += self._events_of(queue.get_nowait())
+            yield _encoded(events)
         finally:
-            if not coming.cancel():
-                coming.exception()
+            for task in tasks:
+                task.cancel()
 
-    async def _when_done(self, coming: asyncio.Future[Any]) -> Any:
-        """Wait for the next event, and meanwhile see to it that somebody drives the thread."""
-        while not (await asyncio.wait([coming], timeout=LOOK_SECONDS))[0]:
-            await self._keep_moving(self._seen)
-        if isinstance(event := coming.result(), ConversationSeen):
-            await self._keep_moving(event)
-        return event
+    async def _watch_into(self, queue: asyncio.Queue[Any]) -> None:
+        async with aclosing(self._watch):
+            async for event in self._watch:
+                await queue.put(event)
 
-    async def _keep_moving(self, seen: ConversationSeen) -> None:
-        if self._driver and self._driver.done():
-            self._driver.result()  # If it has failed, another would too.
-        if can_move(seen) and (self._driver is None or self._driver.done()):
-            self._driver = await self._drivers.start(self._access.rt, self._chat)
+    def _events_of(self, news: object) -> Events:
+        if isinstance(news, Exception):  # Its text is for operators.
+            trace = None if isinstance(news, ExAgentError) else news
+            logger.error("The chat %s was cut off: %s", self._chat.id, news, exc_info=trace)
+            message = "The assistant is unavailable. Try again later."
+            yield from self._narration.end(self._seen, [])
+            yield agui.RunErrorEvent(message=message, code=type(news).__name__)
+            self._has_ended = True
+        else:
+            yield from self._narration.tell(news)
+        if isinstance(news, ConversationSeen):
+            self._seen = news
+            self._driver.see(news)
+            yield from self._consequences()
+
+    def _consequences(self) -> list[agui.BaseEvent]:
+        """The end of the AG-UI run, or word of a pause that it stays through."""
+        self._has_ended = bool(ending := [*self._ending()])
+        return ending or [*self._notice_of_waiting()]
 
     @property
     def _is_paused(self) -> bool:
@@ -182,7 +185,14 @@ class Connection:
             yield agui.CustomEvent(name="exagent.waiting", value={"message": message})
 
 
-def _encoded(events: Iterable[agui.BaseEvent]) -> bytes:
-    now = time.time_ns() // 1_000_000
-    stamped = (event.model_copy(update={"timestamp": now}) for event in events)
-    return "".join(map(ENCODER.encode, stamped)).encode()
+async def _reporting_to(queue: asyncio.Queue[Any], work: Callable[[], Awaitable[None]]) -> None:
+    try:
+        await work()
+    except Exception as error:
+        await queue.put(error)
+
+
+def _encoded(events: Sequence[agui.BaseEvent]) -> bytes:
+    for event in events:
+        event.timestamp = time.time_ns() // 1_000_000
+    return "".join(map(ENCODER.encode, events)).encode()

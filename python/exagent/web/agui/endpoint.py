@@ -13,7 +13,7 @@ from exagent import Agent, AsyncConversation, AsyncRuntime, InvalidInput, Runtim
 from exagent.values.text import name
 from exagent.web.access import Access, Reader
 from exagent.web.agui.connection import Connection
-from exagent.web.agui.driving import Drivers
+from exagent.web.agui.driving import Driver, Workers
 from exagent.web.event_streams import event_stream
 from exagent.web.gate import Rules, guard
 from exagent.web.refusals import JsonResponse, refuse_in_json
@@ -56,7 +56,7 @@ def chat(
         raise InvalidInput(f"A chat is with an Agent, not with {agent!r}.")
     if not isinstance(drive, bool | None):
         raise InvalidInput(f"drive is True, False or None, not {drive!r}.")
-    app, drivers = FastAPI(openapi_url=None), Drivers(agent.name, drive, deps)
+    app, workers = FastAPI(openapi_url=None), Workers(agent.name, drive)
 
     def thread(access: Access, thread_id: str) -> AsyncConversation[Any]:
         own = {"user": access.by}
@@ -67,7 +67,9 @@ def chat(
     @app.post("/")
     async def run(access: Reader, given: agui.RunAgentInput) -> Response:
         name("runId", given.run_id)
-        connection = Connection(access, thread(access, given.thread_id), agent.name, given, drivers)
+        conversation = thread(access, given.thread_id)
+        driver = Driver(workers, access.rt, conversation, deps)
+        connection = Connection(access, conversation, agent.name, given, driver)
         await connection.take_input()
         return event_stream(connection.frames())
 
