@@ -73,6 +73,8 @@ def try_the_extras(wheel: Path) -> None:
                 name.replace("_", "-"): f"from exagent.integrations.{name} import durable"
                 for name in PEERS
             },
+            "web": "from exagent.web import console, chat; import uvicorn; "
+            "assert console(AsyncRuntime(), auth=print).openapi()['paths']",
             "temporal": "from exagent.integrations.temporal import Activities; "
             "assert Activities(AsyncRuntime()).all",
         }

@@ -119,6 +119,7 @@ def resume(target: str, run_id: str, deps: str, wait: bool) -> None:
 @click.option(
     "--grace", type=click.FloatRange(0), default=30, show_default=True, help="Seconds to drain for."
 )
+@click.option("--stream/--no-stream", default=True, help="Stream responses that nobody reads yet.")
 @click.option("--lease", type=float, default=30, show_default=True, help="Seconds.")
 @click.option(
     "--on-attention", metavar="MODULE:OBJECT", help="A function to tell of what needs a person."

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import os
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import agents
@@ -82,11 +83,12 @@ class DurableModel(Model):
             args = system_instructions, input, settings, tools, output_schema, handoffs, tracing
             try:
                 async with asyncio.timeout(timeout):
-                    if request.emit:
-                        events = self._model.stream_response(*args, **others)
-                        reply = await streamed(events, request.emit)
-                    else:
-                        reply = await self._model.get_response(*args, **others)
+                    reply = None
+                    with suppress(NotImplementedError):  # A model of the user's may not stream.
+                        if request.emit:
+                            events = self._model.stream_response(*args, **others)
+                            reply = await streamed(events, request.emit)
+                    reply = reply or await self._model.get_response(*args, **others)
             except ModelBehaviorError as error:
                 if not any(words in str(error) for words in CUT_OFF):
                     raise
