@@ -162,6 +162,20 @@ def test_a_stream_hears_all_of_a_turn_that_ended_before_it_looked(location, read
     assert text_of(deltas) == replied.response.content == stopped.run.output == "All done."
 
 
+def test_a_stream_of_a_queue_has_every_turn_though_a_worker_takes_them(location, reader):
+    speaker = Speaker()
+    with working(location, speaker.agent):
+        chat = reader.conversation(speaker.agent, "chat")
+        for text in "abc":
+            chat.send(text)
+        assert speaker.has_begun.wait(60)
+        beginning = read_text(stream := chat.stream(), "One two")
+        speaker.may_end.set()
+        events = [*beginning, *stream]
+    assert text_of(events) == "One two three" * 3
+    assert events[-1].run.messages[0].text == "c"
+
+
 class Lossy(MemoryPubSub):
     """Loses every third message, and repeats every fourth."""
 

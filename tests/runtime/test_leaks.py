@@ -26,7 +26,7 @@ from exagent import (
 from exagent.cli import render
 from exagent.journal.sqlite import connection
 from exagent.testing import FunctionModel, ScriptedModel
-from tests.support import results, scripted
+from tests.support import results, scripted, until
 
 SECRET = "s3cr3t-made-up"
 
@@ -149,10 +149,11 @@ def test_a_new_database_is_private(tmp_path):
     try:
         with Runtime(tmp_path / "runs.db") as rt:
             rt.run(scripted(["ok"]), "Go")
+            until(lambda: [*tmp_path.glob("*-listeners/[!.]*")])
             modes = [path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")]
     finally:
         os.umask(before)
-    assert modes == [0] * 5
+    assert modes == [0] * 7
 
 
 def copies(folder):

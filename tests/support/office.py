@@ -15,6 +15,7 @@ from exagent import (
     tool,
 )
 from exagent.testing import FunctionModel, ScriptedModel
+from exagent.web.pages import stops
 
 
 class Office:
@@ -76,7 +77,7 @@ class Office:
 
     def stop(self, kind):
         """What a form names a stop by."""
-        return f"{self.item(kind).id} {kind}{self.text}"
+        return stops.name_of(self.item(kind))
 
     def pages(self):
         """Each page of the console, as its path and its query."""

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from datetime import datetime, timedelta
 from urllib.parse import urlencode
 
 import pytest
@@ -192,3 +193,20 @@ def test_a_runs_page_shows_a_workers_text_as_it_arrives_and_then_once(window, tm
         speaker.may_end.set()
         expect(page.locator("h1")).to_contain_text("Succeeded")
         expect(page.locator(".assistant p")).to_have_text([f"{MARKUP} three"])
+
+
+def test_a_double_click_does_not_approve_the_next_request_too(window, memory_rt):
+    payment = tool(lambda cents: None, name="pay", approval=True)
+    runs = [memory_rt.call(payment, {"cents": cents}) for cents in (1, 9999)]
+    with served(console(memory_rt, auth=by_cookie)) as address:
+        page = window(f"{address}/?done=approved", "ann")
+        page.clock.pause_at(datetime.now() + timedelta(minutes=1))
+        page.clock.run_for(1000)
+        (button := page.get_by_role("button", name="Approve", exact=True).first).hover()
+        place = button.bounding_box()
+        with page.expect_navigation():
+            page.mouse.click(place["x"] + 5, place["y"] + 5)
+        assert page.locator(".card .primary").bounding_box() == place
+        page.mouse.click(place["x"] + 5, place["y"] + 5)
+        page.wait_for_timeout(300)
+    assert [each.run_id for each in memory_rt.pending()] == [runs[1].id]

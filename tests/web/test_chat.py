@@ -16,6 +16,7 @@ from exagent import (
     InvalidInput,
     ModelError,
     ModelResponse,
+    ModelRetry,
     ModelUnavailable,
     NeedsHuman,
     Runtime,
@@ -120,6 +121,54 @@ def test_what_a_hook_replaces_reaches_no_client(talk):
     events = talk(agent)().run(said("Go"))
     assert ("tool", "Redacted.") in shown_by(events)
     assert "secret" not in str(events)
+
+
+@pytest.mark.parametrize("how", ["asks", "objects", "emits"])
+def test_nothing_of_a_guards_work_reaches_a_client(talk, memory_rt, how):
+    @tool(effect="read")
+    def look(ctx, text: str) -> bool:
+        ctx.emit(text)
+        return "SECRET" not in text
+
+    async def guard(ctx, output):
+        if how == "asks":
+            raise NeedsHuman(f"May this go out? {output}")
+        if not await ctx.run(look, {"text": output}) and how == "objects":
+            raise ModelRetry(f"Do not say {output}")
+        return "SECRET" not in output
+
+    client = talk(scripted(["SECRET", "Fine."], output_guard=guard))()
+    events = [*client.run(said("Go")), *client.run()]
+    for request in memory_rt.pending():
+        events += client.run(resume=resume({"id": request.id}, "yes"))
+    assert ("SECRET" in str(events), len(memory_rt.pending())) == (False, how == "asks")
+
+
+def test_with_no_worker_a_client_that_waits_sees_a_request_expire(talk, bank):
+    client = talk(paying(bank, Approval(expires=timedelta(seconds=0.3))))()
+    events = client.run(said("Pay"), forwardedProps={"wait": True})
+    assert (shown_by(events)[-1], bank) == (("assistant", "Done."), [])
+
+
+def test_reconnects_add_no_drivers(talk, memory_rt, monkeypatch):
+    advanced, client = [], talk((speaker := Speaker()).agent)()
+    monkeypatch.setattr(AsyncRuntime, "advance", lambda *args, **_: advanced.append(args))
+    for _ in range(5):
+        with client.connect(said("Go")) as events:
+            read_until(events, has_text("One two"))
+    speaker.may_end.set()
+    assert advanced == []
+
+
+def test_a_reset_reaches_a_client_that_is_connected(talk, memory_rt, bank):
+    pay = tool(lambda: None, name="pay", approval=True)
+    model = FunctionModel(lambda it: ToolCall("pay") if it.messages[-1].text == "Pay" else "Hello.")
+    client = talk(Agent("agent", model, tools=[pay]))()
+    client.run(said("Pay"))
+    with client.connect(said("Hi", "m2"), forwardedProps={"wait": True}) as events:
+        beginning = read_until(events, lambda read: read[-1]["type"] == "CUSTOM")
+        memory_rt.conversation(id=memory_rt.runs()[0].parent).reset()
+        assert shown_by([*beginning, *events]) == [("user", "Hi"), ("assistant", "Hello.")]
 
 
 def test_only_the_new_message_is_taken_from_a_client_and_only_once(talk):
@@ -350,7 +399,9 @@ def test_a_failure_is_an_error_that_tells_the_user_nothing_of_its_cause(talk):
     def no_deps(context):
         raise RuntimeError("The password is hunter2.")
 
-    failed = talk(Agent("agent", FunctionModel(fail)))().run(said("Go"))
+    client = talk(Agent("agent", FunctionModel(fail)))()
+    failed, again = client.run(said("Go")), client.run(said("Go"))
+    assert (again[-1]["code"], client.run()[-1]["type"]) == ("model_error", "RUN_FINISHED")
     undriven = talk(ECHO, deps=no_deps)().run(said("Go"), thread="other")
     assert [each[-1]["type"] for each in (failed, undriven)] == ["RUN_ERROR"] * 2
     assert not {"sk-123", "hunter2"} & {*str([failed, undriven]).replace(".", " ").split()}

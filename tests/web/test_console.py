@@ -4,13 +4,14 @@ import re
 import time
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import Literal
+from typing import Any, Literal
 
 import pytest
 from pydantic import BaseModel
 
-from exagent import Agent, Approval, Budget, Hooks, Map, Runtime, Tool, ToolCall, tool
+from exagent import Agent, Approval, Budget, File, Hooks, Map, Runtime, Tool, ToolCall, tool
 from exagent.testing import ScriptedModel
+from exagent.web.pages import stops
 from tests.support import results, scripted
 from tests.support.office import Office
 from tests.support.speaking import Speaker, working
@@ -205,13 +206,62 @@ def test_a_write_that_may_still_land_is_not_repeated_without_a_confirmation(memo
 
 def test_a_budget_is_extended_for_a_run_or_its_conversation(office, ann):
     assert 'name="limit" value="steps"' in ann.page()
-    assert ann.submit("extend", run="exhausted", limit="steps", total="many").status_code == 422
-    assert done(ann.submit("extend", run="exhausted", limit="steps", total="1,000")) == "extended"
+    form = {"run": "exhausted", "limit": "steps", "stop": office.stop("exhausted")}
+    assert [ann.submit("extend", **form, total=it).status_code for it in ("many", "0")] == [422] * 2
+    assert done(ann.submit("extend", **form, total="1,000")) == "extended"
     assert office.rt.resume("exhausted").status == "succeeded"
     chat = office.rt.conversation(scripted(["Hello."]), "poor", budget=Budget(tokens=1))
-    assert chat.chat("Hi").status == "exhausted"
-    ann.submit("extend", run="poor", limit="tokens", total="100000")
+    stop = stops.name_of(office.rt.attention(chat.chat("Hi").id)[0])
+    ann.submit("extend", run="poor", stop=stop, limit="tokens", total="100000")
     assert chat.resume().output == "Hello."
+
+
+def test_a_stale_page_does_not_cancel_a_run_that_has_stopped_again(memory_rt, ann):
+    step = tool(lambda n: n, name="step")
+    agent = scripted([ToolCall("step", {"n": n}) for n in range(9)], step)
+    memory_rt.run(agent, "Go", id="r", budget=Budget(steps=2))
+    stop = stops.name_of(memory_rt.attention()[0])
+    memory_rt.resume(memory_rt.extend("r", Budget(steps=4), by="bob").id)
+    assert ann.submit("cancel", stop=stop).status_code == 409
+    assert memory_rt.get("r").status == "exhausted"
+
+
+def test_an_edit_that_removes_a_key_is_refused_since_that_key_would_stay(memory_rt, ann):
+    def split(shares: dict[str, int], total: Decimal) -> None: ...
+
+    id = ask(memory_rt, split, {"shares": {"a": 10, "b": 9000}, "total": 5})
+    for form, problem in (
+        ({"field-0": '{"a": 10}'}, "cannot be removed"),
+        ({"field-1": "1.000"}, "thousands"),
+    ):
+        assert problem in ann.submit("edit", id=id, **form).text
+    assert len(memory_rt.pending()) == 1
+
+
+def test_files_are_described_and_characters_that_take_no_room_are_shown(memory_rt, ann):
+    def keep(scan: File, others: dict[str, Any], account: str) -> None: ...
+
+    args = {
+        "scan": File(b"%PDF", "application/pdf", name="a.pdf"),
+        "account": "A\u034f\ufe0f\u3164",
+    }
+    id = ask(memory_rt, keep, args | {"others": {"note": File(b"Hello", "text/plain")}})
+    for page in (ann.page(), ann.page("request", id=id)):
+        for part in ("a.pdf] content 4 bytes", "content Hello", "A\\u034f\\ufe0f\\u3164"):
+            assert part in text_in(page)
+
+
+@pytest.mark.parametrize("typed", ["[urgent] yes", "12e3456789012345678901", "1.50"])
+def test_what_is_typed_as_a_result_is_kept_as_it_was(office, ann, typed):
+    ann.submit("resolve", id=office.item("uncertain").id, outcome="done", value=typed)
+    assert results(office.rt.resume("uncertain")) == [("succeeded", typed)]
+
+
+def test_a_page_that_does_not_exist_leads_back_to_the_inbox(ann):
+    lost = ann.get("runs/a/b", headers={"accept": "text/html"})
+    assert str(lost.url.join(re.search('href="(.*?)">Go to the inbox', lost.text)[1])).endswith(
+        "/agents/"
+    )
 
 
 def test_a_retry_or_a_dismissal_is_of_the_failure_that_was_shown(office, ann):

@@ -9,7 +9,7 @@ from exagent import AsyncRuntime, Budget, InvalidInput, Runtime, StoreError, too
 from exagent.journal.store import all_heads
 from exagent.web import User, console
 from exagent.web.api import actions, reading
-from exagent.web.pages import decisions, inbox, runs, spend
+from exagent.web.pages import decisions, inbox, runs, spend, stops
 from tests.support import scripted
 from tests.support.office import Office
 from tests.support.web import Visitor, by_cookie, served
@@ -46,7 +46,7 @@ def request_to(office, method, path):
             "runs": {"agent": "agent", "input": "Go"},
         }.get(verb, {} if "{" in path else {"ids": [id]})
     else:
-        form = {"id": id, "stop": f"{id} {item.run_id}", "run": item.run_id, "field-0": "7"}
+        form = {"id": id, "stop": stops.name_of(item), "run": item.run_id, "field-0": "7"}
         options["data"] = form | {"option": "0", "outcome": "done", "limit": "steps", "total": "9"}
     return options
 

@@ -52,6 +52,8 @@ class UserMessage(_Content):
     """The content is a string, unless the message includes files."""
     background_run: str | None = field(default=None, kw_only=True)
     """If no user has sent this, but a background call has ended: the id of that call's run."""
+    is_objection: bool = field(default=False, kw_only=True, eq=False)
+    """Whether no user has sent this, but a verifier or a guard has turned an answer down."""
 
     def __repr__(self) -> str:
         run = f", background_run={self.background_run!r}" if self.background_run else ""

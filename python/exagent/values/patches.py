@@ -63,3 +63,10 @@ def _is_object(value: Json) -> bool:
 def _is_same(one: Json, other: Json) -> bool:
     """Python's `==` alone takes 1 for True."""
     return one is other or (one == other and canonical(one) == canonical(other))
+
+
+def keys_left_out(shown: Json, edited: Json) -> Iterator[str]:
+    """The keys of `shown`, at any depth of objects, that `edited` lacks."""
+    if isinstance(shown, dict) and isinstance(edited, dict):
+        for name, value in shown.items():
+            yield from keys_left_out(value, edited[name]) if name in edited else [name]

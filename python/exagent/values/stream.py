@@ -177,7 +177,8 @@ class ConversationSeen:
     run: Run[Any] | None
     """The open turn if the status is "busy", and otherwise the last one."""
     call_ids: dict[str, str] = field(factory=dict, repr=False)
-    """For each open request about a call: the id of that call."""
+    """For each open request about a call: the id of that call. Those that a guard or a verifier has
+    led to are left out, since they may quote what it has yet to pass."""
 
 
 Delta: TypeAlias = TextDelta | ThinkingDelta | ArgumentsDelta

@@ -14,6 +14,12 @@ USER_INFO = re.compile(r"""(:\\?/\\?/)(?:[^\s/?#:"]*:(?!\d+[\\/?"])\S*|[^\s/?#"]
 # Some clients give only the end of a URL, and leave its spaces and quotes as they are.
 QUERY_VALUE = re.compile(r"""([?&;#][\w$.%\[\]-]+=)[^&\s]*?(?=['")>,]{0,4}(?:[&\s]|$))""")
 BARE_QUERY = re.compile(r"(/[^\s/?#]*\?)[\w.~%+-]{8,}+(?!=)")
+# Python calls these printable, but they take no room: fillers, joiners and variation selectors. The
+# one that follows an emoji, to give it its colour, is let through.
+INVISIBLE = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0e\uffa0\U000e0100-\U000e01ef]"
+    r"|(?<![\u2190-\u2bff\U0001f000-\U0001faff])\ufe0f"
+)
 
 
 def clip(text: str, size: int) -> str:
@@ -26,6 +32,8 @@ def clip(text: str, size: int) -> str:
 
 def safe(text: str, keep: str = "") -> str:
     """Escape every character that could move the cursor, reorder text or hide it."""
+    if not text.isascii():
+        text = INVISIBLE.sub(lambda found: json.dumps(found[0])[1:-1], text)
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else json.dumps(c)[1:-1] for c in text)

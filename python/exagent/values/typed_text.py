@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
@@ -25,7 +26,10 @@ def json_or_text(text: str) -> Json:
 
 def _exactly(number: str) -> float | str:
     """A number that a float would round stays text, which a `Decimal` is read from."""
-    return float(number) if Decimal(repr(float(number))) == Decimal(number) else number
+    with suppress(ArithmeticError):  # Not even a `Decimal` has room for its exponent.
+        if Decimal(repr(float(number))) == Decimal(number):
+            return float(number)
+    return number
 
 
 def json_object(text: str) -> Json:

@@ -62,6 +62,8 @@ def refusal_for(error: Exception) -> Refusal:
     if isinstance(error, exagent.StoreError):  # Its text says where the database is.
         logger.error("A request could not be served: %s", error)
         text = "The database could not be used. The server's log says why."
+        if isinstance(error, exagent.MigrationNeeded):
+            text = "The database has an earlier format. `exagent migrate` brings it up to date."
         return Refusal(status, type(error).__name__, text)
     return Refusal(status, type(error).__name__, str(error))
 

@@ -1,7 +1,7 @@
 """`AsyncConversation`: one agent's history, queue and usage, across runs and processes."""
 
 from collections.abc import AsyncGenerator, Iterable, Mapping
-from contextlib import aclosing, nullcontext
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Generic, TypeVar, Unpack, cast
@@ -358,12 +358,18 @@ class AsyncConversation(Generic[T]):
         state = await self._record.change(decide)
         return state if state.asked is message else await self._pass_on_limits(state)
 
+    def _expecting_turns(self, emitter: StreamEmitter | None) -> AbstractContextManager[object]:
+        if emitter is None:
+            return nullcontext()
+        emitter.pieces = pieces = self._engine.relay.expect_turns(self._record.key)
+        return pieces
+
     async def _chat(self, message: Queued, deps: object, emitter: StreamEmitter | None) -> Run[T]:
         record, is_new = self._record, message.id not in self._record.state.seen
-        with self._engine.relay.expect_turns(record.key) if emitter else nullcontext() as pieces:
+        with self._expecting_turns(emitter):
             state = await self._enqueue(message, to_answer=True, deps=deps)
-            if emitter and any(each is message for each in (state.asked, *state.queue)):
-                emitter.pieces = pieces
+            if emitter:
+                emitter.is_from_start = any(it is message for it in (state.asked, *state.queue))
             run = await record.answer(
                 self._agent,
                 self._driving(deps, emitter),
@@ -376,7 +382,8 @@ class AsyncConversation(Generic[T]):
         await self._check_accounts()
         state = await self._record.change(lambda now: self._opening(now) if now.lifetime else [])
         await self._pass_on_limits(state)
-        run = await self._record.answer_all(self._agent, self._driving(deps, emitter))
+        with self._expecting_turns(emitter):
+            run = await self._record.answer_all(self._agent, self._driving(deps, emitter))
         return None if run is None else self._view(run)
 
     async def _open_stream(

@@ -15,7 +15,7 @@ from exagent.core import ROOT, Start, State, Steer
 from exagent.core.multi_run.conversation import ConversationEvent, ConversationState
 from exagent.core.multi_run.conversation_rules import consume, open_turn
 from exagent.core.multi_run.history import messages_of, recalls
-from exagent.core.multi_run.shared_budget import consumed
+from exagent.core.multi_run.shared_budget import consumed, run_id
 from exagent.core.rules.repeats import unknown_writes
 from exagent.core.types.events import Notified, Referred
 from exagent.definitions.agent import Agent
@@ -54,7 +54,8 @@ class ConversationRecord(TurnRecord[ConversationState]):
         Returns the last run. `is_new` guesses that the open turn has no run yet. `once`
         stops after one turn.
         """
-        run = None
+        run, first = None, self.state.count
+        told = first - bool(self.state.run)
         while not options.is_draining:
             if self.state.errands and not is_new:
                 await self.errands.attend(agent, options)
@@ -71,8 +72,15 @@ class ConversationRecord(TurnRecord[ConversationState]):
                     if state.run is None and state.unlaunched:
                         is_new = False
                         continue
-                    if state.run is None:
-                        break
+                if (
+                    options.emitter and until is None
+                ):  # Others may have taken whole turns meanwhile.
+                    for number in range(told + 1, state.count + 1):
+                        options.emitter.is_from_start, told = number > first, number
+                        if (id := run_id(state.id, state.lifetime, number)) != state.run:
+                            run = await self._answered(self.run_key(id), options)
+                if state.run is None:
+                    break
                 is_told = until is None or state.run_of(until) == state.run
                 how = options if is_told else evolve(options, emitter=None)
                 run = await self._drive(agent, state, how, is_new)

@@ -9,6 +9,7 @@ from exagent.coordination.conversation.record import ConversationRecord
 from exagent.core import ROOT, State, ToolJob
 from exagent.core.multi_run.conversation import ConversationState, Queued
 from exagent.core.multi_run.shared_budget import run_id
+from exagent.core.types.job import VerifyJob
 from exagent.journal.pubsub import Subscription
 from exagent.runtime.execute.relay import Ask, Piece
 from exagent.runtime.execute.stream_events import BACKLOG, StreamEmitter
@@ -94,7 +95,6 @@ class Watcher:
 
         def seen(run: State) -> ConversationSeen:
             view, root = engine.view(key.namespace, run), run.agent(ROOT)
-            jobs = {id: run.jobs[each.raised.job] for id, each in run.pending.items()}
             return ConversationSeen(
                 status="busy",
                 turns=number,
@@ -103,7 +103,7 @@ class Watcher:
                 queued=_queued(self._record.state, but=asked),
                 state=view.state,
                 run=view,
-                call_ids={id: it.call.id for id, it in jobs.items() if isinstance(it, ToolJob)},
+                call_ids=_call_ids(run),
             )
 
         emitter = StreamEmitter()
@@ -141,6 +141,16 @@ class Watcher:
         end = history.places[index][0] if index < len(history.places) else None
         opened = zip(history.places[:index], state.turns, strict=False)
         return history.said[:end], {place: turn.message for (_, place), turn in opened}
+
+
+def _call_ids(run: State) -> dict[str, str]:
+    def is_for_a_judge(job: ToolJob) -> bool:
+        parents = (node.job for node in run.lineage(run.nodes[job.node]) if node.job is not None)
+        return any(isinstance(run.jobs.get(id), VerifyJob) for id in parents)
+
+    jobs = {id: run.jobs[each.raised.job] for id, each in run.pending.items()}
+    calls = {id: job for id, job in jobs.items() if isinstance(job, ToolJob)}
+    return {id: job.call.id for id, job in calls.items() if not is_for_a_judge(job)}
 
 
 def _queued(state: ConversationState, but: str = "") -> dict[str, UserMessage]:

@@ -183,7 +183,7 @@ def _send_back(builder: StateBuilder, node: AgentNode, objection: str) -> None:
     node.objections, node.computed = node.objections + 1, None
     node.sequel = None
     if node.output_call is None:
-        append(node, UserMessage(objection))
+        append(node, UserMessage(objection, is_objection=True))
     else:
         _answer_output_call(node, "validation_error", objection)
     _ask_model(builder, node)

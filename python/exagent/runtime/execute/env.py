@@ -25,6 +25,7 @@ from exagent.core import (
     Work,
 )
 from exagent.core.types.events import Declined, Granted
+from exagent.core.types.job import VerifyJob
 from exagent.core.types.observations import Answered
 from exagent.core.types.policy import Definition
 from exagent.definitions.catalog import Catalog
@@ -140,7 +141,10 @@ class ExecutionEnv:
         run = self.state
         job = run.jobs.get(work.job) if isinstance(work, Attempt) else None
         if self.broadcast.is_on(run) and (job.intent if job else not isinstance(work, Attempt)):
-            path = run.path(run.nodes[job.node if job else getattr(work, "node", ROOT)])
+            node = run.nodes[job.node if job else getattr(work, "node", ROOT)]
+            if node.works_for_guard or (isinstance(job, VerifyJob) and job.guard):
+                return  # It may be what the guard has yet to pass.
+            path = run.path(node)
             call_id, stored = job.call.id if isinstance(job, ToolJob) else "", results.stored(value)
             self.broadcast.emitted(run, job, path, stored, call_id)
             if self.emitter:

@@ -60,7 +60,9 @@ class StreamEmitter:
         self.feed: Feed[StreamEvent[Any]] = Feed(BACKLOG, _joined)
         self._deltas: dict[int, Deltas] = {}
         self.pieces: Feed[Json] | None = None
-        """Set if the reader was there before the run began: what its owners have relayed since."""
+        """For a reader of a conversation: what its turns' owners have relayed since it came."""
+        self.is_from_start = False
+        """Whether the reader was there before the run began, and so is to hear all of it."""
 
     def begin_at(self, state: State) -> None:
         """Be ready for the deltas of the requests that are in flight in this state."""

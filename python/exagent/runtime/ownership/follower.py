@@ -119,7 +119,7 @@ class Follower:
     async def follow(self, seconds: float) -> None:
         """Follow for about that long, or until the run has stopped."""
         if not self.has_joined:
-            await self.join("start" if self._emitter.pieces else "last_stop")
+            await self.join("start" if self._emitter.is_from_start else "last_stop")
         began, before = self._host.time(), self.state
         while self._host.since(began) < seconds * 1000:
             await self.step()
@@ -128,7 +128,7 @@ class Follower:
 
     async def catch_up(self, record: Record) -> None:
         """Tell of all that a reader has missed up to here, before it ends or drives the run."""
-        if not self.has_joined and self._emitter.pieces:
+        if not self.has_joined and self._emitter.is_from_start:
             await self.join("start")
         while self.has_joined and self._told < record.revision:
             self._looks.hurry()

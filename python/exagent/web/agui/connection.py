@@ -11,11 +11,12 @@ from typing import Any
 from ag_ui import core as agui
 from ag_ui.encoder import EventEncoder
 
-from exagent import AlreadyDecided, AsyncConversation, ConversationSeen, ExAgentError
-from exagent.values.normalise import normalise
+from exagent import AlreadyDecided, AsyncConversation, ConversationSeen, ExAgentError, Run
+from exagent.values.rendering import rendered
+from exagent.values.runs import FINAL, MOVING
 from exagent.web.access import Access
 from exagent.web.agui import interrupts
-from exagent.web.agui.driving import Driver, can_move
+from exagent.web.agui.driving import Driver
 from exagent.web.agui.messages import is_known, new_message
 from exagent.web.agui.narration import Events, Narration
 
@@ -59,6 +60,8 @@ class Connection:
         """Store the answers and the message. What AG-UI has no error for is raised."""
         self._seen = seen = await anext(self._watch)
         sent = None if self._sent is None or is_known(self._sent, seen) else self._sent
+        if self._sent and seen.ids:  # A message that is sent again gets its turn's outcome again.
+            self._has_seen_a_turn = seen.ids[max(seen.ids)] == self._sent.id
         try:
             decisions = await interrupts.decisions_in(
                 self._given, seen, self._access, has_message=sent is not None
@@ -73,7 +76,7 @@ class Connection:
             await self._chat.send(sent.content, id=sent.id)
             info = await self._chat.get()
             self._least_turns = info.turns + (sent.id in info.queued)
-        if sent or decisions or can_move(seen):
+        if sent or seen.status != "idle":
             await self._driver.start()
 
     async def frames(self) -> AsyncIterator[bytes]:
@@ -85,7 +88,6 @@ class Connection:
             return
         queue: asyncio.Queue[Any] = asyncio.Queue(BACKLOG)
         events = [*self._narration.begin(self._seen), *self._consequences()]
-        self._driver.see(self._seen)
         sources = partial(self._watch_into, queue), self._driver.keep_moving
         tasks = [asyncio.create_task(_reporting_to(queue, each)) for each in sources]
         try:
@@ -131,7 +133,7 @@ class Connection:
         seen, by = self._seen, self._access.by
         pending = seen.run.pending if seen.run else ()
         is_behind = any(each.id in self._decided and each.awaits(by) for each in pending)
-        return seen.status == "busy" and not (can_move(seen) or is_behind)
+        return seen.status == "busy" and _has_stopped(seen.run) and not is_behind
 
     def _ending(self) -> Events:
         """The last events, if the thread has come to an outcome."""
@@ -150,7 +152,7 @@ class Connection:
             return agui.RunErrorEvent(message="The assistant could not answer.", code=run.reason)
         if run and run.status == "cancelled":
             return agui.RunFinishedEvent(**self._ids, outcome=agui.RunFinishedCancelledOutcome())
-        result = normalise(run.output) if run else None
+        result = rendered(run.output) if run else None
         outcome = agui.RunFinishedSuccessOutcome()
         return agui.RunFinishedEvent(**self._ids, result=result, outcome=outcome)
 
@@ -183,6 +185,10 @@ class Connection:
             self._has_said_that_it_waits, run = is_paused, self._seen.run
             message = interrupts.waiting(run).message if is_paused and run else None
             yield agui.CustomEvent(name="exagent.waiting", value={"message": message})
+
+
+def _has_stopped(run: Run[Any] | None) -> bool:
+    return run is not None and run.status not in MOVING | FINAL
 
 
 async def _reporting_to(queue: asyncio.Queue[Any], work: Callable[[], Awaitable[None]]) -> None:

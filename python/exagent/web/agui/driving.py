@@ -3,31 +3,29 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 from exagent import AsyncConversation, AsyncRuntime, ConversationSeen, NotFound
-from exagent.values.runs import FINAL, MOVING
+from exagent.values.runs import FINAL
 
 logger = logging.getLogger("exagent")
 
 LOOK_SECONDS = 3
-"""How soon a worker that has come or gone is noticed."""
-
-
-def can_move(seen: ConversationSeen) -> bool:
-    if seen.status == "busy" and seen.run:
-        return seen.run.status in MOVING | FINAL
-    return seen.status == "ready"
+"""How soon it is noticed that a worker has come or gone, or that a turn's wait is over."""
 
 
 class Workers:
-    """Says whether an agent's turns are to be left to workers."""
+    """Knows who drives an agent's threads: the workers, or else tasks of this process."""
 
     def __init__(self, agent: str, drive: bool | None) -> None:
         self._agent, self._drive = agent, drive
         self._found: dict[str, tuple[float, bool]] = {}
         """For each namespace: until when the answer is used, and whether there was one."""
+        self.tasks: dict[tuple[str, str], dict[object, asyncio.Task[object]]] = {}
+        """For each thread: its tasks, by what they drive. All its connections share them."""
 
     async def will_drive(self, rt: AsyncRuntime) -> bool:
         if self._drive is not None:
@@ -45,47 +43,60 @@ class Workers:
 class Driver:
     """Drives the thread of one connection. What it has begun goes on when that connection ends."""
 
-    _tasks: ClassVar[set[asyncio.Task[None]]] = set()
-
     def __init__(
         self, workers: Workers, rt: AsyncRuntime, chat: AsyncConversation[Any], deps: object
     ) -> None:
         self._workers, self._rt, self._chat, self._deps = workers, rt, chat, deps
-        self._task: asyncio.Task[None] | None = None
-        self._can_move = asyncio.Event()
+        self._key = rt.namespace, chat.id
+        self._is_due = asyncio.Event()
+        self._is_ready = False
+        """Whether the open turn was last seen to have no owner, and to wait for nothing."""
+        self._error: BaseException | None = None
 
     def see(self, seen: ConversationSeen) -> None:
-        (self._can_move.set if can_move(seen) else self._can_move.clear)()
-
-    async def start(self) -> None:
-        if not await self._workers.will_drive(self._rt):
-            self._task = asyncio.create_task(self._move())
-            self._tasks.add(self._task)
-            self._task.add_done_callback(self._forget)
+        self._is_ready = bool(seen.status == "busy" and seen.run and seen.run.status == "ready")
+        if self._is_ready or seen.status == "ready":
+            self._is_due.set()
 
     async def keep_moving(self) -> None:
-        """Drive whenever the thread can move. Raises what keeps it from being driven."""
+        """Drive whatever is due. Raises what keeps the thread from being driven."""
         while True:
-            if task := self._task:
-                await asyncio.wait([task])
-                self._task = None
-                task.result()
-            # The watcher needs a moment to see what a driver has done.
-            await asyncio.sleep(0.1 if task else 0)
-            await self._can_move.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._is_due.wait(), LOOK_SECONDS)
+            if self._error:
+                raise self._error
             await self.start()
-            if self._task is None:
-                await asyncio.sleep(LOOK_SECONDS)
 
-    async def _move(self) -> None:
-        """An open turn is advanced and not resumed, which would try again what has stopped it."""
-        with suppress(NotFound):  # The turn has no run yet.
-            id = (await self._chat.get()).run_id
-            if id and (await self._rt.advance(id, deps=self._deps)).status not in FINAL:
-                return
-        await self._chat.resume()
+    async def start(self) -> None:
+        self._is_due.clear()
+        if await self._workers.will_drive(self._rt):
+            return
+        info = await self._chat.get()
+        if info.run_id is None and info.status != "idle":
+            self._once((info.turns, info.queued[:1]), self._chat.resume)
+        elif info.run_id and (self._is_ready or self._key not in self._workers.tasks):
+            for id in (info.run_id, *info.background):
+                self._once(id, partial(self._advance, id))
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            logger.error("The chat %s could not go on: %s", self._chat.id, error)
+    async def _advance(self, id: str) -> None:
+        """A run is advanced and not resumed, which would try again what has stopped it."""
+        try:
+            is_over = (await self._rt.advance(id, deps=self._deps)).status in FINAL
+        except NotFound:  # It has yet to be created.
+            is_over = True
+        if is_over and (await self._chat.get()).run_id in (None, id):
+            await self._chat.resume()
+
+    def _once(self, what: object, drive: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        def ended(task: asyncio.Task[object]) -> None:
+            del tasks[what]
+            if not tasks:
+                del self._workers.tasks[self._key]
+            if not task.cancelled() and (error := task.exception()):
+                logger.error("The chat %s could not go on: %s", self._chat.id, error)
+                self._error = error
+                self._is_due.set()
+
+        if what not in (tasks := self._workers.tasks.setdefault(self._key, {})):
+            tasks[what] = asyncio.create_task(drive())
+            tasks[what].add_done_callback(ended)

@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 from ag_ui import core as agui
 
 from exagent import ConversationSeen, ExAgentError, NotAuthorized, Request, Run
-from exagent.values.normalise import Json, normalise
+from exagent.values.normalise import Json
+from exagent.values.patches import keys_left_out
+from exagent.values.rendering import rendered
 from exagent.web.access import Access
 from exagent.web.agui.client_tools import is_for_the_client
 from exagent.web.agui.messages import content_in
@@ -37,18 +39,22 @@ class BadResume(ExAgentError):
     """The input does not answer the thread's interrupts as AG-UI requires."""
 
 
+def _requests(seen: ConversationSeen) -> list[Request]:
+    """The open requests that a chat may have to do with. A guard's are for the staff alone."""
+    pending = seen.run.pending if seen.run else ()
+    return [each for each in pending if each.id in seen.call_ids]
+
+
 def client_calls(seen: ConversationSeen) -> dict[str, Request]:
     """The first agent's calls that the client is to answer, by their ids."""
-    pending = seen.run.pending if seen.run and seen.status == "busy" else ()
-    found = (it for it in pending if is_for_the_client(it) and "/" not in it.path)
+    found = (it for it in _requests(seen) if is_for_the_client(it) and "/" not in it.path)
     return {seen.call_ids[each.id]: each for each in found}
 
 
 def open_to(user: User, seen: ConversationSeen) -> list[Request]:
     """The requests that this user is asked about in interrupts."""
-    pending = seen.run.pending if seen.run and seen.status == "busy" else ()
     for_client = {each.id for each in client_calls(seen).values()}
-    return [each for each in pending if each.id not in for_client and _is_asked(user, each)]
+    return [it for it in _requests(seen) if it.id not in for_client and _is_asked(user, it)]
 
 
 def _is_asked(user: User, request: Request) -> bool:
@@ -66,7 +72,7 @@ def interrupt_for(request: Request, call_id: str | None, agent: str | None) -> a
         "expires_at": request.expires_at and request.expires_at.isoformat(),
     }
     # A tool may have been given other arguments than the model wrote. These are what would run.
-    call = {"tool": request.tool, "args": normalise(request.args)}
+    call = {"tool": request.tool, "args": rendered(request.args)}
     if request.question is None:
         return agui.Interrupt(
             **shared,
@@ -99,7 +105,7 @@ async def decisions_in(
     Only the requests of this thread's open turn can be named. One that is decided already is passed
     over, so that an input can be sent twice.
     """
-    pending = {it.id: it for it in seen.run.pending} if seen.run and seen.status == "busy" else {}
+    pending = {each.id: each for each in _requests(seen)}
     decided = {it.request: it.verdict for it in seen.run.decisions} if seen.run else {}
     decisions: dict[str, Decision] = {}
     for entry in given.resume or ():
@@ -162,12 +168,6 @@ def _replacement(shown: Json, edited: Json, schema: Json) -> dict[str, Any]:
     fields = schema.get("properties", {}).items()
     defaults = {name: it["default"] for name, it in fields if type(it) is dict and "default" in it}
     whole = defaults | edited
-    if lacking := next(_left_out(shown, whole), None):
+    if lacking := next(keys_left_out(shown, whole), None):
         raise BadResume(f"editedArgs replaces all the arguments, and lacks {lacking!r}.")
     return whole
-
-
-def _left_out(shown: Json, edited: Json) -> Iterator[str]:
-    if isinstance(shown, dict) and isinstance(edited, dict):
-        for name, value in shown.items():
-            yield from _left_out(value, edited[name]) if name in edited else [name]

@@ -16,8 +16,9 @@ from exagent import (
     ToolResult,
     UserMessage,
 )
-from exagent.values.messages import Message
+from exagent.values.messages import OUTPUT_TOOL, Message
 from exagent.values.normalise import normalise
+from exagent.values.rendering import rendered
 
 OURS = "exagent-"
 """How the ids begin that the server gives. A message that comes back with one is never new."""
@@ -85,9 +86,15 @@ def is_known(sent: Sent, seen: ConversationSeen) -> bool:
     return sent.id in seen.queued or sent.id in seen.ids.values()
 
 
+def text_of(result: ToolResult) -> str:
+    """An objection to a typed answer may quote what a guard has withheld."""
+    is_objection = (result.name, result.status) == (OUTPUT_TOOL, "validation_error")
+    return "The answer was not accepted." if is_objection else result.text
+
+
 def arguments_of(call: ToolCall) -> str:
     """What a model wrote in place of an object becomes a JSON string."""
-    return json.dumps(normalise(call.args), ensure_ascii=False)
+    return json.dumps(rendered(call.args), ensure_ascii=False)
 
 
 def _id_for(stored: str, otherwise: str) -> str:
@@ -96,6 +103,8 @@ def _id_for(stored: str, otherwise: str) -> str:
 
 def _converted(message: Message, id: str) -> Iterator[agui.Message]:
     match message:
+        case UserMessage(is_objection=True):
+            pass
         case UserMessage(background_run=None):
             yield agui.UserMessage(id=id, content=message.text)
         case UserMessage():
@@ -104,7 +113,7 @@ def _converted(message: Message, id: str) -> Iterator[agui.Message]:
         case ToolResult():
             error = None if message.status == "succeeded" else message.status
             yield agui.ToolMessage(
-                id=id, tool_call_id=message.call_id, content=message.text, error=error
+                id=id, tool_call_id=message.call_id, content=text_of(message), error=error
             )
         case ModelResponse():
             if message.thinking:

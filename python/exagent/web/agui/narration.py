@@ -15,9 +15,10 @@ from attrs import define
 
 import exagent
 from exagent import ConversationSeen, ModelResponse, ToolResult
-from exagent.values.normalise import Json, normalise
+from exagent.values.normalise import Json
+from exagent.values.rendering import rendered
 from exagent.values.runs import MOVING
-from exagent.web.agui.messages import OURS, Sent, arguments_of, snapshot_of
+from exagent.web.agui.messages import MOST_SHOWN, OURS, Sent, arguments_of, snapshot_of, text_of
 
 Events: TypeAlias = Iterator[agui.BaseEvent]
 
@@ -44,14 +45,18 @@ class Narration:
         self._agents: dict[str, str] = {}
         """The id of each open sub-agent, by its path."""
         self._sharers = Counter[str]()
-        """How many open sub-agents have each path. Their deltas cannot be told apart."""
+        """How many open sub-agents have each path."""
+        self._shared: set[str] = set()
+        """The paths that several have had at once. Their deltas cannot be told apart."""
         self._screened: set[str] = set()
         self._calls: set[str] = set()
         self._results: set[str] = set()
-        self._roles: list[str] | None = None
-        """The roles of the client's messages, in order. None if it has one that it should not."""
+        self._outline: list[str] | None = None
+        """The client's messages: the id of each that is a user's, and the role of each other. None
+        if it has one that it should not."""
         self._state: Json = None
-        self._turns = self._place = 0
+        self._stage, self._place = (0, ""), 0
+        """The turn and the status at the last comparison, and how long the history is now."""
 
     def begin(self, seen: ConversationSeen) -> Events:
         yield from self._of_seen(seen)
@@ -69,7 +74,7 @@ class Narration:
             yield from self._end_node(event)
         elif isinstance(event, exagent.Emitted) and event.path not in self._screened:
             value = {"toolCallId": self.call_id(event.path, event.call_id), "value": event.value}
-            yield agui.CustomEvent(name="exagent.emitted", value=normalise(value))
+            yield agui.CustomEvent(name="exagent.emitted", value=rendered(value))
         elif (path := getattr(event, "path", "")) == self._root or path in self._agents:
             yield from self._of_agent(path, event)
 
@@ -82,7 +87,7 @@ class Narration:
             outcome = agui.SubagentFinishedSuspendedOutcome(interrupt_ids=own)
             yield agui.SubagentFinishedEvent(subagent_run_id=id, outcome=outcome)
         if interrupts:
-            self._roles = None
+            self._outline = None
         self._sent = self._sent if seen.status in ("busy", "ready") else None
         yield from self._snapshot_if_needed(seen)
 
@@ -100,20 +105,26 @@ class Narration:
 
     def _of_seen(self, seen: ConversationSeen) -> Events:
         has_stopped = seen.status != "busy" or not (seen.run and seen.run.status in MOVING)
-        may_differ = has_stopped or self._roles is None or seen.turns != self._turns
+        may_differ = (
+            has_stopped or self._outline is None or (seen.turns, seen.status) != self._stage
+        )
         if may_differ and not self._responses:
             yield from self._snapshot_if_needed(seen)
-            self._turns = seen.turns
+            self._stage = seen.turns, seen.status
         if seen.state != self._state:
             self._state = seen.state
-            yield agui.StateSnapshotEvent(snapshot=normalise(seen.state))
+            yield agui.StateSnapshotEvent(snapshot=rendered(seen.state))
 
     def _snapshot_if_needed(self, seen: ConversationSeen) -> Events:
         messages = snapshot_of(seen, self._sent)
-        roles = [each.role for each in messages if each.role != "reasoning"]
+        outline = [
+            it.id if it.role == "user" else it.role for it in messages if it.role != "reasoning"
+        ]
+        has = self._outline or []
+        has = has[-len(outline) :] if len(seen.messages) > MOST_SHOWN else has
         self._place = len(seen.messages)
-        if self._roles is None or self._roles[-len(roles) :] != roles:
-            self._roles = [*roles]
+        if self._outline is None or has != outline:
+            self._outline = outline
             for message in messages:
                 self._ids.add(message.id)
                 self._calls.update(each.id for each in getattr(message, "tool_calls", None) or ())
@@ -121,7 +132,7 @@ class Narration:
             yield agui.MessagesSnapshotEvent(messages=messages)
 
     def _of_agent(self, path: str, event: object) -> Events:
-        is_alone = self._sharers[path] <= 1
+        is_alone = path not in self._shared
         match event:
             case exagent.TextDelta(text=text) if is_alone:
                 yield from self._text(path, text)
@@ -129,7 +140,7 @@ class Narration:
                 yield from self._reasoning(path, text)
             case exagent.Voided() if path in self._responses:
                 yield from self._close(path)
-                self._roles = None
+                self._outline = None
             case exagent.ModelReplied(response=response):
                 yield from self._replied(path, response)
             case exagent.ToolFinished(result=result):
@@ -148,7 +159,7 @@ class Narration:
     def _added(self, path: str, role: str) -> None:
         if path == self._root:
             self._place += 1
-            self._roles = None if self._roles is None else [*self._roles, role]
+            self._outline = None if self._outline is None else [*self._outline, role]
 
     def _response(self, path: str) -> _Response:
         if path not in self._responses:
@@ -205,10 +216,10 @@ class Narration:
 
     def _result(self, path: str, result: ToolResult) -> Events:
         if (id := self.call_id(path, result.call_id)) in self._results:
-            self._roles = None  # The client has what stood in for it.
+            self._outline = None  # The client has what stood in for it.
         elif id:
             yield agui.ToolCallResultEvent(
-                **self._about(path, self._new_id(path)), tool_call_id=id, content=result.text
+                **self._about(path, self._new_id(path)), tool_call_id=id, content=text_of(result)
             )
             self._added(path, "tool")
 
@@ -218,9 +229,11 @@ class Narration:
             self._screened.add(path)
         elif kind == "agent":
             self._sharers[path] += 1
-            if path in self._responses:  # A namesake has joined it, so it comes whole from now on.
+            if path in self._agents:
+                self._shared.add(path)
+            if path in self._responses:  # It comes again, whole.
                 yield from self._close(path)
-                self._roles = None
+                self._outline = None
             if path not in self._agents:
                 above = [id for it, id in self._agents.items() if path.startswith(f"{it}/")]
                 self._agents[path] = id = f"{OURS}agent-{uuid4().hex[:12]}"
@@ -238,8 +251,9 @@ class Narration:
             return
         if path in self._responses:
             yield from self._close(path)
+        self._shared.discard(path)
         id = self._agents.pop(path)
         if event.status == "succeeded":
-            yield agui.SubagentFinishedEvent(subagent_run_id=id, result=normalise(event.output))
+            yield agui.SubagentFinishedEvent(subagent_run_id=id, result=rendered(event.output))
         else:
             yield agui.SubagentErrorEvent(subagent_run_id=id, message="It could not finish.")

@@ -1,22 +1,25 @@
 """What the forms post to. Each names the request or the stop that was on the screen."""
 
 from collections.abc import Awaitable
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request
 from starlette.datastructures import QueryParams
 from starlette.responses import RedirectResponse, Response
 
-from exagent import NOT_DONE, AlreadyDecided, Budget, Done, InvalidInput, MayStillLand
+from exagent import NOT_DONE, Budget, Done, InvalidInput, MayStillLand
+from exagent.values.normalise import Json
 from exagent.values.typed_text import count, json_or_text
 from exagent.web.access import Access, needs
-from exagent.web.pages import edit_form, words
+from exagent.web.pages import edit_form, stops, words
 from exagent.web.pages.inbox import request_page
 from exagent.web.pages.render import link_to
 
 router = APIRouter()
 
 MAX_AT_ONCE = 100
+DOUBLE_CLICK = timedelta(seconds=5)
 STILL_RUNNING = (
     "The call may still be running, so finding nothing proves nothing yet. Wait, or confirm below "
     "that it cannot go through any more."
@@ -32,9 +35,12 @@ Form = Annotated[QueryParams, Depends(_form)]
 
 @router.post("/approve")
 async def approve(access: Annotated[Access, needs("approve")], form: Form) -> Response:
+    began = datetime.now(UTC) - DOUBLE_CLICK
     runs = await access.rt.approve(ids := _chosen(form, "id", "approval"), by=access.by)
-    is_waiting = any(each.id in ids for run in runs for each in run.pending)
-    return _to_inbox(access, "voted" if is_waiting else "approved")
+    if any(each.id in ids for run in runs for each in run.pending):
+        return _to_inbox(access, "voted")
+    is_new = any(each.at >= began for run in runs for each in run.decisions if each.request in ids)
+    return _to_inbox(access, "approved" if is_new else "approved_before")
 
 
 @router.post("/deny")
@@ -65,7 +71,7 @@ async def answer(access: Annotated[Access, needs("answer")], form: Form) -> Resp
         if (place := form.get("option", "")) in by_place:
             value = by_place[place]
         elif text := form.get("value", "").replace("\r\n", "\n").strip():
-            value = json_or_text(text)
+            value = _json_or_else_text(text)
         else:
             raise InvalidInput("Give an answer first.")
         await access.rt.answer(request.id, value, by=access.by)
@@ -78,7 +84,8 @@ async def resolve(access: Annotated[Access, needs("resolve")], form: Form) -> Re
     async def decide() -> None:
         if (found := form.get("outcome")) not in ("done", "not_done"):
             raise InvalidInput("Say whether it happened.")
-        outcome = Done(json_or_text(form.get("value") or "null")) if found == "done" else NOT_DONE
+        value = _json_or_else_text(form.get("value") or "null")
+        outcome = Done(value) if found == "done" else NOT_DONE
         await access.rt.resolve(form.get("id", ""), outcome, by=access.by, force="force" in form)
 
     return await _or_again(access, form, decide(), "resolved")
@@ -90,7 +97,12 @@ async def extend(access: Annotated[Access, needs("extend")], form: Form) -> Resp
     if limit not in words.LIMITS:
         raise InvalidInput(f"There is no limit named {limit!r}.")
     totals: dict[str, Any] = {limit: total if limit == "usd" else count(total)}
+    await stops.run_of(access, stop := form.get("stop", ""))
     await access.extend(form.get("run", ""), Budget(**totals))
+    if await stops.is_listed(access, stop):
+        raise InvalidInput(
+            "The run is still over its budget. Give a total above the present limit."
+        )
     return _to_inbox(access, "extended")
 
 
@@ -108,6 +120,14 @@ async def cancel(access: Annotated[Access, needs("cancel")], form: Form) -> Resp
     return _to_inbox(access, "cancelled")
 
 
+def _json_or_else_text(text: str) -> Json:
+    """One who is no engineer means "[urgent] yes" as text, and not as broken JSON."""
+    try:
+        return json_or_text(text)
+    except InvalidInput:
+        return text.strip()
+
+
 def _chosen(form: QueryParams, field: str, what: str) -> list[str]:
     if not 0 < len(chosen := form.getlist(field)) <= MAX_AT_ONCE:
         raise InvalidInput(f"Select at least one {what}, and at most {MAX_AT_ONCE}.")
@@ -115,12 +135,9 @@ def _chosen(form: QueryParams, field: str, what: str) -> list[str]:
 
 
 async def _runs_as_shown(access: Access, form: QueryParams) -> list[str]:
-    """Each `stop` is an item's id and its run's. None is acted on if one has moved since."""
-    stops = [each.partition(" ") for each in _chosen(form, "stop", "run that has stopped")]
-    for item, _, run in stops:
-        if item not in (each.id for each in await access.rt.attention(run, limit=None)):
-            raise AlreadyDecided(f"Run {run!r} has moved on since this page was shown.")
-    return [run for _, _, run in stops]
+    """None is acted on if one has moved since."""
+    names = _chosen(form, "stop", "run that has stopped")
+    return [await stops.run_of(access, each) for each in names]
 
 
 async def _or_again(

@@ -13,7 +13,9 @@ from attrs import frozen
 
 from exagent import InvalidInput
 from exagent.values.files import MARK
-from exagent.values.normalise import Json, as_text, normalise
+from exagent.values.normalise import Json, as_text
+from exagent.values.patches import keys_left_out
+from exagent.values.rendering import rendered
 from exagent.values.text import safe
 from exagent.values.typed_text import count, json_or_text
 from exagent.web.pages.render import as_json, in_lines
@@ -36,6 +38,7 @@ class Field:
     description: str
     choices: dict[str, Json]
     takes_null: bool
+    value: Json
 
     @property
     def label(self) -> str:
@@ -50,13 +53,20 @@ class Field:
             return text.strip() if self.kind == "line" else text
         if self.kind == "integer":
             return count(text)
-        return _number(text.strip()) if self.kind == "number" else json_or_text(text)
+        if self.kind == "number":
+            return _number(text.strip())
+        # An edit is merged into the call, so what was deleted here would run all the same.
+        if (
+            lacking := next(keys_left_out(self.value, value := json_or_text(text)), None)
+        ) is not None:
+            raise InvalidInput(f"{lacking!r} cannot be removed or renamed. Deny the call instead")
+        return value
 
 
 def fields_of(args: Json, schema: Json) -> list[Field]:
     """A call that has too many fields for a form has none."""
     schema = schema or {}
-    found = [*islice(_fields((), normalise(args), schema, schema), MAX_FIELDS + 1)]
+    found = [*islice(_fields((), rendered(args), schema, schema), MAX_FIELDS + 1)]
     return found if len(found) <= MAX_FIELDS else []
 
 
@@ -84,7 +94,7 @@ def _fields(path: tuple[str, ...], value: Json, schema: Json, root: Json) -> Ite
         declared = objects[0] if len(objects) == 1 else {}
         for name in {**declared, **value}:
             yield from _fields((*path, name), value.get(name, _ABSENT), declared.get(name), root)
-    elif path:
+    elif path and (value is _ABSENT or MARK not in as_text([value])):  # A file has no field.
         yield _field(path, value, forms, _as_object(schema).get("description"))
 
 
@@ -113,6 +123,7 @@ def _field(path: tuple[str, ...], value: Json, forms: list[Json], described: Jso
         description=as_text(description),
         choices=choices,
         takes_null=takes_null,
+        value=value,
     )
 
 
@@ -148,6 +159,8 @@ def _number(text: str) -> Json:
     """One that a float would round stays text, which a `Decimal` is read from."""
     if not re.fullmatch(r"-?([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d+)?", text):
         raise InvalidInput(f"{text!r} is not a number such as 12.50")
+    if re.fullmatch(r"-?[1-9]\d{0,2}\.\d\d0", text):
+        raise InvalidInput(f"{text!r} could mean thousands, so leave out the dot or the last zero")
     exact = Decimal(text.replace(",", ""))
     if "." not in text:
         return int(exact)

@@ -15,11 +15,12 @@ from markupsafe import Markup, escape
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from exagent.values.files import MARK, File
 from exagent.values.next_steps import limit_in
 from exagent.values.normalise import Json, normalise
 from exagent.values.text import safe
 from exagent.web.access import Access
-from exagent.web.pages import words
+from exagent.web.pages import stops, words
 from exagent.web.refusals import Refusal
 
 FOLDER = Path(__file__).parents[1]
@@ -48,7 +49,10 @@ def refuse_in_html(request: Request, refusal: Refusal) -> Response:
     access = request.scope.get(Access.KEY)
     title, advice = words.for_refusal(refusal)
     values = {"refusal": refusal, "title": title, "advice": advice, "access": access}
-    values["link"] = partial(link_to, namespace=access and access.namespace)
+    # An address that no page has may lie in a deeper folder than they do.
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    root, namespace = "../" * (path.count("/") - 1), access and access.namespace
+    values["link"] = lambda page: root + link_to(page, namespace=namespace)
     response = _html("refusal.html", refusal.status, values)
     response.headers.update(refusal.headers or {})
     return response
@@ -65,7 +69,19 @@ def in_lines(text: str) -> str:
 
 
 def as_json(value: Json, indent: int | None = 2) -> str:
-    return json.dumps(normalise(value), ensure_ascii=False, indent=indent)
+    return json.dumps(_readable(value), ensure_ascii=False, indent=indent)
+
+
+def _readable(value: Json) -> Json:
+    """JSON in which a file is described, since nobody can read its bytes."""
+    if isinstance(value, dict) and MARK in value:
+        value = File.from_json(value)
+    if isinstance(value, File):
+        content = value.data.decode() if value.is_text else f"{len(value.data):,} bytes"
+        return {"file": str(value), "content": value.url or content}
+    if isinstance(value, dict):
+        return {key: _readable(item) for key, item in value.items()}
+    return [*map(_readable, value)] if isinstance(value, list) else normalise(value)
 
 
 def _printed(value: object) -> object:
@@ -104,11 +120,11 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.globals |= {"style": Markup(STYLE), "words": words, "limit_in": limit_in}
+_TEMPLATES.globals |= {"style": Markup(STYLE), "words": words, "stops": stops, "limit_in": limit_in}
 _TEMPLATES.filters |= {
     "lines": lambda text: escape(in_lines(text)),
     "json": as_json,
-    "plain": normalise,
+    "plain": _readable,
     "time": _time,
     "dollars": dollars,
     "duration": _duration,

@@ -57,6 +57,7 @@ RESULTS = {
 DONE = {
     "approved": "Approved.",
     "voted": "Your approval is recorded. It runs when enough people have approved.",
+    "approved_before": "That was approved earlier. If it is still below, it needs a new approval.",
     "edited": "Approved with your changes. If others must approve too, they are asked again.",
     "denied": "Denied. It will not run.",
     "answered": "Your answer is recorded.",
@@ -69,6 +70,7 @@ DONE = {
 
 _REFUSALS = {
     "AlreadyDecided": ("This was settled in the meantime", "The inbox shows what is still open."),
+    "MigrationNeeded": ("The database must be upgraded", "Ask whoever runs this service."),
     "Pruned": ("This has been deleted", "Old runs are removed from the database after a time."),
     401: ("Sign in first", "Sign in, or open the link that you were given, and then reload."),
     403: ("You may not do that", "Nothing was changed."),

@@ -3,6 +3,7 @@
 "use strict";
 
 const INBOX_MS = 2000;
+const HOLD_MS = 700;
 const byId = (id) => document.getElementById(id);
 const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
@@ -38,16 +39,21 @@ function replaceIfChanged(element, fresh) {
   [...element.querySelectorAll("a")].find((link) => link.href === focused)?.focus();
 }
 
+function holdClicks() {
+  byId("inbox").inert = true;
+  setTimeout(() => (byId("inbox").inert = false), HOLD_MS);
+}
+
 // No button may move under a pointer that is about to press it. So a card that is settled keeps its
 // place and its size, and new ones go to the end.
 function updateInbox(page) {
   const list = byId("inbox");
-  const fresh = new Map([...page.querySelectorAll("[data-item]")].map((it) => [it.dataset.item, it]));
-  const last = page.getElementById("more") && [...fresh.keys()].at(-1);
+  const fresh = new Map([...page.querySelectorAll("[data-item]")].map((it) => [it.dataset.version, it]));
+  const last = page.getElementById("more") && [...fresh.values()].at(-1).dataset.item;
   for (const card of list.children) {
-    const now = fresh.get(card.dataset.item);
+    const now = fresh.get(card.dataset.version);
     if (!now && last && card.dataset.item > last) continue; // It may only be on the next page.
-    fresh.delete(card.dataset.item);
+    fresh.delete(card.dataset.version);
     card.classList.toggle("settled", !now);
     for (const control of card.querySelectorAll("input, button, select, textarea")) {
       control.disabled = !now;
@@ -57,10 +63,9 @@ function updateInbox(page) {
     card.querySelector(".votes b")?.parentNode.replaceWith(now.querySelector(".votes b").parentNode);
     // But news, such as what the user has written since, may change the decision. Clicks wait.
     const [news, newsNow] = [card, now].map((each) => each.querySelector(".news"));
-    if (news.textContent !== newsNow.textContent) {
+    if (news?.textContent !== newsNow?.textContent) {
       news.replaceWith(newsNow);
-      list.inert = true;
-      setTimeout(() => (list.inert = false), 700);
+      holdClicks();
     }
   }
   list.append(...fresh.values());
@@ -75,6 +80,8 @@ function countSelected() {
 
 async function keepInboxLive() {
   const address = new URL(location);
+  // The second half of a double click must not land on the request that has moved up.
+  if (address.searchParams.has("done")) holdClicks();
   address.searchParams.delete("done"); // A reload is not to say it again.
   history.replaceState(null, "", address);
   document.addEventListener("change", countSelected);
