@@ -75,6 +75,18 @@ def approved(rt, run, **options):
     return rt.resume(run.id)
 
 
+def test_a_worker_asks_a_model_that_cannot_stream_for_its_whole_response(make, provider):
+    class Whole(OpenAIChatCompletionsModel):
+        def stream_response(self, *args, **options):
+            raise NotImplementedError
+
+    provider.replies += [Say("Hi.")]
+    with Runtime(agents=[agent := durable(make(api=Whole))]) as rt:
+        run = rt.submit(agent, "Go")
+        rt.work(until_idle=True)
+        assert rt.get(run.id).output == "Hi."
+
+
 def test_a_stop_is_quiet_and_the_agent_still_works_bare(rt, make, provider, caplog):
     provider.replies += [calls(("pay", {"order": "A"}), ("pay", {"order": "B"})), *[Say("Hi.")] * 2]
     agent = make(tools=[pay])
