@@ -595,7 +595,7 @@ MUTANTS = [
         "approved",
         "one name counts once",
         COMPANY,
-        [("core/rules/votes.py", 'unicodedata.normalize("NFKC", name).casefold()', "name")],
+        [("values/text.py", 'unicodedata.normalize("NFKC", name).casefold()', "name")],
     ),
     Mutant(
         "approved",

@@ -47,11 +47,12 @@ from exagent.runtime.api.inputs import (
 from exagent.runtime.api.notifier import Notifier, check_on_attention
 from exagent.runtime.api.operator import Operator
 from exagent.runtime.api.streams import open_stream
-from exagent.runtime.engine import DriveOptions, Engine
+from exagent.runtime.engine import Engine
 from exagent.runtime.execute.env import Tracing
 from exagent.runtime.execute.stream_events import StreamEmitter
 from exagent.runtime.host.machine import CURRENT_HOST
 from exagent.runtime.host.os_signals import stop_signals
+from exagent.runtime.owners import DriveOptions
 from exagent.runtime.registry import DefinitionRegistry
 from exagent.runtime.storage.client import StoreClient
 from exagent.runtime.storage.open import IN_MEMORY, Location, open_store

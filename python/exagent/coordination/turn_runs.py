@@ -23,7 +23,8 @@ from exagent.definitions.catalog import Catalog
 from exagent.definitions.typed_values import Typed
 from exagent.journal.record import Record
 from exagent.journal.store import Key
-from exagent.runtime.engine import DriveOptions, Engine
+from exagent.runtime.engine import Engine
+from exagent.runtime.owners import DriveOptions
 from exagent.runtime.storage.record_handle import RecordHandle
 from exagent.values.errors import InvalidInput, NotFound, RunConflict
 from exagent.values.messages import Message

@@ -46,7 +46,7 @@ from exagent.definitions.tree import identify
 from exagent.journal import MemoryStore
 from exagent.journal.record import Commit, Record, catch_up, events_in, kind_in
 from exagent.journal.store import Key
-from exagent.runtime.engine import DriveOptions
+from exagent.runtime.owners import DriveOptions
 from exagent.testing.clock import TestClock
 from exagent.testing.recordings import Fact, Given, Places, Recording
 from exagent.values.budget import Budget

@@ -19,8 +19,8 @@ from exagent.core.rules.limits import lowered_limits, lowest
 from exagent.definitions.agent import Agent
 from exagent.definitions.catalog import Catalog
 from exagent.definitions.typed_values import Typed
-from exagent.runtime.engine import DriveOptions
 from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.runtime.owners import DriveOptions
 from exagent.values.errors import ExAgentError, NotFound, Pruned, RunBusy
 from exagent.values.runs import FINAL
 from exagent.values.stream import ToolStarted

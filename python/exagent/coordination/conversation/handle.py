@@ -39,8 +39,8 @@ from exagent.runtime.api.inputs import (
     checked_start,
 )
 from exagent.runtime.api.streams import one_by_one, open_stream
-from exagent.runtime.engine import DriveOptions
 from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.runtime.owners import DriveOptions
 from exagent.values.budget import MAX_SLOT, Budget
 from exagent.values.errors import InvalidInput, NotFound, RunConflict
 from exagent.values.feed import Feed

@@ -23,7 +23,9 @@ from exagent.definitions.catalog import Catalog
 from exagent.definitions.typed_values import Typed
 from exagent.journal.kinds import CONVERSATION
 from exagent.journal.store import Key
-from exagent.runtime.engine import DriveOptions, Engine
+from exagent.runtime.engine import Engine
+from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.runtime.owners import DriveOptions
 from exagent.runtime.ownership.follower import Follower
 from exagent.values.messages import Message
 from exagent.values.runs import FINAL
@@ -63,7 +65,7 @@ class ConversationRecord(TurnRecord[ConversationState]):
             async with nullcontext() if options.emitter else self.driving:
                 state = self.state
                 if until and (answered := state.run_of(until)) not in (None, state.run):
-                    return await self._answered(self.run_key(answered), options)
+                    return await self._answered(self.run_key(answered), options.emitter)
                 if state.run is None:
                     now = self.engine.host.time().wall
                     state, is_new = await self.change(partial(open_turn, now=now)), True
@@ -72,13 +74,9 @@ class ConversationRecord(TurnRecord[ConversationState]):
                     if state.run is None and state.unlaunched:
                         is_new = False
                         continue
-                if (
-                    options.emitter and until is None
-                ):  # Others may have taken whole turns meanwhile.
-                    for number in range(told + 1, state.count + 1):
-                        options.emitter.is_from_start, told = number > first, number
-                        if (id := run_id(state.id, state.lifetime, number)) != state.run:
-                            run = await self._answered(self.run_key(id), options)
+                if options.emitter and until is None:
+                    numbers, told = range(told + 1, state.count + 1), state.count
+                    run = await self._tell_of_turns(state, numbers, first, options.emitter) or run
                 if state.run is None:
                     break
                 is_told = until is None or state.run_of(until) == state.run
@@ -161,11 +159,25 @@ class ConversationRecord(TurnRecord[ConversationState]):
         )
         return catalog
 
-    async def _answered(self, key: Key, options: DriveOptions) -> State:
-        """A turn that has ended. A stream that has just sent its message still hears all of it."""
+    async def _tell_of_turns(
+        self, state: ConversationState, numbers: range, first: int, emitter: StreamEmitter
+    ) -> State | None:
+        """Tell a stream of those of these turns that others have finished, and return the last.
+
+        The stream came when the conversation had opened `first` turns.
+        """
+        run = None
+        for number in numbers:
+            emitter.is_from_start = number > first
+            if (id := run_id(state.id, state.lifetime, number)) != state.run:
+                run = await self._answered(self.run_key(id), emitter)
+        return run
+
+    async def _answered(self, key: Key, emitter: StreamEmitter | None) -> State:
+        """A turn that has ended. A stream that was there before it began still hears all of it."""
         record = await self.engine.load(key)
-        if options.emitter:
-            with Follower(self.engine.client, self.engine.host, key, options.emitter) as follower:
+        if emitter:
+            with Follower(self.engine.client, self.engine.host, key, emitter) as follower:
                 await follower.catch_up(record)
         return record.state
 

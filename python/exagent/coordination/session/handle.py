@@ -29,8 +29,8 @@ from exagent.definitions.delegation import AgentOrFlow
 from exagent.definitions.typed_values import Typed, keep
 from exagent.runtime.api.authorizer import Authorizer
 from exagent.runtime.api.inputs import check_keys, checked_context, checked_input
-from exagent.runtime.engine import DriveOptions
 from exagent.runtime.host.machine import invoke
+from exagent.runtime.owners import DriveOptions
 from exagent.values.budget import Budget
 from exagent.values.errors import DefinitionChanged, InvalidInput, NotFound
 from exagent.values.runs import Run

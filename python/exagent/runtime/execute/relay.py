@@ -119,6 +119,7 @@ class Broadcast:
         self._start = self._end = self._fence = 0
         self._topic, self._is_closed = "", False
         self._parent = key
+        """The conversation whose readers want this text too, if there is one."""
         self._writers: set[int] = set()
         """The jobs that have written to the text since it was last emptied."""
         relay.listen()

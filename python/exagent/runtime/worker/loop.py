@@ -11,7 +11,8 @@ from attrs import frozen
 from exagent.core.rules.limits import MAX_CRASHES
 from exagent.journal.store import Head, Key
 from exagent.journal.unmoved import Note
-from exagent.runtime.engine import DriveOptions, Engine
+from exagent.runtime.engine import Engine
+from exagent.runtime.owners import DriveOptions
 from exagent.runtime.storage.client import work_topic
 from exagent.runtime.worker.notes import Notes
 from exagent.runtime.worker.rota import Rota

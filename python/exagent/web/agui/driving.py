@@ -62,7 +62,8 @@ class Driver:
         """Drive whatever is due. Raises what keeps the thread from being driven."""
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_due.wait(), LOOK_SECONDS)
+                async with asyncio.timeout(LOOK_SECONDS):
+                    await self._is_due.wait()
             if self._error:
                 raise self._error
             await self.start()
