@@ -14,13 +14,13 @@ demo-ui: $(SETUP)
 	$(BIN)/python examples/console_demo.py --open
 
 test: $(SETUP)
-	$(BIN)/pytest -q -n auto $(ARGS)
+	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
 
 test-live: $(SETUP)
 	$(BIN)/pytest -m live tests/live
 
 spec: $(SETUP)
-	$(BIN)/python -m checks.models
+	nice $(BIN)/python -m checks.models
 
 STEPS ?= 1000000
 soak: $(SETUP)

@@ -25,8 +25,8 @@ from exagent.definitions.catalog import Catalog
 from exagent.journal.record import Record, Writer, seal
 from exagent.journal.store import STORED, Head, Key, has_worker
 from exagent.runtime.accounts.purse import accounts_drawn_on
+from exagent.runtime.follower import Follower
 from exagent.runtime.owners import DriveOptions, Owners
-from exagent.runtime.ownership.follower import Follower
 from exagent.runtime.ownership.guests import commit_as_guest, decide
 from exagent.runtime.ownership.owner import Contended
 from exagent.values.errors import (

@@ -25,8 +25,8 @@ from exagent.journal.kinds import CONVERSATION
 from exagent.journal.store import Key
 from exagent.runtime.engine import Engine
 from exagent.runtime.execute.stream_events import StreamEmitter
+from exagent.runtime.follower import Follower
 from exagent.runtime.owners import DriveOptions
-from exagent.runtime.ownership.follower import Follower
 from exagent.values.messages import Message
 from exagent.values.runs import FINAL
 

@@ -13,7 +13,7 @@ from exagent.core.types.job import VerifyJob
 from exagent.journal.pubsub import Subscription
 from exagent.runtime.execute.relay import Ask, Piece
 from exagent.runtime.execute.stream_events import BACKLOG, StreamEmitter
-from exagent.runtime.ownership.follower import (
+from exagent.runtime.follower import (
     ASK_MS,
     LOOK_MS,
     Backoff,

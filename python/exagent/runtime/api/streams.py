@@ -11,7 +11,7 @@ from exagent.core import State
 from exagent.journal.store import Key
 from exagent.runtime.engine import Engine
 from exagent.runtime.execute.stream_events import StreamEmitter
-from exagent.runtime.ownership.follower import Follower
+from exagent.runtime.follower import Follower
 from exagent.values.errors import ExAgentError
 from exagent.values.feed import Feed
 from exagent.values.runs import FINAL, Run

@@ -3,7 +3,7 @@
 An owner writes its run's deltas to a text in memory, as one line of JSON each. Nothing is sent
 until a reader asks. A reader says how much of the text it has, and gets the rest and all that
 follows, in pieces that say where they belong. So a piece may be lost or repeated, and a reader may
-come at any time. `ownership/follower.py` is the other end.
+come at any time. `runtime/follower.py` is the other end.
 
 Each line begins with the number of decisions that were stored before it, by which a reader puts it
 among the commits.
