@@ -35,7 +35,7 @@ def served(app, then=None):
         await (then() if then else asyncio.sleep(0))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        config = uvicorn.Config(app, log_config=None, ws="none", lifespan="off")
+        config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=10)
         server = uvicorn.Server(config)
         thread = threading.Thread(target=asyncio.run, args=[serve()], daemon=True)
         thread.start()
@@ -43,7 +43,7 @@ def served(app, then=None):
             until(lambda: server.started)
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
-            server.force_exit = server.should_exit = True
+            server.should_exit = True
             thread.join()
 
 

@@ -3,12 +3,20 @@ from contextlib import ExitStack
 import pytest
 from fastapi import FastAPI
 
+from exagent import Runtime
 from exagent.web import console
 from tests.support.web import Visitor, by_cookie, served
 
 
 @pytest.fixture
-def visit():
+def open_runtime():
+    """What it opens is closed after the servers, whose streams may still be ending."""
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(Runtime(*args, **options))
+
+
+@pytest.fixture
+def visit(open_runtime):
     """Serves a runtime's console under a prefix, and gives a visitor of it."""
     with ExitStack() as stack:
         addresses = {}

@@ -36,7 +36,7 @@ def test_the_api_gives_what_the_command_line_prints_and_what_its_document_says(v
             jsonschema_rs.validate(answer["schema"] | {"components": document["components"]}, given)
 
 
-def test_a_program_submits_signals_decides_and_follows(visit, bank):
+def test_a_program_submits_signals_decides_and_follows(visit, open_runtime, bank):
     pay = tool(lambda cents: bank.append(cents), name="pay", approval=True)
 
     @workflow
@@ -44,25 +44,25 @@ def test_a_program_submits_signals_decides_and_follows(visit, bank):
         await ctx.run(pay, {"cents": cents})
         return await ctx.wait_for("delivered")
 
-    with Runtime(agents=[order]) as rt:
-        ann, body = visit(rt), {"agent": "order", "input": 500, "id": "a/b c"}
-        del ann.headers["sec-fetch-site"]
-        assert [ann.post("api/runs", json=body).json()["status"] for _ in range(2)] == ["ready"] * 2
-        for change, status in (({"input": 6}, 409), ({"agent": "x"}, 404), ({"by": "x"}, 422)):
-            assert ann.post("api/runs", json=body | change).status_code == status
+    rt = open_runtime(agents=[order])
+    ann, body = visit(rt), {"agent": "order", "input": 500, "id": "a/b c"}
+    del ann.headers["sec-fetch-site"]
+    assert [ann.post("api/runs", json=body).json()["status"] for _ in range(2)] == ["ready"] * 2
+    for change, status in (({"input": 6}, 409), ({"agent": "x"}, 404), ({"by": "x"}, 422)):
+        assert ann.post("api/runs", json=body | change).status_code == status
+    rt.work(until_idle=True)
+    (item,) = ann.get("api/attention").json()
+    assert ann.get(f"api/requests/{item['id']}").json()["schema"]["required"] == ["cents"]
+    ann.post(f"api/requests/{item['id']}/approve", json={"args": {"cents": 5}})
+    late = ann.post(f"api/requests/{item['id']}/deny", json={})
+    assert (late.status_code, late.json()["error"]) == (409, "AlreadyDecided")
+    ann.post("api/runs/a%2Fb c/signal", json={"name": "delivered", "value": "Thanks"})
+    with ann.stream("GET", "api/live/a/b c") as response:
         rt.work(until_idle=True)
-        (item,) = ann.get("api/attention").json()
-        assert ann.get(f"api/requests/{item['id']}").json()["schema"]["required"] == ["cents"]
-        ann.post(f"api/requests/{item['id']}/approve", json={"args": {"cents": 5}})
-        late = ann.post(f"api/requests/{item['id']}/deny", json={})
-        assert (late.status_code, late.json()["error"]) == (409, "AlreadyDecided")
-        ann.post("api/runs/a%2Fb c/signal", json={"name": "delivered", "value": "Thanks"})
-        with ann.stream("GET", "api/live/a/b c") as response:
-            rt.work(until_idle=True)
-            events = [json.loads(it[5:]) for it in response.iter_lines() if it.startswith("data:")]
-        assert "NodeFinished" in [each["type"] for each in events]
-        assert events[-1] == {"type": "RunSeen", "status": "succeeded"}
-        assert (ann.get("api/runs/a/b c").json()["output"], bank) == ("Thanks", [5])
+        events = [json.loads(it[5:]) for it in response.iter_lines() if it.startswith("data:")]
+    assert "NodeFinished" in [each["type"] for each in events]
+    assert events[-1] == {"type": "RunSeen", "status": "succeeded"}
+    assert (ann.get("api/runs/a/b c").json()["output"], bank) == ("Thanks", [5])
 
 
 def test_schemathesis_finds_no_server_error_and_no_answer_that_the_document_lacks(visit, tmp_path):

@@ -203,6 +203,7 @@ def test_a_double_click_does_not_approve_the_next_request_too(window, memory_rt)
         page.clock.pause_at(datetime.now() + timedelta(minutes=1))
         page.clock.run_for(1000)
         (button := page.get_by_role("button", name="Approve", exact=True).first).hover()
+        page.evaluate("scrollTo(0, 0)")
         place = button.bounding_box()
         with page.expect_navigation():
             page.mouse.click(place["x"] + 5, place["y"] + 5)

@@ -19,7 +19,6 @@ from exagent import (
     ModelRetry,
     ModelUnavailable,
     NeedsHuman,
-    Runtime,
     ToolCall,
     tool,
 )
@@ -33,7 +32,7 @@ ECHO = Agent("agent", FunctionModel(lambda request: f"{len(request.messages)} so
 
 
 @pytest.fixture
-def talk(memory_rt):
+def talk(memory_rt, open_runtime):
     """Serves an agent, and gives a function that gives a visitor. "reader" is a mere customer."""
     with ExitStack() as stack:
 
@@ -449,13 +448,13 @@ def test_only_the_named_sites_may_post(talk):
         assert client.post("/stop", json={"threadId": "t"}, headers=headers).status_code == status
 
 
-def test_authorize_is_asked_about_a_customers_answers_and_stops(talk):
-    with Runtime(authorize=lambda actor, action, run: False) as rt:
-        client = talk(scripted([ToolCall("locate", {"precise": True}, "c")], locate), rt)()
-        client.run(said("Go"))
-        result = {"id": "r", "role": "tool", "toolCallId": "c", "content": "Bern"}
-        body = {"threadId": "t", "runId": "r", "messages": [result]}
-        assert [client.post(it, json=body).status_code for it in ("/", "/stop")] == [403, 403]
+def test_authorize_is_asked_about_a_customers_answers_and_stops(talk, open_runtime):
+    rt = open_runtime(authorize=lambda actor, action, run: False)
+    client = talk(scripted([ToolCall("locate", {"precise": True}, "c")], locate), rt)()
+    client.run(said("Go"))
+    result = {"id": "r", "role": "tool", "toolCallId": "c", "content": "Bern"}
+    body = {"threadId": "t", "runId": "r", "messages": [result]}
+    assert [client.post(it, json=body).status_code for it in ("/", "/stop")] == [403, 403]
 
 
 @pytest.mark.parametrize(

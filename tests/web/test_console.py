@@ -327,9 +327,10 @@ def test_what_a_hook_has_replaced_is_on_no_page(memory_rt, ann):
     assert "secret" not in ann.page("run", id="r", node=1) + ann.get("api/runs/r").text
 
 
-def test_live_text_has_its_hidden_characters_shown(visit, tmp_path):
+def test_live_text_has_its_hidden_characters_shown(visit, open_runtime, tmp_path):
     speaker = Speaker(["a\u202eb\n"])
-    with working(tmp_path / "runs.db", speaker.agent), Runtime(tmp_path / "runs.db") as rt:
+    rt = open_runtime(path := tmp_path / "runs.db")
+    with working(path, speaker.agent):
         rt.submit(speaker.agent, "Go", id="r")
         with visit(rt).stream("GET", "live", params={"id": "r"}) as response:
             events = (json.loads(it[5:]) for it in response.iter_lines() if it.startswith("data:"))

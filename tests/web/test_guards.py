@@ -57,26 +57,26 @@ def status_of(visitor, options, **changes):
 
 
 @pytest.mark.parametrize(("method", "path"), ROUTES)
-def test_a_route_refuses_a_stranger_a_reader_and_another_tenant(visit, method, path):
-    with Runtime(agents=[scripted(["Hi"])]) as rt:
-        options = request_to(Office(rt), method, path)
-        before, theirs = tips(rt), options["params"] | {"namespace": "default"}
-        assert status_of(visit(rt, "stranger"), options) == 401
-        assert status_of(visit(rt, "reader"), options) == (200 if method == "GET" else 403)
-        rival = visit(rt, "rival")
-        assert status_of(rival, options, params=theirs) == 403
-        if method == "POST":
-            for headers in ({"sec-fetch-site": "cross-site"}, {"sec-fetch-site": "same-site"}):
-                assert status_of(visit(rt), options, headers=headers) == 403
-        assert tips(rt) == before
+def test_a_route_refuses_a_stranger_a_reader_and_another_tenant(visit, open_runtime, method, path):
+    rt = open_runtime(agents=[scripted(["Hi"])])
+    options = request_to(Office(rt), method, path)
+    before, theirs = tips(rt), options["params"] | {"namespace": "default"}
+    assert status_of(visit(rt, "stranger"), options) == 401
+    assert status_of(visit(rt, "reader"), options) == (200 if method == "GET" else 403)
+    rival = visit(rt, "rival")
+    assert status_of(rival, options, params=theirs) == 403
+    if method == "POST":
+        for headers in ({"sec-fetch-site": "cross-site"}, {"sec-fetch-site": "same-site"}):
+            assert status_of(visit(rt), options, headers=headers) == 403
+    assert tips(rt) == before
 
-        own = rival.request(**options)  # In its own namespace, the ids name nothing.
-        assert "Words" not in own.text
-        assert own.status_code == 404 or method == "GET" or path == "/api/runs"
-        assert before.items() <= tips(rt).items()
+    own = rival.request(**options)  # In its own namespace, the ids name nothing.
+    assert "Words" not in own.text
+    assert own.status_code == 404 or method == "GET" or path == "/api/runs"
+    assert before.items() <= tips(rt).items()
 
-        assert status_of(visit(rt), options) in (200, 303)
-        assert (before.items() <= tips(rt).items()) == (method == "GET" or path == "/api/runs")
+    assert status_of(visit(rt), options) in (200, 303)
+    assert (before.items() <= tips(rt).items()) == (method == "GET" or path == "/api/runs")
 
 
 def test_no_path_is_open_to_a_stranger_and_every_answer_has_a_policy(visit, memory_rt):

@@ -61,13 +61,18 @@ def actions(model: str) -> list[str]:
 
 def check(model: str, *defines: str, depth: int = 100_000) -> Search:
     """Search every state for a violation, and then for an execution that never ends."""
+    if "ONLY=live" in defines:  # No assertion is left to violate.
+        return _search_for_cycles(model, defines, depth)
     with _verifier(model, defines, ["-DSAFETY", "-DCOLLAPSE", "-O1"]) as pan:
         search = _parse(_run([pan, "-E", f"-m{depth}"], pan.parent))
     if search.violated:
         return search
+    return search._replace(violated=_search_for_cycles(model, defines, depth).violated)
+
+
+def _search_for_cycles(model: str, defines: Sequence[str], depth: int) -> Search:
     with _verifier(model, defines, ["-DNP", "-DCOLLAPSE", "-O1"]) as pan:
-        endless = _parse(_run([pan, "-E", f"-m{depth}", "-l"], pan.parent))
-    return search._replace(violated=endless.violated)
+        return _parse(_run([pan, "-E", f"-m{depth}", "-l"], pan.parent))
 
 
 def rejections(model: str, traces: Sequence[Sequence[Step]]) -> dict[int, Rejection]:
